@@ -1,0 +1,3 @@
+from megasel.cli.main import main
+
+raise SystemExit(main())

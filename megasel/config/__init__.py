@@ -1,0 +1,1 @@
+"""Flags: each is declared once, as a field of a frozen dataclass."""

@@ -1,0 +1,117 @@
+"""Declaring a flag as a dataclass field, and converting the words a user gave for it."""
+
+import dataclasses
+import math
+import types
+import typing
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Bounds:
+    at_least: float | None = None
+    above: float | None = None
+    at_most: float | None = None
+    below: float | None = None
+
+    def check(self, number: float) -> None:
+        if self.at_least is not None and number < self.at_least:
+            raise ValueError(f"must be at least {self.at_least}")
+        if self.above is not None and number <= self.above:
+            raise ValueError(f"must be above {self.above}")
+        if self.at_most is not None and number > self.at_most:
+            raise ValueError(f"must be at most {self.at_most}")
+        if self.below is not None and number >= self.below:
+            raise ValueError(f"must be below {self.below}")
+
+
+def flag(
+    default: Any,
+    help: str,
+    *,
+    metavar: str | None = None,
+    parse: Callable[[str], Any] | None = None,
+    **bounds: float,
+) -> Any:
+    """A field that is also the flag `--field-name`.
+
+    The annotation gives the syntax: `bool` is a switch, `Literal` a choice, `tuple[T, ...]` a
+    list. `parse` replaces that for one word, and raises ValueError. `bounds` go to `Bounds`.
+    """
+    metadata = {"help": help, "metavar": metavar, "parse": parse, "bounds": Bounds(**bounds)}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Flag:
+    field: str
+    default: Any
+    kind: Any
+    is_list: bool
+    help: str
+    metavar: str | None
+    parse: Callable[[str], Any] | None
+    bounds: Bounds
+
+    @property
+    def name(self) -> str:
+        return "--" + self.field.replace("_", "-")
+
+    @property
+    def choices(self) -> tuple[str, ...]:
+        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
+
+    @property
+    def syntax(self) -> str:
+        """The flag as help shows it, such as `--num-layers N`."""
+        if self.kind is bool:
+            return self.name
+        value = self.metavar or "|".join(self.choices) or {int: "N", float: "X"}.get(self.kind)
+        return f"{self.name} {value or 'TEXT'}{' ...' if self.is_list else ''}"
+
+    def convert(self, words: Sequence[str]) -> Any:
+        """The flag's value. Raises ValueError with a phrase that follows the flag's name."""
+        if self.kind is bool:
+            if [word.lower() for word in words] not in ([], ["true"], ["false"]):
+                raise ValueError("is a switch: give no value, or true or false")
+            return not words or words[0].lower() == "true"
+        if not words:
+            raise ValueError(f"needs a value: {self.syntax}")
+        if self.is_list:
+            return tuple(self._convert_word(word) for word in words)
+        if len(words) > 1:
+            raise ValueError("takes one value (quote a value that holds spaces)")
+        return self._convert_word(words[0])
+
+    def _convert_word(self, word: str) -> Any:
+        if not word:
+            raise ValueError("is empty (is a shell variable unset?)")
+        if self.parse:
+            return self.parse(word)
+        if self.choices and word not in self.choices:
+            raise ValueError(f"must be one of {', '.join(self.choices)}")
+        if self.kind not in (int, float):
+            return word
+        try:
+            number = self.kind(word)
+        except ValueError:
+            raise ValueError(f"must be a {'whole ' if self.kind is int else ''}number") from None
+        if self.kind is float and not math.isfinite(number):
+            raise ValueError("must be a finite number")
+        self.bounds.check(number)
+        return number
+
+
+def flags_of(group: type) -> list[Flag]:
+    """The flags that the dataclass `group` declares."""
+    flags = []
+    for field in dataclasses.fields(group):
+        kind: Any = field.type
+        if typing.get_origin(kind) in (types.UnionType, typing.Union):
+            kind = typing.get_args(kind)[0]
+        is_list = typing.get_origin(kind) is tuple and not field.metadata["parse"]
+        kind = typing.get_args(kind)[0] if is_list else kind
+        flags.append(Flag(field.name, field.default, kind, is_list, **field.metadata))
+    return flags

@@ -1,0 +1,127 @@
+"""From a command line and a TOML file to dataclasses, collecting every problem on the way.
+
+argparse would stop at the first problem, and a long launch script rarely has just one.
+"""
+
+import difflib
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from megasel.config.flag import Flag, flags_of
+from megasel.config.textfile import read_toml
+from megasel.errors import UserError
+
+Group = TypeVar("Group")
+CONFIG_HELP = "Take flags from a TOML file whose keys are flag names. The command line wins."
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    words: tuple[str, ...]
+    file: str | None = None
+
+    def __str__(self) -> str:
+        return " ".join((self.name, *self.words)) + (f" (in {self.file})" if self.file else "")
+
+
+@dataclass
+class Parsed:
+    values: dict[str, Any] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+
+    def build(self, group: type[Group]) -> Group:
+        names = [flag.field for flag in flags_of(group)]
+        return group(**{name: self.values[name] for name in names if name in self.values})
+
+
+def read_arguments(argv: Sequence[str], problems: list[str]) -> list[Argument]:
+    """The flags of each `--config` file and then of the command line, so later ones win."""
+    given: list[tuple[str, list[str]]] = []
+    for word in argv:
+        if word.startswith("--"):
+            name, equals, value = word.partition("=")
+            given.append((name, [value] if equals else []))
+        elif given:
+            given[-1][1].append(word)
+        else:
+            problems.append(f"{word!r} belongs to no flag; flags start with --")
+    arguments: list[Argument] = []
+    for words in (words for name, words in given if name == "--config"):
+        if len(words) != 1:
+            problems.append("--config takes one file; repeat the flag for several")
+            continue
+        try:
+            arguments += _file_arguments(read_toml(words[0], "config file"), words[0], problems)
+        except UserError as error:
+            problems.append(str(error))
+    return arguments + [Argument(name, tuple(w)) for name, w in given if name != "--config"]
+
+
+def _file_arguments(table: Mapping[str, Any], file: str, problems: list[str]) -> Iterator[Argument]:
+    for key, value in table.items():
+        items = value if isinstance(value, list) else [value]
+        if any(isinstance(item, dict | list) for item in items):
+            problems.append(f"{key} (in {file}) is nested; give each flag a top-level key")
+            continue
+        words = tuple(str(item).lower() if isinstance(item, bool) else str(item) for item in items)
+        yield Argument("--" + key.removeprefix("--").replace("_", "-"), words, file)
+
+
+def convert_arguments(
+    arguments: Sequence[Argument],
+    groups: Sequence[type],
+    problems: Sequence[str] = (),
+    also_suggest: Sequence[str] = (),
+) -> Parsed:
+    flags = {flag.name: flag for group in groups for flag in flags_of(group)}
+    parsed = Parsed(problems=list(problems))
+    for argument in {argument.name: argument for argument in arguments}.values():
+        flag = flags.get(argument.name)
+        if flag is None:
+            known = [*flags, *also_suggest, "--config"]
+            close = difflib.get_close_matches(argument.name.replace("_", "-"), known, 1, 0.7)
+            remedy = f"did you mean {close[0]}?" if close else "see --help"
+            parsed.problems.append(f"unknown flag {argument}; {remedy}")
+            continue
+        try:
+            parsed.values[flag.field] = flag.convert(argument.words)
+        except ValueError as error:
+            parsed.problems.append(f"{argument}: {error}")
+    return parsed
+
+
+def parse_flags(argv: Sequence[str], groups: Sequence[type]) -> Parsed:
+    """Parse a command whose flags are the fields of the dataclasses in `groups`."""
+    problems: list[str] = []
+    return convert_arguments(read_arguments(argv, problems), groups, problems)
+
+
+def wants_help(argv: Sequence[str]) -> bool:
+    return "--help" in argv or "-h" in argv
+
+
+def group_title(group: type) -> str:
+    return (group.__doc__ or group.__name__).splitlines()[0].rstrip(".")
+
+
+def default_text(flag: Flag) -> str:
+    """The default as a user would type it; empty where there is none to show."""
+    if flag.default is None or flag.default is False or flag.default == ():
+        return ""
+    return " ".join(map(str, flag.default)) if flag.is_list else str(flag.default)
+
+
+def format_help(usage: str, description: str, groups: Sequence[type]) -> str:
+    def entry(syntax: str, text: str) -> str:
+        return f"  {syntax}\n" + textwrap.indent(textwrap.fill(text, 88), " " * 8)
+
+    lines = [f"usage: {usage}", "", description, "", entry("--config FILE", CONFIG_HELP)]
+    for group in groups:
+        lines += ["", f"{group_title(group)}:"]
+        for flag in flags_of(group):
+            default = f" Default: {default_text(flag)}." if default_text(flag) else ""
+            lines.append(entry(flag.syntax, flag.help + default))
+    return "\n".join(lines)

@@ -1,0 +1,188 @@
+"""All the flags of a training run, and what follows from them together."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from megasel.config import megatron
+from megasel.config.data import DataConfig, TokenizerConfig, data_problems
+from megasel.config.flag import flags_of
+from megasel.config.model import ModelConfig
+from megasel.config.parallel import ParallelConfig
+from megasel.config.parser import Argument, Parsed, convert_arguments, read_arguments
+from megasel.config.recompute import RecomputeConfig
+from megasel.config.training import (
+    DEFAULT_TRAIN_ITERS,
+    LoggingConfig,
+    OptimizerConfig,
+    PrecisionConfig,
+    RunConfig,
+)
+from megasel.errors import raise_problems
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    recompute: RecomputeConfig = field(default_factory=RecomputeConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    precision: PrecisionConfig = field(default_factory=PrecisionConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
+    logging: LoggingConfig = field(default_factory=LoggingConfig)
+    world_size: int = 1
+    # Field names of the flags that the user set, as opposed to defaults.
+    given: frozenset[str] = frozenset()
+    ignored_flags: tuple[str, ...] = ()
+
+    @property
+    def dp(self) -> int:
+        return max(1, self.world_size // (self.parallel.tp * self.parallel.pp))
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.run.global_batch_size or self.run.micro_batch_size * self.dp
+
+    @property
+    def microbatches(self) -> int:
+        """Microbatches per iteration on one rank."""
+        return self.global_batch_size // (self.run.micro_batch_size * self.dp)
+
+    @property
+    def train_iters(self) -> int:
+        if self.run.train_samples:
+            return self.run.train_samples // self.global_batch_size
+        return self.run.train_iters or DEFAULT_TRAIN_ITERS
+
+    @property
+    def chunks_per_stage(self) -> int:
+        return self.parallel.chunks_per_stage(self.model.num_layers)
+
+    @property
+    def uses_fsdp(self) -> bool:
+        """FSDP2 does data parallelism and mixed precision; without either it only adds copies."""
+        return self.dp > 1 or self.precision.mixed
+
+    @property
+    def optimizer_shards(self) -> int:
+        return self.dp if self.parallel.use_distributed_optimizer else 1
+
+    def problems(self) -> Iterator[str]:
+        yield from self.model.problems()
+        yield from self.recompute.problems(self.model)
+        yield from self.parallel.problems(self.model)
+        yield from self.run.problems()
+        yield from self.optimizer.problems()
+        yield from self.precision.problems()
+        yield from data_problems(self.data, self.tokenizer)
+        yield from self._batch_problems()
+
+    def _batch_problems(self) -> Iterator[str]:
+        tp, pp, micro = self.parallel.tp, self.parallel.pp, self.run.micro_batch_size
+        if self.world_size % (tp * pp):
+            yield (
+                f"--tensor-model-parallel-size {tp} x --pipeline-model-parallel-size {pp} needs a "
+                f"multiple of {tp * pp} ranks, not {self.world_size}; change the layout or the "
+                "number of ranks (torchrun --nproc-per-node)"
+            )
+        elif self.global_batch_size % (micro * self.dp):
+            yield (
+                f"--global-batch-size {self.global_batch_size} must be a multiple of "
+                f"--micro-batch-size {micro} x {self.dp} data-parallel ranks"
+            )
+        elif self.chunks_per_stage > 1 and self.microbatches % max(1, self.microbatches // pp):
+            yield (
+                f"an interleaved pipeline cannot divide {self.microbatches} microbatches into "
+                f"equal rounds; make --global-batch-size a multiple of {pp * micro * self.dp}"
+            )
+        if self.train_iters == 0:
+            yield f"--train-samples must be at least one global batch, {self.global_batch_size}"
+
+    def notices(self) -> Iterator[str]:
+        """Flags that were given and have no effect on this run."""
+        if self.ignored_flags:
+            yield megatron.ignored_notice(list(self.ignored_flags))
+        if self.parallel.sequence_parallel and self.parallel.tp == 1:
+            yield "--sequence-parallel is off: it needs --tensor-model-parallel-size 2 or more"
+        if self.parallel.use_distributed_optimizer and self.dp == 1:
+            yield "--use-distributed-optimizer has nothing to divide with one data-parallel rank"
+        if "core_attn" in self.recompute.recompute_modules and self.model.fused_attention:
+            yield "--recompute-modules core_attn saves nothing with fused attention"
+        if self.recompute.recompute_verify and self.recompute.mode == "none":
+            yield "--recompute-verify has nothing to check: nothing is recomputed"
+        scaling = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
+        if not self.precision.fp16 or self.precision.loss_scale:
+            yield from self._unused(scaling, "--fp16 with a dynamic loss scale")
+        if not self.model.rotary_size:
+            yield from self._unused(("rotary_base", "rotary_percent"), "rotary positions")
+        if self.optimizer.lr_decay_style != "WSD":
+            yield from self._unused(("lr_wsd_decay_style",), "--lr-decay-style WSD")
+
+    def _unused(self, fields: Sequence[str], condition: str) -> Iterator[str]:
+        for name in fields:
+            if name in self.given:
+                yield f"--{name.replace('_', '-')} has no effect without {condition}"
+
+
+def config_groups() -> dict[str, type]:
+    """The dataclasses of flags inside `Config`, by attribute."""
+    kinds = {field.name: field.type for field in dataclasses.fields(Config)}
+    return {
+        name: kind
+        for name, kind in kinds.items()
+        if isinstance(kind, type) and dataclasses.is_dataclass(kind)
+    }
+
+
+def parse_config(argv: Sequence[str], world_size: int = 1) -> Config:
+    """The validated configuration of a run on `world_size` ranks."""
+    config, parsed = read_config(argv)
+    return validated(dataclasses.replace(config, world_size=world_size), parsed)
+
+
+def read_config(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple[Config, Parsed]:
+    """Convert the flags without judging them together; `Parsed` also holds `extra_groups`."""
+    problems: list[str] = []
+    own, ignored = [], []
+    for argument in _without_overruled(read_arguments(argv, problems)):
+        if megatron.is_ignored(argument):
+            ignored.append(argument.name)
+        elif refusal := megatron.find_refusal(argument):
+            problems.append(f"{argument}: megasel does not support {refusal.feature}; drop it")
+        else:
+            own.append(argument)
+    groups = config_groups()
+    suggestions = [name for name in megatron.IGNORED if "*" not in name]
+    parsed = convert_arguments(own, [*groups.values(), *extra_groups], problems, suggestions)
+    config = Config(
+        **{name: parsed.build(group) for name, group in groups.items()},
+        given=frozenset(parsed.values),
+        ignored_flags=tuple(ignored),
+    )
+    return config, parsed
+
+
+def validated(config: Config, parsed: Parsed) -> Config:
+    raise_problems([*parsed.problems, *config.problems()])
+    return config
+
+
+def _without_overruled(arguments: list[Argument]) -> list[Argument]:
+    """Keep the last of each flag, and drop a file's recompute mode if the command line has one.
+
+    Otherwise `--recompute-granularity full` would clash with a recipe's `--memory-budget`.
+    """
+    latest = {argument.name: argument for argument in arguments}
+    typed = {name: argument.words for name, argument in latest.items() if argument.file is None}
+    filed = {argument.name: argument.words for argument in arguments if argument.file}
+    choosers = {"--recompute-granularity", "--recompute-plan"}
+    choosers |= {"--recompute-modules", "--recompute-policy"}
+    if all(typed[name] == filed.get(name) for name in choosers & set(typed)):
+        return list(latest.values())
+    overruled = {flag.name for flag in flags_of(RecomputeConfig)}
+    overruled -= {"--save-recompute-plan", "--recompute-verify"}
+    if not {"--recompute-granularity", "--recompute-plan"} & set(typed):
+        overruled -= {"--recompute-granularity", "--recompute-activations"}
+    return [a for a in latest.values() if a.file is None or a.name not in overruled]

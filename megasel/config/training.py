@@ -1,0 +1,126 @@
+"""Flags for the run's length, its optimizer, its precision and its logs."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from megasel.config.flag import flag
+
+DEFAULT_TRAIN_ITERS = 300
+
+
+def _at_most_one(config: object, *fields: str) -> Iterator[str]:
+    values = {"--" + name.replace("_", "-"): getattr(config, name) for name in fields}
+    given = [name for name, value in values.items() if value is not None and value is not False]
+    if len(given) > 1:
+        yield f"{' and '.join(given)} exclude each other; keep one"
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    """Batches, length and evaluation."""
+
+    micro_batch_size: int = flag(8, "Samples per forward pass on one rank.", at_least=1)
+    global_batch_size: int | None = flag(
+        None, "Samples per iteration. Default: microbatch x data-parallel size.", at_least=1
+    )
+    train_iters: int | None = flag(
+        None, f"Iterations to train. Default: {DEFAULT_TRAIN_ITERS}.", at_least=1
+    )
+    train_samples: int | None = flag(None, "Samples to train, instead of iterations.", at_least=1)
+    seed: int = flag(1234, "Seed of weights, dropout and data order.", at_least=0, below=2**32)
+    eval_interval: int = flag(100, "Iterations between evaluations.", at_least=1)
+    eval_iters: int = flag(100, "Global batches per evaluation; 0 turns it off.", at_least=0)
+    deterministic_mode: bool = flag(
+        False, "Use deterministic kernels only, which bit-identical results on a GPU need."
+    )
+    no_apex: bool = flag(False, "Use torch's Adam and norms even if NVIDIA apex is installed.")
+
+    def problems(self) -> Iterator[str]:
+        yield from _at_most_one(self, "train_iters", "train_samples")
+
+
+@dataclass(frozen=True)
+class OptimizerConfig:
+    """AdamW and the learning rate."""
+
+    lr: float = flag(1e-3, "Peak learning rate.", at_least=0)
+    min_lr: float = flag(0.0, "Learning rate at the end of the decay.", at_least=0)
+    lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = flag(
+        "linear", "Shape of the decay."
+    )
+    lr_decay_iters: int | None = flag(
+        None, "Where the decay ends. Default: the run's end.", above=0
+    )
+    lr_decay_samples: int | None = flag(None, "The same, in samples.", above=0)
+    lr_warmup_iters: int | None = flag(None, "Length of the linear warm-up.", at_least=0)
+    lr_warmup_samples: int | None = flag(None, "The same, in samples.", at_least=0)
+    lr_warmup_fraction: float | None = flag(
+        None, "The same, as a share of the decay length.", at_least=0, below=1
+    )
+    lr_wsd_decay_iters: int | None = flag(None, "Length of WSD's final decay.", above=0)
+    lr_wsd_decay_samples: int | None = flag(None, "The same, in samples.", above=0)
+    lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = flag(
+        "exponential", "Shape of WSD's final decay."
+    )
+    weight_decay: float = flag(0.01, "Decay of all weights but biases and norms.", at_least=0)
+    clip_grad: float = flag(1.0, "Largest global gradient norm; 0 turns it off.", at_least=0)
+    adam_beta1: float = flag(0.9, "Decay of Adam's mean.", at_least=0, below=1)
+    adam_beta2: float = flag(0.999, "Decay of Adam's mean square.", at_least=0, below=1)
+    adam_eps: float = flag(1e-8, "Adam's epsilon.", above=0)
+
+    def problems(self) -> Iterator[str]:
+        yield from _at_most_one(self, "lr_decay_iters", "lr_decay_samples")
+        yield from _at_most_one(self, "lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
+        yield from _at_most_one(self, "lr_wsd_decay_iters", "lr_wsd_decay_samples")
+        if self.min_lr > self.lr:
+            yield f"--min-lr {self.min_lr} is above --lr {self.lr}; lower it"
+        has_wsd_length = bool(self.lr_wsd_decay_iters or self.lr_wsd_decay_samples)
+        if has_wsd_length != (self.lr_decay_style == "WSD"):
+            yield "--lr-decay-style WSD and --lr-wsd-decay-iters (or -samples) need each other"
+
+
+@dataclass(frozen=True)
+class PrecisionConfig:
+    """Precision."""
+
+    bf16: bool = flag(False, "Compute in bfloat16, with fp32 master weights and gradients.")
+    fp16: bool = flag(False, "Compute in float16, likewise, with loss scaling.")
+    fp64: bool = flag(False, "Do everything in float64, to check that two runs agree.")
+    loss_scale: float | None = flag(None, "Fixed fp16 loss scale. Default: dynamic.", above=0)
+    initial_loss_scale: float = flag(2.0**32, "First dynamic loss scale.", above=0)
+    min_loss_scale: float = flag(1.0, "Lowest dynamic loss scale.", above=0)
+    loss_scale_window: int = flag(1000, "Clean iterations before the scale doubles.", at_least=1)
+    hysteresis: int = flag(2, "Overflows before the scale halves.", at_least=1)
+
+    @property
+    def dtype_name(self) -> str:
+        if self.bf16 or self.fp16:
+            return "bfloat16" if self.bf16 else "float16"
+        return "float64" if self.fp64 else "float32"
+
+    @property
+    def mixed(self) -> bool:
+        return self.bf16 or self.fp16
+
+    def problems(self) -> Iterator[str]:
+        yield from _at_most_one(self, "bf16", "fp16", "fp64")
+        if self.loss_scale is not None and not self.fp16:
+            yield "--loss-scale needs --fp16; other precisions are not scaled"
+        if self.min_loss_scale > self.initial_loss_scale:
+            yield "--min-loss-scale is above --initial-loss-scale; lower it"
+
+
+@dataclass(frozen=True)
+class LoggingConfig:
+    """Logging."""
+
+    log_interval: int = flag(100, "Iterations between console lines.", at_least=1)
+    log_throughput: bool = flag(False, "Add TFLOP/s per rank, and MFU on known GPUs, to them.")
+    metrics_file: str | None = flag(None, "Write a JSON line per iteration.", metavar="FILE")
+    tensorboard_dir: str | None = flag(
+        None,
+        "Folder for TensorBoard. Default: tensorboard/ under --save, or else a new one in runs/.",
+        metavar="DIR",
+    )
+    tensorboard_log_interval: int = flag(1, "Iterations between TensorBoard points.", at_least=1)

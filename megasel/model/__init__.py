@@ -1,0 +1,1 @@
+"""The GPT, written once for every layout and every recompute plan."""

@@ -1,0 +1,1 @@
+"""Selective recomputation. Nothing here knows what a GPT is."""
