@@ -1,31 +1,195 @@
 """Flags for the corpus and the tokenizer."""
 
-from collections.abc import Iterator
+import math
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from megasel.config.flag import flag
+
+SPLIT_NAMES = ("train", "valid", "test")
+DEFAULT_SPLIT = "969,30,1"
+DEFAULT_TRAINED_VOCAB_SIZE = 2000
+SKIP_BAD_LINES_HELP = "Skip and count lines of raw text that cannot be read, instead of stopping."
+
+TokenizerKind = Literal["sentencepiece", "gpt2", "huggingface", "null"]
+TOKENIZER_KINDS: dict[str, TokenizerKind] = {
+    "SentencePieceTokenizer": "sentencepiece",
+    "GPTSentencePieceTokenizer": "sentencepiece",
+    "Llama2Tokenizer": "sentencepiece",
+    "GPT2BPETokenizer": "gpt2",
+    "HuggingFaceTokenizer": "huggingface",
+    "NullTokenizer": "null",
+}
+
+
+def parse_shares(text: str) -> tuple[float, ...]:
+    """The three shares in a `--split` value; those left out are 0. Raises ValueError."""
+    shares = [_number(word) for word in re.split(r"\s*[,/]\s*|\s+", text.strip())]
+    valid = [share for share in shares if share is not None and share >= 0]
+    if len(valid) != len(shares) or len(shares) > 3 or not 0 < sum(valid) < math.inf:
+        raise ValueError("must be up to three shares, not all 0, such as 969,30,1")
+    return (*valid, 0.0, 0.0)[:3]
+
+
+def parse_blend(words: Sequence[str]) -> tuple[tuple[str, ...], tuple[float, ...] | None]:
+    """The paths in `PATH...` or `WEIGHT PATH...`, and their weights if any. Raises ValueError."""
+    numbers = [_number(word) for word in words]
+    if all(number is None for number in numbers):
+        return tuple(words), None
+    weights = tuple(number for number in numbers[::2] if number is not None)
+    if len(words) != 2 * len(weights) or len(words) % 2:
+        raise ValueError(
+            "give a weight before every path or before none, such as 0.7 web 0.3 books "
+            "(write a path that looks like a number as ./2024)"
+        )
+    if min(weights) <= 0 or sum(weights) == math.inf:
+        raise ValueError("every weight must be above 0 and finite; leave out what you do not want")
+    return tuple(words[1::2]), weights
+
+
+def _number(word: str) -> float | None:
+    try:
+        number = float(word)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
 
 
 @dataclass(frozen=True)
 class DataConfig:
     """Data."""
 
-    data_path: tuple[str, ...] = flag((), "Text or .bin/.idx prefixes.", metavar="PATH")
-    split: str = flag("969,30,1", "Shares of training, validation and test data.")
-    data_cache_path: str | None = flag(None, "Folder for the cache.", metavar="DIR")
-    mock_data: bool = flag(False, "Train on made-up tokens; needs --vocab-size.")
+    data_path: tuple[str, ...] = flag(
+        (),
+        "Prefixes of .bin/.idx pairs, text or JSON Lines files, or folders of them; a weight "
+        "before each path makes a blend. Default: documentation that ships with Python.",
+        metavar="[WEIGHT] PATH",
+    )
+    split: str = flag(
+        DEFAULT_SPLIT,
+        "Shares of --data-path for training, validation and test.",
+        metavar="N,N,N",
+    )
+    train_data_path: tuple[str, ...] = flag(
+        (), "Training data, instead of --data-path and --split.", metavar="[WEIGHT] PATH"
+    )
+    valid_data_path: tuple[str, ...] = flag(
+        (), "Validation data, with --train-data-path.", metavar="[WEIGHT] PATH"
+    )
+    test_data_path: tuple[str, ...] = flag(
+        (), "Test data, with --train-data-path.", metavar="[WEIGHT] PATH"
+    )
+    data_cache_path: str | None = flag(
+        None,
+        "Folder for tokenized text and sample orders. Default: $XDG_CACHE_HOME/megasel or "
+        "~/.cache/megasel.",
+        metavar="DIR",
+    )
+    mock_data: bool = flag(False, "Train on made-up tokens; needs --vocab-size or a tokenizer.")
+    json_key: str = flag("text", "The field of JSON Lines data that holds the text.", metavar="KEY")
+    skip_bad_lines: bool = flag(False, SKIP_BAD_LINES_HELP)
+
+    @property
+    def paths_by_flag(self) -> dict[str, tuple[str, ...]]:
+        """The path flags that were given, with their words."""
+        flags = {
+            "--data-path": self.data_path,
+            "--train-data-path": self.train_data_path,
+            "--valid-data-path": self.valid_data_path,
+            "--test-data-path": self.test_data_path,
+        }
+        return {name: words for name, words in flags.items() if words}
+
+    def problems(self) -> Iterator[str]:
+        try:
+            parse_shares(self.split)
+        except ValueError as error:
+            yield f"--split {self.split}: {error}"
+        for name, words in self.paths_by_flag.items():
+            try:
+                parse_blend(words)
+            except ValueError as error:
+                yield f"{name} {' '.join(words)}: {error}"
+            if self.mock_data:
+                yield f"--mock-data reads no files; drop it or {name}"
+            elif name != "--data-path" and self.data_path:
+                yield f"--data-path is divided by --split; drop it or {name}"
+            elif name != "--data-path" and not self.train_data_path:
+                yield f"{name} needs --train-data-path"
+        if self.train_data_path and self.split != DEFAULT_SPLIT:
+            yield "--train-data-path is used whole; drop --split, or give --data-path instead"
 
 
 @dataclass(frozen=True)
 class TokenizerConfig:
     """Tokenizer."""
 
-    tokenizer_type: Literal["SentencePieceTokenizer", "NullTokenizer"] | None = flag(None, "Kind.")
-    tokenizer_model: str | None = flag(None, "The tokenizer's file.", metavar="PATH")
-    vocab_size: int | None = flag(None, "Size of the vocabulary.", at_least=2)
+    tokenizer_type: (
+        Literal[
+            "SentencePieceTokenizer",
+            "GPTSentencePieceTokenizer",
+            "Llama2Tokenizer",
+            "GPT2BPETokenizer",
+            "HuggingFaceTokenizer",
+            "NullTokenizer",
+        ]
+        | None
+    ) = flag(
+        None,
+        "Default: what the tokenizer's files imply; without files, a SentencePiece model is "
+        "trained on the text.",
+    )
+    tokenizer_model: str | None = flag(
+        None,
+        "A SentencePiece model; or, for HuggingFaceTokenizer, a tokenizer.json, its folder or a "
+        "name on the hub.",
+        metavar="PATH",
+    )
+    vocab_file: str | None = flag(None, "GPT2BPETokenizer's vocab.json.", metavar="FILE")
+    merge_file: str | None = flag(None, "GPT2BPETokenizer's merges.txt.", metavar="FILE")
+    vocab_size: int | None = flag(
+        None,
+        "Size of the vocabulary; NullTokenizer adds one token to end documents. Default: the "
+        f"tokenizer's own, or {DEFAULT_TRAINED_VOCAB_SIZE} for one that is trained.",
+        at_least=2,
+        below=2**31 - 1,
+    )
+
+    @property
+    def kind(self) -> TokenizerKind | None:
+        """The kind that --tokenizer-type names, if it was given."""
+        return TOKENIZER_KINDS[self.tokenizer_type] if self.tokenizer_type else None
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self.tokenizer_model or self.vocab_file or self.merge_file)
+
+    def problems(self) -> Iterator[str]:
+        named = f"--tokenizer-type {self.tokenizer_type}"
+        has_bpe_file = bool(self.vocab_file or self.merge_file)
+        if has_bpe_file and self.kind not in (None, "gpt2"):
+            yield f"{named} reads no --vocab-file or --merge-file; drop them"
+        elif has_bpe_file or self.kind == "gpt2":
+            if not (self.vocab_file and self.merge_file):
+                yield "GPT2BPETokenizer needs both --vocab-file and --merge-file"
+            if self.tokenizer_model:
+                yield "GPT2BPETokenizer reads --vocab-file and --merge-file; drop --tokenizer-model"
+        if self.kind == "null" and self.vocab_size is None:
+            yield f"{named} needs --vocab-size N"
+        if self.kind == "null" and self.tokenizer_model:
+            yield f"{named} reads no file; drop --tokenizer-model"
+        can_be_trained = self.kind == "sentencepiece" and self.tokenizer_type != "Llama2Tokenizer"
+        if self.kind in ("sentencepiece", "huggingface") and not (self.has_files or can_be_trained):
+            yield f"{named} needs --tokenizer-model"
 
 
 def data_problems(data: DataConfig, tokenizer: TokenizerConfig) -> Iterator[str]:
-    if data.mock_data and tokenizer.vocab_size is None:
-        yield "--mock-data needs --vocab-size N"
+    yield from data.problems()
+    yield from tokenizer.problems()
+    if data.mock_data and not tokenizer.has_files:
+        if tokenizer.kind == "sentencepiece":
+            yield "--mock-data has no text to train a tokenizer on; give --tokenizer-model"
+        elif tokenizer.kind is None and tokenizer.vocab_size is None:
+            yield "--mock-data needs --vocab-size N"

@@ -1,0 +1,101 @@
+"""`megasel preprocess`: text or JSON Lines to Megatron's .bin and .idx."""
+
+import dataclasses
+import os
+import shlex
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from megasel.config.data import DEFAULT_TRAINED_VOCAB_SIZE, TokenizerConfig
+from megasel.config.flag import flags_of
+from megasel.config.parser import format_help, wants_help
+from megasel.config.preprocess import GROUPS, PreprocessConfig, parse_preprocess
+from megasel.data.documents import DocumentReader
+from megasel.data.preprocess import write_datasets
+from megasel.data.textfiles import find_text_files
+from megasel.data.tokenizers import Tokenizer, load_tokenizer
+from megasel.data.tokenizers.training import train_sentencepiece
+from megasel.errors import UserError
+
+USAGE = "megasel preprocess --input PATH ... --output-prefix PREFIX [FLAGS]"
+DESCRIPTION = (
+    "Tokenize text or JSON Lines into Megatron's .bin and .idx. Without a tokenizer,\n"
+    "train a SentencePiece model on the input first, and write it to PREFIX.model."
+)
+
+
+def run(argv: Sequence[str]) -> None:
+    if wants_help(argv):
+        print(format_help(USAGE, DESCRIPTION, GROUPS))
+        return
+    config, tokenizer_config, ignored = parse_preprocess(argv)
+    if ignored:
+        _log(f"ignoring {', '.join(ignored)}: documents always keep the order of the input")
+    # A scheduler's SIGTERM should remove the partial files, as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _preprocess(config, tokenizer_config)
+    except OSError as error:
+        raise UserError(
+            f"cannot write {config.output_prefix}*: {error.strerror or error}; give "
+            "--output-prefix a writable place with free space"
+        ) from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig) -> None:
+    files = find_text_files(config.input, _log)
+    reader = DocumentReader(files, config.json_keys, config.skip_bad_lines)
+    tokenizer = load_tokenizer(tokenizer_config)
+    output = Path(config.output_prefix).expanduser()
+    output.parent.mkdir(parents=True, exist_ok=True)
+    must_train = tokenizer is None
+    if tokenizer is None:
+        vocab_size = tokenizer_config.vocab_size or DEFAULT_TRAINED_VOCAB_SIZE
+        _log(f"training a tokenizer of {vocab_size:,} pieces")
+        tokenizer = train_sentencepiece(reader, vocab_size)
+
+    _log(f"tokenizing {len(files):,} file{'s' * (len(files) > 1)}")
+    prefixes = [Path(f"{output}_{key}_document") for key in config.json_keys]
+    results = write_datasets(
+        reader, tokenizer, prefixes, append_eod=config.append_eod, workers=config.workers, log=_log
+    )
+    if must_train:
+        model = _write_model(tokenizer, Path(f"{output}.model"))
+        tokenizer_config = dataclasses.replace(tokenizer_config, tokenizer_model=str(model))
+    for result in results:
+        empty = f" ({result.empty_documents:,} empty)" if result.empty_documents else ""
+        print(
+            f"wrote {result.prefix}.bin and .idx: {result.documents:,} documents{empty}, "
+            f"{result.tokens:,} tokens"
+        )
+    if reader.bad_lines.count:
+        print(reader.bad_lines.summary())
+    print(f"train with: {_training_flags(prefixes[0], tokenizer_config)}")
+
+
+def _write_model(tokenizer: Tokenizer, path: Path) -> Path:
+    (model,) = tokenizer.files.values()
+    partial = path.with_name(f"{path.name}.partial-{os.getpid()}")
+    try:
+        partial.write_bytes(model)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    print(f"wrote {path}: {tokenizer.vocab_size:,} pieces")
+    return path
+
+
+def _training_flags(prefix: Path, tokenizer: TokenizerConfig) -> str:
+    words = ["--data-path", str(prefix)]
+    for flag in flags_of(TokenizerConfig):
+        if (value := getattr(tokenizer, flag.field)) is not None:
+            words += [flag.name, str(value)]
+    return shlex.join(words)
+
+
+def _log(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)

@@ -1,0 +1,74 @@
+"""Flags of `megasel preprocess`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from megasel.config.data import SKIP_BAD_LINES_HELP, TokenizerConfig
+from megasel.config.flag import flag
+from megasel.config.parser import convert_arguments, read_arguments
+from megasel.errors import raise_problems
+
+# Flags of Megatron's tool that only steer how it works or reports.
+IGNORED = (
+    "--chunk-size",
+    "--dataset-impl",
+    "--keep-sequential-samples",
+    "--log-interval",
+    "--partitions",
+)
+# These prepare sentences for BERT and T5.
+REFUSED = ("--split-sentences", "--keep-newlines", "--lang")
+
+
+@dataclass(frozen=True)
+class PreprocessConfig:
+    """Input and output."""
+
+    input: tuple[str, ...] = flag(
+        (), "Text or JSON Lines files, plain or gzip, or folders of them.", metavar="PATH"
+    )
+    output_prefix: str = flag(
+        "", "Write PREFIX_KEY_document.bin and .idx for each key.", metavar="PREFIX"
+    )
+    json_keys: tuple[str, ...] = flag(("text",), "The JSON fields to tokenize.", metavar="KEY")
+    append_eod: bool = flag(False, "End each document with the tokenizer's end token.")
+    skip_bad_lines: bool = flag(False, SKIP_BAD_LINES_HELP)
+    workers: int | None = flag(
+        None,
+        "Processes that tokenize. Default: this one, with a thread per core.",
+        at_least=1,
+        at_most=1024,
+    )
+
+    def problems(self) -> Iterator[str]:
+        if self.output_prefix.endswith("/"):
+            prefix = self.output_prefix
+            yield f"--output-prefix {prefix} is a folder; add a name, such as {prefix}corpus"
+        if len(set(self.json_keys)) < len(self.json_keys):
+            yield "--json-keys names a key twice; give each once"
+        for key in self.json_keys:
+            if "/" in key:
+                yield f"--json-keys {key} cannot be part of a file name; rename the field"
+
+
+GROUPS = (PreprocessConfig, TokenizerConfig)
+
+
+def parse_preprocess(argv: Sequence[str]) -> tuple[PreprocessConfig, TokenizerConfig, list[str]]:
+    """The two groups of flags, and the names of Megatron's flags that were ignored."""
+    problems: list[str] = []
+    arguments = read_arguments(argv, problems)
+    given = [argument.name for argument in arguments]
+    problems += [
+        f"{name} is required" for name in ("--input", "--output-prefix") if name not in given
+    ]
+    problems += [
+        f"{name} is not supported, since a GPT trains on whole documents; drop it"
+        for name in given
+        if name in REFUSED
+    ]
+    own = [argument for argument in arguments if argument.name not in IGNORED + REFUSED]
+    parsed = convert_arguments(own, GROUPS, problems)
+    config, tokenizer = parsed.build(PreprocessConfig), parsed.build(TokenizerConfig)
+    raise_problems([*parsed.problems, *config.problems(), *tokenizer.problems()])
+    return config, tokenizer, [name for name in IGNORED if name in given]

@@ -1,0 +1,1 @@
+"""From files to samples: tokenizers, indexed datasets, sample order and preprocessing."""

@@ -1,0 +1,205 @@
+"""The trainer's way in: from the data flags to a tokenizer and three splits of samples."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from megasel.config.data import (
+    DEFAULT_TRAINED_VOCAB_SIZE,
+    SPLIT_NAMES,
+    DataConfig,
+    TokenizerConfig,
+    data_problems,
+    parse_shares,
+)
+from megasel.data.cache import Cache, Log, default_cache_folder
+from megasel.data.indexed import IndexedDataset
+from megasel.data.order import split_ranges
+from megasel.data.samples import BlendedSamples, MockSamples, Samples
+from megasel.data.sources import (
+    Blend,
+    Source,
+    TextSource,
+    TokenizedSource,
+    find_blends,
+    join_texts,
+    open_dataset,
+    trained_tokenizer,
+)
+from megasel.data.splits import Part, SampleBuilder, Splits
+from megasel.data.tokenizers import Tokenizer, load_tokenizer
+from megasel.data.tokenizers.null import NullTokenizer
+from megasel.errors import UserError, raise_problems
+
+__all__ = ["Corpus", "Samples", "Splits", "open_corpus", "vocab_size_of"]
+
+
+@dataclass(frozen=True)
+class Corpus(ABC):
+    tokenizer: Tokenizer
+    vocab_size: int
+    description: str
+
+    def splits(
+        self,
+        *,
+        seq_length: int,
+        seed: int,
+        train_samples: int,
+        valid_samples: int,
+        test_samples: int,
+    ) -> Splits:
+        """Each split has at least the samples asked for, or is None where it is not used."""
+        notices: list[str] = []
+        train, valid, test = (
+            self._split(split, count, seq_length, seed, notices) if count else None
+            for split, count in enumerate((train_samples, valid_samples, test_samples))
+        )
+        return Splits(train, valid, test, notices)
+
+    @abstractmethod
+    def _split(
+        self, split: int, count: int, seq_length: int, seed: int, notices: list[str]
+    ) -> Samples | None: ...
+
+
+@dataclass(frozen=True)
+class MockCorpus(Corpus):
+    shares: Sequence[float]
+
+    def _split(
+        self, split: int, count: int, seq_length: int, seed: int, notices: list[str]
+    ) -> Samples | None:
+        if not self.shares[split]:
+            return None
+        return MockSamples(count, seq_length, self.vocab_size, seed, split)
+
+
+@dataclass(frozen=True)
+class FileCorpus(Corpus):
+    data: DataConfig
+    blends: dict[str, Blend]
+    datasets: dict[Source, IndexedDataset]
+    cache: Cache
+
+    def _split(
+        self, split: int, count: int, seq_length: int, seed: int, notices: list[str]
+    ) -> Samples | None:
+        name = SPLIT_NAMES[split]
+        is_divided = "--data-path" in self.blends
+        blend = self.blends.get("--data-path" if is_divided else f"--{name}-data-path")
+        shares = parse_shares(self.data.split)
+        if blend is None or (is_divided and not shares[split]):
+            return None
+        parts = []
+        for source in blend.sources:
+            dataset = self.datasets[source]
+            whole = range(len(dataset))
+            sequences = split_ranges(shares, len(dataset))[split] if is_divided else whole
+            parts.append(Part(source.name, dataset, sequences))
+
+        too_small = [
+            f"the {name} split of {part.name} has {part.tokens:,} tokens, but one sample takes "
+            f"{seq_length + 1:,}"
+            for part in parts
+            if part.tokens <= seq_length
+        ]
+        if too_small and name == "test" and is_divided:
+            notices.append(f"no test at the end: {too_small[0]}")
+            return None
+        remedy = "give more data or lower --seq-length"
+        remedy += f", or give it more of --split {self.data.split}" if is_divided else ""
+        remedy += ", or turn evaluation off with --eval-iters 0" if name != "train" else ""
+        raise_problems(f"{problem}; {remedy}" for problem in too_small)
+
+        builder = SampleBuilder(self.cache, self.vocab_size, seq_length, seed)
+        try:
+            samples = builder.build(parts, blend.weights, count)
+        except MemoryError:
+            raise UserError(
+                f"the order of {count:,} {name} samples does not fit in memory; check "
+                "--train-iters, --eval-iters and --global-batch-size"
+            ) from None
+        if isinstance(samples, BlendedSamples) and len(samples.datasets) < count:
+            notices.append(
+                f"the {name} blend has no weights, so it repeats in the same order after "
+                f"{len(samples.datasets):,} samples; with weights each epoch is shuffled anew"
+            )
+        return samples
+
+
+def open_corpus(data: DataConfig, tokenizer: TokenizerConfig, log: Log) -> Corpus:
+    """Open the data, building what the cache lacks. Any number of ranks may do so at once."""
+    raise_problems(data_problems(data, tokenizer))
+    loaded = load_tokenizer(tokenizer)
+    vocab_size = _vocab_size(tokenizer, loaded)
+    if data.mock_data:
+        description = f"mock data, vocabulary of {vocab_size:,}"
+        shares = parse_shares(data.split)
+        return MockCorpus(loaded or NullTokenizer(vocab_size), vocab_size, description, shares)
+
+    cache = Cache(Path(data.data_cache_path or default_cache_folder()).expanduser(), log)
+    blends = find_blends(data, cache)
+    sources = list(dict.fromkeys(source for blend in blends.values() for source in blend.sources))
+    reads_own_text = data.paths_by_flag and any(isinstance(s, TextSource) for s in sources)
+    if not reads_own_text and (data.skip_bad_lines or data.json_key != DataConfig.json_key):
+        log("ignoring --json-key and --skip-bad-lines: no path names raw text")
+    loaded = loaded or _implied_tokenizer(tokenizer, blends, sources, cache)
+    datasets = {source: open_dataset(source, loaded, cache) for source in sources}
+    for dataset in datasets.values():
+        dataset.spot_check_tokens(vocab_size)
+    description = _describe(datasets, loaded, vocab_size)
+    return FileCorpus(loaded, vocab_size, description, data, blends, datasets, cache)
+
+
+def vocab_size_of(data: DataConfig, tokenizer: TokenizerConfig) -> int:
+    """The `vocab_size` that `open_corpus` would give. It reads the tokenizer, but no data."""
+    raise_problems(data_problems(data, tokenizer))
+    loaded = load_tokenizer(tokenizer)
+    if loaded is None and tokenizer.vocab_size is None and data.paths_by_flag:
+        # The default size is right for raw text only, so see what the paths name.
+        blends = find_blends(data, Cache(default_cache_folder(), log=lambda _: None))
+        _refuse_tokenized([source for blend in blends.values() for source in blend.sources])
+    return _vocab_size(tokenizer, loaded)
+
+
+def _vocab_size(config: TokenizerConfig, loaded: Tokenizer | None) -> int:
+    if loaded is None:
+        return config.vocab_size or DEFAULT_TRAINED_VOCAB_SIZE
+    return max(loaded.vocab_size, config.vocab_size or 0)
+
+
+def _implied_tokenizer(
+    config: TokenizerConfig, blends: dict[str, Blend], sources: list[Source], cache: Cache
+) -> Tokenizer:
+    """The tokenizer where the flags name none: bare ids for tokens, a trained one for text."""
+    all_tokenized = all(isinstance(source, TokenizedSource) for source in sources)
+    if all_tokenized and config.vocab_size and config.kind is None:
+        return NullTokenizer(config.vocab_size)
+    _refuse_tokenized(sources)
+    training = blends.get("--data-path") or blends["--train-data-path"]
+    text = join_texts([source for source in training.sources if isinstance(source, TextSource)])
+    return trained_tokenizer(text, _vocab_size(config, None), cache)
+
+
+def _refuse_tokenized(sources: list[Source]) -> None:
+    tokenized = [source for source in sources if isinstance(source, TokenizedSource)]
+    if tokenized:
+        has_text = len(tokenized) < len(sources)
+        raise UserError(
+            f"{tokenized[0].name} is already tokenized; name the tokenizer that wrote it with "
+            "--tokenizer-model, or with --vocab-file and --merge-file"
+            + ("" if has_text else ", or give only its --vocab-size")
+        )
+
+
+def _describe(datasets: dict[Source, IndexedDataset], tokenizer: Tokenizer, vocab_size: int) -> str:
+    names = [source.name for source in datasets]
+    shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    tokens = sum(len(dataset.tokens) for dataset in datasets.values())
+    sequences = sum(map(len, datasets.values()))
+    return (
+        f"{shown}: {tokens:,} tokens in {sequences:,} sequences, "
+        f"{tokenizer.name} tokenizer, vocabulary of {vocab_size:,}"
+    )

@@ -1,0 +1,170 @@
+"""Reading documents from plain text and from JSON Lines."""
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from megasel.data.textfiles import JSON_SUFFIXES, BadLines, LineReader, format_suffix, is_unicode
+from megasel.errors import UserError
+
+# Covers reading, cutting and encoding: raise it when the same file would give other tokens.
+TEXT_VERSION = 1
+MAX_NESTING = 256
+# Text without blank lines must still give --split something to divide.
+MAX_PARAGRAPH_CHARS = 8192
+JSON_TYPES = {type(None): "null", bool: "true or false", float: "a number", list: "a list"}
+
+# The line on which a document starts is kept, since a tokenizer may yet refuse it.
+Document = tuple[Path, int, tuple[str, ...]]
+Lines = Iterable[tuple[int, str]]
+
+
+class DocumentReader:
+    """The documents of `files` in order, each with one text per key."""
+
+    def __init__(self, files: Sequence[Path], keys: Sequence[str], skip_bad_lines: bool) -> None:
+        self.files = files
+        self.keys = keys
+        self.bad_lines = BadLines(skip_bad_lines)
+        self._finished_bytes = 0
+        self._lines: LineReader | None = None
+        # Raw tabs in strings are harmless, and integers are never used, however long.
+        self._decode = json.JSONDecoder(strict=False, parse_int=float).decode
+
+    @property
+    def bytes_read(self) -> int:
+        return self._finished_bytes + (self._lines.bytes_read if self._lines else 0)
+
+    def __iter__(self) -> Iterator[Document]:
+        self.bad_lines = BadLines(self.bad_lines.skip)
+        self._finished_bytes = 0
+        for path in self.files:
+            self._lines = LineReader(path, self.bad_lines)
+            yield from self._read(path, iter(self._lines))
+            self._finished_bytes += path.stat().st_size
+
+    def nothing_to_read(self) -> UserError:
+        others = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
+        skipped = f"; {self.bad_lines.summary()}" if self.bad_lines.count else ""
+        return UserError(f"found no text in {self.files[0]}{others}; check the input{skipped}")
+
+    def _read(self, path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Document]:
+        head = []
+        for numbered in lines:
+            head.append(numbered)
+            if not numbered[1].isspace():
+                break
+        if format_suffix(path) in JSON_SUFFIXES or (head and self._is_record(head[-1][1])):
+            yield from self._records(path, chain(head, lines))
+        elif len(self.keys) > 1:
+            raise UserError(f"{path} is plain text and has no fields; give one of --json-keys")
+        else:
+            for number, text in paragraphs(chain(head, lines)):
+                yield path, number, (text,)
+
+    def _is_record(self, line: str) -> bool:
+        try:
+            return isinstance(self._decode(line), dict)
+        except (ValueError, RecursionError):
+            return False
+
+    def _records(self, path: Path, lines: Lines) -> Iterator[Document]:
+        for number, line in lines:
+            # Files joined with cat keep their byte-order marks.
+            line = line.lstrip("\ufeff")
+            if not line or line.isspace():
+                continue
+            try:
+                texts = self._texts_in(line)
+            except _BadRecord as error:
+                self.bad_lines.report(path, number, *error.args)
+            else:
+                yield path, number, texts
+
+    def _texts_in(self, line: str) -> tuple[str, ...]:
+        try:
+            record = self._decode(line)
+            too_deep = line.count("[") + line.count("{") > MAX_NESTING and _is_too_deep(record)
+        except json.JSONDecodeError as error:
+            problem = f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1})"
+            raise _BadRecord(problem, "put one whole object on each line") from None
+        except RecursionError:
+            too_deep = True
+        if too_deep:
+            raise _BadRecord(f"nested deeper than the limit of {MAX_NESTING}", "flatten it")
+        if not isinstance(record, dict):
+            raise _BadRecord("not a JSON object", 'put one like {"text": "..."} on each line')
+        return tuple([_text_at(record, key) for key in self.keys])
+
+
+class _BadRecord(Exception):
+    """Its arguments are the problem and the remedy."""
+
+
+def _text_at(record: dict[str, Any], key: str) -> str:
+    if key not in record:
+        present = ", ".join(repr(name[:40]) for name in list(record)[:8]) or "none"
+        raise _BadRecord(
+            f"no key {key!r} (it has {present})",
+            "name the right one with --json-keys (when training, --json-key)",
+        )
+    text = record[key]
+    if not isinstance(text, str):
+        found = JSON_TYPES.get(type(text), "an object")
+        raise _BadRecord(f"{key!r} is {found}, not a string", "mend the line")
+    if not is_unicode(text):
+        raise _BadRecord(f"{key!r} holds half of a surrogate pair", "mend the line")
+    return text
+
+
+def _is_too_deep(value: object) -> bool:
+    level = [value]
+    for _ in range(MAX_NESTING):
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [
+            child
+            for group in children
+            if isinstance(group, Iterable) and not isinstance(group, str)
+            for child in group
+            if isinstance(child, dict | list)
+        ]
+        if not level:
+            return False
+    return True
+
+
+def paragraphs(lines: Lines) -> Iterator[tuple[int, str]]:
+    """Cut text after each run of blank lines. Joined, the pieces give the text back."""
+    held: list[str] = []
+    size = first_line = 0
+    has_text = after_blank = False
+    for number, line in lines:
+        is_blank = line.isspace()
+        starts_paragraph = has_text and after_blank and not is_blank
+        if held and (starts_paragraph or size + len(line) > MAX_PARAGRAPH_CHARS):
+            yield first_line, "".join(held)
+            held, size, has_text = [], 0, False
+        if len(line) > MAX_PARAGRAPH_CHARS:
+            *pieces, line = cut_at_spaces(line, MAX_PARAGRAPH_CHARS)
+            yield from ((number, piece) for piece in pieces)
+        if not held:
+            first_line = number
+        held.append(line)
+        size += len(line)
+        has_text = has_text or not is_blank
+        after_blank = is_blank
+    if held:
+        yield first_line, "".join(held)
+
+
+def cut_at_spaces(text: str, limit: int) -> Iterator[str]:
+    """Pieces of at most `limit` characters. A space goes with the word after it, as in tokens."""
+    start = 0
+    while len(text) - start > limit:
+        space = text.rfind(" ", start + 1, start + limit + 1)
+        stop = space if space > 0 else start + limit
+        yield text[start:stop]
+        start = stop
+    yield text[start:]

@@ -1,0 +1,109 @@
+"""The order of samples within one dataset, equal to Megatron's for the same seed.
+
+Shuffled sequences, epoch after epoch, form one stream of tokens. Sample k of the stream starts at
+token k * seq_length, and a second shuffle says which of them comes when.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from megasel.data.indexed import CHUNK
+
+ORDER_VERSION = 1
+# A last epoch of which less than this is used is shuffled apart. Otherwise the run would see
+# some samples twice more than others.
+MIN_SHARE_OF_LAST_EPOCH = 0.8
+
+
+class SampleOrder(NamedTuple):
+    sequences: np.ndarray  # the stream, as sequence numbers
+    starts: np.ndarray  # per sample and for the end: (place in `sequences`, token within it)
+    shuffle: np.ndarray  # per step: a sample of the stream
+
+    def save(self, folder: Path) -> None:
+        for name, array in zip(self._fields, self, strict=True):
+            np.save(folder / f"{name}.npy", array)
+
+    @classmethod
+    def load(cls, folder: Path) -> Self:
+        return cls(*(map_array(folder / f"{name}.npy") for name in cls._fields))
+
+
+def map_array(path: Path) -> np.ndarray:
+    # A plain array over the same mapping indexes several times faster than a np.memmap.
+    return np.asarray(np.load(path, mmap_mode="r"))
+
+
+def normalized(weights: Sequence[float]) -> list[float]:
+    # NumPy's sum, as in Megatron: the last bit can move a boundary or break a tie.
+    array = np.array(weights, np.float64)
+    return list(map(float, array / array.sum()))
+
+
+def split_ranges(shares: Sequence[float], sequences: int) -> list[range]:
+    edges = [round(edge * sequences) for edge in accumulate(normalized(shares), initial=0.0)]
+    return [range(start, stop) for start, stop in pairwise(edges)]
+
+
+def count_epochs(tokens: int, seq_length: int, samples: int | None) -> tuple[int, bool]:
+    """The epochs that `samples` need (None: one), and whether the last is shuffled apart."""
+    if samples is None or samples * seq_length < tokens:
+        return 1, False
+    epochs = samples * seq_length // tokens + 1
+    from_last = samples - _count_samples((epochs - 1) * tokens, seq_length)
+    return epochs, from_last < int(MIN_SHARE_OF_LAST_EPOCH * _count_samples(tokens, seq_length))
+
+
+def build_order(
+    lengths: np.ndarray, part: range, *, epochs: int, last_apart: bool, seq_length: int, seed: int
+) -> SampleOrder:
+    """The order of `epochs` passes over the sequences in `part`."""
+    random = np.random.RandomState(seed)
+    own_lengths = np.array(lengths[part.start : part.stop])
+    tokens = int(own_lengths.sum(dtype=np.int64))
+    mixed_epochs = epochs - last_apart
+
+    stream = np.tile(np.arange(len(part), dtype=_index_dtype(part.stop)), epochs)
+    _shuffle_apart(stream, mixed_epochs * len(part), random)
+    samples = _count_samples(epochs * tokens, seq_length)
+    starts = _locate_samples(own_lengths, stream, samples, seq_length)
+    stream += part.start
+
+    shuffle = np.arange(samples, dtype=_index_dtype(samples))
+    _shuffle_apart(shuffle, _count_samples(mixed_epochs * tokens, seq_length), random)
+    return SampleOrder(stream, starts, shuffle)
+
+
+def _count_samples(tokens: int, seq_length: int) -> int:
+    return (tokens - 1) // seq_length
+
+
+def _index_dtype(size: int) -> type[np.signedinteger]:
+    return np.int32 if size < 2**31 else np.int64
+
+
+def _shuffle_apart(array: np.ndarray, boundary: int, random: np.random.RandomState) -> None:
+    random.shuffle(array[:boundary])
+    random.shuffle(array[boundary:])
+
+
+def _locate_samples(
+    lengths: np.ndarray, stream: np.ndarray, samples: int, seq_length: int
+) -> np.ndarray:
+    starts = np.empty((samples + 1, 2), _index_dtype(len(stream)))
+    located = tokens_before = 0
+    for first in range(0, len(stream), CHUNK):
+        sizes = lengths[stream[first : first + CHUNK]]
+        ends = tokens_before + sizes.cumsum(dtype=np.int64)
+        tokens_before = int(ends[-1])
+        stop = _count_samples(tokens_before, seq_length) + 1
+        positions = np.arange(located, stop, dtype=np.int64) * seq_length
+        places = np.searchsorted(ends, positions, side="right")
+        starts[located:stop, 0] = first + places
+        starts[located:stop, 1] = positions - (ends[places] - sizes[places])
+        located = stop
+    return starts

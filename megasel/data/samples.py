@@ -1,0 +1,109 @@
+"""What a trainer reads: numbered samples of seq_length + 1 tokens."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from megasel.data.indexed import IndexedDataset
+from megasel.data.order import SampleOrder
+
+FINGERPRINT_PROBES = 256
+# 2**64 over the golden ratio. Its multiples spread evenly and fall in step with no blend.
+GOLDEN_STEP = 0x9E3779B97F4A7C15
+MOCK_RUN_LENGTH = 8
+
+
+class Samples(ABC):
+    """Reading changes nothing, so any thread may read any sample."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def _read(self, index: int) -> np.ndarray: ...
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        if not 0 <= index < len(self):
+            raise IndexError(f"sample {index} of {len(self)}")
+        return self._read(int(index))
+
+    def order_fingerprint(self, count: int) -> str:
+        """A digest of the first `count` samples' tokens; of a spread of them, if they are many."""
+        count = min(count, len(self))
+        probes = set(range(min(count, FINGERPRINT_PROBES)))
+        if count > FINGERPRINT_PROBES:
+            spread = (k * GOLDEN_STEP % 2**64 * count >> 64 for k in range(FINGERPRINT_PROBES))
+            probes = {*spread, count - 1}
+        digest = hashlib.sha256(str(count).encode())
+        for index in sorted(probes):
+            digest.update(self[index].astype("<i8").tobytes())
+        return digest.hexdigest()[:16]
+
+
+@dataclass(frozen=True, eq=False)
+class PackedSamples(Samples):
+    """Samples cut from one dataset's shuffled sequences, laid end to end."""
+
+    dataset: IndexedDataset
+    order: SampleOrder
+    vocab_size: int
+
+    def __len__(self) -> int:
+        return len(self.order.shuffle)
+
+    def _read(self, index: int) -> np.ndarray:
+        sample = int(self.order.shuffle[index])
+        (first, start), (last, end) = self.order.starts[sample : sample + 2].tolist()
+        parts = [self.dataset[number] for number in self.order.sequences[first : last + 1].tolist()]
+        # A sample's last token is the next one's first.
+        parts[-1] = parts[-1][: end + 1]
+        parts[0] = parts[0][start:]
+        tokens = np.concatenate(parts)
+        self.dataset.check_tokens(tokens, self.vocab_size)
+        return tokens.astype(np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class BlendedSamples(Samples):
+    """Samples drawn from several datasets. A blend or a part that runs out starts over."""
+
+    parts: Sequence[Samples]
+    datasets: np.ndarray
+    draws: np.ndarray
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def _read(self, index: int) -> np.ndarray:
+        step = index % len(self.datasets)
+        part = self.parts[self.datasets[step]]
+        return part[int(self.draws[step]) % len(part)]
+
+
+@dataclass(frozen=True)
+class MockSamples(Samples):
+    """Runs of consecutive tokens that mostly start low.
+
+    A model learns the skew within a few steps and the counting after that, so the loss falls.
+    """
+
+    size: int
+    seq_length: int
+    vocab_size: int
+    seed: int
+    split: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def _read(self, index: int) -> np.ndarray:
+        random = np.random.default_rng([self.seed, self.split, index])
+        breaks, heights = random.random((2, self.seq_length + 1))
+        positions = np.arange(self.seq_length + 1, dtype=np.int64)
+        run_starts = np.maximum.accumulate(np.where(breaks < 1 / MOCK_RUN_LENGTH, positions, 0))
+        first_tokens = (self.vocab_size**heights).astype(np.int64) - 1
+        return (first_tokens[run_starts] + positions - run_starts) % self.vocab_size

@@ -1,0 +1,130 @@
+"""Working out what the data flags point at, and tokenizing raw text into the cache."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+from megasel.config.data import DataConfig, parse_blend
+from megasel.data import default_corpus
+from megasel.data.cache import Cache, Log, identify_files
+from megasel.data.documents import TEXT_VERSION, DocumentReader
+from megasel.data.indexed import IndexedDataset, pair_paths
+from megasel.data.preprocess import write_datasets
+from megasel.data.textfiles import find_text_files, format_suffix
+from megasel.data.tokenizers import Tokenizer
+from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
+from megasel.data.tokenizers.training import TRAINING_VERSION, train_sentencepiece
+from megasel.errors import UserError, raise_problems
+
+
+@dataclass(frozen=True)
+class TokenizedSource:
+    name: str
+    prefix: Path
+
+
+@dataclass(frozen=True)
+class TextSource:
+    name: str
+    files: tuple[Path, ...]
+    json_key: str = "text"
+    skip_bad_lines: bool = False
+
+    def reader(self) -> DocumentReader:
+        return DocumentReader(self.files, [self.json_key], self.skip_bad_lines)
+
+    def cache_key(self) -> dict[str, object]:
+        return {
+            "files": identify_files(self.files),
+            "suffixes": [format_suffix(path) for path in self.files],
+            "json_key": self.json_key,
+            "skip_bad_lines": self.skip_bad_lines,
+            "text_version": TEXT_VERSION,
+        }
+
+
+Source = TokenizedSource | TextSource
+
+
+@dataclass(frozen=True)
+class Blend:
+    sources: tuple[Source, ...]
+    weights: tuple[float, ...] | None = None
+
+
+def find_blends(data: DataConfig, cache: Cache) -> dict[str, Blend]:
+    """What each path flag names. Without any, --data-path is the default corpus."""
+    if not data.paths_by_flag:
+        file = default_corpus.default_corpus_file(cache)
+        return {"--data-path": Blend((TextSource(default_corpus.NAME, (file,)),))}
+    blends, problems = {}, []
+    for flag, words in data.paths_by_flag.items():
+        names, weights = parse_blend(words)
+        sources = []
+        for name in names:
+            try:
+                sources.append(_find_source(name, data, cache.log))
+            except UserError as error:
+                problems.append(f"{flag}: {error}")
+        texts = [source for source in sources if isinstance(source, TextSource)]
+        if weights is None and len(texts) == len(sources) > 1:
+            # What a shell makes of *.txt is one corpus, however small each file is.
+            sources = [join_texts(texts)]
+        if flag != "--data-path" and len(sources) == 1:
+            weights = None  # Megatron keeps a lone weight for --data-path only.
+        blends[flag] = Blend(tuple(sources), weights)
+    raise_problems(problems)
+    return blends
+
+
+def join_texts(texts: list[TextSource]) -> TextSource:
+    first = texts[0]
+    name = first.name + (f" and {len(texts) - 1} more" if len(texts) > 1 else "")
+    files = tuple(file for text in texts for file in text.files)
+    return TextSource(name, files, first.json_key, first.skip_bad_lines)
+
+
+def _find_source(name: str, data: DataConfig, log: Log) -> Source:
+    path = Path(name).expanduser()
+    # Megatron keeps its own cache in a folder named like the prefix, so the pair comes first.
+    if any(map(os.path.exists, pair_paths(path))):
+        return TokenizedSource(name, path)
+    if path.suffix in (".bin", ".idx"):
+        return TokenizedSource(name, path.with_suffix(""))
+    if os.access(path, os.F_OK):
+        files = tuple(find_text_files([name], log))
+        return TextSource(name, files, data.json_key, data.skip_bad_lines)
+    if any(map(os.path.exists, pair_paths(f"{path}_text_document"))):
+        raise UserError(f"there is no {name}.bin; did you mean {name}_text_document?")
+    raise UserError(f"there is no file or folder {name}, and no {name}.bin; check the path")
+
+
+def trained_tokenizer(text: TextSource, vocab_size: int, cache: Cache) -> Tokenizer:
+    def build(folder: Path) -> None:
+        cache.log(f"training a tokenizer of {vocab_size:,} pieces on {text.name}")
+        train_sentencepiece(text.reader(), vocab_size).save(folder)
+
+    key = {**text.cache_key(), "vocab_size": vocab_size}
+    folder = cache.entry("tokenizer", TRAINING_VERSION, key, build)
+    return SentencePieceTokenizer.from_file(folder / SentencePieceTokenizer.MODEL_FILE)
+
+
+def open_dataset(source: Source, tokenizer: Tokenizer, cache: Cache) -> IndexedDataset:
+    if isinstance(source, TokenizedSource):
+        return IndexedDataset(source.prefix)
+
+    def build(folder: Path) -> None:
+        cache.log(f"tokenizing {source.name}")
+        reader = source.reader()
+        prefixes = [folder / "tokens"]
+        write_datasets(reader, tokenizer, prefixes, append_eod=True, workers=None, log=cache.log)
+        skipped = reader.bad_lines.summary() if reader.bad_lines.count else None
+        (folder / "skipped.json").write_text(json.dumps(skipped))
+
+    key = {**source.cache_key(), "tokenizer": tokenizer.fingerprint()}
+    folder = cache.entry("tokens", TEXT_VERSION, key, build)
+    # Kept with the tokens, so that every run says it, whichever process did the work.
+    if skipped := json.loads((folder / "skipped.json").read_text()):
+        cache.log(skipped)
+    return IndexedDataset(folder / "tokens")

@@ -1,0 +1,164 @@
+"""Finding files of raw text and reading their lines, however they were saved."""
+
+import gzip
+import io
+import os
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+from megasel.config.textfile import sniff_encoding
+from megasel.errors import UserError
+
+JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
+TEXT_SUFFIXES = (".txt", ".text")
+MAX_LINE_CHARS = 1 << 26
+MAX_EXAMPLES = 5
+GZIP_MAGIC = b"\x1f\x8b"
+OTHER_FORMATS = {
+    b"\x28\xb5\x2f\xfd": "a Zstandard archive",
+    b"\xfd7zXZ\0": "an xz archive",
+    b"BZh91AY&SY": "a bzip2 archive",
+    b"PK\x03\x04": "a zip archive or an office document",
+    b"PAR1\x15": "a Parquet file",
+    b"%PDF-": "a PDF",
+    b"MMIDIDX\0": "the index of tokenized data",
+    b"version https://git-lfs": "a Git LFS pointer to the data",
+}
+
+
+@dataclass
+class BadLines:
+    """What to do with a line that cannot be read: stop, or skip and count it."""
+
+    skip: bool = False
+    count: int = 0
+    examples: list[str] = field(default_factory=list)
+
+    def report(self, path: Path, line: int, problem: str, remedy: str) -> None:
+        message = f"{path}, line {line}: {problem}"
+        if not self.skip:
+            raise UserError(f"{message}; {remedy}, or give --skip-bad-lines")
+        self.count += 1
+        if len(self.examples) < MAX_EXAMPLES:
+            self.examples.append(message)
+
+    def summary(self) -> str:
+        more = "\n  ..." if self.count > len(self.examples) else ""
+        lines = "".join(f"\n  {example}" for example in self.examples)
+        return f"skipped {self.count:,} bad line{'s' * (self.count != 1)}:{lines}{more}"
+
+
+def format_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def find_text_files(names: Sequence[str], log: Callable[[str], None]) -> list[Path]:
+    """The named files in the given order, with each folder's text files in order of name."""
+    files = []
+    for path in (Path(name).expanduser() for name in names):
+        if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where this says no)
+            files += _files_in(path, log)
+        elif os.path.isfile(path):  # noqa: PTH113
+            files.append(path)
+        else:
+            raise UserError(f"{path} is not a regular file or a folder; check the path")
+    return files
+
+
+def _files_in(folder: Path, log: Callable[[str], None]) -> list[Path]:
+    def refuse(error: OSError) -> None:
+        raise UserError(f"cannot list {error.filename}: {error.strerror}; check its permissions")
+
+    found = []
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        found += [Path(parent, name) for name in names if not name.startswith(".")]
+    suffixes = TEXT_SUFFIXES + JSON_SUFFIXES
+    files = sorted(path for path in found if format_suffix(path) in suffixes)
+    others = sorted(set(found) - set(files))
+    if not files:
+        indexes = [path.with_suffix("") for path in others if path.suffix == ".idx"]
+        remedy = f"for tokenized data give a prefix, such as {indexes[0]}" if indexes else None
+        raise UserError(
+            f"{folder} holds no file that ends in {', '.join(suffixes)} (or in those and .gz); "
+            f"{remedy or 'name the files themselves'}"
+        )
+    if others:
+        shown = ", ".join(str(path.relative_to(folder)) for path in others[:MAX_EXAMPLES])
+        log(
+            f"left out {len(others)} of the files in {folder} for their endings ({shown}"
+            f"{', ...' * (len(others) > MAX_EXAMPLES)}); name them to include them"
+        )
+    return files
+
+
+class LineReader:
+    """Numbered lines with Unix ends, from a plain or gzip file in any Unicode encoding."""
+
+    def __init__(self, path: Path, bad_lines: BadLines) -> None:
+        self.path = path
+        self._bad_lines = bad_lines
+        self._file: IO[bytes] | None = None
+
+    @property
+    def bytes_read(self) -> int:
+        """How far reading has come in the file on disk."""
+        return self._file.tell() if self._file and not self._file.closed else 0
+
+    def __iter__(self) -> Iterator[tuple[int, str]]:
+        number = 0
+        try:
+            with self.path.open("rb") as self._file, self._decode(self._file) as text:
+                while line := text.readline(MAX_LINE_CHARS + 1):
+                    number += 1
+                    if len(line) > MAX_LINE_CHARS and line[-1] != "\n":
+                        problem = f"longer than the limit of {MAX_LINE_CHARS:,} characters"
+                        self._bad_lines.report(self.path, number, problem, "break it up")
+                        while line and line[-1] != "\n":
+                            line = text.readline(1 << 20)
+                    elif "\0" in line or not is_unicode(line):
+                        problem = "holds bytes that are not text in the file's encoding"
+                        self._bad_lines.report(self.path, number, problem, "save it as UTF-8")
+                    else:
+                        yield number, line
+        except UnicodeDecodeError as error:
+            problem = f"not valid {error.encoding.upper()} ({error.reason})"
+            if error.end < len(error.object) or error.end - error.start > 3:
+                # Decoding cannot go on, so skipping would lose more than a line.
+                raise UserError(f"{self.path} is {problem}; save it as UTF-8") from None
+            self._bad_lines.report(self.path, number + 1, problem, "copy the file again")
+        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
+            raise UserError(
+                f"{self.path}, after line {number}: the gzip data is cut off or damaged "
+                f"({error}); copy the file again"
+            ) from None
+        except OSError as error:
+            raise UserError(f"cannot read {self.path}: {error.strerror}; check the path") from None
+
+    def _decode(self, file: IO[bytes]) -> IO[str]:
+        is_gzip = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
+        file.seek(0)
+        stream: Any = gzip.GzipFile(fileobj=file) if is_gzip else file
+        head = stream.read(4096)
+        stream.seek(0)
+        for magic, name in OTHER_FORMATS.items():
+            if head.startswith(magic):
+                raise UserError(f"{self.path} is {name}; give text or JSON Lines, plain or gzip")
+        encoding = sniff_encoding(head)
+        # Either handler turns bad bytes into lone surrogates, which stay with their line.
+        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+        return io.TextIOWrapper(stream, encoding, errors, newline=None)
+
+
+def is_unicode(text: str) -> bool:
+    """False if `text` holds a lone surrogate, which no tokenizer takes."""
+    if text.isascii():
+        return True
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True

@@ -1,0 +1,66 @@
+"""What every tokenizer offers."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from megasel.errors import UserError
+
+SAVED_VERSION = 1
+MAX_FILE_BYTES = 1 << 28
+
+
+class Tokenizer(ABC):
+    kind: ClassVar[str]
+    name: ClassVar[str]
+
+    vocab_size: int
+    # The token that ends a document, if the tokenizer has one.
+    eod: int | None
+    # Held in memory, so a checkpoint gets what the run used even if the originals have changed.
+    files: dict[str, bytes]
+
+    @abstractmethod
+    def encode_batch(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
+        """The tokens of each text, with no start or end token added."""
+
+    @abstractmethod
+    def decode(self, tokens: Iterable[int]) -> str: ...
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def refusal(self, texts: Sequence[str]) -> str | None:
+        """Why one of `texts` cannot be encoded, if so."""
+        return None
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "version": SAVED_VERSION,
+            "kind": self.kind,
+            "vocab_size": self.vocab_size,
+            "eod": self.eod,
+            "files": {name: hashlib.sha256(data).hexdigest() for name, data in self.files.items()},
+        }
+
+    def fingerprint(self) -> str:
+        return hashlib.sha256(json.dumps(self.describe(), sort_keys=True).encode()).hexdigest()
+
+    def save(self, folder: Path) -> dict[str, Any]:
+        """Write the tokenizer's files. `load_saved_tokenizer` takes the JSON-able result."""
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, data in self.files.items():
+            (folder / name).write_bytes(data)
+        return self.describe()
+
+
+def read_tokenizer_file(path: Path, remedy: str = "check the path") -> bytes:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise UserError(f"{path} is too large to be a tokenizer's file; {remedy}")
+        return path.read_bytes()
+    except OSError as error:
+        raise UserError(f"cannot read the tokenizer {path}: {error.strerror}; {remedy}") from None

@@ -1,0 +1,62 @@
+"""Opening the tokenizer that flags name, or that a checkpoint carries."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from megasel.config.data import TokenizerConfig
+from megasel.data.tokenizers.base import SAVED_VERSION, Tokenizer, read_tokenizer_file
+from megasel.data.tokenizers.huggingface import HuggingFaceTokenizer
+from megasel.data.tokenizers.null import NullTokenizer
+from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
+from megasel.errors import UserError
+
+
+def load_tokenizer(config: TokenizerConfig) -> Tokenizer | None:
+    """The tokenizer that the valid `config` names; None if it leaves that to the data."""
+    if config.kind == "null" and config.vocab_size:
+        # Megatron's --vocab-size does not count the end token.
+        return NullTokenizer(config.vocab_size + 1)
+    tokenizer: Tokenizer
+    if config.vocab_file and config.merge_file:
+        vocab_file, merge_file = Path(config.vocab_file), Path(config.merge_file)
+        tokenizer = HuggingFaceTokenizer.from_gpt2_files(vocab_file, merge_file)
+    elif config.tokenizer_model:
+        path = Path(config.tokenizer_model).expanduser()
+        implied = "huggingface" if path.suffix == ".json" or path.is_dir() else "sentencepiece"
+        if (config.kind or implied) == "huggingface":
+            tokenizer = HuggingFaceTokenizer.from_name(config.tokenizer_model)
+        else:
+            tokenizer = SentencePieceTokenizer.from_file(path)
+    else:
+        return None
+    if config.vocab_size and config.vocab_size < tokenizer.vocab_size:
+        raise UserError(
+            f"--vocab-size {config.vocab_size} is less than the {tokenizer.vocab_size} tokens of "
+            f"{config.tokenizer_model or config.vocab_file}; raise it or drop it"
+        )
+    return tokenizer
+
+
+def load_saved_tokenizer(folder: Path, description: Mapping[str, Any]) -> Tokenizer:
+    """The tokenizer whose `save(folder)` returned `description`."""
+    version, kind = description.get("version"), description.get("kind")
+    kinds = (NullTokenizer.kind, SentencePieceTokenizer.kind, HuggingFaceTokenizer.kind)
+    if version != SAVED_VERSION or kind not in kinds:
+        raise UserError(
+            f"the tokenizer in {folder} has kind {kind} and format version {version}, which this "
+            "megasel does not read; upgrade megasel"
+        )
+    remedy = "restore it from a copy"
+    files = {}
+    for name, checksum in description["files"].items():
+        path = folder / Path(name).name
+        files[path.name] = read_tokenizer_file(path, remedy)
+        if hashlib.sha256(files[path.name]).hexdigest() != checksum:
+            raise UserError(f"{path} has changed since it was saved; {remedy}")
+    if kind == NullTokenizer.kind:
+        return NullTokenizer(description["vocab_size"])
+    if kind == SentencePieceTokenizer.kind:
+        return SentencePieceTokenizer(files[SentencePieceTokenizer.MODEL_FILE])
+    return HuggingFaceTokenizer(files, str(folder))

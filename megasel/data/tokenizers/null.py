@@ -1,0 +1,37 @@
+"""No tokenizer: text is token ids, written out with spaces between them."""
+
+from collections.abc import Iterable, Sequence
+
+from megasel.data.tokenizers.base import Tokenizer
+from megasel.errors import UserError
+
+MAX_DIGITS = 18
+
+
+class NullTokenizer(Tokenizer):
+    """The last of its `vocab_size` ids ends a document."""
+
+    kind = "null"
+    name = "null"
+
+    def __init__(self, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+        self.eod = vocab_size - 1
+        self.files = {}
+
+    def encode(self, text: str) -> list[int]:
+        if problem := self.refusal([text]):
+            raise UserError(f"{problem}; give a tokenizer for text")
+        return super().encode(text)
+
+    def encode_batch(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
+        return [list(map(int, text.split())) for text in texts]
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return " ".join(str(int(token)) for token in tokens)
+
+    def refusal(self, texts: Sequence[str]) -> str | None:
+        for word in (word for text in texts for word in text.split()):
+            if not word.isdecimal() or len(word) > MAX_DIGITS or int(word) >= self.vocab_size:
+                return f"NullTokenizer takes ids up to {self.vocab_size - 1}, not {word[:40]!r}"
+        return None

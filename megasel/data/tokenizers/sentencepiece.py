@@ -1,0 +1,42 @@
+"""SentencePiece models."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import Self
+
+from sentencepiece import SentencePieceProcessor
+
+from megasel.data.tokenizers.base import Tokenizer, read_tokenizer_file
+from megasel.errors import UserError
+
+
+class SentencePieceTokenizer(Tokenizer):
+    kind = "sentencepiece"
+    name = "SentencePiece"
+    MODEL_FILE = "tokenizer.model"
+
+    def __init__(self, model: bytes) -> None:
+        self._processor = SentencePieceProcessor()
+        self._processor.LoadFromSerializedProto(model)
+        self.vocab_size = self._processor.vocab_size()
+        self.eod = self._processor.eos_id() if self._processor.eos_id() >= 0 else None
+        self.files = {self.MODEL_FILE: model}
+
+    @classmethod
+    def from_file(cls, path: Path) -> Self:
+        remedy = "for a Hugging Face tokenizer, give --tokenizer-type HuggingFaceTokenizer"
+        model = read_tokenizer_file(path, f"check the path; {remedy}")
+        try:
+            return cls(model)
+        except (RuntimeError, ValueError, OSError):
+            raise UserError(
+                f"{path} is not a whole SentencePiece model; copy it again, or, {remedy}"
+            ) from None
+
+    def encode_batch(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
+        return self._processor.encode(list(texts), num_threads=threads)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        # A model may have more rows than its tokenizer has pieces.
+        known = [int(token) for token in tokens if token < self.vocab_size]
+        return self._processor.decode(known) if known else ""
