@@ -1,5 +1,6 @@
 """The trainer's way in: from the data flags to a tokenizer and three splits of samples."""
 
+import resource
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,6 +34,10 @@ from megasel.data.tokenizers.null import NullTokenizer
 from megasel.errors import UserError, raise_problems
 
 __all__ = ["Corpus", "Samples", "Splits", "open_corpus", "vocab_size_of"]
+
+# Each mapping holds a descriptor: two for a dataset, and three for each split's order.
+FILES_PER_DATASET = 11
+SPARE_FILES = 512
 
 
 @dataclass(frozen=True)
@@ -146,6 +151,7 @@ def open_corpus(data: DataConfig, tokenizer: TokenizerConfig, log: Log) -> Corpu
     if not reads_own_text and (data.skip_bad_lines or data.json_key != DataConfig.json_key):
         log("ignoring --json-key and --skip-bad-lines: no path names raw text")
     loaded = loaded or _implied_tokenizer(tokenizer, blends, sources, cache)
+    _allow_open_files(len(sources))
     datasets = {source: open_dataset(source, loaded, cache) for source in sources}
     for dataset in datasets.values():
         dataset.spot_check_tokens(vocab_size)
@@ -192,6 +198,20 @@ def _refuse_tokenized(sources: list[Source]) -> None:
             "--tokenizer-model, or with --vocab-file and --merge-file"
             + ("" if has_text else ", or give only its --vocab-size")
         )
+
+
+def _allow_open_files(datasets: int) -> None:
+    """Raise the soft limit, whose usual 1,024 is too low for a blend of a hundred datasets."""
+    needed = SPARE_FILES + FILES_PER_DATASET * datasets
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY or needed - SPARE_FILES <= soft // 2:
+        return
+    if hard != resource.RLIM_INFINITY and hard < needed:
+        raise UserError(
+            f"{datasets:,} datasets need about {needed:,} open files, but the limit is {hard:,}; "
+            "have it raised (ulimit -Hn), or merge some datasets"
+        )
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
 
 
 def _describe(datasets: dict[Source, IndexedDataset], tokenizer: Tokenizer, vocab_size: int) -> str:

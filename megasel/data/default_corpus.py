@@ -7,6 +7,7 @@ import re
 import sys
 import sysconfig
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from megasel.data.cache import Cache
@@ -16,7 +17,7 @@ DEFAULT_CORPUS_VERSION = 1
 NAME = "Python's documentation"
 PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "json", "logging", "unittest")
 PASSAGE_CHARS = 400
-# Finds nearly all docstrings, fifty times faster than parsing the modules would.
+# Finds nearly all docstrings, much faster than parsing the modules would.
 DOCSTRING = re.compile(r'(?:\A|:\n +)r?"""(.*?)"""', re.DOTALL)
 
 
@@ -50,11 +51,10 @@ def passages() -> list[str]:
 
 
 def _texts() -> Iterator[str]:
-    try:
+    with suppress(ImportError):  # Slim distributions leave it out.
         from pydoc_data.topics import topics
-    except ImportError:  # Slim distributions leave it out.
-        topics = {}
-    yield from (topics[name] for name in sorted(topics))
+
+        yield from (topics[name] for name in sorted(topics))
     library = Path(sysconfig.get_path("stdlib"))
     for folder in (library, *(library / package for package in PACKAGES)):
         for module in sorted(folder.glob("*.py")):

@@ -121,17 +121,11 @@ def _text_at(record: dict[str, Any], key: str) -> str:
 
 def _is_too_deep(value: object) -> bool:
     level = [value]
-    for _ in range(MAX_NESTING):
-        children = (item.values() if isinstance(item, dict) else item for item in level)
-        level = [
-            child
-            for group in children
-            if isinstance(group, Iterable) and not isinstance(group, str)
-            for child in group
-            if isinstance(child, dict | list)
-        ]
-        if not level:
+    for _ in range(MAX_NESTING + 1):
+        nested = [item for item in level if isinstance(item, dict | list)]
+        if not nested:
             return False
+        level = [*chain.from_iterable(n.values() if isinstance(n, dict) else n for n in nested)]
     return True
 
 

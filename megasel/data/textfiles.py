@@ -73,7 +73,11 @@ def _files_in(folder: Path, log: Callable[[str], None]) -> list[Path]:
         raise UserError(f"cannot list {error.filename}: {error.strerror}; check its permissions")
 
     found = []
+    visited = set()
     for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        if Path(parent).resolve() in visited:
+            raise UserError(f"{parent} leads to a folder that is read already; remove the link")
+        visited.add(Path(parent).resolve())
         folders[:] = [name for name in folders if not name.startswith(".")]
         found += [Path(parent, name) for name in names if not name.startswith(".")]
     suffixes = TEXT_SUFFIXES + JSON_SUFFIXES

@@ -1,0 +1,203 @@
+import errno
+import gzip
+import shlex
+import signal
+import subprocess
+import sys
+import tracemalloc
+
+import pytest
+import sentencepiece
+import tokenizers
+
+from megasel.cli.main import main
+from megasel.config.data import DataConfig, TokenizerConfig
+from megasel.config.parser import parse_flags
+from megasel.data import preprocess as pipeline
+from megasel.data.indexed_writer import IndexedWriter
+from tests.data.helpers import (
+    corpus_of,
+    read_documents,
+    rows,
+    sentences,
+    splits_of,
+    write_book,
+    write_jsonl,
+)
+
+NULL = ["--tokenizer-type", "NullTokenizer", "--vocab-size", "100"]
+# Stops for good after its first batch, so that a signal is sure to find it at work.
+STALLING_RUN = """
+import sys, time
+from megasel.cli.main import main
+from megasel.data.indexed_writer import IndexedWriter
+
+def stall(self, *batch, add=IndexedWriter.add):
+    add(self, *batch)
+    print("at work", flush=True)
+    while True:
+        time.sleep(0.05)
+
+IndexedWriter.add = stall
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def arguments(source, output, *flags):
+    return list(map(str, ["preprocess", "--input", source, "--output-prefix", output, *flags]))
+
+
+def preprocess(source, output, *flags):
+    return main(arguments(source, output, *flags))
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in folder.iterdir()}
+
+
+def test_each_key_gets_the_libraries_tokens(tmp_path, sentencepiece_file, capsys):
+    records = [{"text": text, "title": text[:5]} for text in [*sentences(20), ""]]
+    source = write_jsonl(tmp_path / "data.jsonl", records)
+    flags = ["--tokenizer-model", sentencepiece_file, "--json-keys", "text", "title"]
+    assert preprocess(source, tmp_path / "new folder/é", *flags, "--append-eod") == 0
+    assert preprocess(source, tmp_path / "bare", *flags) == 0
+    assert "21 documents (1 empty)" in capsys.readouterr().out
+    library = sentencepiece.SentencePieceProcessor(model_file=str(sentencepiece_file))
+    for key in ("text", "title"):
+        tokens = [library.encode(record[key]) for record in records[:-1]]
+        assert read_documents(tmp_path / f"bare_{key}_document") == [[t] for t in tokens] + [[]]
+        ended = [[[*t, library.eos_id()]] for t in tokens]
+        assert read_documents(tmp_path / f"new folder/é_{key}_document") == [*ended, []]
+
+
+@pytest.mark.parametrize("kind", ["sentencepiece", "huggingface"])
+def test_output_depends_on_neither_workers_nor_batches(
+    tmp_path, sentencepiece_file, gpt2_folder, monkeypatch, kind
+):
+    book = write_book(tmp_path / "book.txt")
+    flags = ["--tokenizer-model", sentencepiece_file if kind == "sentencepiece" else gpt2_folder]
+    assert preprocess(book, tmp_path / "threads/x", *flags, "--append-eod") == 0
+    monkeypatch.setattr(pipeline, "BATCH_CHARS", 300)
+    for workers in (1, 3):
+        output = tmp_path / str(workers)
+        assert preprocess(book, output / "x", *flags, "--append-eod", "--workers", workers) == 0
+        assert contents(output) == contents(tmp_path / "threads")
+
+
+def test_the_printed_flags_train_on_what_data_path_makes_of_the_text(tmp_path, capsys):
+    folder = tmp_path / "my texts"
+    folder.mkdir()
+    write_book(folder / "a.txt")
+    lines = write_jsonl(tmp_path / "b.jsonl", [{"text": text} for text in sentences(50, seed=1)])
+    (folder / "b.jsonl.gz").write_bytes(gzip.compress(lines.read_bytes()))
+    assert preprocess(folder, tmp_path / "my data", "--append-eod") == 0
+    words = shlex.split(capsys.readouterr().out.partition("train with:")[2])
+    parsed = parse_flags(words, [DataConfig, TokenizerConfig])
+    paths, tokenizer = parsed.build(DataConfig).data_path, parsed.build(TokenizerConfig)
+    prepared = corpus_of(tmp_path, *paths, tokenizer=tokenizer)
+    direct = corpus_of(tmp_path, folder, tokenizer=TokenizerConfig())
+    assert prepared.tokenizer.fingerprint() == direct.tokenizer.fingerprint()
+    assert rows(splits_of(prepared).train) == rows(splits_of(direct).train)
+
+
+def test_bad_lines_stop_the_run_or_are_counted(tmp_path, capsys):
+    records = [{"text": "1 2"}, {"text": "1 word"}, {}, {"text": "101"}, {"text": "3"}]
+    source = write_jsonl(tmp_path / "ids.jsonl", records)
+    assert preprocess(source, tmp_path / "out/x", *NULL) == 2
+    assert "ids.jsonl, line 2: NullTokenizer takes ids up to 100" in capsys.readouterr().err
+    assert contents(tmp_path / "out") == {}
+    assert preprocess(source, tmp_path / "out/x", *NULL, "--skip-bad-lines", "--append-eod") == 0
+    assert "skipped 3 bad lines" in capsys.readouterr().out
+    assert read_documents(tmp_path / "out/x_text_document") == [[[1, 2, 100]], [[3, 100]]]
+
+
+def test_training_first_does_not_count_a_bad_line_twice(tmp_path, capsys):
+    source = write_jsonl(tmp_path / "data.jsonl", [{"text": "fine"}, {}])
+    assert preprocess(source, tmp_path / "x", "--skip-bad-lines") == 0
+    assert "skipped 1 bad line:" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", [[], NULL])
+def test_input_without_text_is_an_error(tmp_path, capsys, flags):
+    source = write_jsonl(tmp_path / "data.jsonl", [{"body": "1"}])
+    assert preprocess(source, tmp_path / "out/x", "--skip-bad-lines", *flags) == 2
+    message = capsys.readouterr().err
+    assert "found no text in" in message
+    assert "no key 'text'" in message
+    assert contents(tmp_path / "out") == {}
+
+
+def test_an_end_token_is_needed_only_to_append_it(tmp_path, capsys):
+    model = tokenizers.models.WordLevel({"?": 0}, unk_token="?")
+    tokenizers.Tokenizer(model).save(str(tmp_path / "words.json"))
+    flags = [write_book(tmp_path / "a.txt"), tmp_path / "x", "--tokenizer-model"]
+    assert preprocess(*flags, tmp_path / "words.json") == 0
+    assert preprocess(*flags, tmp_path / "words.json", "--append-eod") == 2
+    assert "names no token to end documents" in capsys.readouterr().err
+
+
+def test_all_flag_problems_come_at_once(capsys):
+    assert main(["preprocess", "--worker", "2", "--split-sentences", "--vocab-file", "v"]) == 2
+    message = capsys.readouterr().err
+    for part in [
+        "5 problems",
+        "--input is",
+        "mean --workers?",
+        "--split-sentences",
+        "--merge-file",
+    ]:
+        assert part in message
+
+
+def test_help_notices_and_progress(tmp_path, capsys, monkeypatch):
+    assert main(["preprocess", "--help"]) == 0
+    assert "--json-keys KEY" in capsys.readouterr().out
+    monkeypatch.setattr(pipeline, "PROGRESS_SECONDS", 0)
+    assert preprocess(write_book(tmp_path / "a.txt"), tmp_path / "x", "--partitions", 4) == 0
+    said = capsys.readouterr().err
+    assert "ignoring --partitions" in said
+    assert "100% | 300 documents" in said
+
+
+def test_a_full_disk_keeps_the_earlier_output(tmp_path, capsys, monkeypatch):
+    def no_space(*arguments):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    assert preprocess(write_book(tmp_path / "a.txt"), tmp_path / "out/x") == 0
+    before = contents(tmp_path / "out")
+    monkeypatch.setattr(IndexedWriter, "add", no_space)
+    assert preprocess(write_book(tmp_path / "b.txt", seed=1), tmp_path / "out/x") == 2
+    assert "No space left on device; give --output-prefix" in capsys.readouterr().err
+    assert contents(tmp_path / "out") == before
+
+
+@pytest.mark.parametrize("stop", [signal.SIGTERM, signal.SIGKILL])
+def test_an_interrupted_run_leaves_no_whole_file_and_no_worker(tmp_path, stop):
+    flags = arguments(write_book(tmp_path / "a.txt"), tmp_path / "out/x", "--workers", 2)
+    command = [sys.executable, "-c", STALLING_RUN, *flags]
+    run = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    assert run.stdout.readline() == "at work\n"
+    run.send_signal(stop)
+    # Workers share the pipes, so this returns only when they have all gone.
+    _, errors = run.communicate(timeout=60)
+    assert "Traceback" not in errors
+    left = list(contents(tmp_path / "out"))
+    assert all(".partial-" in name for name in left)
+    assert (run.returncode, len(left)) == ((130, 0) if stop == signal.SIGTERM else (-stop, 2))
+
+
+def test_memory_does_not_grow_with_the_input(tmp_path, monkeypatch):
+    def peak(documents):
+        source = write_jsonl(tmp_path / "ids.jsonl", [{"text": "1 2 3"}] * documents)
+        tracemalloc.start()
+        try:
+            assert preprocess(source, tmp_path / "x", *NULL) == 0
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    monkeypatch.setattr(pipeline, "BATCH_DOCUMENTS", 100)
+    monkeypatch.setattr("shutil.COPY_BUFSIZE", 1024)
+    small = peak(1000)
+    # Less than keeping one int32 per document would take.
+    assert peak(9000) - small < 4 * 8000
