@@ -1,6 +1,7 @@
 """Reading documents from plain text and from JSON Lines."""
 
 import json
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
@@ -14,6 +15,7 @@ TEXT_VERSION = 1
 MAX_NESTING = 256
 # Text without blank lines must still give --split something to divide.
 MAX_PARAGRAPH_CHARS = 8192
+ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*(\{|$)")
 JSON_TYPES = {type(None): "null", bool: "true or false", float: "a number", list: "a list"}
 
 # The line on which a document starts is kept, since a tokenizer may yet refuse it.
@@ -56,7 +58,14 @@ class DocumentReader:
             head.append(numbered)
             if not numbered[1].isspace():
                 break
-        if format_suffix(path) in JSON_SUFFIXES or (head and self._is_record(head[-1][1])):
+        first_line = head[-1][1] if head else ""
+        is_json = format_suffix(path) in JSON_SUFFIXES
+        if is_json and ARRAY_OF_RECORDS.match(first_line):
+            raise UserError(
+                f"{path} is one JSON array, not JSON Lines; put one object on each line, as "
+                "jq -c '.[]' does"
+            )
+        if is_json or self._is_record(first_line):
             yield from self._records(path, chain(head, lines))
         elif len(self.keys) > 1:
             raise UserError(f"{path} is plain text and has no fields; give one of --json-keys")
@@ -89,7 +98,7 @@ class DocumentReader:
             too_deep = line.count("[") + line.count("{") > MAX_NESTING and _is_too_deep(record)
         except json.JSONDecodeError as error:
             problem = f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1})"
-            raise _BadRecord(problem, "put one whole object on each line") from None
+            raise _BadRecord(problem, "keep to one whole object a line, and no comments") from None
         except RecursionError:
             too_deep = True
         if too_deep:

@@ -123,7 +123,10 @@ class LineReader:
                         self._bad_lines.report(self.path, number, problem, "break it up")
                         while line and line[-1] != "\n":
                             line = text.readline(1 << 20)
-                    elif "\0" in line or not is_unicode(line):
+                    elif "\0" in line:
+                        problem = "holds a NUL byte, as binary or damaged files do"
+                        self._bad_lines.report(self.path, number, problem, "remove it")
+                    elif not is_unicode(line):
                         problem = "holds bytes that are not text in the file's encoding"
                         self._bad_lines.report(self.path, number, problem, "save it as UTF-8")
                     else:

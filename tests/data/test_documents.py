@@ -72,7 +72,7 @@ BAD_RECORDS = {
     "'text' holds half of a surrogate pair": rb'{"text": "\ud83d"}',
     "not a JSON object": b'["a"]',
     "holds bytes that are not text": b'{"text": "caf\xe9"}',
-    "holds bytes that are not": b"\0\0\0\0",
+    "holds a NUL byte": b"\0\0\0\0",
     "nested deeper than the limit": nested(MAX_NESTING + 1),
     "nested deeper": b"[" * 200_000,
 }
@@ -121,8 +121,9 @@ def test_undecodable_text_is_named_by_line_or_skipped(tmp_path, data):
         (gzip.compress(JSON_LINES.encode())[:-12], "gzip data is cut off"),
         (b"\x28\xb5\x2f\xfd....", "is a Zstandard archive"),
         (b"\xff\xfe\0\0" + b"\xff" * 4 + "more\n".encode("utf-32-le"), "not valid UTF-32"),
+        (b'[\n{"text": "a"},\n{"text": "b"}\n]', "is one JSON array"),
     ],
-    ids=["gzip", "zstd", "utf-32"],
+    ids=["gzip", "zstd", "utf-32", "array"],
 )
 def test_a_file_that_cannot_be_read_on_is_never_skipped(tmp_path, data, message):
     with pytest.raises(UserError, match=message):
