@@ -78,6 +78,8 @@ class Config:
         yield from self.precision.problems()
         yield from data_problems(self.data, self.tokenizer)
         yield from self._batch_problems()
+        if self.recompute.recompute_plan and self.parallel.pipeline_layer_split == "auto":
+            yield "--recompute-plan brings its own split; drop --pipeline-layer-split auto"
 
     def _batch_problems(self) -> Iterator[str]:
         tp, pp, micro = self.parallel.tp, self.parallel.pp, self.run.micro_batch_size

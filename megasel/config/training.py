@@ -29,6 +29,11 @@ class RunConfig:
     )
     train_samples: int | None = flag(None, "Samples to train, instead of iterations.", at_least=1)
     seed: int = flag(1234, "Seed of weights, dropout and data order.", at_least=0, below=2**32)
+    init_from_hf: str | None = flag(
+        None,
+        "Take shape, weights and tokenizer from a GPT-2 or Llama-family Hugging Face model.",
+        metavar="NAME_OR_DIR",
+    )
     eval_interval: int = flag(100, "Iterations between evaluations.", at_least=1)
     eval_iters: int = flag(100, "Global batches per evaluation; 0 turns it off.", at_least=0)
     deterministic_mode: bool = flag(
@@ -117,6 +122,12 @@ class LoggingConfig:
 
     log_interval: int = flag(100, "Iterations between console lines.", at_least=1)
     log_throughput: bool = flag(False, "Add TFLOP/s per rank, and MFU on known GPUs, to them.")
+    log_memory_interval: int = flag(
+        100,
+        "Iterations between memory timelines and, on the CPU, measured peaks. The second "
+        "iteration is always measured.",
+        at_least=1,
+    )
     metrics_file: str | None = flag(None, "Write a JSON line per iteration.", metavar="FILE")
     tensorboard_dir: str | None = flag(
         None,

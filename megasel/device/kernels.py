@@ -1,0 +1,111 @@
+"""Which kernels a run uses. The device and the flags decide; a recompute plan never does."""
+
+import importlib.util
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from megasel.config.run import Config
+from megasel.device.apex import Apex, find_apex
+from megasel.errors import UserError
+
+Kernel = Callable[..., Any]
+
+
+def eager(function: Kernel) -> Kernel:
+    return function
+
+
+def compiled(function: Kernel) -> Kernel:
+    return torch.compile(function, dynamic=False, fullgraph=True)
+
+
+@dataclass(frozen=True)
+class Kernels:
+    # The device that the run is for, also while its model is traced on meta tensors.
+    device_type: str = "cpu"
+    # Turns a function of pointwise ops into one kernel.
+    fuse: Callable[[Kernel], Kernel] = eager
+    apex: Apex | None = None
+    deterministic: bool = False
+
+    @property
+    def fuses_pointwise(self) -> bool:
+        return self.fuse is not eager
+
+    def uses_sdpa(self, dtype: torch.dtype) -> bool:
+        """CUDA has no fused float64 attention. On the CPU the blocked kernel is the faster one."""
+        return self.device_type == "cuda" and dtype != torch.float64
+
+    def describe(self, config: Config) -> str:
+        if not config.model.fused_attention:
+            attention = "unfused"
+        elif self.uses_sdpa(compute_dtype(config)):
+            attention = "SDPA (flash)" if self.deterministic else "SDPA (cuDNN, flash)"
+        else:
+            attention = "blocked"
+        norm = config.model.normalization
+        apex_norm = self.apex and not config.model.apply_layernorm_1p
+        return (
+            f"attention {attention}, "
+            f"norm {f'apex Fused{norm}' if apex_norm else f'torch {norm}'}, "
+            f"optimizer {'apex FusedAdam' if self.apex else 'torch fused AdamW'}, "
+            f"pointwise {'compiled' if self.fuses_pointwise else 'eager'}, "
+            f"masks {'Triton Philox' if self.device_type == 'cuda' else 'NumPy PCG'}"
+        )
+
+
+def compute_dtype(config: Config) -> torch.dtype:
+    return getattr(torch, config.precision.dtype_name)
+
+
+def master_dtype(config: Config) -> torch.dtype:
+    """The type of master weights, gradients and optimizer state."""
+    return torch.float64 if config.precision.fp64 else torch.float32
+
+
+def choose_kernels(config: Config, device: torch.device) -> Kernels:
+    deterministic = config.run.deterministic_mode
+    if device.type != "cuda":
+        return Kernels(deterministic=deterministic)
+    if importlib.util.find_spec("triton") is None:
+        raise UserError("training on CUDA needs Triton, which comes with torch's Linux CUDA wheels")
+    # apex's Adam does its arithmetic in fp32 whatever the tensors are.
+    apex = None if config.run.no_apex or config.precision.fp64 else find_apex()
+    return Kernels("cuda", compiled, apex, deterministic)
+
+
+def choose_device(backend: str | None, local_rank: int) -> torch.device:
+    if backend == "gloo" or (backend is None and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    if count == 0:
+        raise UserError("--distributed-backend nccl needs a GPU, and torch sees none; use gloo")
+    # With `srun --gpus-per-task=1` each rank sees only its own GPU.
+    index = 0 if count == 1 and "LOCAL_RANK" not in os.environ else local_rank
+    if index >= count:
+        raise UserError(
+            f"local rank {local_rank} has no GPU: this node shows {count}; start one rank per GPU"
+        )
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def configure_cuda(deterministic: bool) -> None:
+    """Settings that CUDA reads when it starts, so call this first. The user's own values win."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        # Fragmentation would otherwise eat what a memory budget leaves free.
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    if deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        os.environ.setdefault("NCCL_ALGO", "Ring")
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)

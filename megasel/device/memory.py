@@ -1,0 +1,127 @@
+"""Live tensor bytes as the allocator sees them. Nothing here knows of the planner."""
+
+import gc
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+
+from megasel.device.torch_private import count_cpu_allocations, cpu_allocator_totals
+from megasel.errors import UserError
+
+TIMELINE_POINTS = 1000
+
+
+@dataclass
+class MemoryRecord:
+    peak_bytes: int = 0
+    # (seconds since the start, live bytes)
+    timeline: list[tuple[float, int]] = field(default_factory=list)
+
+
+class MemoryMeter:
+    """Measures the tensors allocated on a device since the meter was made."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._samples: list[tuple[float, int]] | None = None
+        gc.collect()
+        count_cpu_allocations(device.type == "cpu")
+        self._baseline = 0
+        self._baseline = self.live_bytes()
+
+    def close(self) -> None:
+        count_cpu_allocations(False)
+
+    @property
+    def is_cheap(self) -> bool:
+        """On the CPU a peak takes a profiler run; CUDA's allocator keeps one anyway."""
+        return self.device.type == "cuda"
+
+    def live_bytes(self) -> int:
+        if self.device.type == "cuda":
+            return torch.cuda.memory_allocated(self.device) - self._baseline
+        with cpu_allocator_totals() as totals:
+            torch.empty(1)
+        return totals[-1][1] - self._baseline
+
+    def reserved_bytes(self) -> int:
+        """What the process holds of the device: CUDA's pool, or the resident set."""
+        if self.device.type == "cuda":
+            return torch.cuda.memory_reserved(self.device)
+        return _kibibyte_field("/proc/self/status", "VmRSS") or 0
+
+    @contextmanager
+    def record(self, timeline: bool = False) -> Iterator[MemoryRecord]:
+        """The record is filled in on exit."""
+        record = MemoryRecord()
+        if self.device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(self.device)
+            points: list[tuple[float, int]] = []
+            self._samples = points if timeline else None
+            self.sample()
+            yield record
+            self.sample()
+            self._samples = None
+            record.peak_bytes = torch.cuda.max_memory_allocated(self.device) - self._baseline
+        else:
+            with cpu_allocator_totals() as totals:
+                torch.empty(1)
+                yield record
+            points = [(ns / 1e9, total - self._baseline) for ns, total in totals]
+            record.peak_bytes = max(live for _, live in points)
+        if timeline:
+            record.timeline = _thinned([(at - points[0][0], live) for at, live in points])
+
+    def sample(self) -> bool:
+        """Add a point if a CUDA timeline is being drawn. It does not wait for the device."""
+        if self._samples is not None:
+            self._samples.append((time.perf_counter(), self.live_bytes()))
+        return self._samples is not None
+
+
+def _thinned(points: list[tuple[float, int]]) -> list[tuple[float, int]]:
+    """Fewer points with the same outline: the lowest and highest of each run."""
+    run = max(1, 2 * len(points) // TIMELINE_POINTS)
+    runs = (points[start : start + run] for start in range(0, len(points), run))
+    return sorted({pick(part, key=lambda p: p[1]) for part in runs for pick in (min, max)})
+
+
+def less_margin(free: int) -> int:
+    """Leave room for fragmentation, communication buffers and kernels that load late."""
+    return free - min(max(free // 12, 1 << 30), free // 2)
+
+
+def usable_bytes(device: torch.device, ranks_on_host: int) -> int:
+    """What `--memory-budget auto` means for one rank."""
+    if device.type == "cuda":
+        return less_margin(torch.cuda.mem_get_info(device)[0])
+    available = _kibibyte_field("/proc/meminfo", "MemAvailable")
+    if available is None:
+        raise UserError("this system does not tell its free memory; give --memory-budget a size")
+    return less_margin(min([available, *_cgroup_limits()]) // ranks_on_host)
+
+
+def _kibibyte_field(path: str, name: str) -> int | None:
+    if not Path(path).exists():
+        return None
+    lines = (line.split() for line in Path(path).read_text().splitlines())
+    return next((int(words[1]) * 1024 for words in lines if words[:1] == [f"{name}:"]), None)
+
+
+def _cgroup_limits() -> Iterator[int]:
+    """Containers and SLURM jobs get less than /proc/meminfo shows."""
+    membership = Path("/proc/self/cgroup")
+    for line in membership.read_text().splitlines() if membership.exists() else ():
+        _, controllers, group = line.split(":", 2)
+        if controllers not in ("", "memory"):
+            continue
+        root = Path("/sys/fs/cgroup", controllers)
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):
+            file = root / folder / ("memory.limit_in_bytes" if controllers else "memory.max")
+            if file.exists() and (limit := file.read_text().strip()).isdecimal():
+                yield int(limit)

@@ -1,0 +1,106 @@
+"""Every private or undocumented torch API that megasel uses.
+
+tests/device/test_torch_private.py fails when one of them changes.
+"""
+
+import ctypes
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.pipelining import Schedule1F1B, ScheduleInterleaved1F1B
+from torch.distributed.pipelining.schedules import PipelineScheduleSingle
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+__all__ = ["TorchDispatchMode"]
+
+
+def version_of(tensor: Tensor) -> int:
+    """The counter that every in-place change advances."""
+    return tensor._version
+
+
+def scale_in_place(tensors: Sequence[Tensor], factor: float) -> None:
+    """Multiply all `tensors` in a few kernel launches."""
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
+    """FLOPs of one ATen call, by torch's own formulas, which cover matmuls and attention."""
+    formula = flop_registry.get(operator.overloadpacket)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
+def flash_attention_on_meta(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """What the flash kernel allocates and saves. SDPA itself takes its unfused path on meta."""
+    flash = torch.ops.aten._scaled_dot_product_flash_attention
+    return flash(query, key, value, is_causal=True)[0]
+
+
+class AnyCount1F1B(Schedule1F1B):
+    """1F1B without the constructor's demand for a microbatch per stage; its loop needs none."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        PipelineScheduleSingle.__init__(self, *args, **kwargs)
+
+
+def interleaved_orders(
+    stages: int, chunks: int, microbatches: int
+) -> list[list[tuple[str, int, int]]]:
+    """Each rank's (action, global chunk, microbatch) list, without a process group.
+
+    The actions are F, B, RECV_F and RECV_B, in the order that the schedule runs them.
+    """
+    stand_ins: list[Any] = [
+        SimpleNamespace(
+            num_stages=stages * chunks,
+            group_size=stages,
+            group_rank=0,
+            stage_index=chunk * stages,
+            submod=None,
+        )
+        for chunk in range(chunks)
+    ]
+    orders = ScheduleInterleaved1F1B(stand_ins, microbatches).pipeline_order_with_comms
+    return [
+        [
+            (action.computation_type.value, action.stage_index, action.microbatch_index or 0)
+            for action in orders[rank]
+            if action.computation_type.value in ("F", "B", "RECV_F", "RECV_B")
+        ]
+        for rank in range(stages)
+    ]
+
+
+def count_cpu_allocations(enabled: bool) -> None:
+    """Make the CPU allocator keep its running total, in every thread.
+
+    By default it counts only in a thread that is being profiled, and so misses older tensors
+    and all that gloo's threads free.
+    """
+    library = next((Path(torch.__file__).parent / "lib").glob("libc10.*"))
+    switch = ctypes.c_bool.in_dll(ctypes.CDLL(str(library)), "FLAGS_caffe2_report_cpu_memory_usage")
+    switch.value = enabled
+
+
+@contextmanager
+def cpu_allocator_totals() -> Iterator[list[tuple[int, int]]]:
+    """Yields a list that, on exit, has (nanoseconds, live bytes) for each allocation and free."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Kineto logs each start and stop otherwise.
+    totals: list[tuple[int, int]] = []
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        yield totals
+    results: Any = profiler.kineto_results
+    pending = list(results.experimental_event_tree())
+    while pending:
+        event = pending.pop()
+        pending += event.children
+        if (total := getattr(event.extra_fields, "total_allocated", None)) is not None:
+            totals.append((event.start_time_ns, total))
+    totals.sort()

@@ -1,0 +1,39 @@
+"""Keys for every random draw of a run."""
+
+import hashlib
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class RNGTracker:
+    """Names each random stream by what it is for, and so holds no state.
+
+    An element's place in the unsharded tensor is its position in the stream. Ranks that
+    replicate a tensor therefore draw the same numbers and ranks that shard it their own part,
+    replay needs no snapshot, and a checkpoint no generator state.
+    """
+
+    seed: int
+
+    def key(self, *path: str | int) -> int:
+        """A 128-bit key."""
+        digest = hashlib.blake2b(repr((self.seed, *path)).encode(), digest_size=16).digest()
+        return int.from_bytes(digest, "little")
+
+
+@dataclass(frozen=True)
+class RandomSite:
+    """One dropout of one microbatch, captured by value: a pipeline has several in flight."""
+
+    tracker: RNGTracker
+    # Each sample's index among all that the run consumes.
+    samples: tuple[int, ...]
+    layer: int
+    name: str
+
+    def keys(self, part: int = 0) -> list[int]:
+        """A key per sample. `part` tells apart several draws at one site."""
+        return [
+            self.tracker.key("dropout", sample, self.layer, self.name, part)
+            for sample in self.samples
+        ]
