@@ -1,0 +1,79 @@
+"""A set of ranks and its collectives. With one rank they cost nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Calling it waits for a collective and gives the result.
+Pending = Callable[[], Tensor]
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+@dataclass(frozen=True)
+class Group:
+    size: int = 1
+    rank: int = 0
+    handle: dist.ProcessGroup | None = None
+
+    def all_reduce(self, tensor: Tensor) -> Pending:
+        """Start summing `tensor` in place."""
+        if self.size == 1:
+            return lambda: tensor
+        if not tensor.is_contiguous():
+            raise ValueError("gloo would silently reduce the wrong elements of a strided tensor")
+        return self._start(dist.all_reduce, tensor, tensor)
+
+    def all_gather(self, shard: Tensor) -> Pending:
+        """Start concatenating every rank's `shard` along dimension 0."""
+        if self.size == 1:
+            return lambda: shard
+        whole = shard.new_empty((shard.shape[0] * self.size, *shard.shape[1:]))
+        return self._start(_all_gather, whole, whole, shard.contiguous())
+
+    def reduce_scatter(self, whole: Tensor) -> Pending:
+        """Start summing `whole`, of which this rank gets its part of dimension 0."""
+        if self.size == 1:
+            return lambda: whole
+        shard = whole.new_empty((whole.shape[0] // self.size, *whole.shape[1:]))
+        return self._start(_reduce_scatter, shard, shard, whole.contiguous())
+
+    def _start(self, collective: Callable, result: Tensor, *tensors: Tensor) -> Pending:
+        running = [collective(*tensors, group=self.handle, async_op=True)]
+
+        def finish() -> Tensor:
+            running.pop().wait()
+            return result
+
+        return finish
+
+
+@dataclass(frozen=True)
+class StandInGroup(Group):
+    """A group whose other ranks do not exist, for tracing and timing in one process."""
+
+    # gloo stages gathers and scatters in a buffer of their full size; NCCL needs none.
+    stages_in_buffer: bool = False
+    # Bytes that each collective would have sent from this rank, on a ring.
+    traffic: list[int] = field(default_factory=list)
+
+    def _start(self, collective: Callable, result: Tensor, *tensors: Tensor) -> Pending:
+        whole = max(tensors, key=torch.numel)
+        passes = 2 if collective is dist.all_reduce else 1
+        self.traffic.append(passes * whole.nbytes * (self.size - 1) // self.size)
+        running = list(tensors)
+        if collective is not dist.all_reduce:
+            result.zero_()
+            if self.stages_in_buffer:
+                running.append(torch.empty_like(whole))
+
+        def finish() -> Tensor:
+            running.clear()
+            return result
+
+        return finish

@@ -1,0 +1,136 @@
+"""The job's ranks, arranged as (pipeline, data, tensor), and how they agree on things."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+
+from megasel.config.launch import Launch
+from megasel.config.run import Config
+from megasel.device.kernels import choose_device, configure_cuda
+from megasel.errors import UserError, raise_problems
+from megasel.parallel.group import Group
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Mesh:
+    device: torch.device
+    world: Group
+    tp: Group
+    dp: Group
+    pp: Group
+    # The first and last stage, which each hold a copy of tied embeddings.
+    embedding: Group
+    # Always gloo, so that Python objects and flags travel without touching the GPU.
+    control: dist.ProcessGroup
+    # (replicas, shards) of the data-parallel ranks; None when FSDP2 is not used.
+    fsdp: DeviceMesh | None
+
+    @property
+    def is_leader(self) -> bool:
+        return self.world.rank == 0
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's `value`, on every rank."""
+        values: list[Any] = [value] * self.world.size
+        if self.world.size > 1:
+            dist.all_gather_object(values, value, group=self.control)
+        return values
+
+    def broadcast(self, value: Value) -> Value:
+        """The leader's `value`."""
+        box = [value]
+        if self.world.size > 1:
+            dist.broadcast_object_list(box, src=0, group=self.control)
+        return box[0]
+
+    def gather_numbers(self, numbers: list[float]) -> torch.Tensor:
+        """Every rank's `numbers` as float64, indexed [stage, data rank, tensor rank, number]."""
+        row = torch.tensor([numbers], dtype=torch.float64, device=self.device)
+        table = self.world.all_gather(row)().cpu()
+        return table.view(self.pp.size, self.dp.size, self.tp.size, -1)
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """Raise any rank's UserError on all. The block must not wait for a rank that can fail."""
+        problem = None
+        try:
+            yield
+        except UserError as error:
+            problem = str(error)
+        if self.gather_numbers([problem is not None]).any():
+            raise_problems(message for message in self.gather(problem) if message)
+
+
+@contextmanager
+def process_group(config: Config, launch: Launch) -> Iterator[torch.device]:
+    """Join the job, and yield this rank's device."""
+    configure_cuda(config.run.deterministic_mode)
+    device = choose_device(config.parallel.distributed_backend, launch.local_rank)
+    timeout = timedelta(minutes=config.parallel.distributed_timeout_minutes)
+    store: dist.Store = dist.HashStore()
+    if launch.rendezvous:
+        store = next(
+            dist.rendezvous(launch.rendezvous, launch.rank, launch.world_size, timeout=timeout)
+        )[0]
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        # torchrun's store outlives a restart, and the dead ranks' keys would hang the new ones.
+        store=dist.PrefixStore(f"attempt-{launch.restarts}", store),
+        rank=launch.rank,
+        world_size=launch.world_size,
+        timeout=timeout,
+        device_id=device if device.type == "cuda" else None,
+    )
+    yield device
+    # Not after an error: other ranks may be stuck in a collective, and this would wait for them.
+    dist.destroy_process_group()
+
+
+def build_mesh(config: Config, device: torch.device) -> Mesh:
+    """Arrange the ranks of the default process group. Every rank must call this."""
+    tp, pp, dp = config.parallel.tp, config.parallel.pp, config.dp
+    timeout = timedelta(minutes=config.parallel.distributed_timeout_minutes)
+    rank = dist.get_rank()
+    shards = config.optimizer_shards
+    # Neighbouring ranks share a node, so tensor parallelism, which talks most, is innermost.
+    grid = torch.arange(pp * dp * tp).view(pp, dp, tp)
+    fsdp_grid = grid.view(pp, dp // shards, shards, tp)
+
+    # Made here because DeviceMesh gives its own groups a 30-minute timeout.
+    def groups_along(ranks: torch.Tensor, dim: int, even_alone: bool = False) -> Group:
+        rows = ranks.movedim(dim, -1).reshape(-1, ranks.shape[dim]).tolist()
+        if ranks.shape[dim] == 1 and not even_alone:
+            return Group()
+        handle = dist.new_subgroups_by_enumeration(rows, timeout=timeout)[0]
+        own = next((row for row in rows if rank in row), None)
+        return Group(len(own), own.index(rank), handle) if own else Group()
+
+    tensor, pipeline = groups_along(grid, 2), groups_along(grid, 0, even_alone=True)
+    # Under NCCL a collective on the pipeline's own group would queue behind its sends.
+    embedding = groups_along(grid[sorted({0, pp - 1})], 0)
+    data, fsdp = Group(), None
+    if config.uses_fsdp:
+        replicas, sharers = (groups_along(fsdp_grid, dim, even_alone=True) for dim in (1, 2))
+        data = replicas if shards == 1 else sharers
+        assert replicas.handle is not None
+        assert sharers.handle is not None
+        if replicas.size == 1:
+            fsdp = DeviceMesh.from_group(sharers.handle, device.type, mesh_dim_names=("shard",))
+        else:
+            fsdp = DeviceMesh.from_group(
+                [replicas.handle, sharers.handle],
+                device.type,
+                fsdp_grid[pipeline.rank, :, :, tensor.rank],
+                mesh_dim_names=("replica", "shard"),
+            )
+    control = dist.new_group(backend="gloo", timeout=timeout)
+    world = Group(pp * dp * tp, rank, dist.group.WORLD)
+    return Mesh(device, world, tensor, data, pipeline, embedding, control, fsdp)
