@@ -1,0 +1,92 @@
+"""What the planner knows about one part of a model: its ops, their sizes and their times.
+
+Values are numbered: 0 is the part's input, 2i + 1 whatever op i saves from inside itself (such
+as a norm's statistics), and 2i + 2 the output of op i.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+
+def internals_of(op: int) -> int:
+    return 2 * op + 1
+
+
+def output_of(op: int) -> int:
+    return 2 * op + 2
+
+
+def producer_of(value: int) -> int:
+    return (value - 1) // 2
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    inputs: tuple[int, ...]
+    output_bytes: int
+    internal_bytes: int = 0
+    # The most that the op has allocated at once while it runs, its results included.
+    running_bytes: int = 0
+    flops: int = 0
+    # Bytes that it sends to other tensor-parallel ranks.
+    traffic: int = 0
+    seconds: float = 0.0
+
+
+class Variant(NamedTuple):
+    """The circumstances that change how much a backward pass allocates."""
+
+    # Weight gradients stay where they were made, instead of being added to earlier ones.
+    fresh_gradients: bool
+    # The pipeline holds the incoming gradient until the pass is over.
+    pinned_gradient: bool
+
+
+VARIANTS = tuple(Variant(fresh, pinned) for fresh in (False, True) for pinned in (False, True))
+
+
+@dataclass(frozen=True)
+class BackwardStep:
+    """A stretch of the backward pass: read `needs`, compute, then let go of `releases`.
+
+    `before` and `peak` give, for each of VARIANTS, the bytes of gradients and scratch space at
+    its start and at its fullest. They are the same under every plan.
+    """
+
+    needs: tuple[int, ...]
+    before: tuple[int, ...]
+    peak: tuple[int, ...]
+    releases: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Graph:
+    input_bytes: int
+    ops: tuple[Op, ...]
+    # The values that autograd saves.
+    saved: frozenset[int]
+    backward: tuple[BackwardStep, ...]
+    weight_elements: tuple[int, ...] = ()
+    backward_flops: int = 0
+    backward_traffic: int = 0
+    backward_seconds: float = 0.0
+
+    @cached_property
+    def value_bytes(self) -> tuple[int, ...]:
+        sizes = (size for op in self.ops for size in (op.internal_bytes, op.output_bytes))
+        return (self.input_bytes, *sizes)
+
+    @cached_property
+    def last_use(self) -> dict[int, int]:
+        """For each value, the last op that reads it."""
+        return {value: index for index, op in enumerate(self.ops) for value in op.inputs}
+
+    @property
+    def op_names(self) -> list[str]:
+        return [op.name for op in self.ops]
+
+    @property
+    def forward_seconds(self) -> float:
+        return sum(op.seconds for op in self.ops)
