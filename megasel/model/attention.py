@@ -1,0 +1,84 @@
+"""From queries, keys and values to the context: one fused op, or each step as its own."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from megasel.model.blocked_attention import blocked_attention
+from megasel.model.blueprint import Blueprint
+from megasel.model.heads import Heads
+from megasel.model.pointwise import Dropout
+from megasel.model.sdpa import sdpa_attention
+from megasel.recompute.tape import Tape
+from megasel.rng.masks import DropoutRate
+from megasel.rng.tracker import RandomSite
+
+# Both backends draw at this site, and so get the same masks.
+SITE = "attn.weights"
+
+
+class FusedAttention:
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.heads = Heads.of(blueprint)
+        self.rate = DropoutRate(blueprint.model.attention_dropout)
+        self.kernel = partial(blocked_attention)
+        if blueprint.kernels.uses_sdpa(blueprint.dtype):
+            self.kernel = partial(sdpa_attention, deterministic=blueprint.kernels.deterministic)
+
+    def __call__(self, tape: Tape, qkv: Tensor, training: bool) -> Tensor:
+        rate = self.rate if training else DropoutRate(0)
+        core = partial(self.kernel, heads=self.heads, rate=rate, site=tape.site(SITE))
+        return tape.op("attn.core", core, qkv)
+
+
+class UnfusedAttention:
+    """A group's heads are stacked as extra queries, so that they share its keys without a copy."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.heads = Heads.of(blueprint)
+        self.dropout = Dropout(blueprint.model.attention_dropout, blueprint)
+        self.wide_softmax = blueprint.model.attention_softmax_in_fp32
+        self.query_rows = self.heads.heads // self.heads.groups * self.heads.length
+
+    def __call__(self, tape: Tape, qkv: Tensor, training: bool) -> Tensor:
+        qkv = tape.op("attn.heads", self._by_group, qkv)
+        weights = tape.op("attn.scores", self._scores, qkv)
+        weights = tape.op("attn.softmax", self._softmax, weights)
+        if training and self.dropout.rate:
+            mask = tape.op("attn.weights_mask", partial(self._mask, tape.site(SITE), qkv.device))
+            weights = tape.op("attn.dropout", self.dropout, weights, mask)
+            del mask
+        return tape.op("attn.context", self._context, weights, qkv)
+
+    def _by_group(self, qkv: Tensor) -> Tensor:
+        """[batch x group, rows, channel]: a group's queries, then its keys, then its values."""
+        heads = self.heads
+        parts = [part.unflatten(1, (heads.groups, -1)) for part in heads.split(qkv)]
+        return torch.cat(parts, 2).view(heads.batch * heads.groups, -1, heads.size)
+
+    def _scores(self, qkv: Tensor) -> Tensor:
+        length = self.heads.length
+        queries, keys, _ = qkv.split([self.query_rows, length, length], 1)
+        future = qkv.new_full((self.query_rows // length, length, length), -torch.inf).triu_(1)
+        return torch.baddbmm(future.view(-1, length), queries, keys.mT, alpha=self.heads.scale)
+
+    def _softmax(self, scores: Tensor) -> Tensor:
+        if self.wide_softmax and scores.dtype.itemsize == 2:
+            return scores.float().softmax(-1).to(scores.dtype)
+        return scores.softmax(-1)
+
+    def _mask(self, site: RandomSite, device: torch.device) -> Tensor:
+        heads = self.heads
+        shape = (heads.batch, heads.heads, heads.length, heads.length)
+        mask = torch.zeros(shape, dtype=torch.uint8, device=device)
+        for block in heads.query_blocks():
+            mask[:, :, block, : block.stop] = heads.block_mask(
+                site, block, self.dropout.rate, device
+            )
+        return mask.view(-1, self.query_rows, heads.length)
+
+    def _context(self, weights: Tensor, qkv: Tensor) -> Tensor:
+        heads = self.heads
+        context = torch.bmm(weights, qkv[:, -heads.length :])
+        return heads.merge(context.view(heads.batch, heads.heads, heads.length, heads.size))

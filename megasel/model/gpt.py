@@ -1,0 +1,111 @@
+"""The GPT, as the chunk of it that one pipeline stage runs."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from megasel.model.blueprint import Blueprint
+from megasel.model.heads import Rotary
+from megasel.model.layer import ParallelTransformerLayer
+from megasel.model.norms import make_norm
+from megasel.model.pointwise import HiddenDropout
+from megasel.parallel.vocabulary import VocabParallelTable
+from megasel.recompute.manager import RecomputeManager
+from megasel.recompute.tape import Tape
+
+# With tied embeddings, the first and the last chunk both have a weight of this name.
+WORDS = "words.weight"
+EMBEDDING_LAYER = -1
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    # Each sample's index among all that the run consumes, which keys its dropout masks.
+    samples: tuple[int, ...]
+    # The samples end to end. Middle stages get neither.
+    tokens: Tensor | None
+    labels: Tensor | None
+    # What one token's loss counts for.
+    loss_weight: float
+
+
+class GPTChunk(nn.Module):
+    """Some layers; in the first chunk also the embedding, and in the last the loss."""
+
+    def __init__(
+        self,
+        blueprint: Blueprint,
+        layers: range,
+        recompute: RecomputeManager,
+        is_first: bool,
+        is_last: bool,
+    ) -> None:
+        super().__init__()
+        model = blueprint.model
+        self.blueprint, self.recompute = blueprint, recompute
+        self.is_first, self.is_last = is_first, is_last
+        table = partial(
+            VocabParallelTable,
+            blueprint.vocab_size,
+            model.hidden_size,
+            model.make_vocab_size_divisible_by,
+            blueprint.parallel,
+            blueprint.kernels,
+        )
+        if is_first or (is_last and model.tied_embeddings):
+            self.words = table()
+        self.positions = None
+        if is_first and not model.rotary_size:
+            shape = model.max_positions, model.hidden_size
+            self.positions = nn.ParameterDict({"weight": torch.empty(shape)})
+        self.dropout = HiddenDropout(blueprint)
+        rotary = Rotary(blueprint) if model.rotary_size else None
+        self.layers = nn.ModuleDict(
+            {str(i): ParallelTransformerLayer(blueprint, i, recompute, rotary) for i in layers}
+        )
+        if is_last:
+            self.final_norm = make_norm(blueprint)
+            if not model.tied_embeddings:
+                self.output = table()
+
+    def forward(self, hidden: Tensor | None, batch: Microbatch) -> Tensor:
+        # Recomputation is for the layers; the ends of the model run on a plain tape.
+        tape = Tape(self.recompute.tracker, batch.samples, EMBEDDING_LAYER)
+        if hidden is None:
+            hidden = self.embed(tape, batch)
+        for layer in self.layers.values():
+            hidden = layer(hidden, batch.samples)
+        self.recompute.count_kept()
+        return self.loss(tape, hidden, batch) if self.is_last else hidden
+
+    def embed(self, tape: Tape, batch: Microbatch) -> Tensor:
+        hidden = tape.op("embedding", partial(self._look_up, batch))
+        for mask in self.dropout.draw(tape, "embedding.mask", hidden.device, self.training):
+            hidden = tape.op("embedding.dropout", self.dropout, hidden, mask)
+        return hidden
+
+    def _look_up(self, batch: Microbatch) -> Tensor:
+        assert batch.tokens is not None
+        hidden = self.words.embed(batch.tokens)
+        if self.positions is None:
+            return hidden
+        own, length = self.blueprint.own_tokens, self.blueprint.model.seq_length
+        places = torch.arange(own.start, own.stop, device=hidden.device) % length
+        return hidden + F.embedding(places, self.positions["weight"])
+
+    def loss(self, tape: Tape, hidden: Tensor, batch: Microbatch) -> Tensor:
+        assert batch.labels is not None
+        table = self.words if self.blueprint.model.tied_embeddings else self.output
+        hidden = tape.op("output.norm", self.final_norm, hidden)
+        loss = partial(table.loss, labels=batch.labels, weight=batch.loss_weight)
+        return tape.op("output.loss", loss, hidden)
+
+    def allocate(self, device: torch.device) -> None:
+        """Give a chunk that was built on the meta device its memory, uninitialised."""
+        self.to_empty(device=device)
+        for module in self.modules():
+            if isinstance(module, Rotary):
+                module.build_table(device)

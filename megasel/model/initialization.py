@@ -1,0 +1,26 @@
+"""Initial weights, keyed by name so that each rank draws its own part of the same model."""
+
+import math
+from collections.abc import Iterable
+
+from megasel.config.model import ModelConfig
+from megasel.parallel.layout import Weight
+from megasel.rng.streams import fill_normal
+from megasel.rng.tracker import RNGTracker
+
+# These write into the residual stream, whose variance would otherwise grow with the depth.
+RESIDUAL_WEIGHTS = (".proj.weight", ".fc2.weight")
+
+
+def initialize(weights: Iterable[Weight], model: ModelConfig, tracker: RNGTracker) -> None:
+    for weight in weights:
+        is_gain = weight.name.endswith("norm.weight") and not model.apply_layernorm_1p
+        local = weight.local.fill_(1 if is_gain else 0)
+        if local.dim() == 1:
+            continue
+        std = model.init_method_std
+        if weight.name.endswith(RESIDUAL_WEIGHTS):
+            std /= math.sqrt(2 * model.num_layers)
+        key = tracker.key("weights", weight.name)
+        for offset, piece in weight.pieces(local):
+            fill_normal(piece, key, offset, weight.layout.shape[1], std)

@@ -1,0 +1,70 @@
+"""The transformer layer. It names its ops; the manager's tape decides which are recomputed."""
+
+from functools import partial
+
+from torch import Tensor, nn
+
+from megasel.model.attention import FusedAttention, UnfusedAttention
+from megasel.model.blueprint import Blueprint
+from megasel.model.heads import Rotary
+from megasel.model.norms import make_norm
+from megasel.model.pointwise import Activation, HiddenDropout
+from megasel.parallel.linear import ColumnParallelLinear, RowParallelLinear
+from megasel.recompute.manager import RecomputeManager
+from megasel.recompute.tape import Tape
+
+
+class ParallelTransformerLayer(nn.Module):
+    def __init__(
+        self, blueprint: Blueprint, index: int, recompute: RecomputeManager, rotary: Rotary | None
+    ) -> None:
+        super().__init__()
+        model, parallel, bias = blueprint.model, blueprint.parallel, blueprint.bias
+        width, ffn = model.hidden_size, model.ffn_size
+        queries = model.num_attention_heads * model.head_size
+        keys = model.query_groups * model.head_size
+        self.index, self.recompute = index, recompute
+        self.dropout = HiddenDropout(blueprint)
+
+        self.attn_norm = make_norm(blueprint)
+        self.qkv = ColumnParallelLinear(
+            width, [queries, keys, keys], parallel, bias or model.add_qkv_bias
+        )
+        self.rotary = rotary
+        self.attention = (FusedAttention if model.fused_attention else UnfusedAttention)(blueprint)
+        self.proj = RowParallelLinear(queries, width, parallel, bias)
+
+        self.mlp_norm = make_norm(blueprint)
+        # Compiled, the activation adds the bias for free; eagerly, the matmul does.
+        self.fc1 = ColumnParallelLinear(
+            width,
+            [ffn, ffn] if model.swiglu else [ffn],
+            parallel,
+            bias,
+            adds_bias=not blueprint.kernels.fuses_pointwise,
+        )
+        self.activation = Activation(blueprint)
+        self.fc2 = RowParallelLinear(ffn, width, parallel, bias)
+
+    def forward(self, x: Tensor, samples: tuple[int, ...]) -> Tensor:
+        return self.run(self.recompute.tape(self, self.index, samples), x)
+
+    def run(self, tape: Tape, x: Tensor) -> Tensor:
+        h = tape.op("attn.norm", self.attn_norm, x)
+        h = tape.op("attn.qkv", self.qkv, h)
+        if self.rotary is not None:
+            h = tape.op("attn.rotary", self.rotary, h)
+        h = self.attention(tape, h, self.training)
+        h = tape.op("attn.proj", self.proj, h)
+        x = self._residual(tape, "attn", x, h, self.proj.bias)
+
+        h = tape.op("mlp.norm", self.mlp_norm, x)
+        h = tape.op("mlp.fc1", self.fc1, h)
+        bias = None if self.fc1.adds_bias else self.fc1.bias
+        h = tape.op("mlp.act", partial(self.activation, bias=bias), h)
+        h = tape.op("mlp.fc2", self.fc2, h)
+        return self._residual(tape, "mlp", x, h, self.fc2.bias)
+
+    def _residual(self, tape: Tape, half: str, x: Tensor, h: Tensor, bias: Tensor | None) -> Tensor:
+        mask = self.dropout.draw(tape, f"{half}.mask", x.device, self.training)
+        return tape.op(f"{half}.residual", partial(self.dropout.add, bias), x, h, *mask)

@@ -1,0 +1,142 @@
+"""Activations and dropout, with backward passes written out.
+
+That fixes what each saves, whether its two halves run eagerly or compiled.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megasel.model.blueprint import Blueprint
+from megasel.recompute.tape import Tape
+from megasel.rng.masks import DropoutRate, keep_mask, spans_across
+from megasel.rng.tracker import RandomSite
+
+
+def _activate(x: Tensor, bias: Tensor | None, kind: str) -> Tensor:
+    x = x if bias is None else x + bias
+    if kind == "swiglu":
+        gate, up = x.chunk(2, -1)
+        return F.silu(gate).mul_(up)
+    return F.gelu(x, approximate=kind)
+
+
+def _activation_gradient(grad: Tensor, x: Tensor, bias: Tensor | None, kind: str) -> Tensor:
+    x = x if bias is None else x + bias
+    if kind == "swiglu":
+        gate, up = x.chunk(2, -1)
+        return torch.cat(
+            [torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)], -1
+        )
+    return torch.ops.aten.gelu_backward(grad, x, approximate=kind)
+
+
+class Activation:
+    """GELU or SwiGLU of `x + bias`."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        model = blueprint.model
+        # GELU's kinds are the names of torch's approximations.
+        self.kind = "swiglu" if model.swiglu else "tanh" if model.openai_gelu else "none"
+        self.forward = blueprint.kernels.fuse(_activate)
+        self.gradient = blueprint.kernels.fuse(_activation_gradient)
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return _Activation.apply(x, bias, self)
+
+
+class _Activation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+        ctx.save_for_backward(x, bias)
+        ctx.activation = activation
+        return activation.forward(x, bias, activation.kind)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, bias = ctx.saved_tensors
+        grad = ctx.activation.gradient(grad, x, bias, ctx.activation.kind)
+        return grad, None if bias is None else grad.sum(0), None
+
+
+def _masked(x: Tensor, mask: Tensor, scale: float) -> Tensor:
+    return mask.to(x.dtype).mul_(x).mul_(scale)
+
+
+def _bias_dropout_add(
+    x: Tensor, bias: Tensor | None, mask: Tensor | None, residual: Tensor | None, scale: float
+) -> Tensor:
+    out = x if bias is None else x + bias
+    if mask is not None:
+        out = _masked(out, mask, scale)
+    if residual is None:
+        return out
+    return x + residual if out is x else out.add_(residual)
+
+
+class _BiasDropoutAdd(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        bias: Tensor | None,
+        mask: Tensor | None,
+        residual: Tensor | None,
+        dropout: "Dropout",
+    ) -> Tensor:
+        ctx.save_for_backward(mask)
+        ctx.dropout = dropout
+        return dropout.forward(x, bias, mask, residual, dropout.rate.scale)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (mask,) = ctx.saved_tensors
+        dropout = ctx.dropout
+        grad_x = grad if mask is None else dropout.gradient(grad, mask, dropout.rate.scale)
+        _, wants_bias, _, wants_residual, _ = ctx.needs_input_grad
+        grad_bias = grad_x.sum(0) if wants_bias else None
+        return grad_x, grad_bias, None, grad if wants_residual else None, None
+
+
+class Dropout:
+    """Applies a mask that another op drew, so that rebuilding the mask needs no matmul."""
+
+    def __init__(self, probability: float, blueprint: Blueprint) -> None:
+        self.rate = DropoutRate(probability)
+        self.forward: Callable[..., Tensor] = blueprint.kernels.fuse(_bias_dropout_add)
+        self.gradient = blueprint.kernels.fuse(_masked)
+
+    def __call__(self, x: Tensor, mask: Tensor) -> Tensor:
+        return _BiasDropoutAdd.apply(x, None, mask, None, self)
+
+
+class HiddenDropout(Dropout):
+    """Dropout on the hidden states between layers."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        super().__init__(blueprint.model.hidden_dropout, blueprint)
+        self.blueprint = blueprint
+
+    def draw(self, tape: Tape, name: str, device: torch.device, training: bool) -> list[Tensor]:
+        """The mask as an op of its own; an empty list where nothing is dropped."""
+        if not (training and self.rate):
+            return []
+        return [tape.op(name, partial(self._mask, tape.site(name), device))]
+
+    def add(
+        self, bias: Tensor | None, residual: Tensor, x: Tensor, mask: Tensor | None = None
+    ) -> Tensor:
+        """residual + dropout(x + bias)"""
+        return _BiasDropoutAdd.apply(x, bias, mask, residual, self)
+
+    def _mask(self, site: RandomSite, device: torch.device) -> Tensor:
+        model, tokens = self.blueprint.model, self.blueprint.own_tokens
+        width = model.hidden_size
+        spans = spans_across(
+            site.keys(), model.seq_length * width, tokens.start * width, len(tokens) * width
+        )
+        return keep_mask(spans, self.rate, device).view(-1, width)

@@ -1,0 +1,23 @@
+"""The fixed recompute rules, as plans over this model's ops."""
+
+from collections.abc import Sequence
+
+from megasel.config.recompute import RecomputeConfig
+from megasel.recompute.plan import LayerPlan
+
+NORMS = ("attn.norm", "mlp.norm")
+MODULES = {
+    # Megatron keeps the block's inputs and its output, so with fused attention nothing is left.
+    "core_attn": ("attn.scores", "attn.softmax", "attn.weights_mask", "attn.dropout"),
+    "mlp": ("mlp.fc1", "mlp.act"),
+    "layernorm": NORMS,
+}
+KEPT_BY_SAVE_ATTENTION = ("attn.softmax", "attn.weights_mask", "attn.mask", "mlp.mask")
+
+
+def rule_plan(recompute: RecomputeConfig, ops: Sequence[str]) -> LayerPlan:
+    """The plan of `--recompute-policy` or `--recompute-modules` for a layer with these `ops`."""
+    if recompute.recompute_policy:
+        return LayerPlan.of(set(ops[:-1]).difference(KEPT_BY_SAVE_ATTENTION), keep_internals=NORMS)
+    listed = {op for module in recompute.recompute_modules for op in MODULES[module]}
+    return LayerPlan.of(listed.intersection(ops))

@@ -1,0 +1,69 @@
+"""The fused backend on CUDA: torch's flash and cuDNN attention."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from megasel.device.torch_private import flash_attention_on_meta
+from megasel.errors import UserError
+from megasel.model.heads import Heads
+from megasel.rng.masks import DropoutRate
+from megasel.rng.tracker import RandomSite
+
+# Never the math kernel, which would silently hold s-by-s tensors. cuDNN's is the fastest on
+# Hopper, but its backward is not deterministic.
+DETERMINISTIC_KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
+FASTEST_KERNELS = (SDPBackend.CUDNN_ATTENTION, *DETERMINISTIC_KERNELS)
+
+
+def sdpa_attention(
+    qkv: Tensor, heads: Heads, rate: DropoutRate, site: RandomSite, deterministic: bool
+) -> Tensor:
+    queries, keys, values = heads.split(qkv)
+    grouped = heads.groups != heads.heads
+    if grouped and qkv.dtype.itemsize > 2:
+        # The memory-efficient kernel is the only one for fp32, and takes no groups.
+        keys, values = (t.repeat_interleave(heads.heads // heads.groups, 1) for t in (keys, values))
+        grouped = False
+    if qkv.is_meta:
+        return heads.merge(flash_attention_on_meta(queries, keys, values))
+    kernels = list(DETERMINISTIC_KERNELS if deterministic else FASTEST_KERNELS)
+    # The kernel draws its own mask. Seeding it keeps replay and resume exact, though the mask
+    # then depends on the layout.
+    seeding = seeded(qkv.device, site.keys(heads.first_head)[0]) if rate else nullcontext()
+    try:
+        with sdpa_kernel(kernels, set_priority=True), seeding:
+            context = F.scaled_dot_product_attention(
+                queries,
+                keys,
+                values,
+                dropout_p=rate.probability,
+                is_causal=True,
+                enable_gqa=grouped,
+            )
+    except RuntimeError as error:
+        if "No available kernel" not in str(error) and "No viable backend" not in str(error):
+            raise
+        raise UserError(
+            f"this GPU has no fused attention for heads of size {heads.size} in {qkv.dtype}; "
+            "change --kv-channels or the precision, or use --attention-backend unfused"
+        ) from None
+    return heads.merge(context)
+
+
+@contextmanager
+def seeded(device: torch.device, key: int) -> Iterator[None]:
+    """Seed the device's default generator for a moment. Its state lives on the host."""
+    generator = torch.default_generator
+    if device.type == "cuda":
+        generator = torch.cuda.default_generators[device.index]
+    state = generator.get_state()
+    generator.manual_seed(key % 2**63)
+    try:
+        yield
+    finally:
+        generator.set_state(state)

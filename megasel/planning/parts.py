@@ -1,0 +1,79 @@
+"""The GPT's three kinds of part, built alone so that they can be traced and timed."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from megasel.config.run import Config
+from megasel.device.kernels import Kernels, eager
+from megasel.model.blueprint import Blueprint
+from megasel.model.gpt import GPTChunk, Microbatch
+from megasel.model.layer import ParallelTransformerLayer
+from megasel.parallel.group import StandInGroup
+from megasel.recompute.graph import Graph
+from megasel.recompute.manager import RecomputeManager
+from megasel.recompute.plan import Plan
+from megasel.recompute.profiler import time_ops, with_times
+from megasel.recompute.tracer import Allocations, Part, trace
+from megasel.rng.tracker import RNGTracker
+
+KINDS = ("embedding", "layer", "head")
+Timings = dict[str, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class ModelGraphs:
+    embedding: Graph
+    layer: Graph
+    head: Graph
+
+    def __iter__(self) -> Iterator[Graph]:
+        return iter((self.embedding, self.layer, self.head))
+
+    def timed(self, timings: Timings) -> "ModelGraphs":
+        return ModelGraphs(*(with_times(getattr(self, kind), timings[kind]) for kind in KINDS))
+
+
+def build_part(kind: str, blueprint: Blueprint, device: torch.device) -> Part:
+    unused = RecomputeManager(Plan((), ()), RNGTracker(0))
+    with torch.device("meta"):
+        layers = range(1 if kind == "layer" else 0)
+        chunk = GPTChunk(blueprint, layers, unused, kind == "embedding", kind == "head")
+    chunk.to(blueprint.dtype).allocate(device)
+    if device.type != "meta":
+        for weight in chunk.parameters():
+            # Uninitialised memory could hold denormals or NaNs, which time differently.
+            weight.detach().uniform_(-0.02, 0.02)
+    samples = tuple(range(blueprint.micro_batch_size))
+    count = len(samples) * blueprint.model.seq_length
+    tokens = torch.arange(count, device=device) % blueprint.vocab_size
+    batch = Microbatch(samples, tokens, tokens, loss_weight=1 / count)
+
+    def new_input() -> Tensor:
+        shape = (0,) if kind == "embedding" else blueprint.hidden_shape
+        return torch.empty(shape, dtype=blueprint.dtype, device=device).uniform_(-1, 1)
+
+    if kind == "embedding":
+        return Part(chunk, lambda tape, _: chunk.embed(tape, batch), new_input, samples)
+    if kind == "head":
+        return Part(chunk, lambda tape, hidden: chunk.loss(tape, hidden, batch), new_input, samples)
+    layer = chunk.layers["0"]
+    assert isinstance(layer, ParallelTransformerLayer)
+    return Part(layer, layer.run, new_input, samples)
+
+
+def trace_model(config: Config, vocab_size: int, device_type: str) -> ModelGraphs:
+    """Sizes and FLOPs on one rank of a run on `device_type`, which need not be at hand."""
+    allocations = Allocations()
+    group = StandInGroup(config.parallel.tp, stages_in_buffer=device_type == "cpu")
+    kernels = Kernels(device_type, allocations.as_one_kernel if device_type == "cuda" else eager)
+    blueprint = Blueprint.of(config, vocab_size, group, kernels)
+    parts = (build_part(kind, blueprint, torch.device("meta")) for kind in KINDS)
+    return ModelGraphs(*(trace(part, allocations, group.traffic) for part in parts))
+
+
+def time_model(blueprint: Blueprint, device: torch.device) -> Timings:
+    """Every rank of the blueprint's tensor-parallel group must call this."""
+    return {kind: time_ops(build_part(kind, blueprint, device), device) for kind in KINDS}
