@@ -1,0 +1,95 @@
+"""The console: Megatron's iteration and validation lines, and the closing summary."""
+
+import math
+import shlex
+from datetime import datetime
+from pathlib import Path
+from statistics import fmean
+
+from megasel.config.run import Config
+from megasel.config.sizes import format_size
+from megasel.planning.outlook import Outlook
+from megasel.reporting.records import IterationRecord
+
+FLOP_CONVENTION = (
+    "TFLOP/s and MFU count the model's forward and backward matmuls, with causal attention in "
+    "full, and nothing that is recomputed"
+)
+
+
+def say(text: str) -> None:
+    print(text, flush=True)
+
+
+def evaluation_line(where: str, loss: float) -> str:
+    return (
+        f" validation loss at {where} | lm loss value: {loss:.6E} | "
+        f"lm loss PPL: {math.exp(min(20, loss)):.6E} |"
+    )
+
+
+class Console:
+    def __init__(self, config: Config) -> None:
+        self._config = config
+        self._interval: list[IterationRecord] = []
+        self._latest: IterationRecord | None = None
+        self._peak_bytes: list[int] | None = None
+        self._tokens = self._seconds = 0.0
+
+    def write(self, record: IterationRecord) -> None:
+        self._interval.append(record)
+        self._latest = record
+        self._peak_bytes = record.peak_bytes or self._peak_bytes
+        self._tokens += record.tokens_per_second * record.step_seconds
+        self._seconds += record.step_seconds
+        is_last = record.iteration == self._config.train_iters
+        if record.iteration % self._config.logging.log_interval == 0 or is_last:
+            say(self._iteration_line(record))
+            self._interval.clear()
+        if record.valid_loss is not None:
+            say(evaluation_line(f"iteration {record.iteration}", record.valid_loss))
+
+    def _iteration_line(self, record: IterationRecord) -> str:
+        seconds = fmean(each.step_seconds for each in self._interval)
+        losses = [each.loss for each in self._interval if not each.skipped]
+        fields = [
+            f"iteration {record.iteration:8d}/{self._config.train_iters:8d}",
+            f"consumed samples: {record.consumed_samples:12d}",
+            f"elapsed time per iteration (ms): {seconds * 1000:.1f}",
+        ]
+        to_mean = record.step_seconds / seconds
+        if self._config.logging.log_throughput:
+            fields.append(f"throughput per GPU (TFLOP/s/GPU): {record.tflops * to_mean:.1f}")
+        fields += [
+            f"learning rate: {record.lr:.6E}",
+            f"global batch size: {record.batch_size:5d}",
+            *([f"lm loss: {fmean(losses):.6E}"] if losses else []),
+            f"loss scale: {record.loss_scale:.1f}",
+            f"grad norm: {record.grad_norm:.3f}",
+            f"number of skipped iterations: {len(self._interval) - len(losses):3d}",
+            f"number of nan iterations: {sum(not math.isfinite(r.loss) for r in self._interval):3d}",
+        ]
+        if self._config.logging.log_throughput and record.mfu is not None:
+            fields.append(f"MFU: {record.mfu * to_mean:.1%}")
+        return f" [{datetime.now():%Y-%m-%d %H:%M:%S.%f}] {' | '.join(fields)} |"
+
+    def summarize(self, outlook: Outlook, tensorboard_dir: Path) -> None:
+        if self._latest is None:
+            return
+        lines = ["", "Summary"]
+        for index, (stage, plain) in enumerate(zip(outlook.stages, outlook.baseline, strict=True)):
+            held = self._latest.activation_bytes[index]
+            line = f"  stage {index}: activations {format_size(held)}"
+            if held < plain.activation_bytes:
+                saved = 1 - held / plain.activation_bytes
+                line += f" instead of {format_size(plain.activation_bytes)} ({saved:.0%} saved)"
+            if self._peak_bytes:
+                line += f"; peak {format_size(self._peak_bytes[index])}"
+                line += f", predicted {format_size(stage.peak_bytes)}"
+            lines.append(line)
+        cost = "nothing was recomputed"
+        if outlook.slowdown > 0:
+            cost = f"recomputation adds {outlook.slowdown:.1%} to forward and backward, as profiled"
+        lines.append(f"  cost: {cost}; {self._tokens / self._seconds:,.0f} tokens per second")
+        lines.append(f"  curves: tensorboard --logdir {shlex.quote(str(tensorboard_dir))}")
+        say("\n".join(lines))

@@ -1,0 +1,63 @@
+"""`--metrics-file`: one JSON object per iteration."""
+
+import json
+import math
+from pathlib import Path
+
+from megasel.errors import UserError
+from megasel.reporting.records import IterationRecord
+
+KEYS = (
+    "iteration",
+    "consumed_samples",
+    "loss",
+    "grad_norm",
+    "lr",
+    "loss_scale",
+    "skipped",
+    "step_seconds",
+    "tokens_per_second",
+    "tflops",
+    "mfu",
+    "activation_bytes",
+    "peak_bytes",
+    "predicted_peak_bytes",
+    "valid_loss",
+)
+
+
+class MetricsFile:
+    def __init__(self, path: str, resumed_at: int) -> None:
+        """Keeps the rows up to iteration `resumed_at`, and goes on from there."""
+        file = Path(path).expanduser()
+        try:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            self._file = file.open("ab")
+            if file.is_file():
+                self._file.truncate(_length_through(file, resumed_at))
+        except OSError as error:
+            raise UserError(f"cannot write --metrics-file {path}: {error.strerror}") from None
+
+    def write(self, record: IterationRecord) -> None:
+        values = {key: value for key in KEYS if (value := getattr(record, key)) is not None}
+        # JSON has no NaN, which is what an fp16 overflow leaves.
+        broken = [k for k, v in values.items() if isinstance(v, float) and not math.isfinite(v)]
+        self._file.write(json.dumps(values | dict.fromkeys(broken)).encode() + b"\n")
+        self._file.flush()
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def _length_through(file: Path, iteration: int) -> int:
+    length = 0
+    with file.open("rb") as lines:
+        for line in lines:
+            try:
+                # A killed job may have left half a row.
+                if not line.endswith(b"\n") or json.loads(line)["iteration"] > iteration:
+                    break
+            except (ValueError, KeyError, TypeError):
+                break
+            length += len(line)
+    return length

@@ -1,0 +1,33 @@
+"""What the training loop hands to every kind of output."""
+
+from dataclasses import dataclass
+
+# (seconds since the iteration began, live bytes)
+Timeline = list[tuple[float, int]]
+
+
+@dataclass(frozen=True)
+class IterationRecord:
+    """Lists have an entry per pipeline stage: the largest among that stage's ranks."""
+
+    iteration: int
+    consumed_samples: int
+    loss: float
+    grad_norm: float
+    lr: float
+    loss_scale: float
+    skipped: bool
+    batch_size: int
+    step_seconds: float
+    tokens_per_second: float
+    # Model FLOPs per rank, and their share of a known GPU's 16-bit peak.
+    tflops: float
+    mfu: float | None
+    activation_bytes: list[int]
+    predicted_peak_bytes: list[int]
+    # These are None on iterations whose memory was not measured.
+    peak_bytes: list[int] | None = None
+    live_bytes: list[int] | None = None
+    reserved_bytes: list[int] | None = None
+    timelines: list[Timeline] | None = None
+    valid_loss: float | None = None

@@ -1,0 +1,55 @@
+"""All of a run's outputs behind one object. Only the leader's writes anything."""
+
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from megasel.config.run import Config
+from megasel.planning.outlook import Outlook
+from megasel.reporting.console import Console, say
+from megasel.reporting.metrics_file import MetricsFile
+from megasel.reporting.records import IterationRecord
+from megasel.reporting.tables import plan_text, recomputed_table
+
+
+class Reporter:
+    def __init__(self, config: Config, is_leader: bool) -> None:
+        self._config, self._is_leader = config, is_leader
+        self._console = Console(config)
+        self._files: list[Any] = []
+        default = f"runs/{datetime.now():%Y-%m-%d-%H%M%S}"
+        self._tensorboard_dir = Path(config.logging.tensorboard_dir or default).expanduser()
+
+    def say(self, text: str) -> None:
+        if self._is_leader:
+            say(text)
+
+    def notice(self, text: str) -> None:
+        self.say(f"notice: {text}")
+
+    def open(self, outlook: Outlook, resumed_at: int) -> None:
+        """Show the plan and open the files. Until now a failed start has overwritten nothing."""
+        if not self._is_leader:
+            return
+        # Here, since only the leader need spend a second on TensorBoard and matplotlib.
+        from megasel.reporting.tensorboard import TensorBoard
+
+        logging = self._config.logging
+        say(f"\n{plan_text(outlook)}\n")
+        text = f"{plan_text(outlook)}\n\nLayers:\n{recomputed_table(outlook)}"
+        interval = logging.tensorboard_log_interval
+        self._files.append(TensorBoard(self._tensorboard_dir, interval, resumed_at, text))
+        if logging.metrics_file:
+            self._files.append(MetricsFile(logging.metrics_file, resumed_at))
+
+    def write(self, record: IterationRecord) -> None:
+        if self._is_leader:
+            for output in (*self._files, self._console):
+                output.write(record)
+
+    def summarize(self, outlook: Outlook) -> None:
+        self._console.summarize(outlook, self._tensorboard_dir)
+
+    def close(self) -> None:
+        while self._files:
+            self._files.pop().close()

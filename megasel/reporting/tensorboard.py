@@ -1,0 +1,61 @@
+"""TensorBoard: Megatron's tags, and memory curves for every pipeline stage."""
+
+import textwrap
+from pathlib import Path
+
+from torch.utils.tensorboard import SummaryWriter
+
+from megasel.errors import UserError
+from megasel.reporting.plots import timeline_image
+from megasel.reporting.records import IterationRecord
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, interval: int, resumed_at: int, plan_text: str) -> None:
+        self._interval = interval
+        try:
+            self._writer = SummaryWriter(str(folder), flush_secs=30)
+        except OSError as error:
+            raise UserError(f"cannot write --tensorboard-dir {folder}: {error.strerror}") from None
+        self._writer.add_text("recompute/plan", textwrap.indent(plan_text, "    "), resumed_at)
+
+    def write(self, record: IterationRecord) -> None:
+        step = record.iteration
+        if record.valid_loss is not None:
+            self._against_both("lm loss validation", record.valid_loss, record)
+        if record.peak_bytes and record.live_bytes and record.reserved_bytes:
+            self._by_stage("peak-bytes", record.peak_bytes, step)
+            # As in Megatron, these three show the last stage.
+            self._writer.add_scalar("mem-allocated-bytes", record.live_bytes[-1], step)
+            self._writer.add_scalar("mem-max-allocated-bytes", record.peak_bytes[-1], step)
+            self._writer.add_scalar("mem-reserved-bytes", record.reserved_bytes[-1], step)
+        if record.timelines:
+            image = timeline_image(
+                record.timelines, record.predicted_peak_bytes, f"iteration {step}"
+            )
+            self._writer.add_image("memory/timeline", image, step, dataformats="HWC")
+        if step % self._interval:
+            return
+        if not record.skipped:
+            self._against_both("lm loss", record.loss, record)
+            self._against_both("grad-norm", record.grad_norm, record)
+        self._against_both("learning-rate", record.lr, record)
+        self._against_both("loss-scale", record.loss_scale, record)
+        self._against_both("batch-size", record.batch_size, record)
+        self._writer.add_scalar("iteration-time", record.step_seconds, step)
+        self._writer.add_scalar("throughput", record.tflops, step)
+        if record.mfu is not None:
+            self._writer.add_scalar("mfu", record.mfu, step)
+        self._by_stage("activation-bytes", record.activation_bytes, step)
+        self._by_stage("predicted-peak-bytes", record.predicted_peak_bytes, step)
+
+    def close(self) -> None:
+        self._writer.close()
+
+    def _against_both(self, tag: str, value: float, record: IterationRecord) -> None:
+        self._writer.add_scalar(tag, value, record.iteration)
+        self._writer.add_scalar(f"{tag} vs samples", value, record.consumed_samples)
+
+    def _by_stage(self, name: str, values: list[int], step: int) -> None:
+        for stage, value in enumerate(values):
+            self._writer.add_scalar(f"memory/{name}/stage-{stage}", value, step)

@@ -1,0 +1,60 @@
+"""Reading this rank's share of each global batch, one batch ahead."""
+
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megasel.config.run import Config
+from megasel.data.samples import Samples
+from megasel.parallel.mesh import Mesh
+
+
+@dataclass(frozen=True)
+class Batch:
+    # By microbatch, each sample's index among all that the run consumes.
+    samples: list[tuple[int, ...]]
+    # [inputs or labels, microbatch, token]; None on stages that need neither.
+    tokens: Tensor | None
+
+
+class BatchReader:
+    def __init__(self, samples: Samples, config: Config, mesh: Mesh) -> None:
+        self._samples, self._config, self._mesh = samples, config, mesh
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="megasel-reader")
+        self._ahead: tuple[int, Future[Batch]] | None = None
+
+    def read(self, first_sample: int) -> Batch:
+        """The global batch that starts at `first_sample`. Every rank must call this."""
+        with self._mesh.failing_together():
+            if self._ahead and self._ahead[0] == first_sample:
+                batch = self._ahead[1].result()
+            else:
+                batch = self._load(first_sample)
+        size, self._ahead = self._config.global_batch_size, None
+        if first_sample + 2 * size <= len(self._samples):
+            self._ahead = first_sample + size, self._thread.submit(self._load, first_sample + size)
+        if batch.tokens is None:
+            return batch
+        return Batch(batch.samples, batch.tokens.to(self._mesh.device, non_blocking=True))
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
+    def _load(self, first_sample: int) -> Batch:
+        config, mesh = self._config, self._mesh
+        # As in Megatron, the data ranks take turns, a microbatch at a time.
+        indices = np.arange(first_sample, first_sample + config.global_batch_size)
+        own = indices.reshape(config.microbatches, mesh.dp.size, -1)[:, mesh.dp.rank]
+        samples = [tuple(row) for row in own.tolist()]
+        if 0 < mesh.pp.rank < mesh.pp.size - 1:
+            return Batch(samples, None)
+        rows = np.stack([self._samples[index] for row in samples for index in row])
+        tokens = torch.from_numpy(np.stack([rows[:, :-1], rows[:, 1:]]).reshape(2, len(own), -1))
+        if mesh.device.type == "cuda":
+            # A new thread starts on GPU 0, and pinning would open a context there.
+            with torch.cuda.device(mesh.device):
+                tokens = tokens.pin_memory()
+        return Batch(samples, tokens)

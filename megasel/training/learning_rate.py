@@ -1,0 +1,52 @@
+"""Megatron's learning-rate schedules, which count samples."""
+
+import math
+
+from megasel.config.run import Config
+from megasel.errors import UserError
+
+# From the share of a decay that has passed to the share of the rate that is left.
+_DECAYS = {
+    "linear": lambda passed: 1 - passed,
+    "cosine": lambda passed: (math.cos(math.pi * passed) + 1) / 2,
+    "exponential": lambda passed: 2 * 0.5**passed - 1,
+    "minus_sqrt": lambda passed: 1 - math.sqrt(passed),
+}
+
+
+class LearningRate:
+    def __init__(self, config: Config) -> None:
+        self.flags = flags = config.optimizer
+
+        def length(iterations: int | None, samples: int | None) -> int:
+            return samples or (iterations or 0) * config.global_batch_size
+
+        whole_run = length(config.train_iters, config.run.train_samples)
+        self.decay_end = length(flags.lr_decay_iters, flags.lr_decay_samples) or whole_run
+        self.warmup = (flags.lr_warmup_fraction or 0) * self.decay_end or length(
+            flags.lr_warmup_iters, flags.lr_warmup_samples
+        )
+        self.final_decay = length(flags.lr_wsd_decay_iters, flags.lr_wsd_decay_samples)
+        if self.warmup + self.final_decay > self.decay_end:
+            raise UserError(
+                f"the learning rate's warm-up and final decay take {self.warmup + self.final_decay:g}"
+                f" samples, but its schedule has {self.decay_end}; lower --lr-warmup-iters or "
+                "--lr-wsd-decay-iters, or raise --lr-decay-iters"
+            )
+
+    def at(self, samples: int) -> float:
+        """The rate of the step that follows `samples` trained samples."""
+        flags, style = self.flags, self.flags.lr_decay_style
+        if self.warmup and samples <= self.warmup:
+            return flags.lr * samples / self.warmup
+        if style == "constant":
+            return flags.lr
+        if samples > self.decay_end:
+            return flags.min_lr
+        if style == "inverse-square-root":
+            return max(flags.min_lr, flags.lr * math.sqrt(max(self.warmup, 1) / max(samples, 1)))
+        start, decay = self.warmup, _DECAYS[flags.lr_wsd_decay_style if style == "WSD" else style]
+        if style == "WSD":
+            start = self.decay_end - self.final_decay
+        passed = max(0, samples - start) / (self.decay_end - start)
+        return flags.min_lr + decay(passed) * (flags.lr - flags.min_lr)

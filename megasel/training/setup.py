@@ -1,0 +1,94 @@
+"""Setting a run up: data, plan, model. Every rank takes the same steps."""
+
+from dataclasses import dataclass
+
+import torch
+
+from megasel.config.launch import Launch
+from megasel.config.run import Config
+from megasel.data.corpus import Corpus, Splits, open_corpus
+from megasel.device.kernels import choose_kernels
+from megasel.device.memory import MemoryMeter
+from megasel.errors import UserError
+from megasel.model.blueprint import Blueprint
+from megasel.parallel.mesh import Mesh, build_mesh
+from megasel.planning.outlook import Outlook
+from megasel.recompute.manager import RecomputeManager
+from megasel.reporting.console import FLOP_CONVENTION
+from megasel.reporting.reporter import Reporter
+from megasel.training.learning_rate import LearningRate
+from megasel.training.profiling import plan_run
+from megasel.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    mesh: Mesh
+    corpus: Corpus
+    splits: Splits
+    outlook: Outlook
+    meter: MemoryMeter
+    trainer: Trainer
+
+
+def set_up(config: Config, launch: Launch, meter: MemoryMeter, reporter: Reporter) -> Run:
+    """The trainer's weights are allocated, but not yet initialised or loaded."""
+    device = meter.device
+    mesh = build_mesh(config, device)
+    for notice in config.notices():
+        reporter.notice(notice)
+    with mesh.failing_together():
+        LearningRate(config)  # Refuses an impossible schedule before the slow steps.
+        kernels = choose_kernels(config, device)
+        corpus = open_corpus(config.data, config.tokenizer, reporter.say)
+        splits = _splits(corpus, config)
+    for notice in splits.notices:
+        reporter.notice(notice)
+    reporter.say(_describe(config, device))
+    reporter.say(f"kernels: {kernels.describe(config)}")
+    reporter.say(f"data: {corpus.description}")
+    if config.logging.log_throughput:
+        reporter.say(FLOP_CONVENTION)
+
+    blueprint = Blueprint.of(config, corpus.vocab_size, mesh.tp, kernels)
+    outlook = plan_run(config, blueprint, mesh, launch)
+    verify = config.recompute.recompute_verify
+    recompute = RecomputeManager.agreed(outlook.plan, config.run.seed, mesh, verify)
+    trainer = Trainer(config, blueprint, mesh, recompute)
+    return Run(config, mesh, corpus, splits, outlook, meter, trainer)
+
+
+def _splits(corpus: Corpus, config: Config) -> Splits:
+    """The counts are Megatron's, since the order of the samples depends on them."""
+    run, batch = config.run, config.global_batch_size
+    per_evaluation = run.eval_iters * batch
+    splits = corpus.splits(
+        seq_length=config.model.seq_length,
+        seed=run.seed,
+        train_samples=run.train_samples or config.train_iters * batch,
+        valid_samples=(config.train_iters // run.eval_interval + 1) * per_evaluation,
+        test_samples=per_evaluation,
+    )
+    if splits.train is None:
+        raise UserError(
+            f"--split {config.data.split} leaves no training data; raise its first share"
+        )
+    return splits
+
+
+def _describe(config: Config, device: torch.device) -> str:
+    model, parallel = config.model, config.parallel
+    layout = f"TP {parallel.tp}{' with SP' if parallel.shards_sequence else ''}, PP {parallel.pp}"
+    if config.chunks_per_stage > 1:
+        layout += f" in {config.chunks_per_stage} chunks each"
+    layout += (
+        f", DP {config.dp}{' with a sharded optimizer' if config.optimizer_shards > 1 else ''}"
+    )
+    return (
+        f"model: {model.num_layers} layers, hidden {model.hidden_size}, "
+        f"{model.num_attention_heads} heads, sequence {model.seq_length}, "
+        f"{config.precision.dtype_name}\n"
+        f"layout: {layout}, on {device.type}; microbatches per rank: {config.microbatches} x "
+        f"{config.run.micro_batch_size} samples"
+    )

@@ -1,0 +1,135 @@
+"""One rank's model and optimizer, and what an iteration does with them."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from megasel.config.run import Config
+from megasel.device.kernels import master_dtype
+from megasel.errors import UserError
+from megasel.model.blueprint import Blueprint
+from megasel.model.gpt import WORDS, GPTChunk, Microbatch
+from megasel.model.initialization import initialize
+from megasel.parallel.data_parallel import distribute
+from megasel.parallel.gradients import complete_gradients, owned_weights, squared_norm
+from megasel.parallel.layout import weights_of
+from megasel.parallel.mesh import Mesh
+from megasel.parallel.pipeline import Pipeline
+from megasel.parallel.schedule import layer_ranges
+from megasel.recompute.manager import RecomputeManager
+from megasel.training.batches import Batch
+from megasel.training.learning_rate import LearningRate
+from megasel.training.optimizer import Optimizer
+from megasel.training.progress import Progress
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss: float
+    grad_norm: float
+    lr: float
+    loss_scale: float
+    # An fp16 overflow: the weights stayed as they were.
+    skipped: bool
+
+
+class Trainer:
+    """The weights start uninitialised: call `initialize`, or load them through `weights`."""
+
+    def __init__(
+        self, config: Config, blueprint: Blueprint, mesh: Mesh, recompute: RecomputeManager
+    ) -> None:
+        self.config, self.mesh, self.recompute = config, mesh, recompute
+        self.progress = Progress.at_start(config.precision)
+        self.learning_rate = LearningRate(config)
+        self.chunks = {
+            index: self._build_chunk(blueprint, index)
+            for index in range(mesh.pp.rank, len(recompute.plan.split), mesh.pp.size)
+        }
+        self.weights = [weight for chunk in self.chunks.values() for weight in weights_of(chunk)]
+        self._tied_name = WORDS if config.model.tied_embeddings else None
+        # Over all ranks, these hold every element of the model exactly once.
+        self.owned = owned_weights(self.weights, mesh, config.optimizer_shards > 1, self._tied_name)
+        self.optimizer = Optimizer(self.weights, config.optimizer, blueprint.kernels.apex)
+        self._pipeline = Pipeline(
+            self.chunks, mesh, config.microbatches, blueprint.hidden_shape, blueprint.dtype
+        )
+
+    def _build_chunk(self, blueprint: Blueprint, index: int) -> GPTChunk:
+        """Built and sharded on the meta device, so a rank only ever allocates its own part."""
+        ranges = layer_ranges(self.recompute.plan.split)
+        with torch.device("meta"):
+            ends = index == 0, index == len(ranges) - 1
+            chunk = GPTChunk(blueprint, ranges[index], self.recompute, *ends)
+        chunk.to(master_dtype(self.config))
+        if self.mesh.fsdp is not None:
+            distribute(chunk, chunk.layers.values(), self.mesh.fsdp, blueprint.dtype)
+        chunk.allocate(self.mesh.device)
+        return chunk
+
+    def initialize(self) -> None:
+        initialize(self.weights, self.config.model, self.recompute.tracker)
+
+    def step(self, batch: Batch) -> StepResult:
+        return self.update(*self.compute_gradients(batch))
+
+    def compute_gradients(self, batch: Batch) -> tuple[float, float]:
+        """The global batch's mean loss and gradient norm, the same on every rank."""
+        scale, mesh = self.progress.loss_scale, self.mesh
+        loss = self._pipeline.train(self._microbatches(batch, scale))
+        complete_gradients(
+            self.weights, mesh, self.config.parallel.shards_sequence, self._tied_name
+        )
+        square = squared_norm(self.owned)
+        # The iteration's only wait for the device.
+        totals = mesh.gather_numbers([0.0 if loss is None else loss.item(), square.item()])
+        self.recompute.check_replays(mesh)
+        return totals[-1, :, 0, 0].mean().item() / scale, totals[..., 1].sum().sqrt().item() / scale
+
+    def update(self, loss: float, grad_norm: float) -> StepResult:
+        config, progress = self.config, self.progress
+        scale, lr = progress.loss_scale, self.learning_rate.at(progress.trained_samples)
+        overflowed = not (math.isfinite(loss) and math.isfinite(grad_norm))
+        if overflowed:
+            self._refuse_unless_scaling_helps(loss, grad_norm)
+        else:
+            limit = config.optimizer.clip_grad
+            clipping = min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0
+            self.optimizer.step(progress.optimizer_steps, lr, clipping / scale)
+            progress.optimizer_steps += 1
+            progress.trained_samples += config.global_batch_size
+        self.optimizer.drop_gradients()
+        progress.iteration += 1
+        progress.consumed_samples += config.global_batch_size
+        progress.adjust_loss_scale(config.precision, overflowed)
+        return StepResult(loss, grad_norm, lr, scale, overflowed)
+
+    def _refuse_unless_scaling_helps(self, loss: float, grad_norm: float) -> None:
+        precision = self.config.precision
+        remedy = "lower --lr or lengthen the warm-up"
+        if precision.fp16:
+            if precision.loss_scale or self.progress.loss_scale > precision.min_loss_scale:
+                return
+            remedy = f"the loss scale is already at --min-loss-scale, so use --bf16, {remedy}"
+        raise UserError(
+            f"iteration {self.progress.iteration + 1} is not finite (loss {loss}, gradient norm "
+            f"{grad_norm}), and was stopped before it reached the weights; {remedy}"
+        )
+
+    def evaluate(self, batches: Iterable[Batch]) -> float:
+        """The mean token loss, without dropout."""
+        losses = [self._pipeline.evaluate(self._microbatches(batch, 1.0)) for batch in batches]
+        self._pipeline.finish_evaluation()
+        own = [loss for loss in losses if loss is not None]
+        mean = torch.stack(own).mean().item() if own else 0.0
+        return self.mesh.gather_numbers([mean])[-1, :, 0, 0].mean().item()
+
+    def _microbatches(self, batch: Batch, scale: float) -> list[Microbatch]:
+        # The mean over this rank's tokens; FSDP2 then averages over the data ranks.
+        weight = scale / (sum(map(len, batch.samples)) * self.config.model.seq_length)
+        if batch.tokens is None:
+            return [Microbatch(samples, None, None, weight) for samples in batch.samples]
+        rows = zip(batch.samples, batch.tokens[0], batch.tokens[1], strict=True)
+        return [Microbatch(samples, tokens, labels, weight) for samples, tokens, labels in rows]

@@ -1,0 +1,152 @@
+"""Running functions and commands on real ranks, over gloo on the loopback address.
+
+Ranks are forked from a server that has imported torch already, so a launch takes a fraction of
+a second instead of five per rank.
+"""
+
+import contextlib
+import json
+import multiprocessing
+import multiprocessing.connection
+import os
+import pickle
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+TIMEOUT_SECONDS = 240
+PRELOADED = ["megasel.training.loop", "megasel.reporting.tensorboard", "torch._dynamo", "pytest"]
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _rank_main(folder, rank, environment, function, args):
+    os.environ.update(environment)
+    os.chdir(folder)
+    with Path(f"output-{rank}").open("w") as output:
+        os.dup2(output.fileno(), 1)
+        os.dup2(output.fileno(), 2)
+    import torch
+
+    torch.set_num_threads(1)
+    try:
+        Path(f"result-{rank}").write_bytes(pickle.dumps(function(*args)))
+    except BaseException:
+        traceback.print_exc()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)
+
+
+def launch(count, function, *args, environment=None, timeout=TIMEOUT_SECONDS):
+    """Call `function(*args)` on `count` ranks. Returns their results and what they printed."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(PRELOADED)
+    shared = {
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"],
+        **(environment or {}),
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        processes = []
+        for rank in range(count):
+            own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            arguments = folder, rank, own, function, args
+            processes.append(context.Process(target=_rank_main, args=arguments))
+            processes[-1].start()
+        deadline = time.monotonic() + timeout
+        running = processes
+        while running and time.monotonic() < deadline and not any(p.exitcode for p in processes):
+            multiprocessing.connection.wait([p.sentinel for p in running], timeout=1)
+            running = [p for p in processes if p.exitcode is None]
+        for process in running:
+            process.kill()
+            process.join()
+        files = [Path(folder, f"output-{rank}") for rank in range(count)]
+        outputs = [file.read_text() if file.exists() else "" for file in files]
+        codes = [process.exitcode for process in processes]
+        assert not any(codes), f"ranks ended with {codes}:\n" + "\n".join(dict.fromkeys(outputs))
+        results = [pickle.loads(Path(folder, f"result-{r}").read_bytes()) for r in range(count)]
+    return results, outputs
+
+
+def on_ranks(count, function, *args, **options):
+    return launch(count, function, *args, **options)[0]
+
+
+@dataclass
+class Finished:
+    statuses: list
+    outputs: list
+    metrics: list
+
+    @property
+    def output(self):
+        return self.outputs[0]
+
+    def column(self, key):
+        return [row[key] for row in self.metrics if key in row]
+
+
+def words(flags):
+    return flags.split() if isinstance(flags, str) else [str(word) for word in flags]
+
+
+def read_metrics(path):
+    path = Path(path)
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def _pretrain(argv, prepare):
+    from megasel.pretrain import main
+
+    if prepare:
+        prepare()
+    return main(argv)
+
+
+def pretrain(flags, ranks=1, *, check=True, prepare=None, **options):
+    """The training command on `ranks` ranks. `prepare()` runs on each of them first."""
+    with tempfile.TemporaryDirectory() as folder:
+        argv = ["--distributed-backend", "gloo", "--metrics-file", f"{folder}/metrics.jsonl"]
+        argv += words(flags)
+        statuses, outputs = launch(ranks, _pretrain, argv, prepare, **options)
+        metrics_file = argv[len(argv) - argv[::-1].index("--metrics-file")]
+        finished = Finished(statuses, outputs, read_metrics(metrics_file))
+    assert not (check and any(statuses)), "\n".join(dict.fromkeys(outputs))
+    return finished
+
+
+def torchrun(ranks, *arguments, cwd, timeout=TIMEOUT_SECONDS):
+    """The real launcher, for what only it can show. Output and errors come as `stdout`."""
+    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
+    command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", *map(str, arguments)]
+    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    with subprocess.Popen(
+        command,
+        cwd=cwd,
+        env=environment,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    ) as process:
+        try:
+            output = process.communicate(timeout=timeout)[0]
+        finally:
+            # torchrun passes SIGTERM on to its ranks.
+            with contextlib.suppress(ProcessLookupError):
+                process.terminate()
+    return subprocess.CompletedProcess(command, process.returncode, output)

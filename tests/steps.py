@@ -1,0 +1,164 @@
+"""A few training steps under given flags, with whole weights and gradients to compare."""
+
+import os
+from contextlib import closing
+from dataclasses import dataclass, field
+
+import torch
+
+from megasel.config.launch import detect_launch
+from megasel.config.run import parse_config
+from megasel.data.samples import MockSamples
+from megasel.device.kernels import choose_kernels
+from megasel.model.blueprint import Blueprint
+from megasel.parallel.mesh import build_mesh, process_group
+from megasel.parallel.schedule import even_split
+from megasel.recompute.manager import RecomputeManager
+from megasel.recompute.plan import LayerPlan, Plan
+from megasel.training.batches import BatchReader
+from megasel.training.profiling import plan_run
+from megasel.training.trainer import Trainer
+from tests.ranks import on_ranks, words
+
+# The vocabulary divides by nothing, and the sequence ends in a partial block of queries.
+TINY = (
+    "--num-layers 4 --hidden-size 32 --num-attention-heads 4 --seq-length 72 --micro-batch-size 2 "
+    "--global-batch-size 8 --mock-data --vocab-size 101 --make-vocab-size-divisible-by 16 "
+    "--distributed-backend gloo --distributed-timeout-minutes 2 --eval-iters 0 "
+)
+LLAMA = (
+    " --normalization RMSNorm --swiglu --ffn-hidden-size 48 --position-embedding-type rope "
+    "--group-query-attention --num-query-groups 2 --disable-bias-linear "
+    "--untie-embeddings-and-output-weights "
+)
+TP2 = " --tensor-model-parallel-size 2 "
+TP4 = " --tensor-model-parallel-size 4 "
+SP = " --sequence-parallel "
+PP2 = " --pipeline-model-parallel-size 2 "
+PP3 = " --pipeline-model-parallel-size 3 "
+INTERLEAVED = PP2 + " --num-layers-per-virtual-pipeline-stage 1 "
+SHARDED = " --use-distributed-optimizer "
+UNFUSED = " --attention-backend unfused "
+SELECTIVE = " --recompute-granularity selective "
+
+
+@dataclass
+class Case:
+    flags: str
+    # Each layer's plan, instead of what the flags would choose.
+    layers: list | None = None
+    steps: int = 2
+    # Called with the trainer before its first step.
+    prepare: object = None
+
+
+@dataclass
+class Steps:
+    losses: list = field(default_factory=list)
+    grad_norms: list = field(default_factory=list)
+    # Of the first step, and after the last.
+    gradients: dict = field(default_factory=dict)
+    weights: dict = field(default_factory=dict)
+    activation_bytes: int = 0
+
+
+def build_trainer(config, device, layers=None):
+    mesh = build_mesh(config, device)
+    kernels = choose_kernels(config, device)
+    blueprint = Blueprint.of(config, config.tokenizer.vocab_size, mesh.tp, kernels)
+    count, chunks = config.model.num_layers, mesh.pp.size * config.chunks_per_stage
+    if layers or (config.recompute.mode == "none" and not config.parallel.pipeline_layer_split):
+        plan = Plan(tuple(layers or [LayerPlan()] * count), even_split(count, chunks))
+    else:
+        plan = plan_run(config, blueprint, mesh, detect_launch(os.environ)).plan
+    recompute = RecomputeManager.agreed(
+        plan, config.run.seed, mesh, config.recompute.recompute_verify
+    )
+    trainer = Trainer(config, blueprint, mesh, recompute)
+    trainer.initialize()
+    return trainer
+
+
+def mock_samples(config):
+    return MockSamples(10_000, config.model.seq_length, config.tokenizer.vocab_size, 0, 0)
+
+
+def reader_for(trainer):
+    return closing(BatchReader(mock_samples(trainer.config), trainer.config, trainer.mesh))
+
+
+def _with_trainers(function, cases):
+    launch = detect_launch(os.environ)
+    configs = [parse_config(words(case.flags), launch.world_size) for case in cases]
+    results = []
+    with process_group(configs[0], launch) as device:
+        for case, config in zip(cases, configs, strict=True):
+            trainer = build_trainer(config, device, case.layers)
+            if case.prepare:
+                case.prepare(trainer)
+            results.append(function(trainer, case))
+    return results
+
+
+def with_trainers(ranks, function, cases):
+    """`function(trainer, case)` for all cases in one launch. Results are [case][rank]."""
+    cases = [Case(case) if isinstance(case, str) else case for case in cases]
+    return list(zip(*on_ranks(ranks, _with_trainers, function, cases), strict=True))
+
+
+def pieces_of(trainer, tensor_of):
+    return [
+        (weight.name, weight.layout.shape, offset, piece.cpu().clone())
+        for weight in trainer.weights
+        for offset, piece in weight.pieces(tensor_of(weight))
+    ]
+
+
+def assemble(pieces):
+    """Whole tensors. Wherever several ranks hold an element, they must hold the same bits."""
+    whole, seen = {}, {}
+    for name, shape, offset, piece in pieces:
+        whole.setdefault(name, torch.zeros(shape, dtype=piece.dtype))
+        seen.setdefault(name, torch.zeros(shape, dtype=torch.bool))
+        block = tuple(slice(at, at + size) for at, size in zip(offset, piece.shape, strict=True))
+        again = seen[name][block]
+        assert torch.equal(whole[name][block][again], piece[again]), f"copies of {name} differ"
+        whole[name][block], seen[name][block] = piece, True
+    assert all(mask.all() for mask in seen.values())
+    return whole
+
+
+def _take_steps(trainer, case):
+    steps = Steps()
+    with reader_for(trainer) as reader:
+        for step in range(case.steps):
+            loss, norm = trainer.compute_gradients(reader.read(trainer.progress.consumed_samples))
+            if step == 0:
+                steps.gradients = pieces_of(trainer, lambda weight: weight.local_gradient)
+            trainer.update(loss, norm)
+            steps.losses.append(loss)
+            steps.grad_norms.append(norm)
+    steps.weights = pieces_of(trainer, lambda weight: weight.local)
+    steps.activation_bytes = trainer.recompute.take_activation_bytes()
+    return steps
+
+
+def take_steps(ranks, cases):
+    """A `Steps` for each case."""
+    merged = []
+    for by_rank in with_trainers(ranks, _take_steps, cases):
+        first = by_rank[0]
+        assert all((s.losses, s.grad_norms) == (first.losses, first.grad_norms) for s in by_rank)
+        gradients = assemble(piece for steps in by_rank for piece in steps.gradients)
+        weights = assemble(piece for steps in by_rank for piece in steps.weights)
+        most = max(steps.activation_bytes for steps in by_rank)
+        merged.append(Steps(first.losses, first.grad_norms, gradients, weights, most))
+    return merged
+
+
+def identical(one, other):
+    tensors = [(one.gradients, other.gradients), (one.weights, other.weights)]
+    return (one.losses, one.grad_norms) == (other.losses, other.grad_norms) and all(
+        a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)
+        for a, b in tensors
+    )
