@@ -33,8 +33,15 @@ def scale_in_place(tensors: Sequence[Tensor], factor: float) -> None:
 
 def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
     """FLOPs of one ATen call, by torch's own formulas, which cover matmuls and attention."""
-    formula = flop_registry.get(operator.overloadpacket)
+    aten = torch.ops.aten
+    in_place = {aten.addmm_: aten.addmm, aten.baddbmm_: aten.baddbmm}
+    formula = flop_registry.get(in_place.get(operator.overloadpacket, operator.overloadpacket))
     return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
+def touches_data(operator: Any) -> bool:
+    """Whether an ATen call reads or writes its tensors' elements."""
+    return not operator.is_view and not any(word in str(operator) for word in ("empty", "view"))
 
 
 def flash_attention_on_meta(query: Tensor, key: Tensor, value: Tensor) -> Tensor:

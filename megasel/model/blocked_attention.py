@@ -84,12 +84,12 @@ class _BlockedAttention(torch.autograd.Function):
             grad_context = blocks.stacked(grad_by_head[:, :, block])
             if rate:
                 grad_context.mul_(rate.scale)
-            grad_values[:, seen].add_(torch.bmm(kept.mT, grad_context))
+            grad_values[:, seen].baddbmm_(kept.mT, grad_context)
             # Softmax's gradient, w * (g - sum(w * g)), where g already carries the mask.
             grad_scores = torch.bmm(grad_context, blocks.values[:, seen].mT).mul_(kept)
             grad_scores.addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1)
             del weights, kept
-            grad_keys[:, seen].add_(torch.bmm(grad_scores.mT, queries))
+            grad_keys[:, seen].baddbmm_(grad_scores.mT, queries)
             grad_block = torch.bmm(grad_scores, blocks.keys[:, seen]).mul_(heads.scale)
             grad_queries[:, :, block] = grad_block.view(heads.batch, heads.heads, -1, heads.size)
             del grad_scores, grad_block

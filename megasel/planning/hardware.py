@@ -1,8 +1,11 @@
 """Devices to plan for: known GPUs, or one described in a small TOML file."""
 
 import math
+import re
 from dataclasses import dataclass
 from typing import Any
+
+import torch
 
 from megasel.config.sizes import parse_size
 from megasel.config.textfile import read_toml
@@ -26,7 +29,6 @@ class Hardware:
     # The share of the peak that a training run's matmuls reach.
     efficiency: float = 0.7
     latency: float = 20e-6
-    device_type: str = "cuda"
 
 
 # Data-sheet rates of the SXM parts, with one InfiniBand port per GPU as in DGX nodes.
@@ -39,12 +41,18 @@ _REQUIRED = ("memory", "tflops", "memory-bandwidth", "link-bandwidth")
 _OPTIONAL = ("name", "network-bandwidth", "fp32-tflops", "efficiency")
 
 
-def peak_flops_of(device_name: str) -> float | None:
-    """The 16-bit peak of the GPU that CUDA calls `device_name`, if it is known."""
+def recognize(device: torch.device) -> Hardware | None:
+    """The known GPU that `device` is, if any."""
+    name = torch.cuda.get_device_name(device) if device.type == "cuda" else ""
     # H100 and H200 cards for PCIe slots are slower than the SXM parts.
-    if "A100" not in device_name and ("PCIe" in device_name or "NVL" in device_name):
+    if "A100" not in name and ("PCIe" in name or "NVL" in name):
         return None
-    return next((known.flops for name, known in KNOWN.items() if name in device_name), None)
+    return next((KNOWN[known] for known in KNOWN if re.search(rf"\b{known}\b", name)), None)
+
+
+def peak_flops_of(device: torch.device) -> float | None:
+    known = recognize(device)
+    return known.flops if known else None
 
 
 def find_hardware(name: str) -> Hardware:

@@ -12,11 +12,12 @@ from megasel.model.blueprint import Blueprint
 from megasel.model.gpt import GPTChunk, Microbatch
 from megasel.model.layer import ParallelTransformerLayer
 from megasel.parallel.group import StandInGroup
+from megasel.recompute.allocations import Allocations
 from megasel.recompute.graph import Graph
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import Plan
 from megasel.recompute.profiler import time_ops, with_times
-from megasel.recompute.tracer import Allocations, Part, trace
+from megasel.recompute.tracer import Part, trace
 from megasel.rng.tracker import RNGTracker
 
 KINDS = ("embedding", "layer", "head")
@@ -66,12 +67,12 @@ def build_part(kind: str, blueprint: Blueprint, device: torch.device) -> Part:
 
 def trace_model(config: Config, vocab_size: int, device_type: str) -> ModelGraphs:
     """Sizes and FLOPs on one rank of a run on `device_type`, which need not be at hand."""
-    allocations = Allocations()
     group = StandInGroup(config.parallel.tp, stages_in_buffer=device_type == "cpu")
+    allocations = Allocations(group.traffic)
     kernels = Kernels(device_type, allocations.as_one_kernel if device_type == "cuda" else eager)
     blueprint = Blueprint.of(config, vocab_size, group, kernels)
     parts = (build_part(kind, blueprint, torch.device("meta")) for kind in KINDS)
-    return ModelGraphs(*(trace(part, allocations, group.traffic) for part in parts))
+    return ModelGraphs(*(trace(part, allocations) for part in parts))
 
 
 def time_model(blueprint: Blueprint, device: torch.device) -> Timings:

@@ -1,5 +1,6 @@
 """Choosing the plan and the layer split that a run's flags ask for."""
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
 from math import ceil
@@ -65,6 +66,12 @@ class Planner:
             start = chunk // stages * count
             layers += outcomes[chunk % stages][2][start : start + count]
         return Plan(tuple(layers), split)
+
+    def within(self, memory_budget: int) -> "Planner":
+        """A planner for another memory budget, which shares this one's work so far."""
+        other = copy.copy(self)
+        other.memory_budget = memory_budget
+        return other
 
     def check_budgets(self) -> None:
         """Needs no timings, so a hopeless run is refused before anything is allocated."""

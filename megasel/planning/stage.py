@@ -123,8 +123,8 @@ class Stage:
         chunk, phase = self.weights[moment.chunk], moment.phases[moment.chunk]
         around = self._around(moment)
         if not moment.is_backward:
-            level = around + self.memory.resting(chunk.elements, phase)
-            return [(level, len(VARIANTS), 0)] * len(chunk.parts)
+            beside = around + self.memory.resting(chunk.elements, phase)
+            return [(beside, len(VARIANTS), 0)] * len(chunk.parts)
         received = 0 if chunk.has_head else self.hidden_bytes
         terms = []
         levels = self.memory.backward_levels(chunk, phase, moment.is_last_microbatch)

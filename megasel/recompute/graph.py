@@ -4,7 +4,7 @@ Values are numbered: 0 is the part's input, 2i + 1 whatever op i saves from insi
 as a norm's statistics), and 2i + 2 the output of op i.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -21,6 +21,18 @@ def producer_of(value: int) -> int:
     return (value - 1) // 2
 
 
+class Work(NamedTuple):
+    flops: int = 0
+    # Bytes read and written by kernels other than matmuls.
+    moved: int = 0
+    # Bytes sent to other tensor-parallel ranks, and the collectives that they took.
+    sent: int = 0
+    collectives: int = 0
+
+    def since(self, earlier: "Work") -> "Work":
+        return Work(*(now - then for now, then in zip(self, earlier, strict=True)))
+
+
 @dataclass(frozen=True)
 class Op:
     name: str
@@ -29,9 +41,7 @@ class Op:
     internal_bytes: int = 0
     # The most that the op has allocated at once while it runs, its results included.
     running_bytes: int = 0
-    flops: int = 0
-    # Bytes that it sends to other tensor-parallel ranks.
-    traffic: int = 0
+    work: Work = field(default_factory=Work)
     seconds: float = 0.0
 
 
@@ -69,8 +79,7 @@ class Graph:
     saved: frozenset[int]
     backward: tuple[BackwardStep, ...]
     weight_elements: tuple[int, ...] = ()
-    backward_flops: int = 0
-    backward_traffic: int = 0
+    backward_work: Work = field(default_factory=Work)
     backward_seconds: float = 0.0
 
     @cached_property

@@ -1,7 +1,7 @@
 """Finding a part's graph by running its real code on meta tensors, which take no memory."""
 
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from megasel.device.torch_private import TorchDispatchMode, flops_of
+from megasel.recompute.allocations import Allocations
 from megasel.recompute.graph import (
     VARIANTS,
     BackwardStep,
@@ -33,65 +33,10 @@ class Part:
     samples: tuple[int, ...]
 
 
-class Allocations(TorchDispatchMode):
-    """Follows the bytes and FLOPs of every ATen call made under it."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.live = self.peak = self.flops = 0
-        self._finalizers: weakref.WeakKeyDictionary[UntypedStorage, weakref.finalize] = (
-            weakref.WeakKeyDictionary()
-        )
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        self.flops += flops_of(func, args, kwargs or {}, result)
-        given = set(_storages([args, list((kwargs or {}).values())]))
-        for storage in _storages(result):
-            if storage not in given and storage not in self._finalizers:
-                self._finalizers[storage] = weakref.finalize(storage, self._add, -storage.nbytes())
-                self._add(storage.nbytes())
-        return result
-
-    def _add(self, size: int) -> None:
-        self.live += size
-        self.peak = max(self.peak, self.live)
-
-    def owns(self, storage: UntypedStorage) -> bool:
-        return storage in self._finalizers
-
-    def disown(self, storage: UntypedStorage) -> None:
-        """Stop counting `storage`."""
-        self._finalizers[storage]()
-
-    def take_peak(self) -> int:
-        peak, self.peak = self.peak, self.live
-        return peak
-
-    def as_one_kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Count only the results of `function`, as if it were compiled."""
-
-        def fused(*args: Any) -> Any:
-            peak = self.peak
-            result = function(*args)
-            self.peak = max(peak, self.live)
-            return result
-
-        return fused
-
-
-def _storages(nested: Any) -> Iterator[UntypedStorage]:
-    if isinstance(nested, Tensor):
-        yield nested.untyped_storage()
-    elif isinstance(nested, list | tuple):
-        for item in nested:
-            yield from _storages(item)
-
-
 class _TracingTape(Tape):
-    def __init__(self, part: Part, allocations: Allocations, traffic: list[int]) -> None:
+    def __init__(self, part: Part, allocations: Allocations) -> None:
         super().__init__(RNGTracker(0), part.samples, 0)
-        self.allocations, self.traffic = allocations, traffic
+        self.allocations = allocations
         self.ops: list[Op] = []
         self.values: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
         self.saved: set[int] = set()
@@ -100,7 +45,7 @@ class _TracingTape(Tape):
     def op(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         index, allocations = len(self.ops), self.allocations
         allocations.take_peak()
-        live, flops, sent = allocations.live, allocations.flops, sum(self.traffic)
+        live, work = allocations.live, allocations.work
         saved: list[UntypedStorage] = []
 
         def pack(tensor: Tensor) -> Tensor:
@@ -124,8 +69,7 @@ class _TracingTape(Tape):
                 output_bytes=output.untyped_storage().nbytes(),
                 internal_bytes=sum(storage.nbytes() for storage in internals),
                 running_bytes=allocations.take_peak() - live,
-                flops=allocations.flops - flops,
-                traffic=sum(self.traffic) - sent,
+                work=allocations.work.since(work),
             )
         )
         return output
@@ -196,13 +140,13 @@ class _Boundary(torch.autograd.Function):
         return ctx.make_gradient(), None, None
 
 
-def trace(part: Part, allocations: Allocations, traffic: list[int]) -> Graph:
-    """The graph of `part`, without times. Its stand-in group appends to `traffic`."""
+def trace(part: Part, allocations: Allocations) -> Graph:
+    """The graph of `part`, without times."""
     # A saved value may live on as a weight's gradient. So that all variants have the same steps,
     # the one that holds on to the most goes first, and the others follow only what it released.
-    graph, holding = _trace_variant(part, allocations, traffic, VARIANTS[-1], None)
+    graph, holding = _trace_variant(part, allocations, VARIANTS[-1], None)
     released = {value for step in holding for value in step.releases}
-    others = [_trace_variant(part, allocations, traffic, v, released)[1] for v in VARIANTS[:-1]]
+    others = [_trace_variant(part, allocations, v, released)[1] for v in VARIANTS[:-1]]
     steps = []
     for alike in zip(*others, holding, strict=True):
         before, peak = tuple(s.before for s in alike), tuple(s.peak for s in alike)
@@ -213,7 +157,6 @@ def trace(part: Part, allocations: Allocations, traffic: list[int]) -> Graph:
 def _trace_variant(
     part: Part,
     allocations: Allocations,
-    traffic: list[int],
     variant: Variant,
     followed: set[int] | None,
 ) -> tuple[dict[str, Any], list[_Step]]:
@@ -221,7 +164,7 @@ def _trace_variant(
     for weight in weights:
         weight.grad = None if variant.fresh_gradients else torch.empty_like(weight)
     anchor = torch.empty(0, device="meta", requires_grad=True)
-    tape = _TracingTape(part, allocations, traffic)
+    tape = _TracingTape(part, allocations)
     pinned = []
     with allocations:
         hidden = _Boundary.apply(anchor, part.new_input, lambda: None)
@@ -237,7 +180,7 @@ def _trace_variant(
 
         end = _Boundary.apply(output, lambda: anchor.new_empty(0), incoming_gradient)
         del hidden, output
-        flops, sent = allocations.flops, sum(traffic)
+        work = allocations.work
         log = _BackwardLog(tape, tape.saved if followed is None else followed)
         end.backward(torch.empty_like(end))
         steps = log.finish()
@@ -248,6 +191,5 @@ def _trace_variant(
         "ops": tuple(tape.ops),
         "saved": frozenset(tape.saved),
         "weight_elements": tuple(weight.numel() for weight in weights),
-        "backward_flops": allocations.flops - flops,
-        "backward_traffic": sum(traffic) - sent,
+        "backward_work": allocations.work.since(work),
     }, steps

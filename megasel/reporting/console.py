@@ -60,6 +60,7 @@ class Console:
         to_mean = record.step_seconds / seconds
         if self._config.logging.log_throughput:
             fields.append(f"throughput per GPU (TFLOP/s/GPU): {record.tflops * to_mean:.1f}")
+        not_finite = sum(not math.isfinite(each.loss) for each in self._interval)
         fields += [
             f"learning rate: {record.lr:.6E}",
             f"global batch size: {record.batch_size:5d}",
@@ -67,7 +68,7 @@ class Console:
             f"loss scale: {record.loss_scale:.1f}",
             f"grad norm: {record.grad_norm:.3f}",
             f"number of skipped iterations: {len(self._interval) - len(losses):3d}",
-            f"number of nan iterations: {sum(not math.isfinite(r.loss) for r in self._interval):3d}",
+            f"number of nan iterations: {not_finite:3d}",
         ]
         if self._config.logging.log_throughput and record.mfu is not None:
             fields.append(f"MFU: {record.mfu * to_mean:.1%}")

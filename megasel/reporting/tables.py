@@ -33,7 +33,7 @@ def _format_flops(flops: int) -> str:
     return "-"
 
 
-def _layers_text(layers: Sequence[int]) -> str:
+def layers_text(layers: Sequence[int]) -> str:
     runs: list[range] = []
     for layer in sorted(layers):
         start = runs.pop().start if runs and runs[-1].stop == layer else layer
@@ -65,11 +65,11 @@ def op_table(outlook: Outlook) -> str:
         if len(again) == len(footprints):
             decision = "recompute"
         elif again:
-            decision = f"recompute in layers {_layers_text(again)}; elsewhere {otherwise}"
+            decision = f"recompute in layers {layers_text(again)}; elsewhere {otherwise}"
         size = op.output_bytes + op.internal_bytes
         times = format_seconds(op.seconds), format_seconds(op.seconds / size * 2**20)
         rows.append(
-            [op.name, _format_flops(op.flops), times[0], format_size(size), times[1], decision]
+            [op.name, _format_flops(op.work.flops), times[0], format_size(size), times[1], decision]
         )
     return format_table(rows, left=(0, 5))
 
@@ -78,7 +78,7 @@ def stage_table(outlook: Outlook) -> str:
     rows = [["stage", "layers", "activations", "without recomputation", "predicted peak"]]
     for index, (stage, plain) in enumerate(zip(outlook.stages, outlook.baseline, strict=True)):
         sizes = (stage.activation_bytes, plain.activation_bytes, stage.peak_bytes)
-        rows.append([str(index), _layers_text(list(stage.layers)), *map(format_size, sizes)])
+        rows.append([str(index), layers_text(list(stage.layers)), *map(format_size, sizes)])
     return format_table(rows, left=(0, 1))
 
 

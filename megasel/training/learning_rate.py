@@ -27,11 +27,11 @@ class LearningRate:
             flags.lr_warmup_iters, flags.lr_warmup_samples
         )
         self.final_decay = length(flags.lr_wsd_decay_iters, flags.lr_wsd_decay_samples)
-        if self.warmup + self.final_decay > self.decay_end:
+        if (ramps := self.warmup + self.final_decay) > self.decay_end:
             raise UserError(
-                f"the learning rate's warm-up and final decay take {self.warmup + self.final_decay:g}"
-                f" samples, but its schedule has {self.decay_end}; lower --lr-warmup-iters or "
-                "--lr-wsd-decay-iters, or raise --lr-decay-iters"
+                f"the learning rate's warm-up and final decay take {ramps:g} samples, but its "
+                f"schedule has {self.decay_end}; lower --lr-warmup-iters or --lr-wsd-decay-iters, "
+                "or raise --lr-decay-iters"
             )
 
     def at(self, samples: int) -> float:

@@ -5,7 +5,6 @@ import time
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from megasel.device.kernels import synchronize
@@ -28,9 +27,8 @@ class MeasuredSteps:
         self._flops = flops_per_sample(config.model, vocab_size) * config.global_batch_size
         # The first iteration also compiles and fills caches, so the second is the typical one.
         self._first_measured = min(trainer.progress.iteration + 2, config.train_iters)
-        self._peak_flops = None
+        self._peak_flops = peak_flops_of(device)
         if device.type == "cuda":
-            self._peak_flops = peak_flops_of(torch.cuda.get_device_name(device))
             for chunk in trainer.chunks.values():
                 for layer in chunk.layers.values():
                     layer.register_forward_hook(self._sample_both_ways)

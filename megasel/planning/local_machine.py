@@ -1,0 +1,101 @@
+"""Measuring this machine, for a plan that names no hardware."""
+
+import os
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from megasel.config.run import Config
+from megasel.device.kernels import choose_kernels, compute_dtype, synchronize
+from megasel.model.blueprint import Blueprint
+from megasel.parallel.group import StandInGroup
+from megasel.planning.hardware import KNOWN, recognize
+from megasel.planning.parts import ModelGraphs, time_model
+from megasel.planning.rates import Rates, with_estimated_times
+from megasel.recompute.profiler import ROUNDS
+
+# Beyond these, a layer's times follow from the measured rates instead of from running it.
+MAX_TIMED_SECONDS = 15
+MAX_TIMED_CPU_BYTES = 1 << 30
+PROBE_ELEMENTS = 1 << 22
+
+
+def match_launcher_threads(world_size: int) -> None:
+    """torchrun gives each of several ranks one thread, unless told otherwise."""
+    if world_size > 1 and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(1)
+
+
+def measure_rates(config: Config, device: torch.device) -> Rates:
+    on_gpu = device.type == "cuda"
+    side, elements = (8192, 16 * PROBE_ELEMENTS) if on_gpu else (768, PROBE_ELEMENTS)
+    matrix = torch.randn(side, side, device=device).to(compute_dtype(config))
+    flops = 2 * side**3 / _fastest(lambda: matrix @ matrix, device)
+
+    weight = torch.randn(elements, device=device)
+    gradient = weight.grad = torch.randn_like(weight)
+    memory = 3 * weight.nbytes / _fastest(lambda: weight.add_(gradient), device)
+    adam = torch.optim.AdamW([weight], fused=True)
+    update = _fastest(lambda: (gradient.norm(), gradient.mul_(1.0), adam.step()), device)
+
+    if on_gpu:
+        # One process cannot measure the links; these are a known device's, or else an A100's.
+        like = Rates.of(recognize(device) or KNOWN["A100"], config)
+        link, network, latency = like.link, like.network, like.latency
+    else:
+        latency, link = _gloo_between_threads() if config.world_size > 1 else (0.0, memory)
+        network = link
+    return Rates(flops, memory, link, network, latency, weight.nbytes / update)
+
+
+def time_locally(
+    config: Config,
+    vocab_size: int,
+    graphs: ModelGraphs,
+    rates: Rates,
+    device: torch.device,
+    free: int,
+) -> tuple[ModelGraphs, bool]:
+    """`graphs` with this machine's times, and whether its ops were really run."""
+    estimated = with_estimated_times(graphs, rates, was_timed=False)
+    seconds = ROUNDS * sum(graph.forward_seconds + graph.backward_seconds for graph in estimated)
+    size = max(
+        sum(graph.value_bytes)
+        + max(op.running_bytes for op in graph.ops)
+        + 2 * sum(graph.weight_elements) * compute_dtype(config).itemsize
+        for graph in graphs
+    )
+    room = free if device.type == "cuda" else min(free, MAX_TIMED_CPU_BYTES)
+    if seconds > MAX_TIMED_SECONDS or size > room:
+        return estimated, False
+    group, kernels = StandInGroup(config.parallel.tp), choose_kernels(config, device)
+    timings = time_model(Blueprint.of(config, vocab_size, group, kernels), device)
+    return with_estimated_times(graphs.timed(timings), rates, was_timed=True), True
+
+
+def _fastest(work: Callable[[], object], device: torch.device) -> float:
+    laps = []
+    for _ in range(ROUNDS + 1):
+        start = time.perf_counter()
+        work()
+        synchronize(device)
+        laps.append(time.perf_counter() - start)
+    return min(laps)
+
+
+def _gloo_between_threads() -> tuple[float, float]:
+    """(latency, bandwidth) of an all-reduce between two ranks on this host."""
+    store, cpu = dist.HashStore(), torch.device("cpu")
+
+    def measure(rank: int) -> tuple[float, float]:
+        group = dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=20))
+        small, large = torch.zeros(1), torch.zeros(PROBE_ELEMENTS // 4)
+        latency = _fastest(lambda: group.allreduce([small]).wait(), cpu)
+        return latency, large.nbytes / _fastest(lambda: group.allreduce([large]).wait(), cpu)
+
+    with ThreadPoolExecutor(2) as threads:
+        return next(iter(threads.map(measure, range(2))))

@@ -1,0 +1,78 @@
+"""Following what code allocates and computes, call by call."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from megasel.device.torch_private import TorchDispatchMode, flops_of, touches_data
+from megasel.recompute.graph import Work
+
+
+class Allocations(TorchDispatchMode):
+    """Follows the bytes and the work of every ATen call made under it."""
+
+    def __init__(self, traffic: list[int]) -> None:
+        """`traffic` is where a stand-in group notes the bytes of each collective."""
+        super().__init__()
+        self.live = self._peak = self._flops = self._moved = 0
+        self._traffic = traffic
+        self._finalizers: weakref.WeakKeyDictionary[UntypedStorage, weakref.finalize] = (
+            weakref.WeakKeyDictionary()
+        )
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        flops = flops_of(func, args, kwargs or {}, result)
+        self._flops += flops
+        if not flops and touches_data(func):
+            self._moved += _bytes_in([args, result])
+        given = {t.untyped_storage() for t in _tensors([args, list((kwargs or {}).values())])}
+        for storage in (tensor.untyped_storage() for tensor in _tensors(result)):
+            if storage not in given and storage not in self._finalizers:
+                self._finalizers[storage] = weakref.finalize(storage, self._add, -storage.nbytes())
+                self._add(storage.nbytes())
+        return result
+
+    def _add(self, size: int) -> None:
+        self.live += size
+        self._peak = max(self._peak, self.live)
+
+    @property
+    def work(self) -> Work:
+        return Work(self._flops, self._moved, sum(self._traffic), len(self._traffic))
+
+    def owns(self, storage: UntypedStorage) -> bool:
+        return storage in self._finalizers
+
+    def disown(self, storage: UntypedStorage) -> None:
+        """Stop counting `storage`."""
+        self._finalizers[storage]()
+
+    def take_peak(self) -> int:
+        peak, self._peak = self._peak, self.live
+        return peak
+
+    def as_one_kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Count only the arguments and results of `function`, as if it were compiled."""
+
+        def fused(*args: Any) -> Any:
+            peak, moved = self._peak, self._moved
+            result = function(*args)
+            self._peak, self._moved = max(peak, self.live), moved + _bytes_in([args, result])
+            return result
+
+        return fused
+
+
+def _tensors(nested: Any) -> Iterator[Tensor]:
+    if isinstance(nested, Tensor):
+        yield nested
+    elif isinstance(nested, list | tuple):
+        for item in nested:
+            yield from _tensors(item)
+
+
+def _bytes_in(nested: Any) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(nested))

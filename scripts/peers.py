@@ -1,0 +1,141 @@
+"""The benchmark's peers: a plain PyTorch GPT under each of PyTorch's ways to save memory."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+import torch._functorch.config
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import (
+    CheckpointPolicy,
+    checkpoint,
+    create_selective_checkpoint_contexts,
+)
+
+from megasel.config.run import Config
+from megasel.device.memory import MemoryMeter
+
+
+class Block(nn.Module):
+    def __init__(self, config: Config) -> None:
+        super().__init__()
+        self.model = config.model
+        width = config.model.hidden_size
+        self.attn_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.qkv, self.proj = nn.Linear(width, 3 * width), nn.Linear(width, width)
+        self.fc1, self.fc2 = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+        self.dropout = nn.Dropout(config.model.hidden_dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        parts = self.qkv(self.attn_norm(x)).chunk(3, -1)
+        heads = (
+            p.unflatten(-1, (self.model.num_attention_heads, -1)).transpose(1, 2) for p in parts
+        )
+        context = F.scaled_dot_product_attention(
+            *heads, dropout_p=self.model.attention_dropout, is_causal=True
+        )
+        x = x + self.dropout(self.proj(context.transpose(1, 2).flatten(2)))
+        return x + self.dropout(self.fc2(F.gelu(self.fc1(self.mlp_norm(x)))))
+
+
+def _per_op_contexts(every: int) -> tuple:
+    """Keep attention and every `every`-th matmul; with 2, this is torchtitan's policy."""
+    matmuls = {False: 0, True: 0}
+
+    def policy(ctx: object, op: object, *args: object, **kwargs: object) -> CheckpointPolicy:
+        keep = "scaled_dot_product" in str(op)
+        if op in (torch.ops.aten.addmm.default, torch.ops.aten.mm.default):
+            keep = matmuls[ctx.is_recompute] % every == 0
+            matmuls[ctx.is_recompute] += 1
+        return CheckpointPolicy.MUST_SAVE if keep else CheckpointPolicy.PREFER_RECOMPUTE
+
+    return create_selective_checkpoint_contexts(policy)
+
+
+@dataclass(frozen=True)
+class Peer:
+    checkpoint_every: int = 0
+    keep_every_matmul: int = 0
+    # torch.compile's activation_memory_budget; 1 is plain torch.compile, None is eager.
+    compile_budget: float | None = None
+
+    def wrap(self, block: nn.Module, index: int) -> Callable[[Tensor], Tensor]:
+        if self.keep_every_matmul:
+            contexts = partial(_per_op_contexts, self.keep_every_matmul)
+            return partial(checkpoint, block, use_reentrant=False, context_fn=contexts)
+        if self.checkpoint_every and index % self.checkpoint_every == 0:
+            return partial(checkpoint, block, use_reentrant=False)
+        return block
+
+
+class PlainTrainer:
+    """Mixed precision is autocast over fp32 weights, with the residual stream in 16 bits."""
+
+    def __init__(self, config: Config, peer: Peer, meter: MemoryMeter) -> None:
+        self.config, self.peer, self.meter = config, peer, meter
+        model, vocab, device = config.model, config.tokenizer.vocab_size, meter.device
+        with device:
+            self.words = nn.Embedding(vocab, model.hidden_size)
+            self.positions = nn.Embedding(model.seq_length, model.hidden_size)
+            self.norm = nn.LayerNorm(model.hidden_size)
+            blocks = [Block(config) for _ in range(model.num_layers)]
+            shape = config.microbatches, config.run.micro_batch_size, model.seq_length + 1
+            self.tokens = torch.randint(vocab, shape)
+        modules = nn.ModuleList([self.words, self.positions, self.norm, *blocks])
+        self.weights = list(modules.parameters())
+        for weight in self.weights:
+            if weight.dim() == 2:
+                nn.init.normal_(weight, std=model.init_method_std)
+        self.optimizer = torch.optim.AdamW(self.weights, config.optimizer.lr, fused=True)
+        self.layers = [peer.wrap(block, index) for index, block in enumerate(blocks)]
+        self.loss = self._loss
+        if peer.compile_budget is not None:
+            self._compile(whole=device.type == "cpu")
+        self.kept_bytes: int | None = None
+
+    def _compile(self, whole: bool) -> None:
+        """One graph lets the budget range over all layers; for a deep model it takes too long."""
+        layers = self.layers
+
+        def run(x: Tensor, part: list) -> Tensor:
+            for layer in part:
+                x = layer(x)
+            return x
+
+        # A code object of its own, or dynamo would reuse a graph made under another budget.
+        run.__code__ = run.__code__.replace(co_name=f"run_{id(self)}")
+        compiled = torch.compile(run, dynamic=False)
+        parts = [layers] if whole else [[layer] for layer in layers]
+        self.layers = [partial(compiled, part=part) for part in parts]
+        self.loss = self._loss if whole else torch.compile(self._loss)
+
+    def _loss(self, x: Tensor, labels: Tensor) -> Tensor:
+        logits = F.linear(self.norm(x), self.words.weight)
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+    def step(self, count_kept: bool = False) -> None:
+        config, mixed = self.config, self.config.precision.bf16
+        budget = self.peer.compile_budget
+        for tokens in self.tokens:
+            with (
+                torch.autocast(tokens.device.type, torch.bfloat16, mixed),
+                torch._functorch.config.patch(
+                    activation_memory_budget=budget if budget is not None else 1.0
+                ),
+            ):
+                x = self.words(tokens[:, :-1]) + self.positions.weight
+                x = F.dropout(x.bfloat16() if mixed else x, config.model.hidden_dropout)
+                before = self.meter.live_bytes() if count_kept else 0
+                for layer in self.layers:
+                    x = layer(x)
+                if count_kept:
+                    # The output counts in place of the input, which has its size.
+                    self.kept_bytes = self.meter.live_bytes() - before
+                loss = self.loss(x, tokens[:, 1:]) / len(self.tokens)
+                del x
+            loss.backward()
+        nn.utils.clip_grad_norm_(self.weights, config.optimizer.clip_grad)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
