@@ -16,12 +16,18 @@ def run_command(command: Callable[[Sequence[str]], None], argv: Sequence[str]) -
     try:
         command(argv)
     except UserError as error:
-        # Under torchrun, local rank 0 speaks and exits, and torchrun then stops the rest.
-        # A rank that is still here afterwards has an error of its own to report.
-        if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("LOCAL_RANK", "0") != "0":
+        # One rank speaks and exits, and the launcher then stops the rest. A rank that is still
+        # here afterwards has an error of its own to report.
+        if not _speaks_first():
             time.sleep(GRACE_SECONDS)
         print(f"megasel: error: {error}", file=sys.stderr, flush=True)
         return ERROR_STATUS
     except KeyboardInterrupt:
         return INTERRUPTED_STATUS
     return 0
+
+
+def _speaks_first() -> bool:
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        return os.environ.get("LOCAL_RANK", "0") == "0"
+    return "SLURM_STEP_ID" not in os.environ or os.environ.get("SLURM_PROCID", "0") == "0"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from megasel.config import megatron
+from megasel.config.checkpoint import CheckpointConfig, ExitConfig
 from megasel.config.data import DataConfig, TokenizerConfig, data_problems
 from megasel.config.flag import flags_of
 from megasel.config.model import ModelConfig
@@ -32,7 +33,11 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     logging: LoggingConfig = field(default_factory=LoggingConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    exit: ExitConfig = field(default_factory=ExitConfig)
     world_size: int = 1
+    # Samples consumed beyond iterations x batch size, in a run resumed with another batch size.
+    sample_offset: int = 0
     # Field names of the flags that the user set, as opposed to defaults.
     given: frozenset[str] = frozenset()
     ignored_flags: tuple[str, ...] = ()
@@ -53,8 +58,13 @@ class Config:
     @property
     def train_iters(self) -> int:
         if self.run.train_samples:
-            return self.run.train_samples // self.global_batch_size
+            return (self.run.train_samples - self.sample_offset) // self.global_batch_size
         return self.run.train_iters or DEFAULT_TRAIN_ITERS
+
+    @property
+    def train_samples(self) -> int:
+        whole_batches = self.train_iters * self.global_batch_size
+        return self.run.train_samples or whole_batches + self.sample_offset
 
     @property
     def chunks_per_stage(self) -> int:
@@ -76,6 +86,7 @@ class Config:
         yield from self.run.problems()
         yield from self.optimizer.problems()
         yield from self.precision.problems()
+        yield from self.checkpoint.problems()
         yield from data_problems(self.data, self.tokenizer)
         yield from self._batch_problems()
         if self.recompute.recompute_plan and self.parallel.pipeline_layer_split == "auto":
@@ -121,6 +132,20 @@ class Config:
             yield from self._unused(("rotary_base", "rotary_percent"), "rotary positions")
         if self.optimizer.lr_decay_style != "WSD":
             yield from self._unused(("lr_wsd_decay_style",), "--lr-decay-style WSD")
+        yield from self._checkpoint_notices()
+
+    def _checkpoint_notices(self) -> Iterator[str]:
+        if not self.checkpoint.save:
+            saving = ("save_interval", "keep_last_checkpoints", "async_save", "requeue_file")
+            yield from self._unused(saving, "--save")
+            if self.exit != ExitConfig():
+                yield "without --save, a run that exits early keeps nothing"
+        elif not self.checkpoint.save_interval:
+            yield from self._unused(("async_save",), "--save-interval")
+        if not self.checkpoint.load:
+            yield from self._unused(("finetune", "no_load_optim"), "--load")
+        if self.checkpoint.no_load_rng:
+            yield "--no-load-rng changes nothing: masks follow from --seed, not from a saved state"
 
     def _unused(self, fields: Sequence[str], condition: str) -> Iterator[str]:
         for name in fields:

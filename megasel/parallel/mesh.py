@@ -76,22 +76,45 @@ def process_group(config: Config, launch: Launch) -> Iterator[torch.device]:
     device = choose_device(config.parallel.distributed_backend, launch.local_rank)
     timeout = timedelta(minutes=config.parallel.distributed_timeout_minutes)
     store: dist.Store = dist.HashStore()
-    if launch.rendezvous:
-        store = next(
-            dist.rendezvous(launch.rendezvous, launch.rank, launch.world_size, timeout=timeout)
-        )[0]
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        # torchrun's store outlives a restart, and the dead ranks' keys would hang the new ones.
-        store=dist.PrefixStore(f"attempt-{launch.restarts}", store),
-        rank=launch.rank,
-        world_size=launch.world_size,
-        timeout=timeout,
-        device_id=device if device.type == "cuda" else None,
-    )
-    yield device
+    try:
+        if launch.rendezvous:
+            store = next(
+                dist.rendezvous(launch.rendezvous, launch.rank, launch.world_size, timeout=timeout)
+            )[0]
+        dist.init_process_group(
+            "nccl" if device.type == "cuda" else "gloo",
+            # torchrun's store outlives a restart, and the dead ranks' keys would hang the new ones.
+            store=dist.PrefixStore(f"attempt-{launch.restarts}", store),
+            rank=launch.rank,
+            world_size=launch.world_size,
+            timeout=timeout,
+            device_id=device if device.type == "cuda" else None,
+        )
+    except RuntimeError as error:
+        raise UserError(
+            f"rank {launch.rank} of {launch.world_size} could not join the job "
+            f"({_first_sentence(error)}); check that all ranks started, and that they can reach "
+            "MASTER_ADDR at a free MASTER_PORT"
+        ) from None
+    try:
+        yield device
+    except RuntimeError as error:
+        # gloo has no exception type of its own, but names its source file.
+        if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error):
+            raise
+        raise UserError(
+            f"rank {launch.rank} lost contact with another rank ({_first_sentence(error)}); look "
+            "for that rank's own error, or raise --distributed-timeout-minutes if it was only "
+            "slow. With --load, the next start resumes from the last checkpoint"
+        ) from None
     # Not after an error: other ranks may be stuck in a collective, and this would wait for them.
     dist.destroy_process_group()
+
+
+def _first_sentence(error: Exception) -> str:
+    """Without the `[file.cc:123]` that torch puts in front."""
+    text = str(error).strip().partition("\n")[0]
+    return text.partition("] ")[2].split(". ")[0] if text.startswith("[") else text
 
 
 def build_mesh(config: Config, device: torch.device) -> Mesh:

@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 from pathlib import Path
 
 from megasel.errors import UserError
@@ -33,7 +34,8 @@ class MetricsFile:
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             self._file = file.open("ab")
-            if file.is_file():
+            self._is_regular = file.is_file()
+            if self._is_regular:
                 self._file.truncate(_length_through(file, resumed_at))
         except OSError as error:
             raise UserError(f"cannot write --metrics-file {path}: {error.strerror}") from None
@@ -44,6 +46,10 @@ class MetricsFile:
         broken = [k for k, v in values.items() if isinstance(v, float) and not math.isfinite(v)]
         self._file.write(json.dumps(values | dict.fromkeys(broken)).encode() + b"\n")
         self._file.flush()
+
+    def flush(self) -> None:
+        if self._is_regular:
+            os.fsync(self._file.fileno())
 
     def close(self) -> None:
         self._file.close()

@@ -1,10 +1,13 @@
 """All of a run's outputs behind one object. Only the leader's writes anything."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
 from megasel.config.run import Config
+from megasel.errors import UserError
 from megasel.planning.outlook import Outlook
 from megasel.reporting.console import Console, say
 from megasel.reporting.metrics_file import MetricsFile
@@ -14,10 +17,12 @@ from megasel.reporting.tables import plan_text, recomputed_table
 
 class Reporter:
     def __init__(self, config: Config, is_leader: bool) -> None:
-        self._config, self._is_leader = config, is_leader
+        self._is_leader = is_leader
         self._console = Console(config)
         self._files: list[Any] = []
         default = f"runs/{datetime.now():%Y-%m-%d-%H%M%S}"
+        if config.checkpoint.save:
+            default = f"{config.checkpoint.save}/tensorboard"
         self._tensorboard_dir = Path(config.logging.tensorboard_dir or default).expanduser()
 
     def say(self, text: str) -> None:
@@ -27,14 +32,18 @@ class Reporter:
     def notice(self, text: str) -> None:
         self.say(f"notice: {text}")
 
-    def open(self, outlook: Outlook, resumed_at: int) -> None:
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
+    def open(self, config: Config, outlook: Outlook, resumed_at: int) -> None:
         """Show the plan and open the files. Until now a failed start has overwritten nothing."""
         if not self._is_leader:
             return
         # Here, since only the leader need spend a second on TensorBoard and matplotlib.
         from megasel.reporting.tensorboard import TensorBoard
 
-        logging = self._config.logging
+        # A checkpoint may have changed the length of the run.
+        self._console, logging = Console(config), config.logging
         say(f"\n{plan_text(outlook)}\n")
         text = f"{plan_text(outlook)}\n\nLayers:\n{recomputed_table(outlook)}"
         interval = logging.tensorboard_log_interval
@@ -44,12 +53,32 @@ class Reporter:
 
     def write(self, record: IterationRecord) -> None:
         if self._is_leader:
-            for output in (*self._files, self._console):
-                output.write(record)
+            with _writing_logs():
+                for output in (*self._files, self._console):
+                    output.write(record)
+
+    def flush(self) -> None:
+        """Return once everything so far is on disk."""
+        with _writing_logs():
+            for file in self._files:
+                file.flush()
 
     def summarize(self, outlook: Outlook) -> None:
         self._console.summarize(outlook, self._tensorboard_dir)
 
     def close(self) -> None:
         while self._files:
-            self._files.pop().close()
+            # A full disk is already on its way to the user as another error.
+            with suppress(OSError):
+                self._files.pop().close()
+
+
+@contextmanager
+def _writing_logs() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UserError(
+            f"cannot write the run's logs: {error.strerror}; make room for the console output, "
+            "--tensorboard-dir and --metrics-file, and start again"
+        ) from None

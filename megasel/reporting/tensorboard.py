@@ -3,37 +3,44 @@
 import textwrap
 from pathlib import Path
 
-from torch.utils.tensorboard import SummaryWriter
+from torch.utils.tensorboard import summary
 
 from megasel.errors import UserError
+from megasel.reporting.event_files import VS_SAMPLES, EventFile
 from megasel.reporting.plots import timeline_image
 from megasel.reporting.records import IterationRecord
 
 
 class TensorBoard:
     def __init__(self, folder: Path, interval: int, resumed_at: int, plan_text: str) -> None:
+        """Keeps the events up to iteration `resumed_at`, and goes on from there."""
         self._interval = interval
         try:
-            self._writer = SummaryWriter(str(folder), flush_secs=30)
+            self._events = EventFile(folder, resumed_at)
+            text = textwrap.indent(plan_text, "    ")
+            self._events.add(summary.text("recompute/plan", text), resumed_at)
         except OSError as error:
             raise UserError(f"cannot write --tensorboard-dir {folder}: {error.strerror}") from None
-        self._writer.add_text("recompute/plan", textwrap.indent(plan_text, "    "), resumed_at)
 
     def write(self, record: IterationRecord) -> None:
+        self._add(record)
+        self._events.flush()
+
+    def _add(self, record: IterationRecord) -> None:
         step = record.iteration
         if record.valid_loss is not None:
             self._against_both("lm loss validation", record.valid_loss, record)
         if record.peak_bytes and record.live_bytes and record.reserved_bytes:
             self._by_stage("peak-bytes", record.peak_bytes, step)
             # As in Megatron, these three show the last stage.
-            self._writer.add_scalar("mem-allocated-bytes", record.live_bytes[-1], step)
-            self._writer.add_scalar("mem-max-allocated-bytes", record.peak_bytes[-1], step)
-            self._writer.add_scalar("mem-reserved-bytes", record.reserved_bytes[-1], step)
+            self._scalar("mem-allocated-bytes", record.live_bytes[-1], step)
+            self._scalar("mem-max-allocated-bytes", record.peak_bytes[-1], step)
+            self._scalar("mem-reserved-bytes", record.reserved_bytes[-1], step)
         if record.timelines:
             image = timeline_image(
                 record.timelines, record.predicted_peak_bytes, f"iteration {step}"
             )
-            self._writer.add_image("memory/timeline", image, step, dataformats="HWC")
+            self._events.add(summary.image("memory/timeline", image, dataformats="HWC"), step)
         if step % self._interval:
             return
         if not record.skipped:
@@ -42,20 +49,26 @@ class TensorBoard:
         self._against_both("learning-rate", record.lr, record)
         self._against_both("loss-scale", record.loss_scale, record)
         self._against_both("batch-size", record.batch_size, record)
-        self._writer.add_scalar("iteration-time", record.step_seconds, step)
-        self._writer.add_scalar("throughput", record.tflops, step)
+        self._scalar("iteration-time", record.step_seconds, step)
+        self._scalar("throughput", record.tflops, step)
         if record.mfu is not None:
-            self._writer.add_scalar("mfu", record.mfu, step)
+            self._scalar("mfu", record.mfu, step)
         self._by_stage("activation-bytes", record.activation_bytes, step)
         self._by_stage("predicted-peak-bytes", record.predicted_peak_bytes, step)
 
+    def flush(self) -> None:
+        self._events.sync()
+
     def close(self) -> None:
-        self._writer.close()
+        self._events.close()
+
+    def _scalar(self, tag: str, value: float, step: int) -> None:
+        self._events.add(summary.scalar(tag, value), step)
 
     def _against_both(self, tag: str, value: float, record: IterationRecord) -> None:
-        self._writer.add_scalar(tag, value, record.iteration)
-        self._writer.add_scalar(f"{tag} vs samples", value, record.consumed_samples)
+        self._scalar(tag, value, record.iteration)
+        self._scalar(tag + VS_SAMPLES, value, record.consumed_samples)
 
     def _by_stage(self, name: str, values: list[int], step: int) -> None:
         for stage, value in enumerate(values):
-            self._writer.add_scalar(f"memory/{name}/stage-{stage}", value, step)
+            self._scalar(f"memory/{name}/stage-{stage}", value, step)

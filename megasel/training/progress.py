@@ -1,6 +1,8 @@
 """How far a run has come. With the weights and Adam's moments, this is all its state."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from megasel.config.training import PrecisionConfig
 
@@ -21,6 +23,16 @@ class Progress:
     def at_start(cls, precision: PrecisionConfig) -> "Progress":
         scale = (precision.loss_scale or precision.initial_loss_scale) if precision.fp16 else 1.0
         return cls(loss_scale=scale, overflows_left=precision.hysteresis)
+
+    def restore(self, saved: Mapping[str, Any], with_optimizer: bool, with_scale: bool) -> None:
+        """As in Megatron, the learning rate and the loss scale go with the optimizer."""
+        names = ["iteration", "consumed_samples"]
+        if with_optimizer:
+            names += ["optimizer_steps", "trained_samples"]
+        if with_optimizer and with_scale:
+            names += ["loss_scale", "clean_iterations", "overflows_left"]
+        for name in names:
+            setattr(self, name, saved[name])
 
     def adjust_loss_scale(self, precision: PrecisionConfig, overflowed: bool) -> None:
         """Megatron's rule."""

@@ -1,9 +1,13 @@
 """Setting a run up: data, plan, model. Every rank takes the same steps."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 
+from megasel.checkpoint.claim import claimed
+from megasel.checkpoint.compatibility import changes, check_vocabulary, has_other_tokenizer
 from megasel.config.launch import Launch
 from megasel.config.run import Config
 from megasel.data.corpus import Corpus, Splits, open_corpus
@@ -18,6 +22,7 @@ from megasel.reporting.console import FLOP_CONVENTION
 from megasel.reporting.reporter import Reporter
 from megasel.training.learning_rate import LearningRate
 from megasel.training.profiling import plan_run
+from megasel.training.start import Start, find_start
 from megasel.training.trainer import Trainer
 
 
@@ -30,33 +35,57 @@ class Run:
     outlook: Outlook
     meter: MemoryMeter
     trainer: Trainer
+    start: Start
+    # Closing it lets another job have the --save folder.
+    claim: ExitStack
 
 
 def set_up(config: Config, launch: Launch, meter: MemoryMeter, reporter: Reporter) -> Run:
     """The trainer's weights are allocated, but not yet initialised or loaded."""
-    device = meter.device
-    mesh = build_mesh(config, device)
+    mesh = build_mesh(config, meter.device)
     for notice in config.notices():
         reporter.notice(notice)
-    with mesh.failing_together():
-        LearningRate(config)  # Refuses an impossible schedule before the slow steps.
-        kernels = choose_kernels(config, device)
-        corpus = open_corpus(config.data, config.tokenizer, reporter.say)
-        splits = _splits(corpus, config)
-    for notice in splits.notices:
-        reporter.notice(notice)
-    reporter.say(_describe(config, device))
-    reporter.say(f"kernels: {kernels.describe(config)}")
-    reporter.say(f"data: {corpus.description}")
-    if config.logging.log_throughput:
-        reporter.say(FLOP_CONVENTION)
+    start = find_start(config, launch, mesh, reporter)
+    config = start.adapt(config)
+    with ExitStack() as claim:
+        if config.checkpoint.save:
+            claim.enter_context(claimed(Path(config.checkpoint.save).expanduser(), mesh))
+        with mesh.failing_together():
+            LearningRate(config)  # Refuses an impossible schedule before the slow steps.
+            kernels = choose_kernels(config, mesh.device)
+            corpus = open_corpus(config.data, config.tokenizer, reporter.say)
+            if start.found:
+                check_vocabulary(start.found, corpus.vocab_size, corpus.tokenizer, start.resumes)
+            splits = _splits(corpus, config)
+            if mesh.is_leader:
+                _warn_of_changes(start, config, corpus, splits, reporter)
+        for notice in splits.notices:
+            reporter.notice(notice)
+        reporter.say(_describe(config, mesh.device))
+        reporter.say(f"kernels: {kernels.describe(config)}")
+        reporter.say(f"data: {corpus.description}")
+        if config.logging.log_throughput:
+            reporter.say(FLOP_CONVENTION)
 
-    blueprint = Blueprint.of(config, corpus.vocab_size, mesh.tp, kernels)
-    outlook = plan_run(config, blueprint, mesh, launch)
-    verify = config.recompute.recompute_verify
-    recompute = RecomputeManager.agreed(outlook.plan, config.run.seed, mesh, verify)
-    trainer = Trainer(config, blueprint, mesh, recompute)
-    return Run(config, mesh, corpus, splits, outlook, meter, trainer)
+        blueprint = Blueprint.of(config, corpus.vocab_size, mesh.tp, kernels)
+        outlook = plan_run(config, blueprint, mesh, launch)
+        verify = config.recompute.recompute_verify
+        recompute = RecomputeManager.agreed(outlook.plan, config.run.seed, mesh, verify)
+        trainer = Trainer(config, blueprint, mesh, recompute)
+        return Run(config, mesh, corpus, splits, outlook, meter, trainer, start, claim.pop_all())
+
+
+def _warn_of_changes(
+    start: Start, config: Config, corpus: Corpus, splits: Splits, reporter: Reporter
+) -> None:
+    if start.found is None:
+        return
+    assert splits.train is not None
+    if start.resumes:
+        for change in changes(start.found.manifest, config, splits.train):
+            reporter.warn(change)
+    elif has_other_tokenizer(start.found.manifest, corpus.tokenizer):
+        reporter.warn(f"{start.found.path} was trained with another tokenizer than this run's")
 
 
 def _splits(corpus: Corpus, config: Config) -> Splits:
@@ -66,7 +95,7 @@ def _splits(corpus: Corpus, config: Config) -> Splits:
     splits = corpus.splits(
         seq_length=config.model.seq_length,
         seed=run.seed,
-        train_samples=run.train_samples or config.train_iters * batch,
+        train_samples=config.train_samples,
         valid_samples=(config.train_iters // run.eval_interval + 1) * per_evaluation,
         test_samples=per_evaluation,
     )

@@ -1,0 +1,1 @@
+"""Checkpoints: their format, and saving, finding and loading them under any layout."""

@@ -1,0 +1,148 @@
+"""How a run's flags differ from its checkpoint's: what is refused, and what is only said."""
+
+import dataclasses
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from megasel.checkpoint.finding import Found
+from megasel.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
+from megasel.config.data import TokenizerConfig
+from megasel.config.model import ModelConfig
+from megasel.config.run import Config, config_groups
+from megasel.config.training import OptimizerConfig
+from megasel.data.samples import Samples
+from megasel.data.tokenizers import Tokenizer
+from megasel.errors import UserError
+
+# These change the numbers, but leave the weights their meaning.
+ADJUSTABLE_MODEL_FIELDS = (
+    "seq_length",
+    "hidden_dropout",
+    "attention_dropout",
+    "norm_epsilon",
+    "openai_gelu",
+    "rotary_base",
+    "rotary_percent",
+)
+
+
+def flags_to_record(config: Config) -> dict[str, Any]:
+    """As they come back from JSON. The model has its own record, and exits concern one job."""
+    groups = (getattr(config, name) for name in config_groups() if name not in ("model", "exit"))
+    flags = {name: value for group in groups for name, value in dataclasses.asdict(group).items()}
+    return json.loads(json.dumps(flags))
+
+
+def _shape(model: ModelConfig) -> dict[str, Any]:
+    """By flag, with defaults worked out, so that two spellings of one model are equal."""
+    has_table = model.position_embedding_type == "learned_absolute"
+    return {
+        "--num-layers": model.num_layers,
+        "--hidden-size": model.hidden_size,
+        "--num-attention-heads": model.num_attention_heads,
+        "--kv-channels": model.head_size,
+        "--num-query-groups": model.query_groups,
+        "--ffn-hidden-size": model.ffn_size,
+        "--swiglu": model.swiglu,
+        "--normalization": model.normalization,
+        "--apply-layernorm-1p": model.apply_layernorm_1p,
+        "--disable-bias-linear": model.disable_bias_linear,
+        "--add-qkv-bias": model.add_qkv_bias and model.disable_bias_linear,
+        "--untie-embeddings-and-output-weights": not model.tied_embeddings,
+        "--position-embedding-type": model.position_embedding_type,
+        "--max-position-embeddings": model.max_positions if has_table else None,
+    }
+
+
+def _differences(saved: dict[str, Any], current: dict[str, Any]) -> str:
+    def shown(value: Any) -> str:
+        if isinstance(value, bool):
+            return "on" if value else "off"
+        return "unset" if value is None else str(value)
+
+    return ", ".join(
+        f"{name} was {shown(saved[name])} and is now {shown(value)}"
+        for name, value in current.items()
+        if saved[name] != value
+    )
+
+
+def check_shape(found: Found, model: ModelConfig) -> None:
+    if differences := _differences(_shape(found.manifest.model), _shape(model)):
+        raise UserError(
+            f"{found.path} holds a model of another shape: {differences}; give the flags that it "
+            "was saved with, or another --load"
+        )
+
+
+def tokenizer_flags(found: Found, flags: TokenizerConfig) -> TokenizerConfig:
+    """Where the flags name no tokenizer, the checkpoint's: one trained anew would mix up ids."""
+    saved, folder = found.manifest.tokenizer, found.path / TOKENIZER_FOLDER
+    same_size = flags.vocab_size in (None, found.manifest.vocab_size)
+    same_kind = flags.kind in (None, saved["kind"])
+    if flags.has_files or not (saved["files"] and same_kind and same_size):
+        return flags
+    path = folder / next(iter(saved["files"])) if saved["kind"] == "sentencepiece" else folder
+    vocab_size = found.manifest.vocab_size
+    return dataclasses.replace(flags, tokenizer_model=str(path), vocab_size=vocab_size)
+
+
+def check_vocabulary(found: Found, vocab_size: int, tokenizer: Tokenizer, resumes: bool) -> None:
+    saved = found.manifest
+    if saved.vocab_size != vocab_size:
+        raise UserError(
+            f"{found.path} has a vocabulary of {saved.vocab_size} tokens, and this run one of "
+            f"{vocab_size}; give the --vocab-size and tokenizer that it was saved with"
+        )
+    if resumes and has_other_tokenizer(saved, tokenizer):
+        raise UserError(
+            f"{found.path} was trained with another tokenizer; drop --tokenizer-model, "
+            "--vocab-file and --merge-file to use its own, or start a new run with --finetune"
+        )
+
+
+def has_other_tokenizer(saved: Manifest, tokenizer: Tokenizer) -> bool:
+    """Bare ids may stand for any tokenizer."""
+    old, new = saved.tokenizer["files"], tokenizer.describe()["files"]
+    return bool(old and new and old != new)
+
+
+def changes(saved: Manifest, config: Config, samples: Samples) -> Iterator[str]:
+    """Why a resumed run will not be the run that was stopped."""
+    flags = flags_to_record(config)
+    names = [each.name for each in dataclasses.fields(OptimizerConfig)]
+    names += ["train_iters", "train_samples", *ADJUSTABLE_MODEL_FIELDS]
+    old = flags | saved.flags | dataclasses.asdict(saved.model)
+    new = flags | dataclasses.asdict(config.model)
+    old_values, new_values = (
+        {"--" + name.replace("_", "-"): values[name] for name in names} for values in (old, new)
+    )
+    old_values["the precision"] = saved.dtype_name
+    new_values["the precision"] = config.precision.dtype_name
+    if differences := _differences(old_values, new_values):
+        yield f"changed since the checkpoint: {differences}; the new values apply"
+    if saved.global_batch_size != config.global_batch_size:
+        yield (
+            f"the global batch size was {saved.global_batch_size} and is now "
+            f"{config.global_batch_size}; to go on as before, give --global-batch-size "
+            f"{saved.global_batch_size}"
+        )
+    if old["seed"] != new["seed"]:
+        yield (
+            f"--seed was {old['seed']} and is now {new['seed']}, which changes the dropout masks "
+            "and the data order"
+        )
+    yield from _order_changes(saved, samples)
+
+
+def _order_changes(saved: Manifest, samples: Samples) -> Iterator[str]:
+    (consumed, past), (planned, whole) = saved.data_order
+    cause = "It follows from the data, --split, --seed, --seq-length and the length of the run"
+    if consumed <= len(samples) and samples.order_fingerprint(consumed) != past:
+        yield (
+            f"the data order has changed since the checkpoint: the run goes on at sample "
+            f"{consumed} of a new order, so it will repeat some samples and miss others. {cause}"
+        )
+    elif planned <= len(samples) and samples.order_fingerprint(planned) != whole:
+        yield f"the data order of the samples still to come has changed. {cause}"

@@ -1,0 +1,132 @@
+"""Choosing the checkpoint to load: the newest whose every byte is as it was written."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from megasel.checkpoint.checksums import damage_to
+from megasel.checkpoint.folder import (
+    CHECKPOINT_NAME,
+    TRACKER,
+    Warn,
+    checkpoint_path,
+    holds_checkpoints,
+    saved_iterations,
+    tracked_iteration,
+)
+from megasel.checkpoint.manifest import MANIFEST, DamageError, Manifest, read_manifest
+from megasel.checkpoint.metadata import METADATA, read_metadata
+from megasel.errors import UserError
+from megasel.parallel.mesh import Mesh
+
+Value = TypeVar("Value")
+NAMED_FILES = 5
+
+
+@dataclass(frozen=True)
+class Found:
+    path: Path
+    manifest: Manifest
+
+
+def on_leader(mesh: Mesh | None, function: Callable[[], Value]) -> Value:
+    """One rank looks at the file system, so that all act on the same view of it."""
+    if mesh is None:
+        return function()
+    outcome: Value | UserError | None = None
+    if mesh.is_leader:
+        try:
+            outcome = function()
+        except UserError as error:
+            outcome = error
+    outcome = mesh.broadcast(outcome)
+    if isinstance(outcome, UserError):
+        raise outcome
+    return outcome  # type: ignore[return-value]
+
+
+def find_checkpoint(
+    folder: Path,
+    warn: Warn,
+    mesh: Mesh | None = None,
+    check: Callable[[Found], None] | None = None,
+) -> Found | None:
+    """None if `folder` shows no sign of a checkpoint. With a mesh, every rank must call this.
+
+    `check` may refuse a checkpoint before the time to read all its files is spent.
+    """
+    damaged = []
+    for path in on_leader(mesh, lambda: candidates(folder, warn)):
+        try:
+            found = _verified(path, mesh, check)
+        except DamageError as error:
+            damaged.append(str(error))
+            continue
+        if damaged:
+            warn(f"a checkpoint is damaged: {'; '.join(damaged)}. Falling back to {path}")
+        return found
+    if damaged:
+        raise UserError(
+            f"{folder} has no whole checkpoint: {'; '.join(damaged)}. Restore the files from a "
+            "copy, or use another folder"
+        )
+    return None
+
+
+def candidates(folder: Path, warn: Warn) -> list[Path]:
+    """The checkpoints to try, best first."""
+    try:
+        if not holds_checkpoints(folder):
+            return _as_one_checkpoint(folder)
+        saved, tracked = saved_iterations(folder), tracked_iteration(folder)
+    except OSError as error:
+        raise UserError(f"cannot read {folder}: {error.strerror}; check the path") from None
+    if tracked in saved:
+        if tracked != saved[0]:
+            warn(f"{folder / TRACKER} says {tracked}, so later checkpoints are passed over")
+        return [checkpoint_path(folder, each) for each in saved if each <= tracked]
+    problem = f"{folder / TRACKER} is missing or holds no iteration"
+    if tracked is not None:
+        problem = f"{folder / TRACKER} names {checkpoint_path(folder, tracked)}, which is missing"
+    if not saved:
+        if (folder / "release").is_dir():
+            return [folder / "release"]
+        raise UserError(
+            f"{problem}, and there is no other checkpoint; restore it from a copy, or use another "
+            "folder"
+        )
+    warn(f"{problem}; looking for the newest whole checkpoint")
+    return [checkpoint_path(folder, each) for each in saved]
+
+
+def _as_one_checkpoint(folder: Path) -> list[Path]:
+    has_files = (folder / MANIFEST).exists() or (folder / METADATA).exists()
+    return [folder] if has_files or CHECKPOINT_NAME.fullmatch(folder.name) else []
+
+
+def _verified(path: Path, mesh: Mesh | None, check: Callable[[Found], None] | None) -> Found:
+    found = Found(path, on_leader(mesh, lambda: read_manifest(path)))
+    if check:
+        check(found)
+    if mesh is None:
+        damage = _damage(found, 0, 1)
+    else:
+        with mesh.failing_together():
+            own = _damage(found, mesh.world.rank, mesh.world.size)
+        damage = [problem for problems in mesh.gather(own) for problem in problems]
+    if damage:
+        more = f" and {len(damage) - NAMED_FILES} more" if len(damage) > NAMED_FILES else ""
+        raise DamageError(", ".join(damage[:NAMED_FILES]) + more)
+
+    def check_metadata() -> None:
+        read_metadata(path)
+
+    on_leader(mesh, check_metadata)
+    return found
+
+
+def _damage(found: Found, rank: int, ranks: int) -> list[str]:
+    """The ranks share the files out, largest first."""
+    files = sorted(found.manifest.files.items(), key=lambda item: -item[1].size)[rank::ranks]
+    return [text for name, checksum in files if (text := damage_to(found.path / name, checksum))]

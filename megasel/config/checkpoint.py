@@ -1,0 +1,57 @@
+"""Flags for saving, resuming and stopping early."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from megasel.config.flag import flag
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    """Checkpoints."""
+
+    save: str | None = flag(
+        None, "Folder for checkpoints. A run saves when it ends or exits early.", metavar="DIR"
+    )
+    load: str | None = flag(
+        None,
+        "Resume from the newest whole checkpoint in this folder, or from this iter_* folder. "
+        "Without one, start afresh.",
+        metavar="DIR",
+    )
+    save_interval: int | None = flag(None, "Iterations between checkpoints.", at_least=1)
+    keep_last_checkpoints: int | None = flag(
+        None, "After each save, remove all but this many. Default: keep all.", at_least=1
+    )
+    async_save: bool = flag(False, "Copy the state to host memory, and write it while training.")
+    finetune: bool = flag(False, "Load only the weights, and start a new run at iteration 0.")
+    no_load_optim: bool = flag(
+        False, "Resume, but start Adam, the learning-rate schedule and the loss scale anew."
+    )
+    no_load_rng: bool = flag(False, "Accepted for Megatron's scripts: no RNG state is stored.")
+    exit_on_missing_checkpoint: bool = flag(False, "Fail if --load holds no checkpoint.")
+
+    def problems(self) -> Iterator[str]:
+        if self.exit_on_missing_checkpoint and not self.load:
+            yield "--exit-on-missing-checkpoint needs --load"
+        for name, path in (("--save", self.save), ("--load", self.load)):
+            if path and "://" in path:
+                yield f"{name} {path} is a URL; give a folder on a mounted file system"
+
+
+@dataclass(frozen=True)
+class ExitConfig:
+    """Saving and exiting early."""
+
+    exit_interval: int | None = flag(
+        None, "Exit after an iteration that is a multiple of this.", at_least=1
+    )
+    exit_duration_in_mins: float | None = flag(None, "Exit after this many minutes.", above=0)
+    exit_signal_handler: bool = flag(False, "Exit when any rank gets SIGTERM or SIGUSR1.")
+    exit_on_file: str | None = flag(None, "Exit once this file exists.", metavar="FILE")
+    requeue_file: str | None = flag(
+        None,
+        "Write this file after saving for an exit by duration, signal or file. It tells a job "
+        "script that the run is unfinished.",
+        metavar="FILE",
+    )

@@ -1,0 +1,88 @@
+"""When a run saves, and what."""
+
+import dataclasses
+from datetime import timedelta
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from megasel.checkpoint.blocks import Block, blocks_of
+from megasel.checkpoint.folder import rewind
+from megasel.checkpoint.manifest import Manifest
+from megasel.checkpoint.saver import Saver, Snapshot
+from megasel.checkpoint.staging import Staging
+from megasel.errors import UserError
+from megasel.reporting.reporter import Reporter
+from megasel.training.setup import Run
+
+
+class Checkpoints:
+    """The run's --save folder. Every rank makes the same calls."""
+
+    def __init__(self, run: Run, root: Path, reporter: Reporter) -> None:
+        self._run, self._reporter = run, reporter
+        flags, mesh, staging = run.config.checkpoint, run.mesh, None
+        iteration = run.trainer.progress.iteration
+        with mesh.failing_together():
+            if flags.async_save and flags.save_interval:
+                staging = Staging(sum(block.tensor.nbytes for block in self.blocks()), mesh.device)
+        with mesh.failing_together():
+            try:
+                if mesh.is_leader:
+                    rewind(root, iteration, reporter.warn)
+            except OSError as error:
+                raise UserError(
+                    f"cannot tidy --save {root}: {error.strerror}; make {error.filename} writable"
+                ) from None
+        timeout = timedelta(minutes=run.config.parallel.distributed_timeout_minutes)
+        self._saver = Saver(root, flags.keep_last_checkpoints, staging, timeout, reporter.say)
+
+    def blocks(self) -> list[Block]:
+        trainer = self._run.trainer
+        return blocks_of(trainer.owned, trainer.optimizer.moments)
+
+    def after_iteration(self, is_last: bool) -> None:
+        """Save if it is time. After the job's last iteration, wait until that is done."""
+        run, flags = self._run, self._run.config.checkpoint
+        if flags.async_save and run.mesh.gather_numbers([self._saver.has_failed]).any():
+            self.wait()
+        interval = flags.save_interval
+        if is_last or (interval and run.trainer.progress.iteration % interval == 0):
+            self.save(in_background=not is_last)
+
+    def save(self, in_background: bool) -> None:
+        run = self._run
+        # A checkpoint must never be ahead of the logs, or a resume would leave a gap in them.
+        with run.mesh.failing_together():
+            self._reporter.flush()
+        progress = dataclasses.asdict(run.trainer.progress)
+        describe = partial(self._describe, progress)
+        snapshot = Snapshot(progress["iteration"], self.blocks(), run.corpus.tokenizer, describe)
+        self._saver.save(snapshot, in_background)
+
+    def wait(self) -> None:
+        self._saver.wait()
+
+    def close(self) -> None:
+        self._saver.close()
+
+    def _describe(self, progress: dict[str, Any]) -> Manifest:
+        run, config = self._run, self._run.config
+        return Manifest(
+            model=config.model,
+            vocab_size=run.corpus.vocab_size,
+            dtype_name=config.precision.dtype_name,
+            tokenizer=run.corpus.tokenizer.describe(),
+            progress=progress,
+            flags=run.start.flags,
+            global_batch_size=config.global_batch_size,
+            data_order=[self._order(progress["consumed_samples"]), self._whole_order],
+        )
+
+    @cached_property
+    def _whole_order(self) -> list[Any]:
+        return self._order(self._run.config.train_samples)
+
+    def _order(self, count: int) -> list[Any]:
+        assert self._run.splits.train is not None
+        return [count, self._run.splits.train.order_fingerprint(count)]

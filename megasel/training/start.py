@@ -1,0 +1,122 @@
+"""Where a run starts: afresh, from another run's weights, or where it was stopped."""
+
+import dataclasses
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megasel.checkpoint.blocks import blocks_of
+from megasel.checkpoint.compatibility import check_shape, flags_to_record, tokenizer_flags
+from megasel.checkpoint.finding import Found, candidates, find_checkpoint, on_leader
+from megasel.checkpoint.folder import holds_checkpoints
+from megasel.checkpoint.manifest import DamageError, read_manifest
+from megasel.checkpoint.metadata import read_metadata
+from megasel.checkpoint.storage import read_blocks
+from megasel.config.checkpoint import CheckpointConfig
+from megasel.config.launch import Launch
+from megasel.config.run import Config
+from megasel.errors import UserError
+from megasel.parallel.mesh import Mesh
+from megasel.reporting.reporter import Reporter
+from megasel.training.trainer import Trainer
+
+
+@dataclass(frozen=True)
+class Start:
+    # As the user gave them, before `adapt`.
+    flags: dict[str, Any]
+    found: Found | None = None
+    # False for --finetune, which takes the weights alone.
+    resumes: bool = False
+    loads_optimizer: bool = False
+
+    def adapt(self, config: Config) -> Config:
+        """`config` with what only the checkpoint can tell."""
+        if self.found is None:
+            return config
+        saved, offset = self.found.manifest, 0
+        if self.resumes:
+            offset = saved.progress["consumed_samples"] - saved.iteration * config.global_batch_size
+        tokenizer = tokenizer_flags(self.found, config.tokenizer)
+        return dataclasses.replace(config, tokenizer=tokenizer, sample_offset=offset)
+
+    def apply(self, trainer: Trainer, reporter: Reporter) -> None:
+        if self.found is None:
+            trainer.initialize()
+            return
+        path, saved = self.found.path, self.found.manifest
+        for weight in trainer.weights:
+            weight.local.zero_()  # The vocabulary's padding is not stored.
+        moments = trainer.optimizer.moments if self.loads_optimizer else None
+        with trainer.mesh.failing_together():
+            read_blocks(path, read_metadata(path), blocks_of(trainer.weights, moments))
+        if not self.resumes:
+            reporter.say(f"loaded the weights of {path}; starting at iteration 0")
+            return
+        was_dynamic = saved.flags["fp16"] and not saved.flags["loss_scale"]
+        precision = trainer.config.precision
+        keeps_scale = was_dynamic and precision.fp16 and not precision.loss_scale
+        trainer.progress.restore(saved.progress, self.loads_optimizer, keeps_scale)
+        anew = "" if self.loads_optimizer else ", with a new optimizer and learning-rate schedule"
+        reporter.say(f"resumed from {path} at iteration {saved.iteration}{anew}")
+
+
+def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -> Start:
+    """Every rank calls this and gets the same answer, or the same refusal. It writes nothing."""
+    flags, recorded = config.checkpoint, flags_to_record(config)
+    if launch.is_restart and flags.save:
+        own = Path(flags.save).expanduser()
+        if on_leader(mesh, lambda: _was_saved_with(own, recorded)):
+            # Whatever told the first attempt how to begin, this one goes on with its work.
+            flags = CheckpointConfig(save=flags.save, load=flags.save)
+    start = Start(recorded)
+    if flags.load:
+        folder = Path(flags.load).expanduser()
+        found = find_checkpoint(folder, reporter.warn, mesh, lambda f: check_shape(f, config.model))
+        if found:
+            resumes = not flags.finetune
+            start = Start(recorded, found, resumes, resumes and not flags.no_load_optim)
+        else:
+            on_leader(mesh, lambda: _refuse_if_one_was_expected(folder, config))
+    on_leader(mesh, lambda: _refuse_to_overwrite(flags, start))
+    if flags.load and not start.found:
+        reporter.notice(f"--load {flags.load} holds no checkpoint, so this is a new run")
+    return start
+
+
+def _was_saved_with(root: Path, flags: dict[str, Any]) -> bool:
+    for path in candidates(root, warn=lambda _: None):
+        try:
+            return read_manifest(path).flags == flags
+        except DamageError:
+            continue
+    return False
+
+
+def _refuse_if_one_was_expected(folder: Path, config: Config) -> None:
+    flags = config.checkpoint
+    missing = f"--load {folder} holds no checkpoint"
+    if (folder / "config.json").exists():
+        raise UserError(f"{missing}; if it is a Hugging Face model, give it to --init-from-hf")
+    if flags.exit_on_missing_checkpoint:
+        raise UserError(f"{missing}; check the path, or drop --exit-on-missing-checkpoint")
+    if flags.finetune and not config.run.init_from_hf:
+        raise UserError(f"{missing}, so --finetune has no weights to start from; check the path")
+
+
+def _refuse_to_overwrite(flags: CheckpointConfig, start: Start) -> None:
+    if not flags.save:
+        return
+    root = Path(flags.save).expanduser()
+    try:
+        if not holds_checkpoints(root):
+            return
+        if start.found and start.resumes and start.found.path.parent.samefile(root):
+            return
+    except OSError as error:
+        raise UserError(f"cannot use --save {root}: {error.strerror}; give a folder") from None
+    drop = " and drop --finetune" if flags.finetune else ""
+    raise UserError(
+        f"--save {root} holds another run's checkpoints; to continue that run give --load {root}"
+        f"{drop}, and for a new run give another --save"
+    )
