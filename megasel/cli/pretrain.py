@@ -1,11 +1,13 @@
 """`pretrain_gpt.py` and `torchrun -m megasel.pretrain`."""
 
+import dataclasses
 import os
 from collections.abc import Sequence
 
 from megasel.config.launch import detect_launch
 from megasel.config.parser import format_help, wants_help
-from megasel.config.run import config_groups, parse_config
+from megasel.config.run import Config, config_groups, read_config, validated
+from megasel.errors import UserError, raise_problems
 
 USAGE = "torchrun [TORCHRUN FLAGS] pretrain_gpt.py [FLAGS]"
 DESCRIPTION = "Train a GPT. With no flags, a small one, on text that ships with Python."
@@ -17,10 +19,24 @@ def run(argv: Sequence[str]) -> None:
         if launch.rank == 0:
             print(format_help(USAGE, DESCRIPTION, list(config_groups().values())))
         return
-    config = parse_config(argv, launch.world_size)
+    config = parse_run(argv, launch.world_size)
 
     from megasel.parallel.mesh import process_group
     from megasel.training.loop import train
 
     with process_group(config, launch) as device:
         train(config, launch, device)
+
+
+def parse_run(argv: Sequence[str], world_size: int) -> Config:
+    """The validated configuration, with what --init-from-hf decides filled in."""
+    config, parsed = read_config(argv)
+    if config.run.init_from_hf:
+        from megasel.huggingface.config import with_pretrained_shape
+
+        try:
+            config = with_pretrained_shape(config)
+        except UserError as error:
+            # Without the model's shape, the other flags cannot be judged together.
+            raise_problems([*parsed.problems, str(error)])
+    return validated(dataclasses.replace(config, world_size=world_size), parsed)

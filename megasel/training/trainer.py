@@ -9,6 +9,7 @@ import torch
 from megasel.config.run import Config
 from megasel.device.kernels import master_dtype
 from megasel.errors import UserError
+from megasel.huggingface.load import load_pretrained
 from megasel.model.blueprint import Blueprint
 from megasel.model.gpt import WORDS, GPTChunk, Microbatch
 from megasel.model.initialization import initialize
@@ -70,7 +71,14 @@ class Trainer:
         return chunk
 
     def initialize(self) -> None:
-        initialize(self.weights, self.config.model, self.recompute.tracker)
+        """Give the weights their first values: the --init-from-hf model's, or random ones."""
+        name, model = self.config.run.init_from_hf, self.config.model
+        if name is None:
+            initialize(self.weights, model, self.recompute.tracker)
+            return
+        vocab_size = self.chunks[self.mesh.pp.rank].blueprint.vocab_size
+        with self.mesh.failing_together():
+            load_pretrained(self.weights, name, model, vocab_size, self.mesh.is_leader)
 
     def step(self, batch: Batch) -> StepResult:
         return self.update(*self.compute_gradients(batch))

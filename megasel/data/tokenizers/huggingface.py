@@ -12,8 +12,9 @@ from megasel.data.tokenizers.base import Tokenizer, read_tokenizer_file
 from megasel.errors import UserError
 
 MAIN_FILE = "tokenizer.json"
+SETTINGS_FILE = "tokenizer_config.json"
 # Not needed to encode, but they name the end token, and an exported model should have them.
-SIDE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja")
+SIDE_FILES = (SETTINGS_FILE, "special_tokens_map.json", "chat_template.jinja")
 GPT2_FILES = ("vocab.json", "merges.txt")
 USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
 
@@ -23,7 +24,7 @@ class HuggingFaceTokenizer(Tokenizer):
     name = "Hugging Face"
 
     def __init__(self, files: dict[str, bytes], origin: str) -> None:
-        library = _require("tokenizers")
+        library = require("tokenizers")
         try:
             self._tokenizer = library.Tokenizer.from_str(files[MAIN_FILE].decode("utf-8-sig"))
         except Exception as error:  # The library raises nothing narrower.
@@ -35,8 +36,13 @@ class HuggingFaceTokenizer(Tokenizer):
         self._tokenizer.no_padding()
         self.files = files
         self.vocab_size = max(self._tokenizer.get_vocab().values(), default=0) + 1
-        names = [*_declared_end_tokens(files, origin), *USUAL_END_TOKENS]
-        ids = (self._tokenizer.token_to_id(name) for name in names)
+        # What transformers would be told about the tokenizer.
+        self.settings = _read_settings(files, origin)
+        self._tokenizer.encode_special_tokens = self.settings.get("split_special_tokens") is True
+        ids = [
+            self.declared_token("eos_token"),
+            *map(self._tokenizer.token_to_id, USUAL_END_TOKENS),
+        ]
         self.eod = next((token for token in ids if token is not None), None)
 
     @classmethod
@@ -79,20 +85,30 @@ class HuggingFaceTokenizer(Tokenizer):
     def decode(self, tokens: Iterable[int]) -> str:
         return self._tokenizer.decode(list(map(int, tokens)), skip_special_tokens=False)
 
+    def declared_token(self, role: str) -> int | None:
+        """The token that the settings name as `role`, such as eos_token."""
+        token = self.settings.get(role)
+        name = token.get("content") if isinstance(token, dict) else token
+        return self._tokenizer.token_to_id(name) if isinstance(name, str) else None
 
-def _declared_end_tokens(files: dict[str, bytes], origin: str) -> list[str]:
-    names = []
+    def token_name(self, token: int) -> str:
+        return self._tokenizer.id_to_token(token)
+
+
+def _read_settings(files: dict[str, bytes], origin: str) -> dict[str, Any]:
+    """The side files' keys. Of two values the first file's counts, unless it is null."""
+    settings: dict[str, Any] = {}
     for file in (name for name in SIDE_FILES if name in files and name.endswith(".json")):
         try:
-            token = json.loads(files[file]).get("eos_token")
+            values = json.loads(files[file]).items()
         except (ValueError, AttributeError, RecursionError):
             raise UserError(f"{file} of {origin} is not a JSON object; copy it again") from None
-        names.append(token.get("content") if isinstance(token, dict) else token)
-    return [name for name in names if isinstance(name, str)]
+        settings |= {key: value for key, value in values if settings.get(key) is None}
+    return settings
 
 
 def _convert_gpt2(vocab_file: Path, merge_file: Path) -> bytes:
-    library = _require("tokenizers")
+    library = require("tokenizers")
     vocab_text = read_settings_text(vocab_file, "the vocabulary")
     lines = read_settings_text(merge_file, "the merge file").split("\n")
     merges = [tuple(line.split()) for line in lines if line.strip() and line[:8] != "#version"]
@@ -111,7 +127,7 @@ def _convert_gpt2(vocab_file: Path, merge_file: Path) -> bytes:
 
 
 def _download(name: str) -> Path:
-    hub = _require("huggingface_hub")
+    hub = require("huggingface_hub")
     try:
         return Path(
             hub.snapshot_download(name, allow_patterns=[MAIN_FILE, *SIDE_FILES, *GPT2_FILES])
@@ -124,11 +140,12 @@ def _download(name: str) -> Path:
         ) from None
 
 
-def _require(module: str) -> ModuleType:
+def require(module: str, needed_by: str = "this tokenizer") -> ModuleType:
+    """Import a package of the hf extra."""
     try:
         return importlib.import_module(module)
     except ImportError:
         raise UserError(
-            f"this tokenizer needs the package {module}; install megasel's hf extra, or run "
+            f"{needed_by} needs the package {module}; install megasel's hf extra, or run "
             f"pip install {module}"
         ) from None

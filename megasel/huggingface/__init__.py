@@ -1,0 +1,1 @@
+"""Hugging Face models in and out. Only `load`, `export` and `shards` import torch."""

@@ -1,0 +1,104 @@
+"""Tiny random transformers models, and the loss that transformers gives for megasel's batches."""
+
+import json
+
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+import transformers
+
+transformers.logging.disable_progress_bar()
+
+# The vocabulary divides by nothing, so every layout pads it.
+VOCAB = 101
+_LLAMA = {
+    "vocab_size": VOCAB,
+    "hidden_size": 32,
+    "intermediate_size": 40,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 48,
+}
+_GPT2 = {"vocab_size": VOCAB, "n_embd": 32, "n_layer": 4, "n_head": 4, "n_positions": 48}
+_GPT2 |= {"bos_token_id": 0, "eos_token_id": 0}
+MODELS = {
+    "gpt2": ("gpt2", _GPT2),
+    "gpt2-untied": (
+        "gpt2",
+        _GPT2
+        | {"tie_word_embeddings": False, "activation_function": "gelu", "n_inner": 24}
+        | {"layer_norm_epsilon": 1e-2},
+    ),
+    "llama": ("llama", _LLAMA | {"rope_theta": 500.0, "rms_norm_eps": 1e-2}),
+    "llama-biased": (
+        "llama",
+        _LLAMA
+        | {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}
+        | {"head_dim": 12, "num_key_value_heads": 4},
+    ),
+    "mistral": ("mistral", _LLAMA | {"sliding_window": 24}),
+    "qwen2": ("qwen2", _LLAMA | {"tie_word_embeddings": True}),
+}
+QUIET = "--hidden-dropout 0 --attention-dropout 0 --eval-iters 0 --distributed-backend gloo "
+BATCH = "--seq-length 24 --micro-batch-size 2 --global-batch-size 4 --mock-data " + QUIET
+
+
+def save_random_model(name, folder, dtype=torch.float32, **options):
+    """No weight is 0 or 1, so one that is left out or misplaced moves the loss."""
+    model_type, settings = MODELS[name]
+    config = transformers.AutoConfig.for_model(model_type, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
+        parameter.data.normal_(0, 0.3, generator=generator)
+    for module in model.modules():
+        if "Norm" in type(module).__name__:
+            module.weight.data += 1
+    model.to(dtype).save_pretrained(folder, **options)
+    return folder
+
+
+def load_model(folder, dtype=torch.float32):
+    """It fails if transformers has to make up a weight, or has no use for one."""
+    model, report = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=dtype, output_loading_info=True
+    )
+    assert not any(report.values()), report
+    return model
+
+
+@torch.no_grad()
+def loss_of(model, samples):
+    """`samples` is [sample, length + 1]."""
+    logits = model(samples[:, :-1]).logits
+    return F.cross_entropy(logits.flatten(0, 1).double(), samples[:, 1:].flatten()).item()
+
+
+def first_samples(samples, count):
+    return torch.stack([torch.tensor(samples[i], dtype=torch.long) for i in range(count)])
+
+
+def tensors_in(folder):
+    files = sorted(folder.glob("*.safetensors"))
+    return {k: v for file in files for k, v in safetensors.torch.load_file(file).items()}
+
+
+def same_bits(one, other):
+    """Unlike torch.equal, this tells types and signed zeros apart."""
+    return one.keys() == other.keys() and all(
+        (one[k].dtype, one[k].shape) == (other[k].dtype, other[k].shape)
+        and torch.equal(one[k].view(torch.uint8), other[k].view(torch.uint8))
+        for k in one
+    )
+
+
+def edit_json(path, without=(), **changes):
+    values = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({key: values[key] for key in values if key not in without}))
+
+
+def edit_tensors(folder, edit):
+    path = folder / "model.safetensors"
+    tensors = {name: tensor.clone() for name, tensor in tensors_in(folder).items()}
+    safetensors.torch.save_file(edit(tensors), path, {"format": "pt"})

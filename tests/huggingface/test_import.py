@@ -1,0 +1,171 @@
+"""--init-from-hf gives the loss that transformers gives, in any layout, or says why not."""
+
+import json
+from functools import cache
+
+import pytest
+import torch
+
+from megasel.cli.pretrain import parse_run
+from megasel.data.samples import MockSamples
+from megasel.errors import UserError
+from megasel.huggingface.load import load_pretrained
+from megasel.parallel.group import Group
+from megasel.parallel.layout import Layout, Weight
+from tests.huggingface.models import (
+    BATCH,
+    MODELS,
+    VOCAB,
+    edit_json,
+    edit_tensors,
+    first_samples,
+    load_model,
+    loss_of,
+    tensors_in,
+)
+from tests.huggingface.on_ranks import first_losses
+from tests.ranks import pretrain
+from tests.steps import INTERLEAVED, PP2, SHARDED, SP, TP2, UNFUSED
+
+TOLERANCE = 1e-5
+LAYOUTS = {
+    1: ["", UNFUSED + "--apply-layernorm-1p"],
+    2: [TP2, PP2],
+    4: [TP2 + SP + SHARDED, INTERLEAVED + SHARDED],
+}
+
+
+@cache
+def expected_loss(folder):
+    return loss_of(load_model(folder), first_samples(MockSamples(10_000, 24, VOCAB, 0, 0), 4))
+
+
+def flags_for(folder, layout=""):
+    return f"--init-from-hf {folder} {BATCH} {layout}"
+
+
+@pytest.mark.parametrize("ranks", LAYOUTS)
+def test_loss_is_that_of_transformers(saved, ranks):
+    cases = [(saved(name), layout) for name in MODELS for layout in LAYOUTS[ranks]]
+    losses = first_losses(ranks, [flags_for(*case) for case in cases])
+    for (folder, layout), loss in zip(cases, losses, strict=True):
+        assert loss == pytest.approx(expected_loss(folder), abs=TOLERANCE), (folder.name, layout)
+
+
+def test_the_comparison_notices_small_mistakes(saved, copied):
+    def swap_keys_and_values(tensors):
+        k, v = (f"model.layers.3.self_attn.{letter}_proj.bias" for letter in "kv")
+        return tensors | {k: tensors[v], v: tensors[k]}
+
+    swapped, turned, exact = copied("qwen2"), copied("llama", "turned"), copied("gpt2", "exact")
+    edit_tensors(swapped, swap_keys_and_values)
+    edit_json(turned / "config.json", rope_parameters={"rope_theta": 600})
+    edit_json(exact / "config.json", activation_function="gelu")
+    losses = first_losses(1, [flags_for(folder) for folder in (swapped, turned, exact)])
+    for loss, name in zip(losses, ("qwen2", "llama", "gpt2"), strict=True):
+        assert loss != pytest.approx(expected_loss(saved(name)), abs=TOLERANCE), name
+
+
+def test_files_as_other_versions_saved_them(saved, copied):
+    def as_first_published(tensors):
+        bare = {name.removeprefix("transformer."): value for name, value in tensors.items()}
+        return bare | {"h.0.attn.bias": torch.ones(1, 1, 48, 48, dtype=torch.bool)}
+
+    words = "model.embed_tokens.weight"
+    edits = [
+        ("gpt2", as_first_published),
+        ("qwen2", lambda t: t | {"lm_head.weight": t[words].clone()}),
+        ("qwen2", lambda t: {"lm_head.weight" if k == words else k: v for k, v in t.items()}),
+        ("mistral", lambda t: t | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(4)}),
+    ]
+    folders = [copied(name, str(i)) for i, (name, _) in enumerate(edits)]
+    for folder, (_, edit) in zip(folders, edits, strict=True):
+        edit_tensors(folder, edit)
+    expected = [expected_loss(saved(name)) for name, _ in edits]
+    losses = first_losses(1, [flags_for(folder) for folder in folders])
+    assert losses == pytest.approx(expected, abs=TOLERANCE)
+
+
+def load_words(folder, rank=0, ranks=1):
+    """The word embeddings of one tensor-parallel rank, padded to 128 rows over all."""
+    layout = Layout.cut((VOCAB, 32), 0, [128], Group(ranks, rank))
+    parameter = torch.nn.Parameter(torch.full(layout.local_shape, torch.nan))
+    model = parse_run(["--init-from-hf", str(folder), "--mock-data"], 1).model
+    load_pretrained([Weight("words.weight", parameter, layout)], str(folder), model, VOCAB)
+    return parameter.detach()
+
+
+def test_padding_is_zero(saved):
+    words = tensors_in(saved("gpt2"))["transformer.wte.weight"]
+    assert torch.equal(
+        load_words(saved("gpt2"), 1, 2), torch.cat([words[64:], torch.zeros(27, 32)])
+    )
+    assert torch.equal(load_words(saved("gpt2"), 7, 8), torch.zeros(16, 32))
+
+
+NORM = "model.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda t: {k: v for k, v in t.items() if k != NORM}, f"lacks {NORM};"),
+        (lambda t: t | {"score.weight": torch.ones(2, 32)}, "holds score.weight, for which"),
+        (lambda t: t | {NORM: torch.ones(31)}, rf"{NORM} as \[31\] instead of \[32\]"),
+        (lambda t: t | {NORM: t[NORM].to(torch.int8)}, f"{NORM} as I8; .* not quantized"),
+        (lambda t: t | {"norm.weight": torch.ones(32)}, f"hold {NORM} twice"),
+        (lambda t: t | {"lm_head.weight": torch.ones(VOCAB, 32)}, "ties lm_head.weight .* differ"),
+    ],
+)
+def test_wrong_tensors_are_named(copied, edit, message):
+    folder = copied("qwen2")
+    edit_tensors(folder, edit)
+    with pytest.raises(UserError, match=message):
+        load_words(folder)
+
+
+def test_pickles_are_not_read(copied):
+    folder = copied("gpt2")
+    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
+    with pytest.raises(UserError, match=r"no model\.safetensors, and megasel reads no pickled"):
+        load_words(folder)
+
+
+@pytest.mark.parametrize("kept", [0, 5, 100, -1])
+def test_a_truncated_file_is_named(copied, kept):
+    folder = copied("llama")
+    shard = sorted(folder.glob("*.safetensors"))[-1]
+    shard.write_bytes(shard.read_bytes()[:kept])
+    with pytest.raises(UserError, match=f"{shard.name} is not a whole safetensors file"):
+        load_words(folder)
+
+
+def test_a_missing_shard_is_named(copied):
+    folder = copied("llama")
+    shard = sorted(folder.glob("*.safetensors"))[1]
+    shard.unlink()
+    with pytest.raises(UserError, match=f"lacks {shard.name}"):
+        load_words(folder)
+
+
+@pytest.mark.parametrize("weight_map", [{}, {"a": 3}, {"a": "../x.safetensors"}, {"a": "x.bin"}])
+def test_an_index_names_only_safetensors_beside_it(copied, weight_map):
+    folder = copied("llama")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    with pytest.raises(UserError, match=r"weight_map in .* must name"):
+        load_words(folder)
+
+
+def test_an_error_that_one_rank_meets_stops_all(copied):
+    folder = copied("qwen2")
+
+    def differ_in_the_last_row(tensors):
+        output = tensors["model.embed_tokens.weight"].clone()
+        output[-1] += 1
+        return tensors | {"lm_head.weight": output}
+
+    edit_tensors(folder, differ_in_the_last_row)
+    flags = flags_for(folder, TP2 + "--make-vocab-size-divisible-by 8")
+    run = pretrain(flags, 2, check=False)
+    assert run.statuses == [2, 2]
+    assert all("but they differ" in text and "Traceback" not in text for text in run.outputs)
