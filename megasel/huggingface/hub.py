@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from types import ModuleType
 
 from megasel.data.tokenizers.huggingface import GPT2_FILES, MAIN_FILE, SIDE_FILES, require
 from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
@@ -102,7 +101,7 @@ def _download(
 ) -> Path:
     hub = require("huggingface_hub", "--init-from-hf")
     try:
-        with _quiet(hub, show_progress):
+        with _quiet(show_progress):
             return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(files)))
     except Exception as error:  # Its errors differ by version and by HTTP library.
         reason = str(error).strip().partition("\n")[0]
@@ -114,17 +113,19 @@ def _download(
 
 
 @contextmanager
-def _quiet(hub: ModuleType, show_progress: bool) -> Iterator[None]:
+def _quiet(show_progress: bool) -> Iterator[None]:
     """Otherwise every rank draws its own bars and repeats the hub's advice."""
-    logger = logging.getLogger(hub.__name__)
+    # The package loads its modules lazily, so this one may not be an attribute of it yet.
+    utils = require("huggingface_hub.utils", "--init-from-hf")
+    logger = logging.getLogger("huggingface_hub")
     level = logger.level
-    hides_bars = not show_progress and not hub.utils.are_progress_bars_disabled()
+    hides_bars = not show_progress and not utils.are_progress_bars_disabled()
     logger.setLevel(logging.ERROR)
     if hides_bars:
-        hub.utils.disable_progress_bars()
+        utils.disable_progress_bars()
     try:
         yield
     finally:
         logger.setLevel(level)
         if hides_bars:
-            hub.utils.enable_progress_bars()
+            utils.enable_progress_bars()

@@ -1,0 +1,83 @@
+"""What is asked of the hub, with a stand-in for its client or with its cache alone."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+import huggingface_hub.utils
+import pytest
+
+from megasel.cli.pretrain import parse_run
+from megasel.errors import UserError
+from megasel.huggingface.hub import weight_files
+from tests.ranks import ROOT
+
+FLAGS = ["--init-from-hf", "someone/tiny", "--mock-data"]
+COMMIT = "c0ffee00" * 5
+
+
+@pytest.fixture
+def hub(copied, tmp_path, monkeypatch):
+    """The snapshot's folder, and each request's revision and whether bars were hidden."""
+    remote, snapshot, requests = copied("llama"), tmp_path / COMMIT, []
+    for unwanted in ("pytorch_model.bin", "consolidated.safetensors"):
+        (remote / unwanted).touch()
+
+    def download(name, revision, allow_patterns):
+        if name != "someone/tiny":
+            raise OSError("404 Client Error.\nA long explanation.")
+        requests.append((revision, huggingface_hub.utils.are_progress_bars_disabled()))
+        snapshot.mkdir(exist_ok=True)
+        for file in (file for pattern in allow_patterns for file in remote.glob(pattern)):
+            shutil.copy(file, snapshot)
+        return str(snapshot)
+
+    def cached(name, file):
+        return str(snapshot / file) if (snapshot / file).exists() else None
+
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
+    return snapshot, requests
+
+
+def test_weights_come_later_once_and_from_the_same_commit(hub, saved):
+    snapshot, requests = hub
+    bars_were_hidden = huggingface_hub.utils.are_progress_bars_disabled()
+    assert parse_run(FLAGS, 1).model.hidden_size == 32
+    assert not list(snapshot.glob("*.safetensors"))
+
+    shards = sorted(file.name for file in saved("llama").glob("*.safetensors"))
+    for _ in range(2):
+        assert weight_files("someone/tiny") == [snapshot / shard for shard in shards]
+    assert sorted(f.name for f in snapshot.iterdir() if f.suffix != ".json") == shards
+    assert requests == [(None, True), (COMMIT, True)]
+    assert huggingface_hub.utils.are_progress_bars_disabled() == bars_were_hidden
+
+
+def test_the_real_client_finds_a_cached_model_offline(saved, tmp_path):
+    """In a new process, where no other package has imported the client's lazy modules."""
+    model = tmp_path / "models--someone--tiny"
+    snapshot = shutil.copytree(saved("gpt2"), model / "snapshots" / COMMIT)
+    (model / "refs").mkdir()
+    (model / "refs" / "main").write_text(COMMIT)
+    program = (
+        "from megasel.huggingface.hub import model_folder, weight_files; "
+        "print(model_folder('someone/tiny'), *weight_files('someone/tiny'))"
+    )
+    environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
+    command = [sys.executable, "-c", program]
+    printed = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    assert printed == f"{snapshot} {snapshot / 'model.safetensors'}\n"
+
+
+def test_an_unknown_name(hub):
+    with pytest.raises(UserError, match=r"no local folder, .* \(404 Client Error.\); check"):
+        parse_run(["--init-from-hf", "someone/else"], 1)
+
+
+def test_a_missing_package_is_named(saved, monkeypatch):
+    monkeypatch.setitem(sys.modules, "huggingface_hub", None)
+    with pytest.raises(UserError, match="--init-from-hf needs the package huggingface_hub"):
+        parse_run(FLAGS, 1)
+    assert weight_files(str(saved("gpt2")))
