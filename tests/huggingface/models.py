@@ -1,11 +1,20 @@
 """Tiny random transformers models, and the loss that transformers gives for megasel's batches."""
 
+import io
 import json
+from pydoc_data.topics import topics
 
 import safetensors.torch
+import tokenizers
 import torch
 import torch.nn.functional as F
 import transformers
+from sentencepiece import SentencePieceTrainer
+
+from megasel.cli.main import main
+from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
+from tests.data.helpers import sentences
+from tests.ranks import words
 
 transformers.logging.disable_progress_bar()
 
@@ -40,6 +49,8 @@ MODELS = {
     "mistral": ("mistral", _LLAMA | {"sliding_window": 24}),
     "qwen2": ("qwen2", _LLAMA | {"tie_word_embeddings": True}),
 }
+# Prose and indented code.
+PARAGRAPHS = [text for topic in sorted(topics)[:30] for text in topics[topic].split("\n\n")]
 QUIET = "--hidden-dropout 0 --attention-dropout 0 --eval-iters 0 --distributed-backend gloo "
 BATCH = "--seq-length 24 --micro-batch-size 2 --global-batch-size 4 --mock-data " + QUIET
 
@@ -102,3 +113,37 @@ def edit_tensors(folder, edit):
     path = folder / "model.safetensors"
     tensors = {name: tensor.clone() for name, tensor in tensors_in(folder).items()}
     safetensors.torch.save_file(edit(tensors), path, {"format": "pt"})
+
+
+def save_byte_level_tokenizer(folder, vocab_size=VOCAB, **settings):
+    """GPT-2's kind, with an alphabet small enough for the tiny models."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=vocab_size, special_tokens=["<|endoftext|>", "<|end|>"], show_progress=False
+    )
+    tokenizer.train_from_iterator([f"{text}\n\n" for text in sentences(200)], trainer)
+    folder.mkdir(exist_ok=True)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return tokenizer
+
+
+def train_pieces(**options):
+    model = io.BytesIO()
+    SentencePieceTrainer.train(
+        sentence_iterator=iter(PARAGRAPHS[:300]),
+        model_writer=model,
+        vocab_size=600,
+        hard_vocab_limit=False,
+        num_threads=1,
+        minloglevel=2,
+        **options,
+    )
+    return SentencePieceTokenizer(model.getvalue())
+
+
+def export(checkpoint, output, flags=""):
+    """The command's exit status."""
+    return main(["export", "--load", str(checkpoint), "--output", str(output), *words(flags)])

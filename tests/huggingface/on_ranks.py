@@ -6,7 +6,8 @@ from megasel.cli.pretrain import parse_run
 from megasel.config.launch import detect_launch
 from megasel.errors import UserError
 from megasel.parallel.mesh import process_group
-from tests.ranks import on_ranks, words
+from megasel.training.loop import train
+from tests.ranks import on_ranks, read_metrics, words
 from tests.steps import build_trainer, reader_for
 
 
@@ -31,3 +32,24 @@ def first_losses(ranks, cases):
     first, *others = on_ranks(ranks, _first_losses, cases)
     assert all(results == first for results in others)
     return first
+
+
+def _train_and_save(runs):
+    launch = detect_launch(os.environ)
+    configs = [
+        parse_run([*words(flags), *_outputs(folder)], launch.world_size)
+        for folder, flags in runs.items()
+    ]
+    with process_group(configs[0], launch) as device:
+        for config in configs:
+            train(config, launch, device)
+
+
+def _outputs(folder):
+    return words(["--save", folder, "--metrics-file", f"{folder}.jsonl", "--train-iters", 1])
+
+
+def train_and_save(ranks, runs):
+    """One iteration of each `{folder: flags}`, in one launch. Returns its metrics by folder."""
+    on_ranks(ranks, _train_and_save, runs)
+    return {folder: read_metrics(f"{folder}.jsonl")[0] for folder in runs}

@@ -1,0 +1,121 @@
+"""A checkpoint as a folder that transformers loads."""
+
+import json
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from megasel.checkpoint.reader import Checkpoint, open_checkpoint
+from megasel.config.export import DEFAULT_SHARD_BYTES, ExportConfig
+from megasel.config.model import ModelConfig
+from megasel.config.sizes import format_size
+from megasel.data.tokenizers import Tokenizer
+from megasel.data.tokenizers.huggingface import MAIN_FILE, HuggingFaceTokenizer
+from megasel.data.tokenizers.null import NullTokenizer
+from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
+from megasel.errors import UserError
+from megasel.huggingface.architectures import choose_architecture
+from megasel.huggingface.hub import CONFIG_FILE
+from megasel.huggingface.names import Stored, stored_tensors
+from megasel.huggingface.output import staged
+from megasel.huggingface.shards import write_shards
+from megasel.huggingface.tokenizer import export_tokenizer
+
+GENERATION_FILE = "generation_config.json"
+
+
+def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
+    """Returns a line that says what was written."""
+    assert config.load is not None
+    assert config.output is not None
+    checkpoint = open_checkpoint(config.load, warn)
+    model, vocab_size = checkpoint.model, checkpoint.vocab_size
+    tokenizer = export_tokenizer(_tokenizer(config, checkpoint, warn), model.max_positions, warn)
+    architecture = choose_architecture(model, tokenizer.suits_qwen2)
+    dtype_name = config.dtype or ("float64" if checkpoint.dtype_name == "float64" else "float32")
+    converter = _Converter(checkpoint, architecture.model, getattr(torch, dtype_name))
+    tensors = stored_tensors(architecture.naming, architecture.model, vocab_size)
+    documents = {
+        GENERATION_FILE: tokenizer.special_ids,
+        CONFIG_FILE: architecture.config(vocab_size, dtype_name) | tokenizer.special_ids,
+    }
+
+    output, max_bytes = Path(config.output).expanduser(), config.max_shard_size
+    with staged(output) as folder:
+        size = write_shards(
+            folder, tensors, converter.values_of, converter.dtype, max_bytes or DEFAULT_SHARD_BYTES
+        )
+        for name, data in tokenizer.files.items():
+            (folder / name).write_bytes(data)
+        for name, document in documents.items():
+            (folder / name).write_text(json.dumps(document, indent=2) + "\n")
+    return (
+        f"wrote {output}: {architecture.class_name} from iteration {checkpoint.iteration}, "
+        f"{format_size(size)} of {dtype_name}, with{'' if tokenizer.files else 'out'} a tokenizer"
+    )
+
+
+def _tokenizer(
+    config: ExportConfig, checkpoint: Checkpoint, warn: Callable[[str], None]
+) -> Tokenizer | None:
+    if config.no_tokenizer:
+        return None
+    name = config.tokenizer_model
+    tokenizer = checkpoint.tokenizer() if name is None else _named_tokenizer(name)
+    if isinstance(tokenizer, NullTokenizer):
+        warn("the run had only token ids; to export a tokenizer too, give --tokenizer-model")
+        return None
+    if tokenizer.vocab_size > checkpoint.vocab_size:
+        raise UserError(
+            f"--tokenizer-model {name} has {tokenizer.vocab_size} tokens, but "
+            f"the model has {checkpoint.vocab_size}; give the tokenizer that wrote its data"
+        )
+    return tokenizer
+
+
+def _named_tokenizer(name: str) -> Tokenizer:
+    path = Path(name).expanduser()
+    if (path / SentencePieceTokenizer.MODEL_FILE).exists() and not (path / MAIN_FILE).exists():
+        path /= SentencePieceTokenizer.MODEL_FILE
+    if path.is_file() and path.suffix != ".json":
+        return SentencePieceTokenizer.from_file(path)
+    return HuggingFaceTokenizer.from_name(name)
+
+
+class _Converter:
+    """Holds one weight at a time, since up to three stored tensors in a row are cut from it."""
+
+    def __init__(self, checkpoint: Checkpoint, target: ModelConfig, dtype: torch.dtype) -> None:
+        self._checkpoint, self._target, self.dtype = checkpoint, target, dtype
+        self._names = set(checkpoint.weight_names)
+        self._held: dict[str, Tensor] = {}
+
+    def values_of(self, stored: Stored) -> Tensor:
+        if stored.weight not in self._names and stored.weight.endswith(".bias"):
+            return torch.zeros(stored.shape, dtype=self.dtype)
+        if stored.weight not in self._held:
+            self._held.clear()
+            self._held[stored.weight] = self._read(stored)
+        exact = self._held[stored.weight][stored.rows.start : stored.rows.stop]
+        values = exact.to(self.dtype)
+        if self.dtype == torch.float16 and values.isinf().any():
+            raise UserError(
+                f"{stored.weight} reaches {exact.abs().max():g}, which float16 cannot hold; "
+                "give --dtype bfloat16 or float32"
+            )
+        return values.T if stored.transposed else values
+
+    def _read(self, stored: Stored) -> Tensor:
+        source, target = self._checkpoint.model, self._target
+        weight = self._checkpoint.read_weight(stored.weight)
+        if stored.is_gain and source.apply_layernorm_1p != target.apply_layernorm_1p:
+            return weight + (1 if source.apply_layernorm_1p else -1)
+        if ".qkv." in stored.weight and source.query_groups != target.query_groups:
+            # Each head gets its own copy of its group's keys and values.
+            heads = weight.unflatten(0, (-1, source.head_size))
+            queries, shared = heads.tensor_split([source.num_attention_heads])
+            copies = shared.repeat_interleave(target.query_groups // source.query_groups, 0)
+            return torch.cat([queries, copies]).flatten(0, 1)
+        return weight

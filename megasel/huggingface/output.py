@@ -1,0 +1,67 @@
+"""An output folder that looks like a model only once all of it is on the disk."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from megasel.errors import UserError
+from megasel.huggingface.hub import CONFIG_FILE
+
+PARTIAL = "export.partial"
+
+
+@contextlib.contextmanager
+def staged(output: Path) -> Iterator[Path]:
+    """Yield a folder to write into. Its files move to `output` afterwards, config.json last.
+
+    It lies inside `output`, which may be a mount point and so cannot be replaced by a rename.
+    """
+    partial = output / PARTIAL
+    try:
+        is_new = not output.exists()
+        output.mkdir(parents=True, exist_ok=True)
+        _refuse_unless_empty(output)
+        partial.mkdir()  # Of two exports at once, only one gets past this.
+        moved = []
+        try:
+            yield partial
+            files = sorted(partial.iterdir(), key=lambda file: file.name == CONFIG_FILE)
+            for file in files:
+                _sync(file)
+            for file in files:
+                moved.append(output / file.name)
+                file.rename(moved[-1])
+        except BaseException:
+            for file in reversed(moved):
+                file.unlink(missing_ok=True)
+            raise
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+            if is_new and not any(output.iterdir()):
+                output.rmdir()
+    except OSError as error:
+        raise UserError(
+            f"cannot write {output}: {error.strerror or error}; give --output a folder in a "
+            "writable place with free space"
+        ) from None
+
+
+def _refuse_unless_empty(output: Path) -> None:
+    names = sorted(path.name for path in output.iterdir())
+    if PARTIAL in names:
+        raise UserError(
+            f"--output {output} holds an export that is still running or was killed; wait for "
+            "it, or empty the folder"
+        )
+    if names:
+        raise UserError(
+            f"--output {output} is not empty (it holds {names[0]}), and nothing is overwritten; "
+            "give a new or empty folder"
+        )
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb") as file:
+        os.fsync(file.fileno())

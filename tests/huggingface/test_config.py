@@ -1,0 +1,219 @@
+"""From config.json and the user's flags to a run's configuration."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import transformers
+
+from megasel.cli.pretrain import parse_run
+from megasel.config.run import parse_config
+from megasel.data.corpus import open_corpus, vocab_size_of
+from megasel.errors import UserError
+from megasel.huggingface.config import with_pretrained_shape
+from megasel.huggingface.pretrained import MODEL_TYPES, read_pretrained
+from tests.data.helpers import random_documents, write_book, write_documents
+from tests.huggingface.models import MODELS, VOCAB, save_byte_level_tokenizer, train_pieces
+from tests.ranks import ROOT, words
+
+
+@pytest.fixture
+def configured(tmp_path):
+    """The run's configuration, for a folder that holds a config.json and no weights."""
+
+    def parse(name, flags="--mock-data", **changes):
+        model_type, settings = MODELS[name]
+        text = json.dumps({"model_type": model_type, **settings, **changes})
+        (tmp_path / "config.json").write_text(text)
+        return parse_run(["--init-from-hf", str(tmp_path), *words(flags)], 1)
+
+    return parse
+
+
+def test_nothing_changes_without_the_flag():
+    config = parse_config([])
+    assert with_pretrained_shape(config) is config
+
+
+def test_the_shape_needs_no_torch(configured, tmp_path):
+    configured("llama")
+    program = (
+        "import sys; from megasel.cli.pretrain import parse_run; "
+        "print(parse_run(sys.argv[1:], 1).model.hidden_size, 'torch' in sys.modules)"
+    )
+    command = [sys.executable, "-c", program, "--init-from-hf", tmp_path, "--mock-data"]
+    assert subprocess.check_output(command, cwd=ROOT, text=True) == "32 False\n"
+
+
+@pytest.mark.parametrize("model_type", MODEL_TYPES)
+def test_absent_keys_mean_what_they_mean_to_transformers(tmp_path, model_type):
+    bare, full = tmp_path / "bare.json", tmp_path / "full.json"
+    bare.write_text(json.dumps({"model_type": model_type}))
+    transformers.AutoConfig.for_model(model_type).to_json_file(full, use_diff=False)
+    assert read_pretrained(bare) == read_pretrained(full)
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        {"rope_theta": 700, "rope_scaling": None},
+        {"rope_theta": 700.0, "rope_scaling": {"type": "default"}},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 700}},
+    ],
+)
+def test_both_spellings_of_the_rotary_base(configured, spelling):
+    assert configured("llama", **spelling).model.rotary_base == 700
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("llama", {"model_type": "gemma"}, 'model_type "gemma"; give a model of type gpt2, llama'),
+        ("llama", {"model_type": None}, "no model_type"),
+        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope scaling of type llama3"),
+        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope scaling of type linear"),
+        ("qwen2", {"rope_parameters": {"rope_type": "yarn"}}, "rope scaling of type yarn"),
+        ("qwen2", {"rope_parameters": {"full_attention": {}}}, "differ by layer"),
+        ("qwen2", {"layer_types": ["linear_attention"]}, "linear_attention in layer_types"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
+        ("llama", {"hidden_act": "gelu"}, 'hidden_act "gelu"'),
+        ("llama", {"attention_bias": True}, "attention_bias without mlp_bias"),
+        ("llama", {"mlp_bias": True}, "mlp_bias without attention_bias"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", {"auto_map": {"AutoModelForCausalLM": "a.B"}}, "auto_map"),
+        ("llama", {"is_causal": False}, "is_causal false"),
+        ("gpt2", {"activation_function": "relu"}, 'activation_function "relu"'),
+        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights false"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx true"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention true"),
+        ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
+        ("gpt2", {"n_head": 5}, "n_head 5 must divide n_embd 32"),
+        ("gpt2", {"n_head": 0}, "n_head 0; it must be a whole number"),
+        ("gpt2", {"n_layer": "4"}, 'n_layer "4"; it must be a whole number'),
+        ("gpt2", {"n_layer": True}, "n_layer true; it must be a whole number"),
+        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads 3 must divide"),
+        ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps NaN; it must be a number"),
+        ("llama", {"tie_word_embeddings": "false"}, "it must be true or false"),
+        ("llama", {"rope_scaling": 2}, "rope_scaling 2; it must be a JSON object"),
+    ],
+)
+def test_what_megasel_cannot_reproduce_is_named(configured, name, changes, named):
+    with pytest.raises(UserError, match=named):
+        configured(name, **changes)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "window"),
+    [
+        ("mistral", {}, 24),
+        ("mistral", {"sliding_window": None}, None),
+        ("qwen2", {"sliding_window": 24, "max_window_layers": 0}, None),
+        ("qwen2", {"sliding_window": 24, "use_sliding_window": True}, None),
+        ("qwen2", {"sliding_window": 24, "use_sliding_window": True, "max_window_layers": 3}, 24),
+    ],
+)
+def test_a_sliding_window_limits_the_length(configured, name, changes, window):
+    model = configured(name, **changes).model
+    assert model.seq_length == model.max_positions == (window or 48)
+    if window:
+        with pytest.raises(UserError, match="--seq-length 25 is above the sliding_window"):
+            configured(name, "--mock-data --seq-length 25", **changes)
+
+
+def test_only_rotary_positions_can_be_extended(configured):
+    flags = "--mock-data --seq-length 64 --max-position-embeddings 64"
+    assert configured("llama", flags).model.max_positions == 64
+    with pytest.raises(UserError, match="--seq-length 64 is above the 48 positions"):
+        configured("gpt2", flags)
+
+
+def test_flags_that_agree_or_are_the_users_own_stay(configured):
+    flags = (
+        "--mock-data --num-layers 4 --swiglu --kv-channels 8 --rotary-base 500 --vocab-size 101 "
+        "--seq-length 16 --hidden-dropout 0.3 --attention-backend unfused"
+    )
+    model = configured("llama", flags).model
+    assert (model.seq_length, model.hidden_dropout, model.fused_attention) == (16, 0.3, False)
+
+
+def test_all_contradictions_and_typos_come_at_once(configured):
+    with pytest.raises(UserError) as raised:
+        configured("gpt2", "--mock-data --num-layers 5 --swiglu --vocab-size 128 --seq-lenght 8")
+    for part in (
+        "--num-layers 5 contradicts",
+        "which has --num-layers 4",
+        "which has no --swiglu",
+        "which has --vocab-size 101",
+        "did you mean --seq-length?",
+    ):
+        assert part in str(raised.value)
+
+
+def corpus_of(config):
+    corpus = open_corpus(config.data, config.tokenizer, lambda _: None)
+    assert corpus.vocab_size == vocab_size_of(config.data, config.tokenizer)
+    return corpus.tokenizer.kind, corpus.tokenizer.vocab_size, corpus.vocab_size
+
+
+def test_the_models_tokenizer_reads_the_text_unless_the_user_names_one(configured, tmp_path):
+    text = f"--data-path {write_book(tmp_path / 'book.txt')}"
+    save_byte_level_tokenizer(tmp_path, 90).model.save(str(tmp_path))
+    save_byte_level_tokenizer(tmp_path / "other", 80)
+    assert corpus_of(configured("gpt2", text)) == ("huggingface", 90, VOCAB)
+    for flags, size in (
+        (f"--tokenizer-model {tmp_path / 'other'}", 80),
+        ("--tokenizer-type GPT2BPETokenizer", 90),
+    ):
+        assert corpus_of(configured("gpt2", f"{text} {flags}")) == ("huggingface", size, VOCAB)
+    with pytest.raises(UserError, match=r"has 90 tokens, but .* has embeddings for 85"):
+        configured("gpt2", text, vocab_size=85)
+
+
+def test_a_folder_with_only_a_sentencepiece_model(configured, tmp_path):
+    train_pieces(model_type="bpe").save(tmp_path)
+    assert corpus_of(configured("llama", vocab_size=640)) == ("sentencepiece", 600, 640)
+
+
+def test_a_folder_without_a_tokenizer_takes_ids_but_no_text(configured, tmp_path):
+    tokens = write_documents(tmp_path / "tokens", random_documents(20, vocab_size=VOCAB))
+    for flags in (
+        "--mock-data",
+        f"--data-path {tokens}",
+        "--mock-data --tokenizer-type NullTokenizer",
+    ):
+        assert corpus_of(configured("llama", flags)) == ("null", VOCAB, VOCAB)
+    for flags in ("", f"--data-path {write_book(tmp_path / 'book.txt')}"):
+        with pytest.raises(UserError, match="has no tokenizer to read text with"):
+            configured("llama", flags)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_config_as_windows_saves_it(configured, tmp_path, encoding):
+    configured("llama")
+    path = tmp_path / "config.json"
+    expected = read_pretrained(path)
+    path.write_bytes(path.read_text().replace(", ", ",\r\n").encode(encoding))
+    assert read_pretrained(path) == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("", "not valid JSON"), ("[]", "not a JSON object"), ("[" * 200_000, "nests too deeply")],
+    ids=["empty", "list", "deep"],
+)
+def test_a_config_that_is_no_json_object(tmp_path, text, message):
+    (tmp_path / "config.json").write_text(text)
+    with pytest.raises(UserError, match=message):
+        read_pretrained(tmp_path / "config.json")
+
+
+def test_a_path_that_is_no_models_folder(tmp_path):
+    (tmp_path / "file").touch()
+    for name, message in (
+        ("", "has no config.json"),
+        ("file", "is a file"),
+        ("x", "no such folder"),
+    ):
+        with pytest.raises(UserError, match=message):
+            parse_run(["--init-from-hf", str(tmp_path / name)], 1)
