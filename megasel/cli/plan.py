@@ -5,9 +5,10 @@ import json
 import sys
 from collections.abc import Sequence
 
+from megasel.cli.pretrain import read_run
 from megasel.config.parser import format_help, wants_help
 from megasel.config.plan import PlanConfig
-from megasel.config.run import config_groups, read_config, validated
+from megasel.config.run import config_groups, validated
 
 USAGE = "megasel plan [TRAINING FLAGS] [--world-size N] [--hardware NAME] [--json] [--plot F.png]"
 DESCRIPTION = "Say what each stage will hold and how long a step will take, without training."
@@ -17,7 +18,7 @@ def run(argv: Sequence[str]) -> None:
     if wants_help(argv):
         print(format_help(USAGE, DESCRIPTION, [PlanConfig, *config_groups().values()]))
         return
-    config, parsed = read_config(argv, [PlanConfig])
+    config, parsed = read_run(argv, [PlanConfig])
     flags = parsed.build(PlanConfig)
     world_size = flags.world_size or config.parallel.tp * config.parallel.pp
     config = validated(dataclasses.replace(config, world_size=world_size), parsed)

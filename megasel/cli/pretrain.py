@@ -5,7 +5,7 @@ import os
 from collections.abc import Sequence
 
 from megasel.config.launch import detect_launch
-from megasel.config.parser import format_help, wants_help
+from megasel.config.parser import Parsed, format_help, wants_help
 from megasel.config.run import Config, config_groups, read_config, validated
 from megasel.errors import UserError, raise_problems
 
@@ -29,8 +29,13 @@ def run(argv: Sequence[str]) -> None:
 
 
 def parse_run(argv: Sequence[str], world_size: int) -> Config:
-    """The validated configuration, with what --init-from-hf decides filled in."""
-    config, parsed = read_config(argv)
+    config, parsed = read_run(argv)
+    return validated(dataclasses.replace(config, world_size=world_size), parsed)
+
+
+def read_run(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple[Config, Parsed]:
+    """`read_config`, with what --init-from-hf decides filled in."""
+    config, parsed = read_config(argv, extra_groups)
     if config.run.init_from_hf:
         from megasel.huggingface.config import with_pretrained_shape
 
@@ -39,4 +44,4 @@ def parse_run(argv: Sequence[str], world_size: int) -> Config:
         except UserError as error:
             # Without the model's shape, the other flags cannot be judged together.
             raise_problems([*parsed.problems, str(error)])
-    return validated(dataclasses.replace(config, world_size=world_size), parsed)
+    return config, parsed

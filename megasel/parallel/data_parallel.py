@@ -1,11 +1,14 @@
 """Data parallelism, optimizer sharding and mixed precision, all through FSDP2."""
 
 from collections.abc import Iterable
+from typing import cast
 
 import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from megasel.parallel.group import let_gloo_release
 
 
 def distribute(
@@ -21,6 +24,8 @@ def distribute(
         policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     for module in (*layers, chunk):
         fully_shard(module, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
+        if mesh.device_type == "cpu" and mesh.size() > 1:
+            cast(FSDPModule, module).set_all_reduce_hook(let_gloo_release)
 
 
 def prepare_backward(chunk: nn.Module, is_last: bool) -> None:

@@ -1,5 +1,6 @@
 """A set of ranks and its collectives. With one rank they cost nothing."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -13,6 +14,16 @@ Pending = Callable[[], Tensor]
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def let_gloo_release(result: Tensor) -> None:
+    """Call after waiting for a collective, to free its buffers before the next op allocates.
+
+    gloo's thread wakes the waiting one first and lets go of them second. On busy cores the woken
+    thread takes its place, and the buffers would stay for a whole time slice.
+    """
+    if result.is_cpu:
+        time.sleep(1e-5)
 
 
 @dataclass(frozen=True)
@@ -48,6 +59,7 @@ class Group:
 
         def finish() -> Tensor:
             running.pop().wait()
+            let_gloo_release(result)
             return result
 
         return finish

@@ -124,6 +124,8 @@ class Stage:
         around = self._around(moment)
         if not moment.is_backward:
             beside = around + self.memory.resting(chunk.elements, phase)
+            if phase == Phase.STARTED and not moment.waiting[moment.chunk]:
+                beside += self.memory.gather_buffer(chunk)
             return [(beside, len(VARIANTS), 0)] * len(chunk.parts)
         received = 0 if chunk.has_head else self.hidden_bytes
         terms = []

@@ -53,6 +53,11 @@ class WeightMemory:
     def copies(self, elements: int) -> int:
         return elements * self.compute if self.fsdp else 0
 
+    def gather_buffer(self, chunk: ChunkWeights) -> int:
+        """In the first forward pass, FSDP2 holds the buffer of the layer that it gathered last."""
+        layers = (sum(part) for index, part in enumerate(chunk.parts) if chunk.is_layer(index))
+        return self.copies(max(layers, default=0)) if self.shards > 1 else 0
+
     def resting(self, elements: int, phase: Phase) -> int:
         """A chunk's bytes beyond `static` while it is not running backward."""
         if phase == Phase.FINISHED:
