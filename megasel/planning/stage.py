@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from megasel.planning.moments import Moment
+from megasel.planning.moments import Moment, Phase
 from megasel.planning.weight_memory import ChunkWeights, WeightMemory
 from megasel.recompute.graph import VARIANTS, Graph, Variant
 from megasel.recompute.plan import LayerPlan

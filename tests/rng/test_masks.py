@@ -51,24 +51,8 @@ def test_the_streams_stay_as_released():
     assert (
         RNGTracker(1234).key("dropout", 0, 0, "attn.mask", 0) == 0xA6B4BB783B0942DD966076CB66B964A8
     )
-    assert keep_mask([Span(KEYS[0], 5, 16)], RATE, CPU).tolist() == [
-        1,
-        1,
-        1,
-        0,
-        1,
-        0,
-        0,
-        1,
-        1,
-        0,
-        1,
-        0,
-        1,
-        0,
-        1,
-        1,
-    ]
+    mask = keep_mask([Span(KEYS[0], 5, 16)], RATE, CPU)
+    assert "".join(map(str, mask.tolist())) == "1110100110101011"
 
 
 @given(st.integers(0, 9), st.integers(1, 10), st.integers(0, 6), st.integers(1, 7))
