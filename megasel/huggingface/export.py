@@ -24,6 +24,8 @@ from megasel.huggingface.shards import write_shards
 from megasel.huggingface.tokenizer import export_tokenizer
 
 GENERATION_FILE = "generation_config.json"
+# Room for a prompt and the 256 tokens that transformers' pipeline adds unless it finds a limit.
+AMPLE_POSITIONS = 512
 
 
 def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
@@ -38,7 +40,7 @@ def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
     converter = _Converter(checkpoint, architecture.model, getattr(torch, dtype_name))
     tensors = stored_tensors(architecture.naming, architecture.model, vocab_size)
     documents = {
-        GENERATION_FILE: tokenizer.special_ids,
+        GENERATION_FILE: tokenizer.special_ids | _length_limit(model),
         CONFIG_FILE: architecture.config(vocab_size, dtype_name) | tokenizer.special_ids,
     }
 
@@ -55,6 +57,12 @@ def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
         f"wrote {output}: {architecture.class_name} from iteration {checkpoint.iteration}, "
         f"{format_size(size)} of {dtype_name}, with{'' if tokenizer.files else 'out'} a tokenizer"
     )
+
+
+def _length_limit(model: ModelConfig) -> dict[str, int]:
+    """Only where generating would crash: transformers warns of a limit next to max_new_tokens."""
+    runs_out = not model.rotary_size and model.max_positions < AMPLE_POSITIONS
+    return {"max_length": model.max_positions} if runs_out else {}
 
 
 def _tokenizer(

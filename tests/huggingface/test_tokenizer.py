@@ -194,6 +194,11 @@ def test_raw_text_to_generated_text(tmp_path):
     assert len(tokens) == prompt["input_ids"].numel() + 8
     assert theirs.decode(tokens).startswith("the naïve rank")
 
+    # With no length given and no end token, the pipeline must stop at the last position.
+    generate = transformers.pipeline("text-generation", str(output), device="cpu")
+    (result,) = generate("the naïve rank", suppress_tokens=[ours.eod], return_tensors=True)
+    assert len(result["generated_token_ids"]) == 32
+
     again = load_tokenizer(parse_run(["--init-from-hf", str(output)], 1).tokenizer)
     assert again.encode_batch(awkward_texts()) == ours.encode_batch(awkward_texts())
     assert again.eod == ours.eod
