@@ -12,6 +12,7 @@ from megasel.errors import UserError
 from megasel.huggingface.load import load_pretrained
 from megasel.parallel.group import Group
 from megasel.parallel.layout import Layout, Weight
+from tests.data.helpers import write_book
 from tests.huggingface.models import (
     BATCH,
     MODELS,
@@ -21,6 +22,7 @@ from tests.huggingface.models import (
     first_samples,
     load_model,
     loss_of,
+    save_byte_level_tokenizer,
     tensors_in,
 )
 from tests.huggingface.on_ranks import first_losses
@@ -84,6 +86,24 @@ def test_files_as_other_versions_saved_them(saved, copied):
     expected = [expected_loss(saved(name)) for name, _ in edits]
     losses = first_losses(1, [flags_for(folder) for folder in folders])
     assert losses == pytest.approx(expected, abs=TOLERANCE)
+
+
+def test_the_same_command_resumes_from_the_checkpoint_and_not_the_model(copied, tmp_path):
+    folder, book = copied("llama"), write_book(tmp_path / "book.txt")
+    save_byte_level_tokenizer(folder, 100)
+    flags = (
+        f"--init-from-hf {folder} --data-path {book} --seq-length 24 --micro-batch-size 2 "
+        "--train-iters 3 --lr 0.01 --eval-iters 0 "
+    )
+    unbroken = pretrain(flags).column("loss")
+    resuming = flags + f"--save {tmp_path / 'run'} --load {tmp_path / 'run'} "
+    assert pretrain(resuming + "--exit-interval 1").column("loss") == unbroken[:1]
+    # The control: without the saved optimizer's moments, the run goes another way.
+    forgetful = pretrain(flags + f"--load {tmp_path / 'run'} --no-load-optim")
+    assert forgetful.column("loss") != unbroken[1:]
+    for file in folder.glob("*.safetensors"):
+        file.unlink()
+    assert pretrain(resuming).column("loss") == unbroken[1:]
 
 
 def load_words(folder, rank=0, ranks=1):
