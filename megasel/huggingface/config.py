@@ -43,8 +43,8 @@ def with_pretrained_shape(config: Config) -> Config:
 def _model(config: Config, pretrained: Pretrained) -> ModelConfig:
     longest = min(pretrained.max_positions, pretrained.window or pretrained.max_positions)
     # Rotary positions have no weights, so their limit is the user's to move.
-    limit = {"max_position_embeddings": config.model.max_position_embeddings or longest}
-    model = replace(config.model, **(limit | pretrained.flags))
+    limit = config.model.max_position_embeddings or longest
+    model = replace(replace(config.model, max_position_embeddings=limit), **pretrained.flags)
     if "seq_length" in config.given:
         return model
     return replace(model, seq_length=min(model.seq_length, model.max_positions))

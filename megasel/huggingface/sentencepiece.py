@@ -5,7 +5,8 @@ import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+# protobuf makes these classes at run time.
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec  # type: ignore[attr-defined]
 
 from megasel.data.tokenizers.huggingface import MAIN_FILE, SETTINGS_FILE, HuggingFaceTokenizer
 from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer

@@ -45,7 +45,7 @@ def write_shards(
     if len(shards) == 1:
         _write_file(folder / WEIGHTS_FILE, tensors, values_of, dtype)
         return total
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         name = f"model-{number:05}-of-{len(shards):05}.safetensors"
         _write_file(folder / name, shard, values_of, dtype)
