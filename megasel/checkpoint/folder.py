@@ -75,9 +75,14 @@ def prune(root: Path, keep: int) -> None:
 
 
 def rewind(root: Path, iteration: int, warn: Warn) -> None:
-    """Make `iteration` the latest (0: none), and clear away what killed saves left."""
-    if iteration and _read_number(root / TRACKER) != iteration:
-        write_file(root / NEXT_TRACKER, str(iteration).encode())
+    """Leave no checkpoint later than `iteration`, and clear away what killed saves left."""
+    # A run that was loaded from elsewhere has no checkpoint here that the tracker could name.
+    latest = next((each for each in saved_iterations(root) if each <= iteration), None)
+    tracked = _read_number(root / TRACKER)
+    if latest is None and tracked is not None:
+        (root / TRACKER).unlink()
+    elif tracked != latest:
+        write_file(root / NEXT_TRACKER, str(latest).encode())
         (root / NEXT_TRACKER).replace(root / TRACKER)
     (root / NEXT_TRACKER).unlink(missing_ok=True)
     for later in (checkpoint_path(root, i) for i in saved_iterations(root) if i > iteration):

@@ -54,9 +54,11 @@ def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     try:
         content = json.loads(path.read_bytes())
+        crc = content.pop("crc32", None)
         # First, since a later format may also have another kind of checksum.
-        _refuse_newer(folder, content["format_version"])
-        if content.pop("crc32") != _checksum(content):
+        if not _fits_a_known_version(content, crc):
+            _refuse_newer(folder, content["format_version"])
+        if crc != _checksum(content):
             raise DamageError(f"{path} does not match its checksum")
         values = {each.name: content[each.name] for each in dataclasses.fields(Manifest)}
         values["model"] = _model(folder, values["model"])
@@ -76,6 +78,12 @@ def read_manifest(folder: Path) -> Manifest:
 
 def _checksum(content: dict[str, Any]) -> int:
     return zlib.crc32(json.dumps(content, sort_keys=True).encode())
+
+
+def _fits_a_known_version(content: dict[str, Any], crc: Any) -> bool:
+    """Tells damage to the version's own digit from a newer format."""
+    versions = range(1, FORMAT_VERSION + 1)
+    return any(crc == _checksum(content | {"format_version": each}) for each in versions)
 
 
 def _refuse_newer(folder: Path, version: int) -> None:

@@ -45,11 +45,12 @@ def set_up(config: Config, launch: Launch, meter: MemoryMeter, reporter: Reporte
     mesh = build_mesh(config, meter.device)
     for notice in config.notices():
         reporter.notice(notice)
-    start = find_start(config, launch, mesh, reporter)
-    config = start.adapt(config)
     with ExitStack() as claim:
+        # First, since a job that is being pre-empted may still add a checkpoint or remove one.
         if config.checkpoint.save:
             claim.enter_context(claimed(Path(config.checkpoint.save).expanduser(), mesh))
+        start = find_start(config, launch, mesh, reporter)
+        config = start.adapt(config)
         with mesh.failing_together():
             LearningRate(config)  # Refuses an impossible schedule before the slow steps.
             kernels = choose_kernels(config, mesh.device)
