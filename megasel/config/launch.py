@@ -38,9 +38,16 @@ def detect_launch(environ: Mapping[str, str]) -> Launch:
                 raise UserError(
                     f"RANK and WORLD_SIZE are set, but {name} is not; set it, or use torchrun"
                 )
+        rank, world_size = _number(environ, "RANK"), _number(environ, "WORLD_SIZE")
+        if not 0 <= rank < world_size:
+            raise UserError(
+                f"RANK is {rank} and WORLD_SIZE is {world_size}; number the ranks from 0 to "
+                "WORLD_SIZE - 1"
+            )
+        _port(environ)
         return Launch(
-            rank=_number(environ, "RANK"),
-            world_size=_number(environ, "WORLD_SIZE"),
+            rank=rank,
+            world_size=world_size,
             local_rank=_number(environ, "LOCAL_RANK", 0),
             local_world_size=_number(environ, "LOCAL_WORLD_SIZE", 1),
             rendezvous="env://",
@@ -51,7 +58,7 @@ def detect_launch(environ: Mapping[str, str]) -> Launch:
         return Launch(requeues=requeues)
     host = environ.get("MASTER_ADDR") or _first_host(environ.get("SLURM_STEP_NODELIST", ""))
     own_port = (_number(environ, "SLURM_JOB_ID") + _number(environ, "SLURM_STEP_ID")) % PORTS
-    port = _number(environ, "MASTER_PORT", FIRST_PORT + own_port)
+    port = _port(environ, FIRST_PORT + own_port)
     return Launch(
         rank=_number(environ, "SLURM_PROCID"),
         world_size=_number(environ, "SLURM_STEP_NUM_TASKS"),
@@ -75,6 +82,13 @@ def _number(environ: Mapping[str, str], name: str, default: int | None = None) -
         raise UserError(
             f"the variable {name} is {environ.get(name, 'not set')}; it must be a whole number"
         ) from None
+
+
+def _port(environ: Mapping[str, str], default: int | None = None) -> int:
+    port = _number(environ, "MASTER_PORT", default)
+    if not 0 <= port < 2**16:
+        raise UserError(f"the variable MASTER_PORT is {port}; give a free port below 65536")
+    return port
 
 
 def _first_host(nodes: str) -> str:
