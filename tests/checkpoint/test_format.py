@@ -1,0 +1,45 @@
+"""Checkpoints that earlier versions wrote. Add one for each new format, and never replace one."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from megasel.checkpoint.manifest import FORMAT_VERSION
+from megasel.checkpoint.reader import open_checkpoint
+from tests.checkpoint.runs import checkpoint, tensors_in, train
+from tests.ranks import read_metrics
+
+FORMATS = Path(__file__).parent / "formats"
+# Each folder is iteration 2 of these flags, saved at TP2, with the metrics of the whole run.
+FLAGS = (
+    "--num-layers 1 --hidden-size 4 --num-attention-heads 2 --ffn-hidden-size 8 --seq-length 8 "
+    "--disable-bias-linear --normalization RMSNorm --micro-batch-size 4 --mock-data "
+    "--vocab-size 270 --train-iters 5 --lr 0.05 --eval-iters 0 --distributed-backend gloo "
+)
+VERSIONS = range(1, FORMAT_VERSION + 1)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_folder_alone_gives_model_tokenizer_and_weights(version):
+    opened = open_checkpoint(FORMATS / f"v{version}", pytest.fail)
+    assert (opened.iteration, opened.model.hidden_size, opened.vocab_size) == (2, 4, 270)
+    tokenizer = opened.tokenizer()
+    assert tokenizer.decode(tokenizer.encode("a naïve run")) == "a naïve run"
+    stored = tensors_in(opened.path)
+    assert len(stored) == 3 * len(opened.weight_names) == 27
+    for name in opened.weight_names:
+        assert torch.equal(opened.read_weight(name), stored[f"model.{name}"])
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_it_resumes_as_the_run_that_wrote_it_went_on(version, tmp_path):
+    run = shutil.copytree(FORMATS / f"v{version}", tmp_path / "run")
+    expected = [row["loss"] for row in read_metrics(run / "metrics.jsonl")[2:]]
+    resumed = train(f"{FLAGS} --load {run} --save {run}")
+    assert "warning" not in resumed.output
+    assert resumed.column("loss") == pytest.approx(expected, abs=1e-4, rel=0)
+    assert checkpoint(run, 5).exists()
+    control = train(f"{FLAGS} --load {checkpoint(run, 2)} --no-load-optim")
+    assert control.column("loss") != pytest.approx(expected, abs=1e-4, rel=0)
