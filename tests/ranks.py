@@ -107,7 +107,7 @@ def words(flags):
 
 def read_metrics(path):
     path = Path(path)
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return [json.loads(line) for line in path.read_text().splitlines()] if path.is_file() else []
 
 
 def _pretrain(argv, prepare):
@@ -130,11 +130,11 @@ def pretrain(flags, ranks=1, *, check=True, prepare=None, **options):
     return finished
 
 
-def torchrun(ranks, *arguments, cwd, timeout=TIMEOUT_SECONDS):
+def torchrun(ranks, *arguments, cwd, package=ROOT, timeout=TIMEOUT_SECONDS):
     """The real launcher, for what only it can show. Output and errors come as `stdout`."""
     command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"]
     command += ["--master-addr=127.0.0.1", f"--master-port={free_port()}", *map(str, arguments)]
-    environment = os.environ | {"PYTHONPATH": str(ROOT)}
+    environment = os.environ | {"PYTHONPATH": str(package)}
     with subprocess.Popen(
         command,
         cwd=cwd,

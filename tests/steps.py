@@ -50,6 +50,8 @@ class Case:
     steps: int = 2
     # Called with the trainer before its first step.
     prepare: object = None
+    # Makes the Kernels, instead of those that the device would get.
+    kernels: object = None
 
 
 @dataclass
@@ -62,9 +64,9 @@ class Steps:
     activation_bytes: int = 0
 
 
-def build_trainer(config, device, layers=None):
+def build_trainer(config, device, layers=None, kernels=None):
     mesh = build_mesh(config, device)
-    kernels = choose_kernels(config, device)
+    kernels = kernels() if kernels else choose_kernels(config, device)
     blueprint = Blueprint.of(config, config.tokenizer.vocab_size, mesh.tp, kernels)
     count, chunks = config.model.num_layers, mesh.pp.size * config.chunks_per_stage
     if layers or (config.recompute.mode == "none" and not config.parallel.pipeline_layer_split):
@@ -93,7 +95,7 @@ def _with_trainers(function, cases):
     results = []
     with process_group(configs[0], launch) as device:
         for case, config in zip(cases, configs, strict=True):
-            trainer = build_trainer(config, device, case.layers)
+            trainer = build_trainer(config, device, case.layers, case.kernels)
             if case.prepare:
                 case.prepare(trainer)
             results.append(function(trainer, case))

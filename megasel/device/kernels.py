@@ -19,8 +19,15 @@ def eager(function: Kernel) -> Kernel:
     return function
 
 
-def compiled(function: Kernel) -> Kernel:
-    return torch.compile(function, dynamic=False, fullgraph=True)
+def compiled(function: Kernel, backend: Any = "inductor") -> Kernel:
+    """For functions that autograd does not see through. They compile once per shape."""
+    kernel = torch.compile(function, dynamic=False, fullgraph=True, backend=backend)
+
+    def call(*arguments: Any) -> Any:
+        # Or training, evaluation and profiling would each compile a variant of their own.
+        return kernel(*(a.detach() if isinstance(a, torch.Tensor) else a for a in arguments))
+
+    return call
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,8 @@ def choose_kernels(config: Config, device: torch.device) -> Kernels:
         return Kernels(deterministic=deterministic)
     if importlib.util.find_spec("triton") is None:
         raise UserError("training on CUDA needs Triton, which comes with torch's Linux CUDA wheels")
+    # Beyond torch's limit of 8, a process that trains several shapes would stop with an error.
+    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 256)
     # apex's Adam does its arithmetic in fp32 whatever the tensors are.
     apex = None if config.run.no_apex or config.precision.fp64 else find_apex()
     return Kernels("cuda", compiled, apex, deterministic)

@@ -49,6 +49,9 @@ class Norm(nn.Module):
         self.weight = nn.Parameter(torch.empty(model.hidden_size))
         has_bias = model.normalization == "LayerNorm"
         self.bias = nn.Parameter(torch.empty(model.hidden_size)) if has_bias else None
+        # The CPU kernel keeps its statistics in the parameters' type; CUDA's always in fp32.
+        on_cpu = blueprint.kernels.device_type == "cpu"
+        self.widens_parameters = on_cpu and blueprint.dtype.itemsize == 2
         self.rms_norm = blueprint.kernels.fuse(_rms_norm)
         self.rms_norm_gradients = blueprint.kernels.fuse(_rms_norm_gradients)
 
@@ -56,6 +59,8 @@ class Norm(nn.Module):
         gain = self.weight + 1 if self.zero_centred else self.weight
         if self.bias is None:
             return _RMSNorm.apply(x, gain, self)
+        if self.widens_parameters:
+            return F.layer_norm(x, gain.shape, gain.float(), self.bias.float(), self.eps)
         return F.layer_norm(x, gain.shape, gain, self.bias, self.eps)
 
 

@@ -1,0 +1,64 @@
+"""Write docs/flags.md from the dataclasses that declare the flags."""
+
+from pathlib import Path
+
+from harness import markdown
+
+from megasel.config.export import ExportConfig
+from megasel.config.flag import flags_of
+from megasel.config.megatron import IGNORED, REFUSED
+from megasel.config.parser import default_text, group_title
+from megasel.config.plan import PlanConfig
+from megasel.config.preprocess import PreprocessConfig
+from megasel.config.run import config_groups
+
+PAGE = Path(__file__).parent.parent / "docs" / "flags.md"
+INTRODUCTION = """\
+# Flags
+
+`python scripts/flag_reference.py` writes this page from the code. `--help` shows the same.
+
+Every command takes `--config F.toml`. Its keys are flag names without the dashes in front, a
+switch is `true` or `false`, and a flag with several values takes a list. The command line wins
+over the file, and of a repeated flag the last. A switch that the file turns on is turned off with
+`--swiglu false`. A recompute mode on the command line replaces all of the file's recompute flags.
+Flags are never abbreviated.\
+"""
+
+
+def table(group: type) -> str:
+    rows = [[f"`{flag.syntax}`", default_text(flag), flag.help] for flag in flags_of(group)]
+    escaped = [[cell.replace("|", "\\|").replace("*", "\\*") for cell in row] for row in rows]
+    return markdown([["Flag", "Default", "Meaning"], *escaped])
+
+
+def megatron_tables() -> list[str]:
+    ignored = [[f"`{name}`", reason] for name, reason in IGNORED.items()]
+    refused = [
+        [
+            ", ".join(f"`{pattern}`" for pattern in refusal.patterns)
+            + (f", unless `{refusal.harmless}`" if refusal.harmless else ""),
+            refusal.feature,
+        ]
+        for refusal in REFUSED
+    ]
+    return [
+        "## Megatron flags that are ignored\n\nThey change no result. One notice lists them.",
+        markdown([["Flag", "In megasel"], *ignored]),
+        "## Megatron flags that are refused\n\nThey would change the result.",
+        markdown([["Flag", "Not supported"], *refused]),
+    ]
+
+
+def page() -> str:
+    sections = [INTRODUCTION, "## Training"]
+    for group in config_groups().values():
+        sections += [f"### {group_title(group)}", table(group)]
+    sections += ["## `megasel plan`\n\nAll training flags, and:", table(PlanConfig)]
+    sections += ["## `megasel preprocess`\n\nThe [tokenizer's flags](#tokenizer), and:"]
+    sections += [table(PreprocessConfig), "## `megasel export`", table(ExportConfig)]
+    return "\n\n".join(sections + megatron_tables()) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

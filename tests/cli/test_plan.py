@@ -1,0 +1,113 @@
+"""`megasel plan`, against published formulas and against real runs."""
+
+import json
+
+import pytest
+from matplotlib.image import imread
+
+from megasel.cli.main import main
+from megasel.config.run import parse_config
+from tests.ranks import ROOT, pretrain, words
+from tests.steps import PP2, SELECTIVE, TINY, UNFUSED
+
+# name: (ranks, parameters)
+RECIPES = {
+    "cpu-demo": (1, 1.07e6),
+    "gpt2-124m": (8, 124e6),
+    "gpt3-1.3b": (8, 1.31e9),
+    "gpt-22b": (8, 22e9),
+    "gpt-175b": (64, 175e9),
+    "llama-8b": (8, 8.03e9),
+}
+HARDWARE = 'name = "Mine"\nmemory = "24GiB"\ntflops = 100\nmemory-bandwidth = 900\n'
+
+
+@pytest.fixture
+def plan(capsys):
+    def answer(flags, *more):
+        status = main(["plan", "--json", *words(flags), *map(str, more)])
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if status == 0 else printed.err
+
+    return answer
+
+
+def recipe(name):
+    return "--config", ROOT / "configs" / f"{name}.toml"
+
+
+def test_every_recipe_is_listed():
+    assert {path.stem for path in (ROOT / "configs").glob("*.toml")} == set(RECIPES)
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_recipes_have_their_size_and_fit_an_h100(plan, name):
+    ranks, parameters = RECIPES[name]
+    answer = plan(f"--hardware H100 --world-size {ranks}", *recipe(name))
+    config = parse_config(words(recipe(name)), ranks)
+    held = sum(stage["bytes_by_kind"]["gradients"] / 4 for stage in answer["stages"])
+    assert held * config.parallel.tp == pytest.approx(parameters, rel=0.02)
+    assert answer["fits"]
+    assert 0 < answer["mfu"] < 0.7
+    assert sum(stage["layers"] for stage in answer["stages"]) == config.model.num_layers
+
+
+# Korthikanti et al. 2022: one layer's bytes over sbh, where x is as/h.
+FORMULAS = {
+    "--sequence-parallel false --recompute-granularity none": lambda x, t: 10 + (24 + 5 * x) / t,
+    "--recompute-granularity none": lambda x, t: (34 + 5 * x) / t,
+    "--recompute-modules core_attn": lambda x, t: 34 / t,
+    "--sequence-parallel false --recompute-granularity full": lambda x, t: 2,
+}
+
+
+# The paper's interleaved first stage holds 1 + (p - 1) / (p m) times the whole model's layers.
+@pytest.mark.parametrize(("name", "in_flight"), [("gpt-22b", 48), ("gpt-175b", 96 * (1 + 7 / 24))])
+@pytest.mark.parametrize("setting", FORMULAS)
+def test_activations_are_the_published_formulas(plan, name, in_flight, setting):
+    flags = f"--hardware A100 {UNFUSED} {setting} --global-batch-size 64"
+    config = parse_config(words(recipe(name)), 64)
+    model = config.model
+    sbh = model.seq_length * config.run.micro_batch_size * model.hidden_size
+    per_layer = FORMULAS[setting](model.num_attention_heads * 2048 / model.hidden_size, 8)
+    planned = plan(flags, *recipe(name))["stages"][0]["activation_bytes"]
+    assert planned == pytest.approx(in_flight * sbh * per_layer, rel=0.005)
+
+
+def test_training_accepts_the_plan_and_holds_what_it_says(plan, tmp_path):
+    flags, saved = TINY + PP2 + "--train-iters 2 ", tmp_path / "plan.json"
+    answer = plan(flags + SELECTIVE + "--pipeline-layer-split auto --save-recompute-plan", saved)
+    row = pretrain(flags + f"--recompute-plan {saved}", 2).metrics[1]
+    assert answer["time_source"] == "timed ops"
+    assert answer["step_seconds"] > 0
+    assert [stage["activation_bytes"] for stage in answer["stages"]] == row["activation_bytes"]
+    peaks = [stage["peak_bytes"] for stage in answer["stages"]]
+    assert peaks == pytest.approx(row["peak_bytes"], rel=0.03)
+    assert all(len(stage["recompute"]) == stage["layers"] for stage in answer["stages"])
+    refusal = plan(flags + "--hidden-size 64 --hardware H100 --recompute-plan", saved)
+    assert "it was made for --hidden-size 32 (now 64)" in refusal
+
+
+def test_the_tables_and_the_plot_for_a_device_that_is_too_small(tmp_path, capsys):
+    device, picture = tmp_path / "device.toml", tmp_path / "curve.png"
+    device.write_text(HARDWARE + "link-bandwidth = 32")
+    flags = [*recipe("gpt3-1.3b"), "--recompute-granularity", "none", "--world-size", 8]
+    assert main(["plan", *words([*flags, "--hardware", device, "--plot", picture])]) == 0
+    text = capsys.readouterr().out
+    rows = {line.split()[0]: line for line in text.splitlines() if line.strip()}
+    assert text.startswith("8 x Mine")
+    assert "NO" in rows["none"]
+    assert "NO" in rows["core_attn"]
+    assert "yes" in rows["full"]
+    assert "does not fit. What would help: --recompute-granularity selective" in text
+    assert "are estimates" in text
+    assert imread(picture).std() > 0.05
+
+
+def test_mistakes_in_the_hardware_are_named(plan, tmp_path):
+    assert "give A100, H100, H200 or a .toml file" in plan("--hardware V100")
+    device = tmp_path / "device.toml"
+    device.write_text(HARDWARE + "efficiency = 70\nflops = 1")
+    message = plan("--hardware", device)
+    for problem in ("link-bandwidth is missing", "at most 1", "flops is unknown"):
+        assert problem in message

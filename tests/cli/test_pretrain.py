@@ -1,0 +1,46 @@
+"""The commands as users type them, under the real torchrun."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+from tests.ranks import ROOT, torchrun
+
+
+def pip(*arguments):
+    options = ["--quiet", "--no-deps", "--no-index", "--disable-pip-version-check"]
+    subprocess.run([sys.executable, "-m", "pip", *map(str, arguments), *options], check=True)
+
+
+def test_an_installed_wheel_learns_from_the_default_text(tmp_path):
+    source, installed, work = tmp_path / "source", tmp_path / "installed", tmp_path / "work"
+    shutil.copytree(ROOT / "megasel", source / "megasel")
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, source)
+    pip("wheel", source, "--no-build-isolation", "--wheel-dir", tmp_path)
+    pip("install", next(tmp_path.glob("*.whl")), "--target", installed)
+    modules = [
+        {p.relative_to(root) for p in root.glob("megasel/**/*.py")} for root in (source, installed)
+    ]
+    assert modules[0] == modules[1]
+
+    work.mkdir()
+    flags = "--recompute-granularity selective --train-iters 20 --eval-interval 10 --eval-iters 2"
+    flags += " --distributed-backend gloo"
+    done = torchrun(1, "-m", "megasel.pretrain", *flags.split(), cwd=work, package=installed)
+    assert done.returncode == 0, done.stdout
+    first, second = map(float, re.findall(r"iteration \d+ \| lm loss value: (\S+)", done.stdout))
+    assert second < first
+    assert re.search(r"\(6\d% saved\)", done.stdout)
+    folder = re.search(r"tensorboard --logdir (\S+)", done.stdout)[1]
+    assert list((work / folder).glob("events.*"))
+    assert "warning" not in done.stdout.lower()
+
+
+def test_two_ranks_with_wrong_flags_give_one_message(tmp_path):
+    done = torchrun(2, ROOT / "pretrain_gpt.py", "--sead", "1", "--qk-layernorm", cwd=tmp_path)
+    assert done.returncode != 0
+    assert done.stdout.count("megasel: error: 2 problems") == 1
+    assert not re.search(r'File ".*(pretrain_gpt|megasel/(cli|config)/\w+)\.py"', done.stdout)
+    assert not list(tmp_path.iterdir())

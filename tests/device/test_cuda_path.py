@@ -1,0 +1,125 @@
+"""As much of the CUDA path as a CPU can run: SDPA, compiled pointwise ops, the choice of GPU."""
+
+import os
+from functools import partial
+
+import pytest
+import torch
+
+from megasel.config.run import parse_config
+from megasel.device.kernels import Kernels, choose_device, compiled, configure_cuda
+from megasel.errors import UserError
+from megasel.model.blueprint import Blueprint
+from megasel.model.gpt import GPTChunk, Microbatch
+from megasel.parallel.group import StandInGroup
+from megasel.planning.parts import trace_model
+from megasel.recompute.manager import RecomputeManager
+from megasel.recompute.plan import Plan, uniform_layers
+from megasel.rng.tracker import RNGTracker
+from tests.ranks import on_ranks, words
+from tests.steps import (
+    LLAMA,
+    SELECTIVE,
+    SP,
+    TINY,
+    TP2,
+    UNFUSED,
+    Case,
+    identical,
+    reader_for,
+    take_steps,
+    with_trainers,
+)
+
+# The CPU's flash kernel has no dropout.
+FLAGS = TINY + "--num-layers 2 --attention-dropout 0 "
+compilations = []
+
+
+def counting_backend(graph, _inputs):
+    compilations.append(graph)
+    return graph.forward
+
+
+def as_on_cuda(backend="aot_eager"):
+    return Kernels("cuda", partial(compiled, backend=backend))
+
+
+@pytest.mark.parametrize("model", ["", LLAMA], ids=["gpt", "llama"])
+def test_cudas_kernels_give_the_cpus_run_and_exact_replays(model):
+    flags = FLAGS + model
+    modes = ["", SELECTIVE + "--recompute-verify", "--recompute-granularity uniform"]
+    cpu, plain, *planned = take_steps(
+        1, [flags, *(Case(flags + m, kernels=as_on_cuda) for m in modes)]
+    )
+    assert plain.losses == pytest.approx(cpu.losses, rel=1e-5)
+    torch.testing.assert_close(plain.gradients, cpu.gradients, rtol=1e-3, atol=1e-6)
+    assert not identical(plain, cpu)
+    assert all(identical(steps, plain) for steps in planned)
+
+
+def count_compilations(trainer, _case):
+    counts = [len(compilations)]
+    with reader_for(trainer) as reader:
+        for _ in range(2):
+            trainer.step(reader.read(trainer.progress.consumed_samples))
+            counts.append(len(compilations))
+    return counts
+
+
+def test_profiling_has_compiled_all_that_training_and_replay_need():
+    case = Case(FLAGS + LLAMA + SELECTIVE + "--bf16", kernels=partial(as_on_cuda, counting_backend))
+    ((counts,),) = with_trainers(1, count_compilations, [case])
+    assert counts[0] == counts[1] == counts[2] > 0
+
+
+@pytest.mark.parametrize("model", ["", LLAMA, UNFUSED, TP2 + SP + "--bf16"])
+def test_a_microbatch_never_reads_a_value_back(model):
+    """Meta tensors have no values, so whatever would wait for a GPU raises on them."""
+    config, meta = parse_config(words(TINY + model), 2), torch.device("meta")
+    blueprint = Blueprint.of(config, 101, StandInGroup(config.parallel.tp), Kernels("cuda"))
+    layers = uniform_layers(trace_model(config, 101, "cuda").layer.op_names, 4, 2)
+    manager = RecomputeManager(Plan(tuple(layers), (4,)), RNGTracker(0))
+    chunk = GPTChunk(blueprint, range(4), manager, True, True).to(blueprint.dtype)
+    chunk.allocate(meta)
+    tokens = torch.zeros(2 * 72, dtype=torch.long, device=meta)
+    loss = chunk(None, Microbatch((0, 1), tokens, tokens, 1.0))
+    loss.backward()
+    assert all(weight.grad is not None for weight in chunk.parameters())
+    with pytest.raises(RuntimeError, match="meta"):
+        loss.item()
+
+
+@pytest.mark.parametrize(
+    ("gpus", "under_torchrun", "expected"),
+    [
+        (8, True, "cuda:3"),
+        (8, False, "cuda:3"),
+        (1, False, "cuda:0"),
+        (2, True, None),
+        (0, True, None),
+    ],
+)
+def test_the_local_rank_picks_the_gpu(monkeypatch, gpus, under_torchrun, expected):
+    chosen = []
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
+    monkeypatch.setattr(torch.cuda, "set_device", chosen.append)
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    if under_torchrun:
+        monkeypatch.setenv("LOCAL_RANK", "3")
+    if expected is None:
+        with pytest.raises(UserError, match="GPU"):
+            choose_device("nccl", 3)
+    else:
+        assert choose_device("nccl", 3) == torch.device(expected) == torch.device("cuda", *chosen)
+
+
+def settings_when_deterministic():
+    configure_cuda(deterministic=True)
+    names = ("CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO")
+    return torch.are_deterministic_algorithms_enabled(), *map(os.environ.get, names)
+
+
+def test_deterministic_mode_sets_what_the_user_has_not():
+    (settings,) = on_ranks(1, settings_when_deterministic, environment={"NCCL_ALGO": "Tree"})
+    assert settings == (True, ":4096:8", "Tree")

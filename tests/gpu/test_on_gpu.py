@@ -1,0 +1,99 @@
+"""The CUDA path, on one GPU or on two where there are two."""
+
+import pytest
+import torch
+
+from megasel.rng.masks import DropoutRate, Span, keep_mask
+from tests.ranks import pretrain
+from tests.rng.test_triton_mask import KEY, SPANS, THRESHOLD, expected_mask
+from tests.steps import (
+    INTERLEAVED,
+    LLAMA,
+    PP2,
+    SELECTIVE,
+    SHARDED,
+    SP,
+    TINY,
+    TP2,
+    UNFUSED,
+    Case,
+    identical,
+    reader_for,
+    take_steps,
+    with_trainers,
+)
+
+pytestmark = pytest.mark.gpu
+
+# Every shape costs compilations, so the tests share two.
+SHAPE = TINY + "--num-layers 4 --hidden-size 256 --seq-length 256 --vocab-size 1000 "
+GPU = SHAPE + "--distributed-backend nccl "
+EXACT = GPU + "--bf16 --deterministic-mode "
+NO_DROPOUT = " --hidden-dropout 0 --attention-dropout 0 "
+
+
+def test_the_mask_kernel_is_philox():
+    for span in SPANS:
+        mask = keep_mask([Span(KEY, *span)], DropoutRate(THRESHOLD / 65536), torch.device("cuda"))
+        assert mask.tolist() == expected_mask(KEY, *span).tolist()
+
+
+@pytest.mark.parametrize("model", ["", LLAMA], ids=["gpt", "llama"])
+def test_every_plan_gives_the_same_bits(model):
+    modes = ["", SELECTIVE + "--recompute-verify", "--recompute-granularity full"]
+    modes += ["--recompute-granularity uniform", "--seed 1"]
+    plain, *planned, other_seed = take_steps(1, [EXACT + model + mode for mode in modes])
+    assert all(identical(steps, plain) for steps in planned)
+    assert all(steps.activation_bytes < plain.activation_bytes for steps in planned)
+    assert not identical(other_seed, plain)
+
+
+def test_the_gpu_gives_the_cpus_run():
+    (cpu,) = take_steps(1, [SHAPE + NO_DROPOUT])
+    for gpu in take_steps(1, [GPU + NO_DROPOUT + "--bf16" + kind for kind in ("", UNFUSED)]):
+        assert gpu.losses == pytest.approx(cpu.losses, rel=2e-3)
+        assert gpu.grad_norms == pytest.approx(cpu.grad_norms, rel=2e-2)
+
+
+def step_that_may_not_wait(trainer, _case):
+    def forbid_waiting(*_):
+        torch.cuda.set_sync_debug_mode("error")
+
+    def allow_waiting(*_):
+        torch.cuda.set_sync_debug_mode("default")
+
+    with reader_for(trainer) as reader:
+        trainer.step(reader.read(0))
+        (chunk,) = trainer.chunks.values()
+        chunk.register_forward_pre_hook(forbid_waiting)
+        # The end of backward, as near as a hook gets.
+        chunk.layers["0"].register_full_backward_hook(allow_waiting)
+        return trainer.step(reader.read(8)).loss
+
+
+def test_no_microbatch_waits_for_the_gpu():
+    ((loss,),) = with_trainers(1, step_that_may_not_wait, [Case(GPU + "--bf16" + SELECTIVE)])
+    assert loss > 0
+
+
+def test_a_run_stays_in_its_budget_and_resumes_exactly(tmp_path):
+    flags = f"{EXACT} --micro-batch-size 128 --global-batch-size 256 --train-iters 4 --eval-iters 1"
+    plain = pretrain(flags)
+    budget = int(0.7 * plain.metrics[1]["peak_bytes"][0])
+    flags += f" {SELECTIVE} --memory-budget {budget} --save {tmp_path} --load {tmp_path}"
+    flags += f" --async-save --save-interval 1 --metrics-file {tmp_path}/metrics.jsonl"
+    pretrain(flags + " --exit-interval 2")
+    resumed = pretrain(flags)
+    assert resumed.column("loss") == plain.column("loss")
+    assert max(resumed.column("peak_bytes")) <= [budget]
+    last = plain.metrics[-1]
+    assert last["predicted_peak_bytes"] == pytest.approx(last["peak_bytes"], rel=0.03)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_layouts_agree_over_nccl():
+    flags = GPU + "--bf16 --attention-dropout 0" + SELECTIVE
+    (alone,) = take_steps(1, [flags])
+    for steps in take_steps(2, [flags + each for each in (TP2 + SP, PP2, INTERLEAVED, SHARDED)]):
+        assert steps.losses == pytest.approx(alone.losses, rel=2e-3)
+        assert steps.grad_norms == pytest.approx(alone.grad_norms, rel=2e-2)

@@ -1,0 +1,37 @@
+from contextlib import closing
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from megasel.device.kernels import Kernels
+from megasel.device.memory import MemoryMeter
+from megasel.parallel.linear import TensorParallel
+from megasel.parallel.vocabulary import VocabParallelTable
+
+
+def problem(vocab, width, tokens, spread):
+    random = torch.Generator().manual_seed(0)
+    table = VocabParallelTable(vocab, width, 128, TensorParallel(), Kernels())
+    table.weight.detach().normal_(0, spread, generator=random)
+    hidden = torch.randn(tokens, width, generator=random).requires_grad_()
+    return table, hidden, torch.randint(vocab, (tokens,), generator=random)
+
+
+@pytest.mark.parametrize("tokens", [1, 128, 129, 1100])
+@pytest.mark.parametrize("spread", [0.1, 100], ids=["usual", "logits that overflow exp"])
+def test_the_sliced_loss_is_cross_entropy(tokens, spread):
+    table, hidden, labels = problem(200, 8, tokens, spread)
+    ours = table.loss(hidden, labels, 1 / tokens)
+    plain = F.cross_entropy(F.linear(hidden, table.weight[:200]), labels)
+    torch.testing.assert_close(ours, plain)
+    gradients = [torch.autograd.grad(3 * loss, (hidden, table.weight)) for loss in (ours, plain)]
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4 * spread)
+
+
+def test_the_loss_peaks_under_half_of_one_logits_tensor():
+    vocab, tokens = 50_304, 4096
+    with closing(MemoryMeter(torch.device("cpu"))) as meter, meter.record() as memory:
+        table, hidden, labels = problem(vocab, 256, tokens, 0.02)
+        table.loss(hidden, labels, 1 / tokens).backward()
+    assert 2 * table.weight.nbytes < memory.peak_bytes < vocab * tokens * 4 / 2

@@ -1,0 +1,28 @@
+"""A quick part of scripts/benchmark_memory.py: one run in each layout."""
+
+import pytest
+from benchmark_memory import LAYOUTS, run_cases, sweep, worst_error
+
+from tests.ranks import on_ranks, pretrain
+from tests.steps import PP2, SELECTIVE, TINY
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+def test_peaks_stay_in_budget_and_near_the_prediction(ranks):
+    cases = [case for case in sweep(len(LAYOUTS), seed=1) if case.ranks == ranks]
+    for case, result in zip(cases, on_ranks(ranks, run_cases, cases)[0], strict=True):
+        assert result["highest"] <= result["budget"], case
+        assert abs(worst_error(result)) < 0.03, case
+        assert result["activations"] == result["predicted_activations"], case
+
+
+def test_a_hopeless_budget_stops_every_rank_before_training():
+    run = pretrain(f"{TINY} {PP2} {SELECTIVE} --memory-budget 100KiB", 2, check=False)
+    assert run.statuses == [2, 2]
+    assert not run.metrics
+    assert all("the smallest that fits is" in output for output in run.outputs)
+
+
+def test_auto_recomputes_nothing_in_a_small_model():
+    run = pretrain(f"{TINY} {SELECTIVE} --memory-budget auto --train-iters 1")
+    assert "nothing was recomputed" in run.output

@@ -1,0 +1,55 @@
+"""Schedules and loss scaling, against megatron-core's own."""
+
+import types
+
+import pytest
+
+from megasel.config.run import parse_config
+from megasel.errors import UserError
+from megasel.training.learning_rate import LearningRate
+from megasel.training.progress import Progress
+
+RUN = "--lr 3e-4 --min-lr 2e-5 --micro-batch-size 4 --train-iters 50 "
+WSD = "WSD --lr-wsd-decay-iters 10 --lr-wsd-decay-style "
+STYLES = ["constant", "linear", "cosine", "inverse-square-root"]
+STYLES += [WSD + shape for shape in ("exponential", "linear", "cosine", "minus_sqrt")]
+# flags: (warm-up, end of the decay), in samples
+LENGTHS = {
+    "": (0, 200),
+    "--lr-warmup-iters 5 --lr-decay-iters 40": (20, 160),
+    "--lr-warmup-fraction 0.1 --lr-decay-samples 150": (15, 150),
+    "--lr-warmup-samples 18": (18, 200),
+}
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize("lengths", LENGTHS)
+def test_schedules_are_megatrons(style, lengths):
+    megatron = pytest.importorskip("megatron.core.optimizer_param_scheduler")
+    config = parse_config(f"{RUN} {lengths} --lr-decay-style {style}".split())
+    group, flags = {}, config.optimizer
+    theirs = megatron.OptimizerParamScheduler(
+        types.SimpleNamespace(param_groups=[group]),
+        *(0.0, 3e-4, 2e-5, *LENGTHS[lengths], flags.lr_decay_style),
+        *(0.0, 0.0, 200, "constant"),
+        wsd_decay_steps=40,
+        lr_wsd_decay_style=flags.lr_wsd_decay_style,
+    )
+    for samples in range(0, 200, 4):
+        assert LearningRate(config).at(samples) == pytest.approx(group["lr"], rel=1e-12)
+        theirs.step(4)
+
+
+def test_a_warm_up_longer_than_the_schedule_is_refused():
+    with pytest.raises(UserError, match="lower --lr-warmup-iters"):
+        LearningRate(parse_config(f"{RUN} --lr-warmup-iters 51".split()))
+
+
+def test_the_loss_scale_halves_after_its_hysteresis_and_doubles_after_its_window():
+    flags = "--fp16 --initial-loss-scale 8 --min-loss-scale 2 --loss-scale-window 2"
+    precision = parse_config(flags.split()).precision
+    progress, scales = Progress.at_start(precision), []
+    for outcome in "!.!!!...!!":
+        progress.adjust_loss_scale(precision, overflowed=outcome == "!")
+        scales.append(progress.loss_scale)
+    assert scales == [8, 8, 4, 2, 2, 2, 4, 4, 4, 2]
