@@ -30,7 +30,7 @@ UNEVEN = (
 HUGE = (
     "--num-layers 128 --hidden-size 16384 --num-attention-heads 128 --seq-length 4096 --bf16 "
     "--vocab-size 128000 --tensor-model-parallel-size 8 --sequence-parallel "
-    "--pipeline-model-parallel-size 16 --use-distributed-optimizer --micro-batch-size 1 "
+    "--pipeline-model-parallel-size 16 --use-distributed-optimizer --micro-batch-size 4 "
     f"--global-batch-size 2048 {SELECTIVE} --memory-budget auto --pipeline-layer-split auto"
 )
 
@@ -78,11 +78,12 @@ def largest_resident_set(*arguments: str, **environment: str) -> tuple[int, str]
 
 
 def resident() -> str:
-    shape = f"{MEDIUM} --num-layers 8 --seq-length 512 --micro-batch-size 8 --train-iters 2"
+    shape = f"{MEDIUM} --num-layers 8 --seq-length 512 --micro-batch-size 8 --global-batch-size 8"
     peaks = {}
     for name, mode in {"none": "", "selective": SELECTIVE, "full": FULL}.items():
         with tempfile.TemporaryDirectory() as folder:
-            flags = f"{shape} {mode} --tensorboard-dir {folder} --metrics-file {folder}/rows"
+            flags = f"{shape} {mode} --train-iters 2 --tensorboard-dir {folder}"
+            flags += f" --metrics-file {folder}/rows"
             # glibc then returns every freed tensor to the kernel.
             size, _ = largest_resident_set(
                 "-m", "megasel.pretrain", *flags.split(), MALLOC_MMAP_THRESHOLD_="65536"

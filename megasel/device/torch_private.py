@@ -102,6 +102,8 @@ def cpu_allocator_totals() -> Iterator[list[tuple[int, int]]]:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Kineto logs each start and stop otherwise.
     totals: list[tuple[int, int]] = []
     with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        # Allocations are still recorded. A record of every op too would take hundreds of MiB.
+        profiler.toggle_collection_dynamic(False, [torch.profiler.ProfilerActivity.CPU])
         yield totals
     results: Any = profiler.kineto_results
     pending = list(results.experimental_event_tree())
