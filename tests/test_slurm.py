@@ -118,7 +118,9 @@ def test_a_job_saves_at_the_signal_requeues_and_finishes(
     assert f"exiting at iteration {stopped}:" in output
     assert f"resumed from {save}/iter_{stopped:07d}" in output
     assert "warning: " not in output
-    assert "Traceback" not in output
+    # The first node's torchrun may close its store before the other has heard that all are done.
+    # That one then logs a traceback and succeeds. There must be no other.
+    assert output.count("Traceback") == output.count("Error waiting on exit barrier"), output
     assert metrics.take_losses() == unbroken_losses
     assert not list(tmp_path.glob("cache/*partial*")) + list(tmp_path.glob(".megasel-job-*"))
 
