@@ -102,10 +102,10 @@ def _with_trainers(function, cases):
     return results
 
 
-def with_trainers(ranks, function, cases):
+def with_trainers(ranks, function, cases, **options):
     """`function(trainer, case)` for all cases in one launch. Results are [case][rank]."""
     cases = [Case(case) if isinstance(case, str) else case for case in cases]
-    return list(zip(*on_ranks(ranks, _with_trainers, function, cases), strict=True))
+    return list(zip(*on_ranks(ranks, _with_trainers, function, cases, **options), strict=True))
 
 
 def pieces_of(trainer, tensor_of):

@@ -1,5 +1,6 @@
 """Turning a UserError into one message and an exit status."""
 
+import io
 import os
 import sys
 import time
@@ -13,6 +14,9 @@ GRACE_SECONDS = 5
 
 
 def run_command(command: Callable[[Sequence[str]], None], argv: Sequence[str]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        # A path that the locale cannot show is no reason to end a run.
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         command(argv)
     except UserError as error:

@@ -31,6 +31,8 @@ class Argument:
 class Parsed:
     values: dict[str, Any] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)
+    # Flags whose values could not be read, and which therefore have their defaults.
+    unread: set[str] = field(default_factory=set)
 
     def build(self, group: type[Group]) -> Group:
         names = [flag.field for flag in flags_of(group)]
@@ -61,6 +63,8 @@ def read_arguments(argv: Sequence[str], problems: list[str]) -> list[Argument]:
 
 
 def _file_arguments(table: Mapping[str, Any], file: str, problems: list[str]) -> Iterator[Argument]:
+    if not table:
+        problems.append(f"config file {file} holds no flags; check that it is the right file")
     for key, value in table.items():
         items = value if isinstance(value, list) else [value]
         if any(isinstance(item, dict | list) for item in items):
@@ -90,6 +94,7 @@ def convert_arguments(
             parsed.values[flag.field] = flag.convert(argument.words)
         except ValueError as error:
             parsed.problems.append(f"{argument}: {error}")
+            parsed.unread.add(flag.name)
     return parsed
 
 

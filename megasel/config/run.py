@@ -192,7 +192,11 @@ def read_config(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple
 
 
 def validated(config: Config, parsed: Parsed) -> Config:
-    raise_problems([*parsed.problems, *config.problems()])
+    # What follows from a default that the user meant to replace would only mislead.
+    together = (
+        problem for problem in config.problems() if parsed.unread.isdisjoint(problem.split())
+    )
+    raise_problems([*parsed.problems, *together])
     return config
 
 

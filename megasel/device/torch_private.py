@@ -36,6 +36,10 @@ def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
     aten = torch.ops.aten
     in_place = {aten.addmm_: aten.addmm, aten.baddbmm_: aten.baddbmm}
     formula = flop_registry.get(in_place.get(operator.overloadpacket, operator.overloadpacket))
+    if "flash_attention" in str(operator):
+        # torch 2.11's formula refuses grouped keys and values, which cost as much as whole ones.
+        at = int("backward" in str(operator))
+        args = (*args[:at], *[args[at]] * 3, *args[at + 3 :])
     return int(formula(*args, **kwargs, out_val=result)) if formula else 0
 
 
@@ -103,8 +107,11 @@ def cpu_allocator_totals() -> Iterator[list[tuple[int, int]]]:
     totals: list[tuple[int, int]] = []
     with torch.autograd.profiler.profile(profile_memory=True) as profiler:
         # Allocations are still recorded. A record of every op too would take hundreds of MiB.
-        profiler.toggle_collection_dynamic(False, [torch.profiler.ProfilerActivity.CPU])
-        yield totals
+        torch._C._autograd._enable_record_function(False)
+        try:
+            yield totals
+        finally:
+            torch._C._autograd._enable_record_function(True)
     results: Any = profiler.kineto_results
     pending = list(results.experimental_event_tree())
     while pending:

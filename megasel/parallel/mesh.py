@@ -98,6 +98,10 @@ def process_group(config: Config, launch: Launch) -> Iterator[torch.device]:
         ) from None
     try:
         yield device
+    except UserError:
+        if launch.world_size == 1:
+            dist.destroy_process_group()  # So that the calling script can train again.
+        raise
     except RuntimeError as error:
         # gloo has no exception type of its own, but names its source file.
         if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error):
@@ -107,7 +111,7 @@ def process_group(config: Config, launch: Launch) -> Iterator[torch.device]:
             "for that rank's own error, or raise --distributed-timeout-minutes if it was only "
             "slow. With --load, the next start resumes from the last checkpoint"
         ) from None
-    # Not after an error: other ranks may be stuck in a collective, and this would wait for them.
+    # After an error, other ranks may be stuck in a collective, and this would wait for them.
     dist.destroy_process_group()
 
 

@@ -26,14 +26,15 @@ class Hardware:
     network_bandwidth: float
     # The matmul peak in 32 bits or more.
     fp32_flops: float
-    # The share of the peak that a training run's matmuls reach.
-    efficiency: float = 0.7
+    # The share of the peak that a training run's matmuls reach. Set so that estimates come near
+    # Megatron-LM's published MFU, not measured.
+    efficiency: float = 0.6
     latency: float = 20e-6
 
 
 # Data-sheet rates of the SXM parts, with one InfiniBand port per GPU as in DGX nodes.
 KNOWN = {
-    "A100": Hardware("A100", 81920 << 20, 312e12, 2039e9, 300e9, 25e9, 19.5e12, efficiency=0.75),
+    "A100": Hardware("A100", 81920 << 20, 312e12, 2039e9, 300e9, 25e9, 19.5e12, efficiency=0.7),
     "H100": Hardware("H100", 81559 << 20, 989e12, 3350e9, 450e9, 50e9, 67e12),
     "H200": Hardware("H200", 143771 << 20, 989e12, 4800e9, 450e9, 50e9, 67e12),
 }

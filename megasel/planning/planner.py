@@ -121,6 +121,8 @@ class Planner:
             picks = fastest(choices, limits)
             if picks is None:
                 return (readings(choices, leanest(choices, limits)) / limits).max(), 0.0, []
+            tidy = stage.leanest_first(picks)
+            picks = tidy if (readings(choices, tidy) <= limits).all() else picks
         else:
             menus = self.builder.fixed_menus(self._fixed_layers(layers))
             stage = self.builder.stage(index, [menus] * self.config.chunks_per_stage)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,6 +66,13 @@ class Stage:
     @property
     def elements(self) -> int:
         return sum(chunk.elements for chunk in self.weights)
+
+    def leanest_first(self, picks: Sequence[int]) -> list[int]:
+        """The same picks, sorted among neighbours with one menu: as fast, and easier to read."""
+        ordered: list[int] = []
+        for menu, run in groupby(zip(self.menus, picks, strict=True), key=lambda pair: pair[0]):
+            ordered += [pick for _, pick in sorted((menu.kept[pick, 0], pick) for _, pick in run)]
+        return ordered
 
     def activation_choices(self) -> list[Choice]:
         """Gauges of what the layers hold after a forward pass; the highest is activation_bytes."""

@@ -32,8 +32,9 @@ def write_plan(path: str, plan: Plan, ops: Sequence[str], shape: Mapping[str, in
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
     text = "\n".join(["{", *lines, '  "layers": [', ",\n".join(entries), "  ]", "}", ""])
     try:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        Path(path).write_text(text, encoding="utf-8")
+        file = Path(path).expanduser()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        file.write_text(text, encoding="utf-8")
     except OSError as error:
         raise UserError(f"cannot write the plan to {path}: {error.strerror}") from None
 

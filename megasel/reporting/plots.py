@@ -1,6 +1,7 @@
 """Pictures. They use matplotlib's figures directly, so no display and no global backend."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
@@ -52,6 +53,8 @@ def save_tradeoff(
     axes.grid(alpha=0.3)
     axes.legend()
     try:
-        figure.savefig(path)
+        file = Path(path).expanduser()
+        file.parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(file)
     except (OSError, ValueError) as error:
         raise UserError(f"cannot write --plot {path}: {error}") from None

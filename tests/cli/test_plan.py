@@ -89,7 +89,7 @@ def test_training_accepts_the_plan_and_holds_what_it_says(plan, tmp_path):
 
 
 def test_the_tables_and_the_plot_for_a_device_that_is_too_small(tmp_path, capsys):
-    device, picture = tmp_path / "device.toml", tmp_path / "curve.png"
+    device, picture = tmp_path / "device.toml", tmp_path / "new folder" / "curve.png"
     device.write_text(HARDWARE + "link-bandwidth = 32")
     flags = [*recipe("gpt3-1.3b"), "--recompute-granularity", "none", "--world-size", 8]
     assert main(["plan", *words([*flags, "--hardware", device, "--plot", picture])]) == 0

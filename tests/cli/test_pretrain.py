@@ -5,7 +5,9 @@ import shutil
 import subprocess
 import sys
 
-from tests.ranks import ROOT, torchrun
+from megasel.pretrain import main
+from tests.ranks import ROOT, launch, torchrun, words
+from tests.steps import SELECTIVE, TINY
 
 
 def pip(*arguments):
@@ -44,3 +46,15 @@ def test_two_ranks_with_wrong_flags_give_one_message(tmp_path):
     assert done.stdout.count("megasel: error: 2 problems") == 1
     assert not re.search(r'File ".*(pretrain_gpt|megasel/(cli|config)/\w+)\.py"', done.stdout)
     assert not list(tmp_path.iterdir())
+
+
+def refused_and_then_trained():
+    sys.stdout.reconfigure(encoding="ascii", errors="strict")
+    flags = TINY + SELECTIVE + "--train-iters 1 --tensorboard-dir café --activation-budget "
+    return [main(words(flags + budget)) for budget in ("0.001", "0.5")]
+
+
+def test_a_script_can_train_after_an_error_and_in_any_locale():
+    (statuses,), (output,) = launch(1, refused_and_then_trained)
+    assert statuses == [2, 0]
+    assert "caf\\xe9" in output

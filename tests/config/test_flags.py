@@ -123,6 +123,17 @@ def test_all_problems_come_at_once():
         parse("--sead 1 --lr fast --qk-layernorm --hidden-size 130")
 
 
+def test_a_value_that_cannot_be_read_causes_no_further_complaints():
+    with pytest.raises(UserError, match=r"^--recompute-granularity Selective: must be one of"):
+        parse("--recompute-granularity Selective --memory-budget auto")
+
+
+def test_an_empty_config_file_does_not_train_the_default_model(tmp_path):
+    (tmp_path / "run.toml").touch()
+    with pytest.raises(UserError, match="holds no flags"):
+        parse_config(["--config", str(tmp_path / "run.toml")])
+
+
 @pytest.mark.parametrize("flags", ["--sequence-parallel", "--hysteresis 3", "--rotary-base 5"])
 def test_a_flag_without_effect_gets_a_notice(flags):
     (notice,) = parse(flags).notices()

@@ -46,6 +46,14 @@ def test_flash_attention_on_meta_saves_no_s_by_s_tensor():
     assert 0 <= sum(saved) - (4 * q.nbytes + log_sum_exp) < 64
 
 
+def test_grouped_flash_attention_counts_the_flops_of_all_heads():
+    q, k, v = (torch.empty(1, n, 64, 16, device="meta", requires_grad=True) for n in (4, 2, 2))
+    with Allocations([]) as allocations:
+        torch_private.flash_attention_on_meta(q, k, v).backward(q)
+    # Two matmuls forward; five backward, of which one rebuilds the scores.
+    assert allocations.work.flops == 7 * 2 * 4 * 64 * 64 * 16
+
+
 def test_the_meter_sees_old_tensors_brief_ones_and_other_threads():
     with closing(MemoryMeter(CPU)) as meter:
         held = [torch.empty(MEBIBYTE, dtype=torch.uint8)]

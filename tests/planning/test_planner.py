@@ -73,6 +73,11 @@ def test_stages_get_their_own_plans_and_none_where_all_fits():
     assert not any(layer.recompute for layer in layers[2:])
 
 
+def test_layers_with_the_same_plan_stand_together():
+    layers = planner_for("--num-layers 24 --activation-budget 0.33").plan().layers
+    assert len(list(itertools.groupby(layers))) == len(set(layers)) > 1
+
+
 def test_the_split_moves_layers_away_from_a_slow_head():
     planner = planner_for(PP2 + "--num-layers 8 --pipeline-layer-split auto", 2)
     graphs = planner.builder.graphs

@@ -102,10 +102,12 @@ def live_after_steps(trainer, case):
 )
 def test_nothing_accumulates_without_the_garbage_collector(ranks, layout):
     flags = f"{TINY} --seq-length 16 --global-batch-size 4 {layout} {SELECTIVE}"
-    (growths,) = with_trainers(ranks, live_after_steps, [flags])
+    # torch's record of the latest collectives is bounded, but would still be filling up.
+    environment = {"TORCH_FR_BUFFER_SIZE": "0"}
+    (growths,) = with_trainers(ranks, live_after_steps, [flags], environment=environment)
     for tensors, heap in growths:
         assert tensors == 0
-        assert heap < 2 << 20
+        assert heap < 512 << 10
 
 
 def test_the_leak_check_sees_a_leak():
