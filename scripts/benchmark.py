@@ -6,6 +6,7 @@ python scripts/benchmark.py --gpu                      GPT-3 1.3B in bf16 on one
 
 import argparse
 import gc
+import os
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -17,7 +18,7 @@ from harness import markdown, mebibytes
 from matplotlib.figure import Figure
 from peers import Peer, PlainTrainer
 
-from megasel.config.launch import Launch
+from megasel.config.launch import Launch, detect_launch
 from megasel.config.run import Config, parse_config
 from megasel.device.kernels import synchronize
 from megasel.device.memory import MemoryMeter
@@ -82,7 +83,7 @@ ON_GPU: Settings = {
 
 class MegaselTrainer:
     def __init__(self, config: Config, meter: MemoryMeter) -> None:
-        run = set_up(config, Launch(), meter, Reporter(config, is_leader=False))
+        run = set_up(config, detect_launch(os.environ), meter, Reporter(config, is_leader=False))
         self.trainer = run.trainer
         self.trainer.initialize()
         with closing(BatchReader(run.splits.train, config, run.mesh)) as reader:

@@ -1,6 +1,6 @@
-"""The planner's promises that take real runs: step times, the OS's memory, scale, the split.
+"""The planner's promises that take real runs: step times, the OS's memory, and scale.
 
-python scripts/benchmark_planning.py [times] [resident] [scale] [split]     two cores, 15 minutes
+python scripts/benchmark_planning.py [times] [resident] [scale]     two cores, about 8 minutes
 """
 
 import argparse
@@ -12,7 +12,6 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
-from statistics import median
 
 from harness import markdown, mebibytes, plan, train
 
@@ -21,23 +20,15 @@ SELECTIVE, FULL = "--recompute-granularity selective", "--recompute-granularity 
 PP2 = "--pipeline-model-parallel-size 2"
 MEDIUM = (
     f"{COMMON} --num-layers 4 --hidden-size 256 --num-attention-heads 8 --seq-length 256 "
-    "--vocab-size 4096 --micro-batch-size 4 --global-batch-size 16"
+    "--vocab-size 4096 --micro-batch-size 2 --global-batch-size 8 --train-iters 8"
 )
-UNEVEN = (
-    f"{COMMON} {PP2} --num-layers 8 --hidden-size 256 --num-attention-heads 8 --seq-length 512 "
-    "--vocab-size 16384 --micro-batch-size 2 --global-batch-size 16"
-)
+ROUNDS = 3
 HUGE = (
     "--num-layers 128 --hidden-size 16384 --num-attention-heads 128 --seq-length 4096 --bf16 "
     "--vocab-size 128000 --tensor-model-parallel-size 8 --sequence-parallel "
     "--pipeline-model-parallel-size 16 --use-distributed-optimizer --micro-batch-size 4 "
     f"--global-batch-size 2048 {SELECTIVE} --memory-budget auto --pipeline-layer-split auto"
 )
-
-
-def steady_seconds(rows: list[dict]) -> list[float]:
-    """Without the first iteration, and the second, whose memory is measured."""
-    return [row["step_seconds"] for row in rows[2:]]
 
 
 def times() -> str:
@@ -52,13 +43,17 @@ def times() -> str:
         ),
         "DP2 sharded, selective": (2, f"--use-distributed-optimizer {SELECTIVE}"),
     }
-    rows = [["Run", "Predicted (s)", "Measured, median (s)", "Error"]]
-    for name, (ranks, flags) in runs.items():
-        predicted = plan(f"{MEDIUM} {flags}", ranks)["step_seconds"]
-        measured = median(steady_seconds(train(f"{MEDIUM} {flags} --train-iters 12", ranks)))
-        rows.append(
-            [name, f"{predicted:.3f}", f"{measured:.3f}", f"{predicted / measured - 1:+.1%}"]
-        )
+    predictions, steps = defaultdict(list), defaultdict(list)
+    # A shared machine's speed drifts, so the two take turns, and the fastest of each counts.
+    for _ in range(ROUNDS):
+        for name, (ranks, flags) in runs.items():
+            predictions[name].append(plan(f"{MEDIUM} {flags}", ranks)["step_seconds"])
+            steps[name] += [row["step_seconds"] for row in train(f"{MEDIUM} {flags}", ranks)]
+    rows = [["Run", "Predicted (s)", "Measured (s)", "Error"]]
+    for name in runs:
+        predicted, measured = min(predictions[name]), min(steps[name])
+        error = predicted / measured - 1
+        rows.append([name, f"{predicted:.3f}", f"{measured:.3f}", f"{error:+.1%}"])
     return markdown(rows)
 
 
@@ -116,34 +111,8 @@ def scale() -> str:
     )
 
 
-def split(rounds: int = 2) -> str:
-    def peak(flags: str) -> int:
-        return plan(f"{UNEVEN} {flags}", 2)["peak_bytes"]
-
-    budget = (peak("") + peak(FULL)) // 2
-    blocks = (f"{FULL} --recompute-method block --recompute-num-layers {n}" for n in range(1, 5))
-    planned = f"{SELECTIVE} --memory-budget {budget}"
-    block = next(flags for flags in blocks if peak(flags) <= budget)
-    settings = {
-        f"`block`, {block[-1]} layers, even split": block,
-        "`selective`, even split": planned,
-        "`selective`, `auto` split": f"{planned} --pipeline-layer-split auto",
-    }
-    seconds, peaks = defaultdict(list), {}
-    for _ in range(rounds):
-        for name, flags in settings.items():
-            rows = train(f"{UNEVEN} {flags} --train-iters 6", 2)
-            seconds[name] += steady_seconds(rows)
-            peaks[name] = " and ".join(map(mebibytes, rows[1]["peak_bytes"]))
-    base = min(next(iter(seconds.values())))
-    table = [["Setting", "Peaks (MiB)", "Tokens per second", "Gain"]]
-    for name, fastest in ((name, min(each)) for name, each in seconds.items()):
-        table.append([name, peaks[name], f"{16 * 512 / fastest:,.0f}", f"{base / fastest:.2f}x"])
-    return f"Budget {mebibytes(budget)} MiB\n\n{markdown(table)}"
-
-
 def main() -> None:
-    parts = {part.__name__: part for part in (times, resident, scale, split)}
+    parts = {part.__name__: part for part in (times, resident, scale)}
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
     names = parser.parse_args().parts or list(parts)

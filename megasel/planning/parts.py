@@ -16,7 +16,7 @@ from megasel.recompute.allocations import Allocations
 from megasel.recompute.graph import Graph
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import Plan
-from megasel.recompute.profiler import time_ops, with_times
+from megasel.recompute.profiler import ROUNDS, Stopwatch, time_ops, with_times
 from megasel.recompute.tracer import Part, trace
 from megasel.rng.tracker import RNGTracker
 
@@ -77,4 +77,9 @@ def trace_model(config: Config, vocab_size: int, device_type: str) -> ModelGraph
 
 def time_model(blueprint: Blueprint, device: torch.device) -> Timings:
     """Every rank of the blueprint's tensor-parallel group must call this."""
-    return {kind: time_ops(build_part(kind, blueprint, device), device) for kind in KINDS}
+    stopwatches = {kind: Stopwatch(device) for kind in KINDS}
+    # In turns, or a slow moment of the machine would make one part look slow and move the split.
+    for _ in range(ROUNDS):
+        for kind in KINDS:
+            time_ops(build_part(kind, blueprint, device), stopwatches[kind])
+    return {kind: stopwatch.fastest() for kind, stopwatch in stopwatches.items()}

@@ -63,12 +63,9 @@ class _TimingTape(Tape):
         return output.detach()
 
 
-def time_ops(part: Part, device: torch.device) -> dict[str, float]:
-    """Seconds by op, for a part whose weights are on `device`."""
-    stopwatch = Stopwatch(device)
-    for _ in range(ROUNDS):
-        part.run(_TimingTape(part, stopwatch), part.new_input())
-    return stopwatch.fastest()
+def time_ops(part: Part, stopwatch: Stopwatch) -> None:
+    """One round, for a part whose weights are on the stopwatch's device."""
+    part.run(_TimingTape(part, stopwatch), part.new_input())
 
 
 def with_times(graph: Graph, seconds: dict[str, float]) -> Graph:

@@ -1,0 +1,87 @@
+"""What per-stage plans and the automatic split gain over Megatron's best fixed setting.
+
+python scripts/benchmark_split.py     two cores, about 4 minutes
+"""
+
+import os
+import time
+from contextlib import closing
+
+from benchmark import FULL, SELECTIVE, MegaselTrainer
+from harness import markdown, mebibytes, torchrun
+
+from megasel.config.launch import Launch, detect_launch
+from megasel.config.run import Config, parse_config
+from megasel.device.memory import MemoryMeter
+from megasel.parallel.mesh import process_group
+from megasel.planning.builder import StageBuilder
+from megasel.planning.parts import trace_model
+from megasel.planning.planner import Planner
+
+SHAPE = (
+    "--pipeline-model-parallel-size 2 --num-layers 8 --hidden-size 256 --num-attention-heads 8 "
+    "--seq-length 512 --vocab-size 16384 --micro-batch-size 2 --global-batch-size 16 "
+    "--mock-data --eval-iters 0 --distributed-backend gloo"
+)
+RANKS, TOKENS, ROUNDS = 2, 16 * 512, 10
+
+
+def config_of(flags: str) -> Config:
+    return parse_config(f"{SHAPE} {flags}".split(), RANKS)
+
+
+def budget_and_settings() -> tuple[int, dict[str, str]]:
+    plain = config_of("")
+    builder = StageBuilder(plain, trace_model(plain, plain.tokenizer.vocab_size, "cpu"), "cpu")
+
+    def peak(flags: str) -> int:
+        plan = Planner(config_of(flags), builder, None).plan()
+        return max(stage.peak_bytes for stage in builder.estimate(plan))
+
+    budget = (peak("") + peak(FULL)) // 2
+    block = f"{FULL} --recompute-method block --recompute-num-layers"
+    count = next(count for count in range(1, 5) if peak(f"{block} {count}") <= budget)
+    planned = f"{SELECTIVE} --memory-budget {budget}"
+    return budget, {
+        f"`block`, {count} layers": f"{block} {count}",
+        "`selective`": planned,
+        "`selective`, `auto` split": f"{planned} --pipeline-layer-split auto",
+    }
+
+
+def compare(launch: Launch) -> str:
+    """The settings take turns, step by step."""
+    budget, settings = budget_and_settings()
+    runs, peaks, seconds = {}, {}, {name: [] for name in settings}
+    with process_group(config_of(""), launch) as device:
+        for name, flags in settings.items():
+            with closing(MemoryMeter(device)) as meter, meter.record() as memory:
+                runs[name] = MegaselTrainer(config_of(flags), meter)
+                runs[name].step()
+            peaks[name] = runs[name].trainer.mesh.gather(memory.peak_bytes)
+        for _ in range(ROUNDS):
+            for name, run in runs.items():
+                start = time.perf_counter()
+                run.step()
+                seconds[name].append(max(run.trainer.mesh.gather(time.perf_counter() - start)))
+    base = min(next(iter(seconds.values())))
+    rows = [["Setting", "Layers", "Peaks (MiB)", "Tokens per second", "Gain"]]
+    for name, run in runs.items():
+        split, fastest = run.trainer.recompute.plan.split, min(seconds[name])
+        layout = [", ".join(map(str, split)), ", ".join(map(mebibytes, peaks[name]))]
+        rows.append([name, *layout, f"{TOKENS / fastest:,.0f}", f"{base / fastest:.2f}x"])
+    return f"Budget {mebibytes(budget)} MiB\n\n{markdown(rows)}"
+
+
+def main() -> None:
+    launch = detect_launch(os.environ)
+    if not launch.rendezvous:
+        print(torchrun(RANKS, __file__), end="")
+        return
+    table = compare(launch)
+    if launch.rank == 0:
+        print(table)
+
+
+if __name__ == "__main__":
+    main()
