@@ -7,6 +7,7 @@ python scripts/benchmark.py --gpu                      GPT-3 1.3B in bf16 on one
 import argparse
 import gc
 import os
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -108,9 +109,15 @@ def measure(shape: str, settings: Settings, meter: MemoryMeter, rounds: int) -> 
     for together in [names] if meter.device.type == "cpu" else [[name] for name in names]:
         trainers = {}
         for name in together:
-            trainers[name], results[name] = warm_up(shape, settings[name], meter)
+            print(f"preparing {name}", file=sys.stderr, flush=True)
+            try:
+                trainers[name], results[name] = warm_up(shape, settings[name], meter)
+            except RuntimeError as error:
+                if name == BASELINE:
+                    raise
+                print(f"{name} failed and is left out: {error}", flush=True)
         for _ in range(rounds):
-            for name in together:
+            for name in list(trainers):
                 start = time.perf_counter()
                 trainers[name].step()
                 synchronize(meter.device)

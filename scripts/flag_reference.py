@@ -39,14 +39,15 @@ def megatron_tables() -> list[str]:
             ", ".join(f"`{pattern}`" for pattern in refusal.patterns)
             + (f", unless `{refusal.harmless}`" if refusal.harmless else ""),
             refusal.feature,
+            refusal.remedy,
         ]
         for refusal in REFUSED
     ]
     return [
         "## Megatron flags that are ignored\n\nThey change no result. One notice lists them.",
         markdown([["Flag", "In megasel"], *ignored]),
-        "## Megatron flags that are refused\n\nThey would change the result.",
-        markdown([["Flag", "Not supported"], *refused]),
+        "## Megatron flags that are refused\n\nThey ask for something that megasel does not do.",
+        markdown([["Flag", "Not supported", "Remedy"], *refused]),
     ]
 
 

@@ -71,7 +71,7 @@ class Peer:
 
 
 class PlainTrainer:
-    """Mixed precision is autocast over fp32 weights, with the residual stream in 16 bits."""
+    """In bf16 it has fp32 masters, as megasel does: autocast would keep fp32 norms and copies."""
 
     def __init__(self, config: Config, peer: Peer, meter: MemoryMeter) -> None:
         self.config, self.peer, self.meter = config, peer, meter
@@ -88,7 +88,11 @@ class PlainTrainer:
         for weight in self.weights:
             if weight.dim() == 2:
                 nn.init.normal_(weight, std=model.init_method_std)
-        self.optimizer = torch.optim.AdamW(self.weights, config.optimizer.lr, fused=True)
+        self.masters = self.weights
+        if config.precision.bf16:
+            self.masters = [weight.detach().clone() for weight in self.weights]
+            modules.bfloat16()
+        self.optimizer = torch.optim.AdamW(self.masters, config.optimizer.lr, fused=True)
         self.layers = [peer.wrap(block, index) for index, block in enumerate(blocks)]
         self.loss = self._loss
         if peer.compile_budget is not None:
@@ -113,20 +117,14 @@ class PlainTrainer:
 
     def _loss(self, x: Tensor, labels: Tensor) -> Tensor:
         logits = F.linear(self.norm(x), self.words.weight)
-        return F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        return F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
     def step(self, count_kept: bool = False) -> None:
-        config, mixed = self.config, self.config.precision.bf16
-        budget = self.peer.compile_budget
+        config, budget = self.config, self.peer.compile_budget or 1.0
         for tokens in self.tokens:
-            with (
-                torch.autocast(tokens.device.type, torch.bfloat16, mixed),
-                torch._functorch.config.patch(
-                    activation_memory_budget=budget if budget is not None else 1.0
-                ),
-            ):
+            with torch._functorch.config.patch(activation_memory_budget=budget):
                 x = self.words(tokens[:, :-1]) + self.positions.weight
-                x = F.dropout(x.bfloat16() if mixed else x, config.model.hidden_dropout)
+                x = F.dropout(x, config.model.hidden_dropout)
                 before = self.meter.live_bytes() if count_kept else 0
                 for layer in self.layers:
                     x = layer(x)
@@ -136,6 +134,15 @@ class PlainTrainer:
                 loss = self.loss(x, tokens[:, 1:]) / len(self.tokens)
                 del x
             loss.backward()
-        nn.utils.clip_grad_norm_(self.weights, config.optimizer.clip_grad)
+        self._update()
+
+    @torch.no_grad()
+    def _update(self) -> None:
+        pairs = [(w, m) for w, m in zip(self.weights, self.masters, strict=True) if w is not m]
+        for weight, master in pairs:
+            master.grad, weight.grad = weight.grad.float(), None
+        nn.utils.clip_grad_norm_(self.masters, self.config.optimizer.clip_grad)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        for weight, master in pairs:
+            weight.copy_(master)

@@ -23,6 +23,12 @@ fi
 if [[ $# -gt 0 && $1 != --* ]]; then
     set -- --config "$@"
 fi
+for word in "$@"; do
+    if [[ ${word%%=*} =~ ^--(exit-on-file|requeue-file)$ ]]; then
+        echo "$0 needs ${word%%=*} for itself; drop it, and stop the job with scancel" >&2
+        exit 2
+    fi
+done
 
 # Runs a command to its end, and turns SIGUSR1 into the file on which the trainer saves and
 # exits. The signal itself would kill torchrun, and any rank that is still starting.

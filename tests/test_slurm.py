@@ -170,6 +170,13 @@ def test_a_wrong_flag_fails_the_job_with_one_message(cluster, tmp_path):
     assert output_of(tmp_path, job).count("did you mean --save?") == 1
 
 
+def test_the_script_keeps_its_own_exit_file():
+    command = ["/bin/bash", SCRIPT, "--exit-on-file=stop"]
+    done = subprocess.run(command, env={"SLURM_JOB_ID": "1"}, capture_output=True, timeout=60)
+    assert done.returncode == 2
+    assert b"needs --exit-on-file for itself" in done.stderr
+
+
 def test_outside_a_job_the_script_shows_its_usage():
     done = subprocess.run(["/bin/bash", SCRIPT], env={}, capture_output=True, text=True, timeout=60)
     assert done.returncode == 2

@@ -2,15 +2,17 @@
 
 import dataclasses
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from megasel.checkpoint.finding import Found
 from megasel.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
 from megasel.config.data import TokenizerConfig
+from megasel.config.flag import flag_name
 from megasel.config.model import ModelConfig
 from megasel.config.run import Config, config_groups
 from megasel.config.training import OptimizerConfig
+from megasel.data.corpus import Corpus
 from megasel.data.samples import Samples
 from megasel.data.tokenizers import Tokenizer
 from megasel.errors import UserError
@@ -88,40 +90,55 @@ def tokenizer_flags(found: Found, flags: TokenizerConfig) -> TokenizerConfig:
     return dataclasses.replace(flags, tokenizer_model=str(path), vocab_size=vocab_size)
 
 
-def check_vocabulary(found: Found, vocab_size: int, tokenizer: Tokenizer, resumes: bool) -> None:
+def check_vocabulary(found: Found, config: Config, corpus: Corpus, resumes: bool) -> None:
     saved = found.manifest
-    if saved.vocab_size != vocab_size:
+    if saved.vocab_size != corpus.vocab_size:
         raise UserError(
             f"{found.path} has a vocabulary of {saved.vocab_size} tokens, and this run one of "
-            f"{vocab_size}; give the --vocab-size and tokenizer that it was saved with"
+            f"{corpus.vocab_size}; give the --vocab-size and tokenizer that it was saved with"
         )
-    if resumes and has_other_tokenizer(saved, tokenizer):
+    if corpus.tokenizer.files and not config.tokenizer.has_files:
+        raise UserError(
+            f"{found.path} holds no tokenizer for this text, and the ids of a new one would mean "
+            "nothing to its weights; give --tokenizer-model, or the data that it was trained on"
+        )
+    if resumes and _has_other_tokenizer(saved, corpus.tokenizer):
         raise UserError(
             f"{found.path} was trained with another tokenizer; drop --tokenizer-model, "
             "--vocab-file and --merge-file to use its own, or start a new run with --finetune"
         )
 
 
-def has_other_tokenizer(saved: Manifest, tokenizer: Tokenizer) -> bool:
+def _has_other_tokenizer(saved: Manifest, tokenizer: Tokenizer) -> bool:
     """Bare ids may stand for any tokenizer."""
     old, new = saved.tokenizer["files"], tokenizer.describe()["files"]
     return bool(old and new and old != new)
 
 
-def changes(saved: Manifest, config: Config, samples: Samples) -> Iterator[str]:
-    """Why a resumed run will not be the run that was stopped."""
-    flags = flags_to_record(config)
-    names = [each.name for each in dataclasses.fields(OptimizerConfig)]
-    names += ["train_iters", "train_samples", *ADJUSTABLE_MODEL_FIELDS]
-    old = flags | saved.flags | dataclasses.asdict(saved.model)
-    new = flags | dataclasses.asdict(config.model)
-    old_values, new_values = (
-        {"--" + name.replace("_", "-"): values[name] for name in names} for values in (old, new)
-    )
-    old_values["the precision"] = saved.dtype_name
-    new_values["the precision"] = config.precision.dtype_name
-    if differences := _differences(old_values, new_values):
+def _changed(old: dict[str, Any], new: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
+    named = [{flag_name(name): values[name] for name in names} for values in (old, new)]
+    if differences := _differences(*named):
         yield f"changed since the checkpoint: {differences}; the new values apply"
+
+
+def model_changes(found: Found, model: ModelConfig, tokenizer: Tokenizer) -> Iterator[str]:
+    """Why the loaded weights will not compute what they did."""
+    saved = found.manifest
+    yield from _changed(vars(saved.model), vars(model), ADJUSTABLE_MODEL_FIELDS)
+    if _has_other_tokenizer(saved, tokenizer):
+        yield f"{found.path} was trained with another tokenizer than this run's"
+    if saved.tokenizer["files"] and not tokenizer.files:
+        yield f"{found.path} holds a tokenizer, and this run's checkpoints will hold none"
+
+
+def run_changes(saved: Manifest, config: Config, samples: Samples) -> Iterator[str]:
+    """Why else a resumed run will not be the run that was stopped."""
+    new = flags_to_record(config)
+    old = new | saved.flags
+    names = [each.name for each in dataclasses.fields(OptimizerConfig)]
+    yield from _changed(old, new, [*names, "train_iters", "train_samples"])
+    if saved.dtype_name != config.precision.dtype_name:
+        yield f"the precision was {saved.dtype_name} and is now {config.precision.dtype_name}"
     if saved.global_batch_size != config.global_batch_size:
         yield (
             f"the global batch size was {saved.global_batch_size} and is now "

@@ -1,9 +1,8 @@
 """`megasel export`: a checkpoint as a Hugging Face model folder."""
 
-import signal
-import sys
 from collections.abc import Sequence
 
+from megasel.cli.failure import log, sigterm_interrupts
 from megasel.config.export import ExportConfig, parse_export
 from megasel.config.parser import format_help, wants_help
 
@@ -19,13 +18,5 @@ def run(argv: Sequence[str]) -> None:
 
     from megasel.huggingface.export import export_checkpoint
 
-    # A scheduler's SIGTERM should remove the partial files, as Ctrl-C does.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        print(export_checkpoint(config, _warn))
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
-def _warn(message: str) -> None:
-    print(f"megasel: {message}", file=sys.stderr, flush=True)
+    with sigterm_interrupts():
+        print(export_checkpoint(config, lambda message: log(f"megasel: {message}")))

@@ -1,10 +1,12 @@
-"""Turning a UserError into one message and an exit status."""
+"""How a command ends early: one message and an exit status."""
 
 import io
 import os
+import signal
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from megasel.errors import UserError
 
@@ -24,11 +26,25 @@ def run_command(command: Callable[[Sequence[str]], None], argv: Sequence[str]) -
         # here afterwards has an error of its own to report.
         if not _speaks_first():
             time.sleep(GRACE_SECONDS)
-        print(f"megasel: error: {error}", file=sys.stderr, flush=True)
+        log(f"megasel: error: {error}")
         return ERROR_STATUS
     except KeyboardInterrupt:
         return INTERRUPTED_STATUS
     return 0
+
+
+def log(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def sigterm_interrupts() -> Iterator[None]:
+    """A scheduler's SIGTERM then removes partial files, as Ctrl-C does."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
 
 
 def _speaks_first() -> bool:

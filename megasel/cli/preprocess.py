@@ -1,17 +1,18 @@
 """`megasel preprocess`: text or JSON Lines to Megatron's .bin and .idx."""
 
 import dataclasses
+import glob
 import os
 import shlex
-import signal
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from megasel.cli.failure import log, sigterm_interrupts
 from megasel.config.data import DEFAULT_TRAINED_VOCAB_SIZE, TokenizerConfig
 from megasel.config.flag import flags_of
 from megasel.config.parser import format_help, wants_help
 from megasel.config.preprocess import GROUPS, PreprocessConfig, parse_preprocess
+from megasel.config.textfile import set_aside
 from megasel.data.documents import DocumentReader
 from megasel.data.preprocess import write_datasets
 from megasel.data.textfiles import find_text_files
@@ -32,36 +33,34 @@ def run(argv: Sequence[str]) -> None:
         return
     config, tokenizer_config, ignored = parse_preprocess(argv)
     if ignored:
-        _log(f"ignoring {', '.join(ignored)}: documents always keep the order of the input")
-    # A scheduler's SIGTERM should remove the partial files, as Ctrl-C does.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+        log(f"ignoring {', '.join(ignored)}: documents always keep the order of the input")
     try:
-        _preprocess(config, tokenizer_config)
+        with sigterm_interrupts():
+            _preprocess(config, tokenizer_config)
     except OSError as error:
         raise UserError(
             f"cannot write {config.output_prefix}*: {error.strerror or error}; give "
             "--output-prefix a writable place with free space"
         ) from None
-    finally:
-        signal.signal(signal.SIGTERM, previous)
 
 
 def _preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig) -> None:
-    files = find_text_files(config.input, _log)
+    files = find_text_files(config.input, log)
     reader = DocumentReader(files, config.json_keys, config.skip_bad_lines)
     tokenizer = load_tokenizer(tokenizer_config)
     output = Path(config.output_prefix).expanduser()
     output.parent.mkdir(parents=True, exist_ok=True)
+    prefixes = [Path(f"{output}_{key}_document") for key in config.json_keys]
     must_train = tokenizer is None
     if tokenizer is None:
         vocab_size = tokenizer_config.vocab_size or DEFAULT_TRAINED_VOCAB_SIZE
-        _log(f"training a tokenizer of {vocab_size:,} pieces")
+        log(f"training a tokenizer of {vocab_size:,} pieces")
         tokenizer = train_sentencepiece(reader, vocab_size)
+        _refuse_to_strand(tokenizer, output, prefixes)
 
-    _log(f"tokenizing {len(files):,} file{'s' * (len(files) > 1)}")
-    prefixes = [Path(f"{output}_{key}_document") for key in config.json_keys]
+    log(f"tokenizing {len(files):,} file{'s' * (len(files) > 1)}")
     results = write_datasets(
-        reader, tokenizer, prefixes, append_eod=config.append_eod, workers=config.workers, log=_log
+        reader, tokenizer, prefixes, append_eod=config.append_eod, workers=config.workers, log=log
     )
     if must_train:
         model = _write_model(tokenizer, Path(f"{output}.model"))
@@ -77,8 +76,24 @@ def _preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig) -> 
     print(f"train with: {_training_flags(prefixes[0], tokenizer_config)}")
 
 
+def _would_replace(tokenizer: Tokenizer, path: Path) -> bool:
+    return path.exists() and path.read_bytes() not in tokenizer.files.values()
+
+
+def _refuse_to_strand(tokenizer: Tokenizer, output: Path, rewritten: Sequence[Path]) -> None:
+    indexes = output.parent.glob(f"{glob.escape(output.name)}_*_document.idx")
+    others = sorted({index.with_suffix("") for index in indexes} - set(rewritten))
+    if others and _would_replace(tokenizer, Path(f"{output}.model")):
+        raise UserError(
+            f"a new tokenizer would replace {output}.model, which {others[0]} may need; give "
+            f"--tokenizer-model {output}.model, or another --output-prefix"
+        )
+
+
 def _write_model(tokenizer: Tokenizer, path: Path) -> Path:
     (model,) = tokenizer.files.values()
+    if _would_replace(tokenizer, path):
+        print(f"kept the earlier {path} as {set_aside(path).name}, for data that it tokenized")
     partial = path.with_name(f"{path.name}.partial-{os.getpid()}")
     try:
         partial.write_bytes(model)
@@ -95,7 +110,3 @@ def _training_flags(prefix: Path, tokenizer: TokenizerConfig) -> str:
         if (value := getattr(tokenizer, flag.field)) is not None:
             words += [flag.name, str(value)]
     return shlex.join(words)
-
-
-def _log(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)

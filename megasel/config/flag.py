@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import types
 import typing
 from collections.abc import Callable, Sequence
@@ -25,6 +26,10 @@ class Bounds:
             raise ValueError(f"must be at most {self.at_most}")
         if self.below is not None and number >= self.below:
             raise ValueError(f"must be below {self.below}")
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")
 
 
 def flag(
@@ -57,7 +62,7 @@ class Flag:
 
     @property
     def name(self) -> str:
-        return "--" + self.field.replace("_", "-")
+        return flag_name(self.field)
 
     @property
     def choices(self) -> tuple[str, ...]:
@@ -92,6 +97,8 @@ class Flag:
             return self.parse(word)
         if self.choices and word not in self.choices:
             raise ValueError(f"must be one of {', '.join(self.choices)}")
+        if word.startswith("~") and os.path.expanduser(word) == word:  # noqa: PTH111
+            raise ValueError("names the home folder of an unknown user; or put ./ in front")
         if self.kind not in (int, float):
             return word
         try:

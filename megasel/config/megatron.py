@@ -1,5 +1,6 @@
 """Megatron-LM flags that megasel does not implement: the harmless ones and the others."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -27,7 +28,39 @@ IGNORED = {
     "--log-*-to-tensorboard": "every curve is always written",
     "--accumulate-allreduce-grads-in-fp32": "gradients always accumulate in fp32",
     "--distribute-saved-activations": "use --sequence-parallel",
+    "--cross-entropy-fusion-impl": "there is one implementation",
+    "--calculate-per-token-loss": "every token always counts the same",
+    "--use-cpu-initialization": "initial weights are the same on any device",
+    "--no-async-tensor-model-parallel-allreduce": "backward always overlaps its collectives",
+    "--no-overlap-p2p-communication": "the schedule decides",
+    "--ddp-bucket-size": "each layer is a bucket",
+    "--num-dataset-builder-threads": "indices are built with NumPy",
+    "--ckpt-*": "there is one checkpoint format",
+    "--use-dist-ckpt": "there is one checkpoint format",
+    "--auto-detect-ckpt-format": "there is one checkpoint format",
+    "--dist-ckpt-*": "there is one checkpoint format",
+    "--no-save-rng": "no RNG state is stored",
+    "--override-opt?param-scheduler": "the flags always decide the schedule",
+    "--log-params-norm": "it is not logged",
+    "--log-num-zeros-in-grad": "it is not logged",
+    "--log-progress": "use --metrics-file",
+    "--log-straggler": "it is not logged",
+    "--tensorboard-queue-size": "events are written at once",
+    "--wandb-*": "point Weights & Biases at the TensorBoard folder",
+    "--profile*": "no profiler range is set",
 }
+# Of those, the ones that take values. After any other, a word is a mistake.
+IGNORED_WITH_VALUES = (
+    "--*-impl",
+    "--*-level",
+    "--*-size",
+    "--*-interval",
+    "--num-*",
+    "--ckpt-*",
+    "--dist-ckpt-*",
+    "--wandb-*",
+    "--profile-*",
+)
 
 
 @dataclass(frozen=True)
@@ -36,12 +69,13 @@ class Refusal:
     patterns: tuple[str, ...]
     # The value with which the flag asks for what megasel does anyway.
     harmless: str | None = None
+    remedy: str = "drop it"
 
 
 REFUSED = (
     Refusal("8-bit and 4-bit floats", ("--fp8*", "--fp4*")),
     Refusal("context parallelism", ("--context-parallel-size",), harmless="1"),
-    Refusal("experts", ("--expert-model-parallel-size",), harmless="1"),
+    Refusal("experts", ("--expert-*-parallel-size",), harmless="1"),
     Refusal("experts", ("--num-experts", "--moe-*", "--expert-*")),
     Refusal(
         "multi-latent attention",
@@ -59,23 +93,61 @@ REFUSED = (
     ),
     Refusal(
         "Megatron's checkpoints",
-        ("--ckpt-*", "--use-dist-ckpt", "--auto-detect-ckpt-format", "--pretrained-checkpoint"),
+        ("--pretrained-checkpoint",),
+        remedy="use --load with --finetune, or --init-from-hf",
+    ),
+    Refusal("flags from a checkpoint", ("--use-checkpoint-*",), remedy="use --config"),
+    Refusal("checkpoints without the optimizer", ("--no-save-optim",)),
+    Refusal("evaluation without training", ("--skip-train",)),
+    Refusal("other sample orders", ("--dataloader-type",), harmless="single"),
+    Refusal("extra token ids", ("--vocab-extra-ids",), harmless="0"),
+    Refusal("other activations", ("--squared-relu", "--quick-geglu")),
+    Refusal("multi-token prediction", ("--mtp-*",)),
+    Refusal("a warm-up that starts above 0", ("--lr-warmup-init",), harmless="0"),
+    Refusal("weight-decay schedules", ("--start-weight-decay", "--end-weight-decay")),
+    Refusal(
+        "other mixes of precisions",
+        ("--grad-reduce-in-bf16", "--fp32-residual-connection", "--apply-query-key-layer-scaling"),
+    ),
+    Refusal(
+        "the old flags for positions",
+        ("--use-rotary-position-embeddings", "--no-position-embedding"),
+        remedy="use --position-embedding-type",
+    ),
+    Refusal(
+        "layer counts for the end stages alone",
+        ("--decoder-*-pipeline-num-layers",),
+        remedy="use --pipeline-layer-split",
+    ),
+    Refusal(
+        "a count of virtual stages",
+        ("--num-virtual-stages-per-pipeline-rank",),
+        remedy="use --num-layers-per-virtual-pipeline-stage",
     ),
 )
 
 
 def is_ignored(argument: Argument) -> bool:
-    if any(fnmatchcase(argument.name, pattern) for pattern in IGNORED):
+    if _matches(argument, IGNORED):
         return True
     refusal = find_refusal(argument)
     return refusal is not None and argument.words == (refusal.harmless,)
 
 
 def find_refusal(argument: Argument) -> Refusal | None:
-    for refusal in REFUSED:
-        if any(fnmatchcase(argument.name, pattern) for pattern in refusal.patterns):
-            return refusal
-    return None
+    return next((refusal for refusal in REFUSED if _matches(argument, refusal.patterns)), None)
+
+
+def has_stray_words(ignored: Argument) -> bool:
+    """Whether ignoring the flag would swallow something else, such as a mistyped `-lr 1e-5`."""
+    takes_values = _matches(ignored, IGNORED_WITH_VALUES) or find_refusal(ignored)
+    if takes_values:
+        return any(word.startswith("-") for word in ignored.words)
+    return ignored.words not in ((), ("true",), ("false",))
+
+
+def _matches(argument: Argument, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(argument.name, pattern) for pattern in patterns)
 
 
 def ignored_notice(names: list[str]) -> str:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from megasel.config.flag import Flag, flags_of
+from megasel.config.flag import Flag, flag_name, flags_of
 from megasel.config.textfile import read_toml
 from megasel.errors import UserError
 
@@ -71,7 +71,7 @@ def _file_arguments(table: Mapping[str, Any], file: str, problems: list[str]) ->
             problems.append(f"{key} (in {file}) is nested; give each flag a top-level key")
             continue
         words = tuple(str(item).lower() if isinstance(item, bool) else str(item) for item in items)
-        yield Argument("--" + key.removeprefix("--").replace("_", "-"), words, file)
+        yield Argument(flag_name(key.removeprefix("--")), words, file)
 
 
 def convert_arguments(
@@ -96,12 +96,6 @@ def convert_arguments(
             parsed.problems.append(f"{argument}: {error}")
             parsed.unread.add(flag.name)
     return parsed
-
-
-def parse_flags(argv: Sequence[str], groups: Sequence[type]) -> Parsed:
-    """Parse a command whose flags are the fields of the dataclasses in `groups`."""
-    problems: list[str] = []
-    return convert_arguments(read_arguments(argv, problems), groups, problems)
 
 
 def wants_help(argv: Sequence[str]) -> bool:

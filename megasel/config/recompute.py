@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from megasel.config.flag import flag
+from megasel.config.flag import flag, flag_name
 from megasel.config.model import ModelConfig
 from megasel.config.sizes import parse_size
 
@@ -116,4 +116,4 @@ class RecomputeConfig:
             )
 
     def _given(self, *fields: str) -> list[str]:
-        return ["--" + name.replace("_", "-") for name in fields if getattr(self, name)]
+        return [flag_name(name) for name in fields if getattr(self, name)]

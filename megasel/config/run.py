@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from megasel.config import megatron
 from megasel.config.checkpoint import CheckpointConfig, ExitConfig
 from megasel.config.data import DataConfig, TokenizerConfig, data_problems
-from megasel.config.flag import flags_of
+from megasel.config.flag import flag_name, flags_of
 from megasel.config.model import ModelConfig
 from megasel.config.parallel import ParallelConfig
 from megasel.config.parser import Argument, Parsed, convert_arguments, read_arguments
@@ -58,7 +58,7 @@ class Config:
     @property
     def train_iters(self) -> int:
         if self.run.train_samples:
-            return (self.run.train_samples - self.sample_offset) // self.global_batch_size
+            return max(0, self.run.train_samples - self.sample_offset) // self.global_batch_size
         return self.run.train_iters or DEFAULT_TRAIN_ITERS
 
     @property
@@ -150,7 +150,7 @@ class Config:
     def _unused(self, fields: Sequence[str], condition: str) -> Iterator[str]:
         for name in fields:
             if name in self.given:
-                yield f"--{name.replace('_', '-')} has no effect without {condition}"
+                yield f"{flag_name(name)} has no effect without {condition}"
 
 
 def config_groups() -> dict[str, type]:
@@ -176,12 +176,15 @@ def read_config(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple
     for argument in _without_overruled(read_arguments(argv, problems)):
         if megatron.is_ignored(argument):
             ignored.append(argument.name)
+            if megatron.has_stray_words(argument):
+                problems.append(f"{argument}: these words belong to no flag; flags start with --")
         elif refusal := megatron.find_refusal(argument):
-            problems.append(f"{argument}: megasel does not support {refusal.feature}; drop it")
+            unsupported = f"megasel does not support {refusal.feature}; {refusal.remedy}"
+            problems.append(f"{argument}: {unsupported}")
         else:
             own.append(argument)
     groups = config_groups()
-    suggestions = [name for name in megatron.IGNORED if "*" not in name]
+    suggestions = [name for name in megatron.IGNORED if not set(name) & set("*?")]
     parsed = convert_arguments(own, [*groups.values(), *extra_groups], problems, suggestions)
     config = Config(
         **{name: parsed.build(group) for name, group in groups.items()},

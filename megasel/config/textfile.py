@@ -1,6 +1,8 @@
-"""Reading small text files as people's editors save them."""
+"""Users' small files: reading them as editors save them, and not losing them."""
 
 import codecs
+import itertools
+import shutil
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -39,6 +41,12 @@ def read_settings_text(path: str | Path, what: str) -> str:
         line = raw[: error.start].decode(encoding, "ignore").count("\n") + 1
         raise UserError(f"{what} {path}, line {line}: not valid text; save it as UTF-8") from None
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def set_aside(path: Path) -> Path:
+    """Keep a copy of a file that is about to be replaced, under a name that is free."""
+    names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+    return Path(shutil.copy2(path, next(name for name in names if not name.exists())))
 
 
 def read_toml(path: str | Path, what: str) -> dict[str, Any]:

@@ -4,14 +4,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
-from megasel.config.flag import flag
+from megasel.config.flag import flag, flag_name
 
 DEFAULT_TRAIN_ITERS = 300
 
 
 def _at_most_one(config: object, *fields: str) -> Iterator[str]:
-    values = {"--" + name.replace("_", "-"): getattr(config, name) for name in fields}
-    given = [name for name, value in values.items() if value is not None and value is not False]
+    given = [flag_name(name) for name in fields if getattr(config, name)]
     if len(given) > 1:
         yield f"{' and '.join(given)} exclude each other; keep one"
 

@@ -53,19 +53,23 @@ class DocumentReader:
         return UserError(f"found no text in {self.files[0]}{others}; check the input{skipped}")
 
     def _read(self, path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Document]:
-        head = []
+        head, filled = [], []
         for numbered in lines:
             head.append(numbered)
             if not numbered[1].isspace():
+                filled.append(numbered[1])
+            if len(filled) == 3:
                 break
-        first_line = head[-1][1] if head else ""
+        first_line = filled[0] if filled else ""
+        records = [self._is_record(line) for line in filled]
         is_json = format_suffix(path) in JSON_SUFFIXES
         if is_json and ARRAY_OF_RECORDS.match(first_line):
             raise UserError(
                 f"{path} is one JSON array, not JSON Lines; put one object on each line, as "
                 "jq -c '.[]' does"
             )
-        if is_json or self._is_record(first_line):
+        # A shard that was cut by size starts with half a record.
+        if is_json or records[:1] == [True] or records[1:] == [True, True]:
             yield from self._records(path, chain(head, lines))
         elif len(self.keys) > 1:
             raise UserError(f"{path} is plain text and has no fields; give one of --json-keys")

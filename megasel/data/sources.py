@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -67,6 +68,8 @@ def find_blends(data: DataConfig, cache: Cache) -> dict[str, Blend]:
                 sources.append(_find_source(name, data, cache.log))
             except UserError as error:
                 problems.append(f"{flag}: {error}")
+        if weights is None:
+            sources = [source for source in sources if not _repeats_a_bin(source, names)]
         texts = [source for source in sources if isinstance(source, TextSource)]
         if weights is None and len(texts) == len(sources) > 1:
             # What a shell makes of *.txt is one corpus, however small each file is.
@@ -76,6 +79,11 @@ def find_blends(data: DataConfig, cache: Cache) -> dict[str, Blend]:
         blends[flag] = Blend(tuple(sources), weights)
     raise_problems(problems)
     return blends
+
+
+def _repeats_a_bin(source: Source, names: Sequence[str]) -> bool:
+    """What a shell makes of PREFIX.* is one dataset."""
+    return source.name.endswith(".idx") and source.name.removesuffix("idx") + "bin" in names
 
 
 def join_texts(texts: list[TextSource]) -> TextSource:
@@ -94,6 +102,11 @@ def _find_source(name: str, data: DataConfig, log: Log) -> Source:
         return TokenizedSource(name, path.with_suffix(""))
     if os.access(path, os.F_OK):
         files = tuple(find_text_files([name], log))
+        if index := min(path.glob("*.idx"), default=None):
+            raise UserError(
+                f"{name} holds both text and tokenized data; give the text files, or a prefix "
+                f"such as {index.with_suffix('')}"
+            )
         return TextSource(name, files, data.json_key, data.skip_bad_lines)
     if any(map(os.path.exists, pair_paths(f"{path}_text_document"))):
         raise UserError(f"there is no {name}.bin; did you mean {name}_text_document?")

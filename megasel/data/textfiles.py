@@ -64,7 +64,10 @@ def find_text_files(names: Sequence[str], log: Callable[[str], None]) -> list[Pa
         elif os.path.isfile(path):  # noqa: PTH113
             files.append(path)
         else:
-            raise UserError(f"{path} is not a regular file or a folder; check the path")
+            remedy = (
+                "leave a pattern unquoted, for the shell" if "*" in path.name else "check the path"
+            )
+            raise UserError(f"{path} is not a regular file or a folder; {remedy}")
     return files
 
 

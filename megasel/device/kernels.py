@@ -2,8 +2,11 @@
 
 import importlib.util
 import os
+import shutil
+import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +16,7 @@ from megasel.device.apex import Apex, find_apex
 from megasel.errors import UserError
 
 Kernel = Callable[..., Any]
+MAX_SHAPES = 256
 
 
 def eager(function: Kernel) -> Kernel:
@@ -21,9 +25,16 @@ def eager(function: Kernel) -> Kernel:
 
 def compiled(function: Kernel, backend: Any = "inductor") -> Kernel:
     """For functions that autograd does not see through. They compile once per shape."""
-    kernel = torch.compile(function, dynamic=False, fullgraph=True, backend=backend)
+    # Choosing a reduction by timing it could make two ranks round a replicated tensor differently.
+    options: Any = {"deterministic": True} if backend == "inductor" else None
+    kernel = torch.compile(
+        function, dynamic=False, fullgraph=True, backend=backend, options=options
+    )
 
     def call(*arguments: Any) -> Any:
+        # Past torch's limit of 8 shapes it would raise. Backward's thread has a setting of its own.
+        if torch.compiler.config.recompile_limit < MAX_SHAPES:
+            torch.compiler.config.recompile_limit = MAX_SHAPES
         # Or training, evaluation and profiling would each compile a variant of their own.
         return kernel(*(a.detach() if isinstance(a, torch.Tensor) else a for a in arguments))
 
@@ -78,13 +89,21 @@ def choose_kernels(config: Config, device: torch.device) -> Kernels:
     deterministic = config.run.deterministic_mode
     if device.type != "cuda":
         return Kernels(deterministic=deterministic)
-    if importlib.util.find_spec("triton") is None:
-        raise UserError("training on CUDA needs Triton, which comes with torch's Linux CUDA wheels")
-    # Beyond torch's limit of 8, a process that trains several shapes would stop with an error.
-    torch.compiler.config.recompile_limit = max(torch.compiler.config.recompile_limit, 256)
+    _require_triton()
     # apex's Adam does its arithmetic in fp32 whatever the tensors are.
     apex = None if config.run.no_apex or config.precision.fp64 else find_apex()
     return Kernels("cuda", compiled, apex, deterministic)
+
+
+def _require_triton() -> None:
+    if importlib.util.find_spec("triton") is None:
+        raise UserError("training on CUDA needs Triton, which comes with torch's Linux CUDA wheels")
+    has_compiler = "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
+    if not (has_compiler and Path(sysconfig.get_config_var("INCLUDEPY"), "Python.h").exists()):
+        raise UserError(
+            "Triton builds its launchers with a C compiler and Python's headers, which this node "
+            "lacks; install them (on Debian, gcc and python3-dev), or use a devel container"
+        )
 
 
 def choose_device(backend: str | None, local_rank: int) -> torch.device:

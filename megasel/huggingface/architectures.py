@@ -160,7 +160,7 @@ def _indivisible_width(model: ModelConfig) -> list[str]:
 def _refuse(base: str, unusual: list[str]) -> None:
     if unusual:
         raise UserError(
-            f"the checkpoint's model combines {base} with {' and '.join(unusual)}, and megasel "
+            f"the model combines {base} with {' and '.join(unusual)}, and megasel "
             "knows no transformers architecture that does; to export a model, train it with one "
             "of the combinations in docs/huggingface.md"
         )

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from megasel.config.data import DataConfig, TokenizerConfig
+from megasel.config.flag import flag_name
 from megasel.config.model import ModelConfig
 from megasel.config.run import Config
 from megasel.data.cache import Cache, default_cache_folder
@@ -61,7 +62,7 @@ def _contradictions(config: Config, pretrained: Pretrained, name: str) -> Iterat
 
 
 def _spelled(field: str, value: Any) -> str:
-    flag = "--" + field.replace("_", "-")
+    flag = flag_name(field)
     if isinstance(value, bool):
         return flag if value else f"no {flag}"
     return f"{flag} {value}"

@@ -18,6 +18,8 @@ from megasel.rng.tracker import RandomSite
 # Hopper, but its backward is not deterministic.
 DETERMINISTIC_KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
 FASTEST_KERNELS = (SDPBackend.CUDNN_ATTENTION, *DETERMINISTIC_KERNELS)
+# An H100's. To be deterministic, flash's backward gives each a sum of its own.
+MULTIPROCESSORS = 132
 
 
 def sdpa_attention(
@@ -30,7 +32,15 @@ def sdpa_attention(
         keys, values = (t.repeat_interleave(heads.heads // heads.groups, 1) for t in (keys, values))
         grouped = False
     if qkv.is_meta:
-        return heads.merge(flash_attention_on_meta(queries, keys, values))
+        context = flash_attention_on_meta(queries, keys, values)
+        if context.grad_fn:
+            scratch = _backward_scratch_bytes(heads, qkv.dtype, deterministic)
+
+            def allocate_scratch(*_gradients: object) -> None:
+                torch.empty(scratch, dtype=torch.uint8, device="meta")
+
+            context.grad_fn.register_hook(allocate_scratch)
+        return heads.merge(context)
     kernels = list(DETERMINISTIC_KERNELS if deterministic else FASTEST_KERNELS)
     # The kernel draws its own mask. Seeding it keeps replay and resume exact, though the mask
     # then depends on the layout.
@@ -53,6 +63,13 @@ def sdpa_attention(
             "change --kv-channels or the precision, or use --attention-backend unfused"
         ) from None
     return heads.merge(context)
+
+
+def _backward_scratch_bytes(heads: Heads, dtype: torch.dtype, deterministic: bool) -> int:
+    """Flash sums the queries' gradient in fp32, and groups' gradients from a copy for each head."""
+    elements = heads.batch * heads.heads * heads.length * heads.size
+    sums = -(-MULTIPROCESSORS // (heads.batch * heads.heads)) if deterministic else 1
+    return elements * (4 * sums + 2 * dtype.itemsize * (heads.groups != heads.heads))
 
 
 @contextmanager

@@ -26,6 +26,8 @@ class Mesh:
     tp: Group
     dp: Group
     pp: Group
+    # With interleaving, copies of `pp`: see `link`.
+    links: tuple[Group, ...]
     # The first and last stage, which each hold a copy of tied embeddings.
     embedding: Group
     # Always gloo, so that Python objects and flags travel without touching the GPU.
@@ -36,6 +38,17 @@ class Mesh:
     @property
     def is_leader(self) -> bool:
         return self.world.rank == 0
+
+    def link(self, sender: int, forwards: bool) -> Group:
+        """The group for what stage `sender` sends its neighbour.
+
+        NCCL runs a group's transfers in order, and an interleaved schedule posts its receives
+        early. A stage therefore has another group for each of its four kinds of transfer.
+        """
+        if not self.links:
+            return self.pp
+        closes_odd_ring = self.pp.size % 2 and sender == self.pp.size - 1
+        return self.links[2 * (2 if closes_odd_ring else sender % 2) + forwards]
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's `value`, on every rank."""
@@ -88,6 +101,7 @@ def process_group(config: Config, launch: Launch) -> Iterator[torch.device]:
             rank=launch.rank,
             world_size=launch.world_size,
             timeout=timeout,
+            # Eager communicators can be split, and serve batched and single transfers alike.
             device_id=device if device.type == "cuda" else None,
         )
     except RuntimeError as error:
@@ -106,6 +120,11 @@ def process_group(config: Config, launch: Launch) -> Iterator[torch.device]:
         # gloo has no exception type of its own, but names its source file.
         if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error):
             raise
+        if "Last error:" in str(error):
+            raise UserError(
+                f"NCCL failed on rank {launch.rank} ({_first_sentence(error)}); start again with "
+                "NCCL_DEBUG=INFO to see more"
+            ) from None
         raise UserError(
             f"rank {launch.rank} lost contact with another rank ({_first_sentence(error)}); look "
             "for that rank's own error, or raise --distributed-timeout-minutes if it was only "
@@ -116,8 +135,8 @@ def process_group(config: Config, launch: Launch) -> Iterator[torch.device]:
 
 
 def _first_sentence(error: Exception) -> str:
-    """Without the `[file.cc:123]` that torch puts in front."""
-    text = str(error).strip().partition("\n")[0]
+    """Without the `[file.cc:123]` that torch puts in front. NCCL names its cause last."""
+    text = str(error).rpartition("Last error:")[2].strip().partition("\n")[0]
     return text.partition("] ")[2].split(". ")[0] if text.startswith("[") else text
 
 
@@ -136,20 +155,25 @@ def build_mesh(config: Config, device: torch.device) -> Mesh:
         rows = ranks.movedim(dim, -1).reshape(-1, ranks.shape[dim]).tolist()
         if ranks.shape[dim] == 1 and not even_alone:
             return Group()
-        handle = dist.new_subgroups_by_enumeration(rows, timeout=timeout)[0]
+        if device.type == "cuda":
+            # All rows in one split of the world's communicator, instead of a split for each.
+            handle = dist.split_group(split_ranks=rows, timeout=timeout)
+        else:
+            handle = dist.new_subgroups_by_enumeration(rows, timeout=timeout)[0]
         own = next((row for row in rows if rank in row), None)
         return Group(len(own), own.index(rank), handle) if own else Group()
 
     tensor, pipeline = groups_along(grid, 2), groups_along(grid, 0, even_alone=True)
+    copies = (4 + 2 * (pp % 2)) if config.chunks_per_stage > 1 else 0
+    links = tuple(groups_along(grid, 0) for _ in range(copies))
     # Under NCCL a collective on the pipeline's own group would queue behind its sends.
     embedding = groups_along(grid[sorted({0, pp - 1})], 0)
     data, fsdp = Group(), None
     if config.uses_fsdp:
-        replicas, sharers = (groups_along(fsdp_grid, dim, even_alone=True) for dim in (1, 2))
+        replicas, sharers = groups_along(fsdp_grid, 1), groups_along(fsdp_grid, 2, even_alone=True)
         data = replicas if shards == 1 else sharers
-        assert replicas.handle is not None
         assert sharers.handle is not None
-        if replicas.size == 1:
+        if replicas.handle is None:
             fsdp = DeviceMesh.from_group(sharers.handle, device.type, mesh_dim_names=("shard",))
         else:
             fsdp = DeviceMesh.from_group(
@@ -160,4 +184,4 @@ def build_mesh(config: Config, device: torch.device) -> Mesh:
             )
     control = dist.new_group(backend="gloo", timeout=timeout)
     world = Group(pp * dp * tp, rank, dist.group.WORLD)
-    return Mesh(device, world, tensor, data, pipeline, embedding, control, fsdp)
+    return Mesh(device, world, tensor, data, pipeline, links, embedding, control, fsdp)

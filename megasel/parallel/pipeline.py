@@ -62,7 +62,7 @@ class _Stage(PipelineStage):
         )
         self.chunk = chunk
         self.microbatches: Sequence[Any] = ()
-        self._stages, self._new_buffer, self._link = mesh.pp.size, new_buffer, link
+        self._ranks, self._new_buffer, self._link = mesh, new_buffer, link
         self._inbox: dict[tuple[int, int], tuple[Tensor, list[dist.Work]]] = {}
         self._outbox: dict[tuple[int, int], Tensor] = {}
         # Backward starts from the output's edge in the graph, so the output itself can go.
@@ -104,10 +104,12 @@ class _Stage(PipelineStage):
             self._outbox[-1, bwd_chunk_id], hidden.grad = hidden.grad, None
 
     def _op(self, transfer: Callable, tensor: Tensor, side: int) -> dist.P2POp:
-        peer = (self.stage_index + side) % self._stages
+        own = self._ranks.pp.rank
+        peer, sends = (own + side) % self._ranks.pp.size, transfer is dist.isend
         # With two stages both neighbours are one rank; gloo tells the directions apart by tag.
-        forwards = (side == +1) == (transfer is dist.isend)
-        return dist.P2POp(transfer, tensor, group=self.group, tag=int(forwards), group_peer=peer)
+        forwards = (side == +1) == sends
+        group = self._ranks.link(own if sends else peer, forwards).handle
+        return dist.P2POp(transfer, tensor, group=group, tag=int(forwards), group_peer=peer)
 
     def _receive(self, side: int, microbatch: int) -> list[dist.P2POp]:
         op = self._op(dist.irecv, self._new_buffer(), side)

@@ -15,8 +15,8 @@ from megasel.recompute.graph import Graph
 from megasel.recompute.plan import LayerPlan, Plan
 from megasel.recompute.simulator import simulate
 
-# cuBLAS takes a 32 MiB workspace on Hopper for each of the forward and backward threads.
-CUDA_WORKSPACE_BYTES = 96 << 20
+# On Hopper, for each of the forward and backward threads: 32 MiB for cuBLAS, 1 MiB for cuBLASLt.
+CUDA_WORKSPACE_BYTES = 66 << 20
 
 
 class StageBuilder:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -92,7 +93,7 @@ def _gloo_between_threads() -> tuple[float, float]:
     store, cpu = dist.HashStore(), torch.device("cpu")
 
     def measure(rank: int) -> tuple[float, float]:
-        group = dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=20))
+        group: Any = dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=20))
         small, large = torch.zeros(1), torch.zeros(PROBE_ELEMENTS // 4)
         latency = _fastest(lambda: group.allreduce([small]).wait(), cpu)
         return latency, large.nbytes / _fastest(lambda: group.allreduce([large]).wait(), cpu)

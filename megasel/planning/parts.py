@@ -69,7 +69,8 @@ def trace_model(config: Config, vocab_size: int, device_type: str) -> ModelGraph
     """Sizes and FLOPs on one rank of a run on `device_type`, which need not be at hand."""
     group = StandInGroup(config.parallel.tp, stages_in_buffer=device_type == "cpu")
     allocations = Allocations(group.traffic)
-    kernels = Kernels(device_type, allocations.as_one_kernel if device_type == "cuda" else eager)
+    fuse = allocations.as_one_kernel if device_type == "cuda" else eager
+    kernels = Kernels(device_type, fuse, deterministic=config.run.deterministic_mode)
     blueprint = Blueprint.of(config, vocab_size, group, kernels)
     parts = (build_part(kind, blueprint, torch.device("meta")) for kind in KINDS)
     return ModelGraphs(*(trace(part, allocations) for part in parts))

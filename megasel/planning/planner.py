@@ -28,7 +28,7 @@ HEADROOM = 0.02
 Outcome = tuple[float, float, list[LayerPlan]]
 
 
-def plan_shape(config: Config) -> dict[str, int]:
+def plan_shape(config: Config) -> dict[str, object]:
     """What a plan file is made for. The parallel layout may differ."""
     model = config.model
     return {
@@ -36,6 +36,10 @@ def plan_shape(config: Config) -> dict[str, int]:
         "hidden-size": model.hidden_size,
         "ffn-hidden-size": model.ffn_size,
         "num-attention-heads": model.num_attention_heads,
+        "num-query-groups": model.query_groups,
+        "kv-channels": model.head_size,
+        "swiglu": model.swiglu,
+        "attention-backend": "fused" if model.fused_attention else "unfused",
         "seq-length": model.seq_length,
         "micro-batch-size": config.run.micro_batch_size,
     }

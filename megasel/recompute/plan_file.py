@@ -17,7 +17,7 @@ _KEYS = ("format", "version", "shape", "ops", "split", "layers")
 _ENTRY_KEYS = ("layers", "recompute", "keep_internals")
 
 
-def write_plan(path: str, plan: Plan, ops: Sequence[str], shape: Mapping[str, int]) -> None:
+def write_plan(path: str, plan: Plan, ops: Sequence[str], shape: Mapping[str, object]) -> None:
     """`shape` maps flags to the values that the plan was made for."""
     entries = []
     for layers, layer in equal_runs(plan.layers):
@@ -39,7 +39,7 @@ def write_plan(path: str, plan: Plan, ops: Sequence[str], shape: Mapping[str, in
         raise UserError(f"cannot write the plan to {path}: {error.strerror}") from None
 
 
-def read_plan(path: str, layers: int, ops: Sequence[str], shape: Mapping[str, int]) -> Plan:
+def read_plan(path: str, layers: int, ops: Sequence[str], shape: Mapping[str, object]) -> Plan:
     """Layers that the file leaves out recompute nothing. Without a split it has an empty one."""
     document = _read_document(path)
     plans: dict[int, LayerPlan] = {}
@@ -82,7 +82,7 @@ def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _header_problems(
-    document: dict[str, Any], layers: int, shape: Mapping[str, int]
+    document: dict[str, Any], layers: int, shape: Mapping[str, object]
 ) -> Iterator[str]:
     for key in document:
         if key not in _KEYS:

@@ -5,6 +5,7 @@ from typing import Any
 from megasel.config.sizes import format_size
 from megasel.planning.advice import ways_to_save_memory
 from megasel.planning.forecast import Forecast, Scenario
+from megasel.planning.planner import HEADROOM
 from megasel.reporting.tables import (
     format_seconds,
     format_table,
@@ -114,6 +115,7 @@ def _what_is_estimated(forecast: Forecast) -> str:
     peak = f"{forecast.peak_flops / 1e12:.3g} TFLOP/s"
     return (
         "Sizes are traced from the model's code; peaks add a model of the schedule and of FSDP2.\n"
+        f"A peak fits if it leaves {HEADROOM:.0%} to spare.\n"
         f"All times and MFU are estimates, from {source}. MFU is against {peak}, with\n"
         "causal attention counted in full and nothing that is recomputed."
     )

@@ -5,7 +5,9 @@ import math
 import os
 from pathlib import Path
 
+from megasel.config.textfile import set_aside
 from megasel.errors import UserError
+from megasel.reporting.console import say
 from megasel.reporting.records import IterationRecord
 
 KEYS = (
@@ -25,6 +27,7 @@ KEYS = (
     "predicted_peak_bytes",
     "valid_loss",
 )
+ROW_START = b'{"iteration"'
 
 
 class MetricsFile:
@@ -33,6 +36,8 @@ class MetricsFile:
         file = Path(path).expanduser()
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
+            if file.is_file():
+                _spare_other_contents(file, resumed_at)
             self._file = file.open("ab")
             self._is_regular = file.is_file()
             if self._is_regular:
@@ -53,6 +58,17 @@ class MetricsFile:
 
     def close(self) -> None:
         self._file.close()
+
+
+def _spare_other_contents(file: Path, resumed_at: int) -> None:
+    with file.open("rb") as contents:
+        start = contents.read(len(ROW_START))
+    if not ROW_START.startswith(start):
+        raise UserError(
+            f"--metrics-file {file} holds something other than metrics; give a new file"
+        )
+    if start and not resumed_at:
+        say(f"notice: kept an earlier run's {file} as {set_aside(file).name}")
 
 
 def _length_through(file: Path, iteration: int) -> int:

@@ -19,6 +19,9 @@ from megasel.training.measurement import MeasuredSteps
 from megasel.training.saving import Checkpoints
 from megasel.training.setup import Run, set_up
 
+# From the CPU allocator; from CUDA's, the driver and NCCL; and from cuBLAS and cuDNN.
+OUT_OF_MEMORY = ("can't allocate", "out of memory", "_ALLOC_FAILED")
+
 
 def train(config: Config, launch: Launch, device: torch.device) -> None:
     """A whole run, on the ranks of the default process group."""
@@ -32,8 +35,7 @@ def train(config: Config, launch: Launch, device: torch.device) -> None:
             with run.claim:
                 _run(run, early_exit, reporter)
     except RuntimeError as error:
-        # The CPU allocator has no exception type of its own.
-        if not isinstance(error, torch.OutOfMemoryError) and "can't allocate" not in str(error):
+        if not any(words in str(error) for words in OUT_OF_MEMORY):
             raise
         detail = ". ".join(str(error).split(". ")[:3])
         raise out_of_memory_error(config, launch.rank, detail) from None
@@ -76,9 +78,9 @@ def _iterate(
         while progress.iteration < config.train_iters and not exit_reason:
             record = steps.step(reader.read(progress.consumed_samples))
             is_complete = progress.iteration == config.train_iters
-            earlier, remainder = divmod(progress.iteration, config.run.eval_interval)
-            if run.splits.valid and (not remainder or is_complete):
-                loss = _evaluate(run, run.splits.valid, earlier - (not remainder))
+            interval = config.run.eval_interval
+            if run.splits.valid and (progress.iteration % interval == 0 or is_complete):
+                loss = _evaluate(run, run.splits.valid, (progress.iteration - 1) // interval)
                 record = dataclasses.replace(record, valid_loss=loss)
             with run.mesh.failing_together():
                 reporter.write(record)

@@ -1,4 +1,4 @@
-"""Planning at the start of a run: one tensor-parallel group profiles, and the leader solves."""
+"""Planning at the start of a run: the leader solves, with its tensor-parallel group's times."""
 
 from megasel.config.launch import Launch
 from megasel.config.run import Config
@@ -21,7 +21,8 @@ def plan_run(config: Config, blueprint: Blueprint, mesh: Mesh, launch: Launch) -
         if mesh.is_leader:
             graphs = trace_model(config, blueprint.vocab_size, device_type)
             Planner(config, StageBuilder(config, graphs, device_type), budget).check_budgets()
-    if mesh.pp.rank == 0 and mesh.dp.rank == 0:
+    # On GPUs every rank takes part, to compile its kernels now and not one stage after another.
+    if device_type == "cuda" or mesh.pp.rank == mesh.dp.rank == 0:
         timings = time_model(blueprint, mesh.device)
     outlook = None
     with mesh.failing_together():

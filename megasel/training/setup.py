@@ -7,13 +7,14 @@ from pathlib import Path
 import torch
 
 from megasel.checkpoint.claim import claimed
-from megasel.checkpoint.compatibility import changes, check_vocabulary, has_other_tokenizer
+from megasel.checkpoint.compatibility import check_vocabulary, model_changes, run_changes
 from megasel.config.launch import Launch
 from megasel.config.run import Config
 from megasel.data.corpus import Corpus, Splits, open_corpus
 from megasel.device.kernels import choose_kernels
 from megasel.device.memory import MemoryMeter
 from megasel.errors import UserError
+from megasel.huggingface.architectures import choose_architecture
 from megasel.model.blueprint import Blueprint
 from megasel.parallel.mesh import Mesh, build_mesh
 from megasel.planning.outlook import Outlook
@@ -49,6 +50,7 @@ def set_up(config: Config, launch: Launch, meter: MemoryMeter, reporter: Reporte
         # First, since a job that is being pre-empted may still add a checkpoint or remove one.
         if config.checkpoint.save:
             claim.enter_context(claimed(Path(config.checkpoint.save).expanduser(), mesh))
+            _say_if_not_exportable(config, reporter)
         start = find_start(config, launch, mesh, reporter)
         config = start.adapt(config)
         with mesh.failing_together():
@@ -56,7 +58,7 @@ def set_up(config: Config, launch: Launch, meter: MemoryMeter, reporter: Reporte
             kernels = choose_kernels(config, mesh.device)
             corpus = open_corpus(config.data, config.tokenizer, reporter.say)
             if start.found:
-                check_vocabulary(start.found, corpus.vocab_size, corpus.tokenizer, start.resumes)
+                check_vocabulary(start.found, config, corpus, start.resumes)
             splits = _splits(corpus, config)
             if mesh.is_leader:
                 _warn_of_changes(start, config, corpus, splits, reporter)
@@ -76,17 +78,24 @@ def set_up(config: Config, launch: Launch, meter: MemoryMeter, reporter: Reporte
         return Run(config, mesh, corpus, splits, outlook, meter, trainer, start, claim.pop_all())
 
 
+def _say_if_not_exportable(config: Config, reporter: Reporter) -> None:
+    try:
+        choose_architecture(config.model, may_be_qwen2=True)
+    except UserError as error:
+        reporter.notice(f"`megasel export` will refuse this run's checkpoints: {error}")
+
+
 def _warn_of_changes(
     start: Start, config: Config, corpus: Corpus, splits: Splits, reporter: Reporter
 ) -> None:
     if start.found is None:
         return
     assert splits.train is not None
+    changes = list(model_changes(start.found, config.model, corpus.tokenizer))
     if start.resumes:
-        for change in changes(start.found.manifest, config, splits.train):
-            reporter.warn(change)
-    elif has_other_tokenizer(start.found.manifest, corpus.tokenizer):
-        reporter.warn(f"{start.found.path} was trained with another tokenizer than this run's")
+        changes += run_changes(start.found.manifest, config, splits.train)
+    for change in changes:
+        reporter.warn(change)
 
 
 def _splits(corpus: Corpus, config: Config) -> Splits:

@@ -1,6 +1,7 @@
 """Where a run starts: afresh, from another run's weights, or where it was stopped."""
 
 import dataclasses
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 from megasel.checkpoint.blocks import blocks_of
 from megasel.checkpoint.compatibility import check_shape, flags_to_record, tokenizer_flags
 from megasel.checkpoint.finding import Found, candidates, find_checkpoint, on_leader
-from megasel.checkpoint.folder import holds_checkpoints
+from megasel.checkpoint.folder import CHECKPOINT_NAME, checkpoint_path, holds_checkpoints
 from megasel.checkpoint.manifest import DamageError, read_manifest
 from megasel.checkpoint.metadata import read_metadata
 from megasel.checkpoint.storage import read_blocks
@@ -35,7 +36,8 @@ class Start:
         if self.found is None:
             return config
         saved, offset = self.found.manifest, 0
-        if self.resumes:
+        is_complete = not config.run.train_samples and saved.iteration >= config.train_iters
+        if self.resumes and not is_complete:
             offset = saved.progress["consumed_samples"] - saved.iteration * config.global_batch_size
         tokenizer = tokenizer_flags(self.found, config.tokenizer)
         return dataclasses.replace(config, tokenizer=tokenizer, sample_offset=offset)
@@ -66,7 +68,7 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
     flags, recorded = config.checkpoint, flags_to_record(config)
     if launch.is_restart and flags.save:
         own = Path(flags.save).expanduser()
-        if on_leader(mesh, lambda: _was_saved_with(own, recorded)):
+        if on_leader(mesh, lambda: _was_saved_with(own, config)):
             # Whatever told the first attempt how to begin, this one goes on with its work.
             flags = CheckpointConfig(save=flags.save, load=flags.save)
     start = Start(recorded)
@@ -84,12 +86,13 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
     return start
 
 
-def _was_saved_with(root: Path, flags: dict[str, Any]) -> bool:
+def _was_saved_with(root: Path, config: Config) -> bool:
     for path in candidates(root, warn=lambda _: None):
         try:
-            return read_manifest(path).flags == flags
+            saved = read_manifest(path)
         except DamageError:
             continue
+        return (saved.model, saved.flags) == (config.model, flags_to_record(config))
     return False
 
 
@@ -98,6 +101,10 @@ def _refuse_if_one_was_expected(folder: Path, config: Config) -> None:
     missing = f"--load {folder} holds no checkpoint"
     if (folder / "config.json").exists():
         raise UserError(f"{missing}; if it is a Hugging Face model, give it to --init-from-hf")
+    if folder.is_symlink() and not folder.exists():
+        raise UserError(f"--load {folder} is a link that leads nowhere; is its disk mounted?")
+    if re.fullmatch(r"iter_\d+", folder.name):
+        raise UserError(f"{missing}; the names have seven digits, as in iter_0001000")
     if flags.exit_on_missing_checkpoint:
         raise UserError(f"{missing}; check the path, or drop --exit-on-missing-checkpoint")
     if flags.finetune and not config.run.init_from_hf:
@@ -112,6 +119,7 @@ def _refuse_to_overwrite(flags: CheckpointConfig, start: Start) -> None:
         if not holds_checkpoints(root):
             return
         if start.found and start.resumes and start.found.path.parent.samefile(root):
+            _refuse_if_renamed(start.found)
             return
     except OSError as error:
         raise UserError(f"cannot use --save {root}: {error.strerror}; give a folder") from None
@@ -120,3 +128,13 @@ def _refuse_to_overwrite(flags: CheckpointConfig, start: Start) -> None:
         f"--save {root} holds another run's checkpoints; to continue that run give --load {root}"
         f"{drop}, and for a new run give another --save"
     )
+
+
+def _refuse_if_renamed(found: Found) -> None:
+    """The run would take the folder for a later checkpoint, or an earlier one, than its own."""
+    proper = checkpoint_path(found.path.parent, found.manifest.iteration)
+    if CHECKPOINT_NAME.fullmatch(found.path.name) and found.path != proper:
+        raise UserError(
+            f"{found.path} holds iteration {found.manifest.iteration}; rename it to {proper.name}, "
+            "or give another --save"
+        )

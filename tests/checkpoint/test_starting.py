@@ -128,6 +128,51 @@ def test_a_missing_checkpoint_is_a_fresh_start_unless_one_is_needed(tmp_path):
     assert "iter_0000003/checkpoint.json is missing" in refusal(f"{flags}/iter_0000003")
 
 
+def test_a_mistyped_load_is_no_fresh_start(run, tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "unmounted")
+    assert "leads nowhere" in refusal(f"{MOCK} --load {tmp_path}/link")
+    assert "seven digits" in refusal(f"{MOCK} --load {run}/iter_4")
+
+
+def test_a_renamed_checkpoint_is_not_set_aside(run):
+    checkpoint(run, 4).rename(checkpoint(run, 100))
+    (run / TRACKER).write_text("100")
+    assert "rename it to iter_0000004" in refusal(MOCK + into(run))
+
+
+@pytest.mark.parametrize("length", ["--train-iters 2", "--train-iters 4"])
+def test_a_run_that_is_shorter_than_its_checkpoint_is_complete(length, unbroken):
+    done = train(f"{MOCK} --load {unbroken} {length} --global-batch-size 16")
+    assert "already complete" in done.output
+
+
+def test_finetune_warns_of_flags_that_change_what_the_weights_compute(unbroken):
+    run = train(f"{MOCK} --load {unbroken} --finetune --openai-gelu --exit-interval 1")
+    assert "warning: changed since the checkpoint: --openai-gelu was off" in run.output
+
+
+def test_weights_trained_on_bare_ids_get_no_new_tokenizer(tmp_path):
+    (tmp_path / "book.txt").write_text("\n\n".join(passages())[:20_000])
+    flags = f"{SMALL} --vocab-size 300 --exit-interval 1 {into(tmp_path / 'run')}"
+    train(f"{flags} --mock-data")
+    assert "holds no tokenizer for this text" in refusal(f"{flags} --data-path {tmp_path}/book.txt")
+
+
+def test_a_model_that_cannot_be_exported_is_told_so_at_the_start(tmp_path):
+    run = train(f"{MOCK} --normalization RMSNorm --exit-interval 1 --save {tmp_path}")
+    assert "notice: `megasel export` will refuse" in run.output
+
+
+def test_a_metrics_file_destroys_nothing(tmp_path):
+    file = tmp_path / "rows.jsonl"
+    flags = f"{MOCK} --exit-interval 1 --metrics-file {file}"
+    file.write_text('{"text": "a corpus"}\n')
+    assert "something other than metrics" in message_of(*train_each(1, [flags]))
+    file.write_text(earlier := '{"iteration": 1, "loss": 9.0}\n')
+    assert train(flags).column("loss") != [9.0]
+    assert (tmp_path / "rows.jsonl.1").read_text() == earlier
+
+
 def assert_same_weights_and_new_moments(new, old):
     """After one step at the warm-up's first learning rate, which is 0."""
     new, old = tensors_in(new), tensors_in(old)
@@ -158,7 +203,8 @@ def test_a_restarted_finetune_goes_on_with_its_own_work(variable, unbroken, tmp_
     flags = f"{MOCK} {into(tmp_path)} --load {unbroken} --finetune --exit-interval 1"
     train(flags)
     with patch.dict(os.environ, launched | {variable: "1"}):
-        assert "another run's checkpoints" in refusal(f"{flags} --lr 0.5")
+        for change in ("--lr 0.5", "--hidden-dropout 0.5"):
+            assert "another run's checkpoints" in refusal(f"{flags} {change}")
         assert train(flags).column("iteration") == [1, 2]
     assert read_manifest(checkpoint(tmp_path, 2)).progress["optimizer_steps"] == 2
 

@@ -86,6 +86,7 @@ def test_training_accepts_the_plan_and_holds_what_it_says(plan, tmp_path):
     assert all(len(stage["recompute"]) == stage["layers"] for stage in answer["stages"])
     refusal = plan(flags + "--hidden-size 64 --hardware H100 --recompute-plan", saved)
     assert "it was made for --hidden-size 32 (now 64)" in refusal
+    assert "(now unfused)" in plan(flags + UNFUSED + "--hardware H100 --recompute-plan", saved)
 
 
 def test_the_tables_and_the_plot_for_a_device_that_is_too_small(tmp_path, capsys):

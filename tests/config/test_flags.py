@@ -41,7 +41,8 @@ HARMLESS = """
 --empty-unused-memory-level 1 --num-workers 2 --no-mmap-bin-files --timing-log-level 2
 --no-create-attention-mask-in-dataloader --DDP-impl local --data-impl mmap
 --distribute-saved-activations --log-memory-to-tensorboard --log-validation-ppl-to-tensorboard
---context-parallel-size 1 --optimizer adam
+--context-parallel-size 1 --optimizer adam --ckpt-format torch_dist --dataloader-type single
+--profile --profile-ranks 0 1 --override-opt_param-scheduler
 """
 UNSUPPORTED = [
     "--fp8-format hybrid",
@@ -56,7 +57,9 @@ UNSUPPORTED = [
     "--reset-position-ids",
     "--reset-attention-mask",
     "--eod-mask-loss",
-    "--ckpt-format torch",
+    "--pretrained-checkpoint old",
+    "--no-save-optim",
+    "--mtp-num-layers 1",
 ]
 
 
@@ -95,6 +98,10 @@ def test_flags_that_would_change_the_result_are_refused_by_name(flag):
         ("--num-layers two", 1, "must be a whole number"),
         ("--hidden-dropout 1", 1, "must be below 1"),
         ("--lr nan", 1, "finite"),
+        ("--use-mcore-models -lr 1e-5", 1, "belong to no flag"),
+        ("--num-workers 2 -lr 1e-5", 1, "belong to no flag"),
+        ("--use-rotary-position-embeddings", 1, "use --position-embedding-type"),
+        ("--save ~no-such-user/run", 1, "unknown user"),
         ("--save", 1, "needs a value"),
         ("--save=", 1, "is a shell variable unset"),
         ("--hidden-size 130", 1, "not a multiple of --num-attention-heads 4"),

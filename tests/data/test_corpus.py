@@ -230,3 +230,14 @@ def test_a_blend_may_need_more_files_than_the_soft_limit(tmp_path):
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert sorted(row[0] for row in rows(samples)) == list(range(60))
+
+
+def test_a_shell_pattern_for_both_files_is_one_dataset(tmp_path, prefix):
+    both = corpus_of(tmp_path, f"{prefix}.bin", f"{prefix}.idx")
+    assert rows(splits_of(both).train) == rows(splits_of(corpus_of(tmp_path, prefix)).train)
+
+
+def test_a_folder_of_tokenized_data_does_not_train_on_its_readme(tmp_path, prefix):
+    write_book(tmp_path / "README.txt")
+    with pytest.raises(UserError, match=f"or a prefix such as {prefix}"):
+        corpus_of(tmp_path, tmp_path)

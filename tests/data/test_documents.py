@@ -181,3 +181,9 @@ def test_a_link_that_would_repeat_a_folder_is_refused(tmp_path):
     (tmp_path / "again").symlink_to(tmp_path)
     with pytest.raises(UserError, match="again leads to a folder that is read already"):
         find_text_files([str(tmp_path)], print)
+
+
+def test_a_shard_that_starts_with_half_a_record_is_not_taken_for_prose(tmp_path):
+    with pytest.raises(UserError, match="line 1"):
+        read(tmp_path / "shard_01", JSON_LINES[5:].encode())
+    assert read(tmp_path / "shard_01", JSON_LINES[5:].encode(), skip=True)[0] == TEXTS[1:]

@@ -12,13 +12,13 @@ from megasel.config.data import (
     parse_blend,
     parse_shares,
 )
-from megasel.config.parser import parse_flags
+from megasel.config.run import read_config
 
 quick = settings(max_examples=200, deadline=None, derandomize=True, database=None)
 
 
 def problems_of(command):
-    parsed = parse_flags(command.split(), [DataConfig, TokenizerConfig])
+    _, parsed = read_config(command.split())
     return [
         *parsed.problems,
         *data_problems(parsed.build(DataConfig), parsed.build(TokenizerConfig)),

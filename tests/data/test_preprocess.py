@@ -12,7 +12,7 @@ import tokenizers
 
 from megasel.cli.main import main
 from megasel.config.data import DataConfig, TokenizerConfig
-from megasel.config.parser import parse_flags
+from megasel.config.run import read_config
 from megasel.data import preprocess as pipeline
 from megasel.data.indexed_writer import IndexedWriter
 from tests.data.helpers import (
@@ -92,7 +92,7 @@ def test_the_printed_flags_train_on_what_data_path_makes_of_the_text(tmp_path, c
     (folder / "b.jsonl.gz").write_bytes(gzip.compress(lines.read_bytes()))
     assert preprocess(folder, tmp_path / "my data", "--append-eod") == 0
     words = shlex.split(capsys.readouterr().out.partition("train with:")[2])
-    parsed = parse_flags(words, [DataConfig, TokenizerConfig])
+    _, parsed = read_config(words)
     paths, tokenizer = parsed.build(DataConfig).data_path, parsed.build(TokenizerConfig)
     prepared = corpus_of(tmp_path, *paths, tokenizer=tokenizer)
     direct = corpus_of(tmp_path, folder, tokenizer=TokenizerConfig())
@@ -201,3 +201,15 @@ def test_memory_does_not_grow_with_the_input(tmp_path, monkeypatch):
     small = peak(1000)
     # Less than keeping one int32 per document would take.
     assert peak(9000) - small < 4 * 8000
+
+
+def test_a_new_tokenizer_strands_no_earlier_data(tmp_path, capsys):
+    pairs = zip(sentences(300), sentences(300, seed=1), strict=True)
+    source = write_jsonl(tmp_path / "c.jsonl", ({"text": a, "title": b.upper()} for a, b in pairs))
+    command = arguments(source, tmp_path / "web", "--vocab-size", 300)
+    assert main(command) == 0
+    first = (tmp_path / "web.model").read_bytes()
+    assert main([*command, "--json-keys", "title"]) == 2
+    assert "web_text_document may need" in capsys.readouterr().err
+    assert main([*command, "--vocab-size", "310"]) == 0
+    assert (tmp_path / "web.model.1").read_bytes() == first != (tmp_path / "web.model").read_bytes()

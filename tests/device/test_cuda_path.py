@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from megasel.config.run import parse_config
-from megasel.device.kernels import Kernels, choose_device, compiled, configure_cuda
+from megasel.device.kernels import Kernels, choose_device, choose_kernels, compiled, configure_cuda
 from megasel.errors import UserError
 from megasel.model.blueprint import Blueprint
 from megasel.model.gpt import GPTChunk, Microbatch
@@ -16,7 +16,8 @@ from megasel.planning.parts import trace_model
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import Plan, uniform_layers
 from megasel.rng.tracker import RNGTracker
-from tests.ranks import on_ranks, words
+from megasel.training.trainer import Trainer
+from tests.ranks import on_ranks, pretrain, words
 from tests.steps import (
     LLAMA,
     SELECTIVE,
@@ -112,6 +113,36 @@ def test_the_local_rank_picks_the_gpu(monkeypatch, gpus, under_torchrun, expecte
             choose_device("nccl", 3)
     else:
         assert choose_device("nccl", 3) == torch.device(expected) == torch.device("cuda", *chosen)
+
+
+def test_a_node_without_a_compiler_is_told_so(monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(UserError, match="C compiler"):
+        choose_kernels(parse_config([]), torch.device("cuda"))
+
+
+def fail_as_nccl_does():
+    def step(*_):
+        raise torch.distributed.DistBackendError("NCCL error\nLast error:\nDuplicate GPU detected")
+
+    Trainer.step = step
+
+
+def test_nccls_own_cause_reaches_the_user():
+    run = pretrain(TINY, check=False, prepare=fail_as_nccl_does)
+    assert run.statuses == [2]
+    assert "NCCL failed on rank 0 (Duplicate GPU detected)" in run.output
+
+
+def test_the_trace_counts_flash_attentions_scratch_space():
+    def backward_peak(flags):
+        graph = trace_model(parse_config(words(TINY + "--bf16 " + flags)), 101, "cuda").layer
+        return max(step.peak[0] for step in graph.backward)
+
+    query_gradient_in_fp32 = 2 * 72 * 32 * 4
+    assert backward_peak("--deterministic-mode") > backward_peak("") + 8 * query_gradient_in_fp32
 
 
 def settings_when_deterministic():

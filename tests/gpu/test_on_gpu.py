@@ -91,6 +91,13 @@ def test_a_run_stays_in_its_budget_and_resumes_exactly(tmp_path):
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_replicated_weights_stay_equal_with_compiled_norms():
+    """`take_steps` fails if two ranks' copies of a weight differ."""
+    (steps,) = take_steps(2, [Case(GPU + LLAMA + TP2 + "--bf16 --lr 0.01", steps=5)])
+    assert steps.losses[-1] < steps.losses[0]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_layouts_agree_over_nccl():
     flags = GPU + "--bf16 --attention-dropout 0" + SELECTIVE
     (alone,) = take_steps(1, [flags])

@@ -71,6 +71,13 @@ def test_the_comparison_notices_other_masks():
         assert_same_run(steps, alone(""), "")
 
 
+@pytest.mark.parametrize("stages", [3, 4])
+def test_longer_interleaved_pipelines(stages):
+    flags = f"{TINY} --fp64 --num-layers {2 * stages} --seq-length 8 --global-batch-size 24"
+    layout = f"{INTERLEAVED} --pipeline-model-parallel-size {stages}"
+    assert_same_run(take_steps(stages, [flags + layout])[0], take_steps(1, [flags])[0], layout)
+
+
 def test_optimizer_shards_need_not_divide_the_weights():
     flags = TINY + "--fp64 --global-batch-size 6"
     assert_same_run(take_steps(3, [flags + SHARDED])[0], take_steps(1, [flags])[0], SHARDED)
@@ -89,6 +96,7 @@ def test_layouts_agree_in_16_bits(precision):
 
 
 COMMAND = TINY + "--train-iters 10 --eval-iters 2 --eval-interval 5 --lr-warmup-iters 2" + SELECTIVE
+COMMAND += "--global-batch-size 4 "
 
 
 @cache

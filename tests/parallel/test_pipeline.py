@@ -53,3 +53,18 @@ def strided_sum(trainer, _case):
 
 def test_a_strided_tensor_is_never_reduced():
     assert with_trainers(2, strided_sum, [TINY + PP2]) == [([2, 2], [2, 2])]
+
+
+def links_of_this_stage(trainer, _case):
+    mesh = trainer.mesh
+    own, stages = mesh.pp.rank, mesh.pp.size
+    transfers = [(own, True), (own, False), ((own - 1) % stages, True), ((own + 1) % stages, False)]
+    return len({id(mesh.link(*transfer).handle) for transfer in transfers})
+
+
+@pytest.mark.parametrize("stages", [2, 3, 4])
+def test_no_interleaved_transfer_queues_behind_another_kind(stages):
+    flags = (
+        f"{TINY} {INTERLEAVED} --pipeline-model-parallel-size {stages} --num-layers {2 * stages}"
+    )
+    assert with_trainers(stages, links_of_this_stage, [flags]) == [(4,) * stages]
