@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections import defaultdict
 from pathlib import Path
+from statistics import median
 
 from harness import markdown, mebibytes, plan, train
 
@@ -43,17 +44,18 @@ def times() -> str:
         ),
         "DP2 sharded, selective": (2, f"--use-distributed-optimizer {SELECTIVE}"),
     }
-    predictions, steps = defaultdict(list), defaultdict(list)
-    # A shared machine's speed drifts, so the two take turns, and the fastest of each counts.
+    pairs = defaultdict(list)
+    # A shared machine's speed drifts, so each prediction is held to the run that follows it.
     for _ in range(ROUNDS):
         for name, (ranks, flags) in runs.items():
-            predictions[name].append(plan(f"{MEDIUM} {flags}", ranks)["step_seconds"])
-            steps[name] += [row["step_seconds"] for row in train(f"{MEDIUM} {flags}", ranks)]
-    rows = [["Run", "Predicted (s)", "Measured (s)", "Error"]]
-    for name in runs:
-        predicted, measured = min(predictions[name]), min(steps[name])
-        error = predicted / measured - 1
-        rows.append([name, f"{predicted:.3f}", f"{measured:.3f}", f"{error:+.1%}"])
+            predicted = plan(f"{MEDIUM} {flags}", ranks)["step_seconds"]
+            steps = train(f"{MEDIUM} {flags}", ranks)[2:]
+            pairs[name].append((predicted, median(row["step_seconds"] for row in steps)))
+    rows = [["Run", "Measured (s)", "Error of the prediction: median", "Each round"]]
+    for name, rounds in pairs.items():
+        errors = [predicted / measured - 1 for predicted, measured in rounds]
+        seconds, each = median(m for _, m in rounds), ", ".join(f"{e:+.0%}" for e in errors)
+        rows.append([name, f"{seconds:.2f}", f"{median(errors):+.1%}", each])
     return markdown(rows)
 
 

@@ -69,19 +69,20 @@ class Group:
 class StandInGroup(Group):
     """A group whose other ranks do not exist, for tracing and timing in one process."""
 
-    # gloo stages gathers and scatters in a buffer of their full size; NCCL needs none.
-    stages_in_buffer: bool = False
+    # gloo stages gathers and scatters in a buffer of their full size, and takes as long over
+    # each as over an all-reduce.
+    like_gloo: bool = False
     # Bytes that each collective would have sent from this rank, on a ring.
     traffic: list[int] = field(default_factory=list)
 
     def _start(self, collective: Callable, result: Tensor, *tensors: Tensor) -> Pending:
         whole = max(tensors, key=torch.numel)
-        passes = 2 if collective is dist.all_reduce else 1
+        passes = 2 if collective is dist.all_reduce or self.like_gloo else 1
         self.traffic.append(passes * whole.nbytes * (self.size - 1) // self.size)
         running = list(tensors)
         if collective is not dist.all_reduce:
             result.zero_()
-            if self.stages_in_buffer:
+            if self.like_gloo:
                 running.append(torch.empty_like(whole))
 
         def finish() -> Tensor:

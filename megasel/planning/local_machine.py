@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from statistics import fmean, median
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from megasel.config.run import Config
 from megasel.device.kernels import choose_kernels, compute_dtype, synchronize
 from megasel.model.blueprint import Blueprint
-from megasel.parallel.group import StandInGroup
+from megasel.parallel.group import StandInGroup, let_gloo_release
 from megasel.planning.hardware import KNOWN, recognize
 from megasel.planning.parts import ModelGraphs, time_model
 from megasel.planning.rates import Rates, with_estimated_times
@@ -22,7 +23,8 @@ from megasel.recompute.profiler import ROUNDS
 # Beyond these, a layer's times follow from the measured rates instead of from running it.
 MAX_TIMED_SECONDS = 15
 MAX_TIMED_CPU_BYTES = 1 << 30
-PROBE_ELEMENTS = 1 << 22
+# Larger than a CPU's cache, as a model's weights are.
+PROBE_ELEMENTS = 1 << 24
 
 
 def match_launcher_threads(world_size: int) -> None:
@@ -33,7 +35,7 @@ def match_launcher_threads(world_size: int) -> None:
 
 def measure_rates(config: Config, device: torch.device) -> Rates:
     on_gpu = device.type == "cuda"
-    side, elements = (8192, 16 * PROBE_ELEMENTS) if on_gpu else (768, PROBE_ELEMENTS)
+    side, elements = (8192, 4 * PROBE_ELEMENTS) if on_gpu else (768, PROBE_ELEMENTS)
     matrix = torch.randn(side, side, device=device).to(compute_dtype(config))
     flops = 2 * side**3 / _fastest(lambda: matrix @ matrix, device)
 
@@ -74,7 +76,8 @@ def time_locally(
     if seconds > MAX_TIMED_SECONDS or size > room:
         return estimated, False
     group, kernels = StandInGroup(config.parallel.tp), choose_kernels(config, device)
-    timings = time_model(Blueprint.of(config, vocab_size, group, kernels), device)
+    # A step is thousands of ops, so it takes their typical time and not their best.
+    timings = time_model(Blueprint.of(config, vocab_size, group, kernels), device, median)
     return with_estimated_times(graphs.timed(timings), rates, was_timed=True), True
 
 
@@ -89,14 +92,31 @@ def _fastest(work: Callable[[], object], device: torch.device) -> float:
 
 
 def _gloo_between_threads() -> tuple[float, float]:
-    """(latency, bandwidth) of an all-reduce between two ranks on this host."""
-    store, cpu = dist.HashStore(), torch.device("cpu")
+    """(latency, bandwidth) of an all-reduce between two ranks on this host, as training sees them.
+
+    The ranks compute in between, and the mean counts: gloo's threads must wait for a core, and
+    each rank for the other, which takes several times as long as the transfer.
+    """
+    store = dist.HashStore()
 
     def measure(rank: int) -> tuple[float, float]:
         group: Any = dist.ProcessGroupGloo(store, rank, 2, timedelta(seconds=20))
-        small, large = torch.zeros(1), torch.zeros(PROBE_ELEMENTS // 4)
-        latency = _fastest(lambda: group.allreduce([small]).wait(), cpu)
-        return latency, large.nbytes / _fastest(lambda: group.allreduce([large]).wait(), cpu)
+        matrix = torch.randn(512, 512)
+
+        def mean_seconds(message: torch.Tensor, rounds: int) -> float:
+            total = 0.0
+            for _ in range(rounds):
+                matrix @ matrix
+                start = time.perf_counter()
+                group.allreduce([message]).wait()
+                let_gloo_release(message)
+                total += time.perf_counter() - start
+            return total / rounds
+
+        large = torch.zeros(1 << 21)
+        mean_seconds(large, 2)
+        return mean_seconds(torch.zeros(2), 200), large.nbytes / mean_seconds(large, 20)
 
     with ThreadPoolExecutor(2) as threads:
-        return next(iter(threads.map(measure, range(2))))
+        latencies, bandwidths = zip(*threads.map(measure, range(2)), strict=True)
+    return fmean(latencies), fmean(bandwidths)

@@ -1,6 +1,6 @@
 """The GPT's three kinds of part, built alone so that they can be traced and timed."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -67,7 +67,7 @@ def build_part(kind: str, blueprint: Blueprint, device: torch.device) -> Part:
 
 def trace_model(config: Config, vocab_size: int, device_type: str) -> ModelGraphs:
     """Sizes and FLOPs on one rank of a run on `device_type`, which need not be at hand."""
-    group = StandInGroup(config.parallel.tp, stages_in_buffer=device_type == "cpu")
+    group = StandInGroup(config.parallel.tp, like_gloo=device_type == "cpu")
     allocations = Allocations(group.traffic)
     fuse = allocations.as_one_kernel if device_type == "cuda" else eager
     kernels = Kernels(device_type, fuse, deterministic=config.run.deterministic_mode)
@@ -76,11 +76,19 @@ def trace_model(config: Config, vocab_size: int, device_type: str) -> ModelGraph
     return ModelGraphs(*(trace(part, allocations) for part in parts))
 
 
-def time_model(blueprint: Blueprint, device: torch.device) -> Timings:
-    """Every rank of the blueprint's tensor-parallel group must call this."""
+def time_model(
+    blueprint: Blueprint, device: torch.device, summary: Callable[[list[float]], float] = min
+) -> Timings:
+    """Every rank of the blueprint's tensor-parallel group must call this.
+
+    The fastest round ranks the ops best, since noise and compilation only ever add time.
+    """
     stopwatches = {kind: Stopwatch(device) for kind in KINDS}
     # In turns, or a slow moment of the machine would make one part look slow and move the split.
     for _ in range(ROUNDS):
         for kind in KINDS:
             time_ops(build_part(kind, blueprint, device), stopwatches[kind])
-    return {kind: stopwatch.fastest() for kind, stopwatch in stopwatches.items()}
+    return {
+        kind: {name: summary(laps) for name, laps in stopwatch.laps().items()}
+        for kind, stopwatch in stopwatches.items()
+    }

@@ -83,9 +83,12 @@ def step_seconds(builder: StageBuilder, stages: list[StageEstimate], rates: Rate
         # Replicas all-reduce; shards reduce-scatter, and gather the weights that compute.
         sent = elements * (memory.master + (memory.compute if memory.shards > 1 else memory.master))
         sending = sent * (1 - 1 / config.dp) / rates.network
-        if not memory.on_cpu:
+        rounds = 2 if memory.shards > 1 else int(config.dp > 1)
+        if memory.on_cpu:
+            sending *= rounds  # gloo takes as long over a gather or a scatter as over both.
+        else:
             sending = max(0.0, sending - sum(stage.backward_seconds))  # NCCL runs behind backward.
-        return copying + sending + (config.dp > 1) * (len(stage.layers) + 1) * rates.latency
+        return copying + sending + rounds * (len(stage.layers) + 1) * rates.latency
 
     reduced = max(end + data_parallel_seconds(s) for end, s in zip(ends, stages, strict=True))
     # Clipping needs the global norm, so no stage starts its update before all have theirs.

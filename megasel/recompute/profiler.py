@@ -38,13 +38,12 @@ class Stopwatch:
             self._laps.append((name, lambda: seconds))
         return result
 
-    def fastest(self) -> dict[str, float]:
-        """Noise and first-call compilation only ever add time."""
+    def laps(self) -> dict[str, list[float]]:
         synchronize(self.device)
-        best: dict[str, float] = {}
+        seconds: dict[str, list[float]] = {}
         for name, read in self._laps:
-            best[name] = min(read(), best.get(name, float("inf")))
-        return best
+            seconds.setdefault(name, []).append(read())
+        return seconds
 
 
 class _TimingTape(Tape):
