@@ -1,6 +1,6 @@
 """Memory against time for megasel's settings and PyTorch's own, taking turns in one run.
 
-python scripts/benchmark.py --output docs/images       one CPU thread, about 15 minutes
+python scripts/benchmark.py --output docs/images       one CPU thread, about 10 minutes
 python scripts/benchmark.py --gpu                      GPT-3 1.3B in bf16 on one GPU
 """
 

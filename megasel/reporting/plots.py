@@ -21,7 +21,8 @@ def _unit(largest: float) -> tuple[str, int]:
 
 def timeline_image(timelines: Sequence[Timeline], predicted: Sequence[int], title: str) -> NDArray:
     """Live bytes through an iteration, a curve per stage, as [height, width, RGB]."""
-    figure = Figure(figsize=(9, 4.2), dpi=100, layout="constrained")
+    # Small and dense, since TensorBoard shrinks it to a card without smoothing.
+    figure = Figure(figsize=(5.2, 3), dpi=160, layout="constrained")
     axes = figure.subplots()
     unit, scale = _unit(max(predicted))
     for stage, (timeline, peak) in enumerate(zip(timelines, predicted, strict=True)):
@@ -30,7 +31,7 @@ def timeline_image(timelines: Sequence[Timeline], predicted: Sequence[int], titl
         axes.axhline(peak / scale, color=line.get_color(), linestyle="--", linewidth=0.8)
     axes.set(xlabel="time (ms)", ylabel=f"live tensors ({unit})", ylim=(0, None))
     axes.set_title(f"{title} (dashed: predicted peak)")
-    axes.legend(loc="lower center", ncols=min(len(timelines), 8), frameon=False)
+    axes.legend(loc="lower center", ncols=min(len(timelines), 4), frameon=False)
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
     return np.asarray(canvas.buffer_rgba())[..., :3]
