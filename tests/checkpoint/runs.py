@@ -92,6 +92,8 @@ def _run_in_child(job, folder):
     """So that this rank outlives a command that is killed, and can tell."""
     result = Path(folder, f"result-{os.environ['RANK']}")
     if (child := os.fork()) == 0:
+        # Renews torch's thread pool after the fork. Autograd's threads would race to, and abort.
+        torch.set_num_threads(1)
         try:
             result.write_bytes(pickle.dumps(_run(job, folder)))
         except BaseException as error:
