@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from megasel.data.tokenizers.huggingface import GPT2_FILES, MAIN_FILE, SIDE_FILES, require
+from megasel.data.tokenizers.huggingface import GPT2_FILES, MAIN_FILE, SIDE_FILES, download, require
 from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
 from megasel.errors import UserError
 from megasel.huggingface.settings import Settings
@@ -99,17 +99,12 @@ def _snapshot_in_use(name: str) -> Path:
 def _download(
     name: str, files: Sequence[str], revision: str | None = None, show_progress: bool = False
 ) -> Path:
-    hub = require("huggingface_hub", "--init-from-hf")
-    try:
-        with _quiet(show_progress):
-            return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(files)))
-    except Exception as error:  # Its errors differ by version and by HTTP library.
-        reason = str(error).strip().partition("\n")[0]
-        raise UserError(
-            f"--init-from-hf {name} is no local folder, and the Hugging Face hub did not give it "
-            f"({reason}); check the name and, for a gated model, HF_TOKEN, or download the model "
-            "and give its folder"
-        ) from None
+    require("huggingface_hub", "--init-from-hf")
+    remedy = (
+        "check the name and, for a gated model, HF_TOKEN, or download the model and give its folder"
+    )
+    with _quiet(show_progress):
+        return download(name, files, f"--init-from-hf {name} is no local folder", remedy, revision)
 
 
 @contextmanager

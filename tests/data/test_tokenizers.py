@@ -139,7 +139,7 @@ def test_the_folder_names_the_end_token(tmp_path, gpt2_folder, token):
 
 
 def test_a_name_that_is_no_path_goes_to_the_hub(gpt2_folder, monkeypatch):
-    def download(name, allow_patterns):
+    def download(name, allow_patterns, revision=None):
         assert "tokenizer.json" in allow_patterns
         if name != "some/model":
             raise OSError("404\nmany more lines")

@@ -52,7 +52,12 @@ class HuggingFaceTokenizer(Tokenizer):
         if not path.exists():
             if path.suffix == ".json" or name.startswith(("/", ".", "~")):
                 raise UserError(f"there is no tokenizer {name}; check --tokenizer-model")
-            path = _download(name)
+            path = download(
+                name,
+                [MAIN_FILE, *SIDE_FILES, *GPT2_FILES],
+                failure=f"the tokenizer {name} is no local path",
+                remedy="check the name, or download it and give its folder",
+            )
         folder, main = (path, path / MAIN_FILE) if path.is_dir() else (path.parent, path)
         files = {
             side: read_tokenizer_file(folder / side)
@@ -126,17 +131,17 @@ def _convert_gpt2(vocab_file: Path, merge_file: Path) -> bytes:
     return tokenizer.to_str().encode()
 
 
-def _download(name: str) -> Path:
+def download(
+    name: str, files: Sequence[str], failure: str, remedy: str, revision: str | None = None
+) -> Path:
+    """The cache's folder with those of `files` that the hub has. `failure` opens the error."""
     hub = require("huggingface_hub")
     try:
-        return Path(
-            hub.snapshot_download(name, allow_patterns=[MAIN_FILE, *SIDE_FILES, *GPT2_FILES])
-        )
+        return Path(hub.snapshot_download(name, revision=revision, allow_patterns=list(files)))
     except Exception as error:  # Its errors differ by version and by HTTP library.
         reason = str(error).strip().partition("\n")[0]
         raise UserError(
-            f"the tokenizer {name} is no local path, and the Hugging Face hub did not give it "
-            f"({reason}); check the name, or download it and give its folder"
+            f"{failure}, and the Hugging Face hub did not give it ({reason}); {remedy}"
         ) from None
 
 
