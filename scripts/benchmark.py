@@ -21,7 +21,7 @@ from peers import Peer, PlainTrainer
 
 from megasel.config.launch import Launch, detect_launch
 from megasel.config.run import Config, parse_config
-from megasel.device.kernels import synchronize
+from megasel.device.kernels import Kernels, synchronize
 from megasel.device.memory import MemoryMeter
 from megasel.model.flops import flops_per_sample
 from megasel.parallel.mesh import process_group
@@ -83,8 +83,9 @@ ON_GPU: Settings = {
 
 
 class MegaselTrainer:
-    def __init__(self, config: Config, meter: MemoryMeter) -> None:
-        run = set_up(config, detect_launch(os.environ), meter, Reporter(config, is_leader=False))
+    def __init__(self, config: Config, meter: MemoryMeter, kernels: Kernels | None = None) -> None:
+        reporter = Reporter(config, is_leader=False)
+        run = set_up(config, detect_launch(os.environ), meter, reporter, kernels)
         self.trainer = run.trainer
         self.trainer.initialize()
         with closing(BatchReader(run.splits.train, config, run.mesh)) as reader:
@@ -92,7 +93,7 @@ class MegaselTrainer:
 
     def step(self, count_kept: bool = False) -> None:
         self.trainer.step(self.batch)
-        self.kept_bytes = self.trainer.recompute.take_activation_bytes()
+        self.kept_bytes = self.trainer.recompute.activation_bytes
 
 
 @dataclass

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 import torch._functorch.config
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import (
@@ -141,6 +142,15 @@ class PlainTrainer:
         pairs = [(w, m) for w, m in zip(self.weights, self.masters, strict=True) if w is not m]
         for weight, master in pairs:
             master.grad, weight.grad = weight.grad.float(), None
+        if self.config.dp > 1:
+            # One all-reduce of everything: less host time than DDP or FSDP2 would take.
+            gradients = [master.grad for master in self.masters]
+            flat = torch.cat([gradient.flatten() for gradient in gradients])
+            dist.all_reduce(flat.div_(self.config.dp))
+            for master, part in zip(
+                self.masters, flat.split([g.numel() for g in gradients]), strict=True
+            ):
+                master.grad = part.view_as(master)
         nn.utils.clip_grad_norm_(self.masters, self.config.optimizer.clip_grad)
         self.optimizer.step()
         self.optimizer.zero_grad()

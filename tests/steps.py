@@ -141,7 +141,7 @@ def _take_steps(trainer, case):
             steps.losses.append(loss)
             steps.grad_norms.append(norm)
     steps.weights = pieces_of(trainer, lambda weight: weight.local)
-    steps.activation_bytes = trainer.recompute.take_activation_bytes()
+    steps.activation_bytes = trainer.recompute.activation_bytes
     return steps
 
 

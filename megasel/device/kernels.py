@@ -7,38 +7,14 @@ import sysconfig
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from megasel.config.run import Config
 from megasel.device.apex import Apex, find_apex
+from megasel.device.compiler import Compiler, Kernel, eager
+from megasel.device.matmul import add_weight_gradient
 from megasel.errors import UserError
-
-Kernel = Callable[..., Any]
-MAX_SHAPES = 256
-
-
-def eager(function: Kernel) -> Kernel:
-    return function
-
-
-def compiled(function: Kernel, backend: Any = "inductor") -> Kernel:
-    """For functions that autograd does not see through. They compile once per shape."""
-    # Choosing a reduction by timing it could make two ranks round a replicated tensor differently.
-    options: Any = {"deterministic": True} if backend == "inductor" else None
-    kernel = torch.compile(
-        function, dynamic=False, fullgraph=True, backend=backend, options=options
-    )
-
-    def call(*arguments: Any) -> Any:
-        # Past torch's limit of 8 shapes it would raise. Backward's thread has a setting of its own.
-        if torch.compiler.config.recompile_limit < MAX_SHAPES:
-            torch.compiler.config.recompile_limit = MAX_SHAPES
-        # Or training, evaluation and profiling would each compile a variant of their own.
-        return kernel(*(a.detach() if isinstance(a, torch.Tensor) else a for a in arguments))
-
-    return call
 
 
 @dataclass(frozen=True)
@@ -49,6 +25,7 @@ class Kernels:
     fuse: Callable[[Kernel], Kernel] = eager
     apex: Apex | None = None
     deterministic: bool = False
+    add_weight_gradient: Kernel = add_weight_gradient
 
     @property
     def fuses_pointwise(self) -> bool:
@@ -92,7 +69,7 @@ def choose_kernels(config: Config, device: torch.device) -> Kernels:
     _require_triton()
     # apex's Adam does its arithmetic in fp32 whatever the tensors are.
     apex = None if config.run.no_apex or config.precision.fp64 else find_apex()
-    return Kernels("cuda", compiled, apex, deterministic)
+    return Kernels("cuda", Compiler(), apex, deterministic)
 
 
 def _require_triton() -> None:

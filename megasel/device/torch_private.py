@@ -5,7 +5,7 @@ tests/device/test_torch_private.py fails when one of them changes.
 
 import ctypes
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
@@ -15,6 +15,8 @@ import torch
 from torch import Tensor
 from torch.distributed.pipelining import Schedule1F1B, ScheduleInterleaved1F1B
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
+from torch.distributed.tensor import DTensor
+from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -26,9 +28,33 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def shard_of(tensor: DTensor) -> Tensor:
+    """`to_local` without the autograd function, which takes longer than a small Adam step."""
+    return tensor._local_tensor
+
+
 def scale_in_place(tensors: Sequence[Tensor], factor: float) -> None:
     """Multiply all `tensors` in a few kernel launches."""
     torch._foreach_mul_(list(tensors), factor)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """An assertion that does not wait for the device."""
+    torch._assert_async(condition, message)
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    """Queue a kernel that does nothing for `cycles` of the GPU's clock."""
+    torch.cuda._sleep(cycles)
+
+
+def compile_with_inductor(graph: GraphModule, examples: Sequence[Tensor]) -> Callable[..., Any]:
+    """For inputs with exactly the shapes, strides and types of `examples`."""
+    import torch._inductor
+
+    # Choosing a reduction by timing it could make two ranks round a replicated tensor differently.
+    options = {"deterministic": True, "size_asserts": False}
+    return torch._inductor.compile(graph, list(examples), options)
 
 
 def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:

@@ -69,14 +69,8 @@ class UnfusedAttention:
         return scores.softmax(-1)
 
     def _mask(self, site: RandomSite, device: torch.device) -> Tensor:
-        heads = self.heads
-        shape = (heads.batch, heads.heads, heads.length, heads.length)
-        mask = torch.zeros(shape, dtype=torch.uint8, device=device)
-        for block in heads.query_blocks():
-            mask[:, :, block, : block.stop] = heads.block_mask(
-                site, block, self.dropout.rate, device
-            )
-        return mask.view(-1, self.query_rows, heads.length)
+        mask = self.heads.whole_mask(site, self.dropout.rate, device)
+        return mask.view(-1, self.query_rows, self.heads.length)
 
     def _context(self, weights: Tensor, qkv: Tensor) -> Tensor:
         heads = self.heads

@@ -8,7 +8,7 @@ from megasel.config.model import ModelConfig
 from megasel.config.run import Config
 from megasel.device.kernels import Kernels, compute_dtype
 from megasel.parallel.group import Group
-from megasel.parallel.linear import TensorParallel
+from megasel.parallel.tokens import TensorParallel
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,23 @@ class Blueprint:
 
     @classmethod
     def of(cls, config: Config, vocab_size: int, group: Group, kernels: Kernels) -> "Blueprint":
-        parallel = TensorParallel(group, config.parallel.shards_sequence)
         micro_batch_size, dtype = config.run.micro_batch_size, compute_dtype(config)
+        parallel = TensorParallel.for_tokens(
+            micro_batch_size * config.model.seq_length,
+            group,
+            config.parallel.shards_sequence,
+            kernels.device_type,
+        )
         return cls(config.model, vocab_size, micro_batch_size, dtype, parallel, kernels)
 
     @property
-    def own_tokens(self) -> range:
+    def own_tokens(self) -> list[range]:
         return self.parallel.own_tokens(self.micro_batch_size * self.model.seq_length)
 
     @property
     def hidden_shape(self) -> tuple[int, int]:
         """The shape of the hidden states between layers, and between pipeline stages."""
-        return len(self.own_tokens), self.model.hidden_size
+        return sum(map(len, self.own_tokens)), self.model.hidden_size
 
     @property
     def bias(self) -> bool:

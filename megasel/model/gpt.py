@@ -1,5 +1,7 @@
 """The GPT, as the chunk of it that one pipeline stage runs."""
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -71,13 +73,16 @@ class GPTChunk(nn.Module):
             if not model.tied_embeddings:
                 self.output = table()
 
-    def forward(self, hidden: Tensor | None, batch: Microbatch) -> Tensor:
+    def forward(
+        self, hidden: Tensor | None, batch: Microbatch, call: Callable[..., Tensor] = operator.call
+    ) -> Tensor:
+        """Each layer runs through `call`, so that data parallelism can fetch its weights."""
         # Recomputation is for the layers; the ends of the model run on a plain tape.
         tape = Tape(self.recompute.tracker, batch.samples, EMBEDDING_LAYER)
         if hidden is None:
             hidden = self.embed(tape, batch)
         for layer in self.layers.values():
-            hidden = layer(hidden, batch.samples)
+            hidden = call(layer, hidden, batch.samples)
         self.recompute.count_kept()
         return self.loss(tape, hidden, batch) if self.is_last else hidden
 
@@ -92,8 +97,10 @@ class GPTChunk(nn.Module):
         hidden = self.words.embed(batch.tokens)
         if self.positions is None:
             return hidden
-        own, length = self.blueprint.own_tokens, self.blueprint.model.seq_length
-        places = torch.arange(own.start, own.stop, device=hidden.device) % length
+        own = (
+            torch.arange(r.start, r.stop, device=hidden.device) for r in self.blueprint.own_tokens
+        )
+        places = torch.cat(list(own)) % self.blueprint.model.seq_length
         return hidden + F.embedding(places, self.positions["weight"])
 
     def loss(self, tape: Tape, hidden: Tensor, batch: Microbatch) -> Tensor:

@@ -40,7 +40,7 @@ class Heads:
     def split(self, qkv: Tensor) -> list[Tensor]:
         """Views of the queries, keys and values, each [batch, head, position, channel]."""
         by_head = qkv.view(self.batch, self.length, -1, self.size)
-        parts = by_head.split([self.heads, self.groups, self.groups], 2)
+        parts = by_head.split_with_sizes([self.heads, self.groups, self.groups], 2)
         return [part.transpose(1, 2) for part in parts]
 
     def merge(self, context: Tensor) -> Tensor:
@@ -59,7 +59,22 @@ class Heads:
         per_head = (block.stop - block.start) * block.stop
         start, length = self.first_head * per_head, self.heads * per_head
         spans = [Span(key, start, length) for key in site.keys(block.start)]
-        return keep_mask(spans, rate, device).view(self.batch, self.heads, -1, block.stop)
+        shape = self.batch, self.heads, block.stop - block.start, block.stop
+        return keep_mask(spans, rate, device, shape)
+
+    def whole_mask(self, site: RandomSite, rate: DropoutRate, device: torch.device) -> Tensor:
+        """Every block's mask in its place, and 0 beyond them."""
+        shape = self.batch, self.heads, self.length, self.length
+        mask = torch.zeros(shape, dtype=torch.uint8, device=device)
+        if mask.is_cuda:
+            from megasel.rng.triton_mask import fill_causal
+
+            keys = [site.keys(block.start) for block in self.query_blocks()]
+            fill_causal(mask, keys, self.first_head, QUERY_BLOCK, rate.threshold)
+            return mask
+        for block in self.query_blocks():
+            mask[:, :, block, : block.stop] = self.block_mask(site, block, rate, device)
+        return mask
 
 
 def _rotate(qkv: Tensor, cos: Tensor, sin: Tensor, turned: int, size: int, sign: int) -> Tensor:

@@ -19,8 +19,8 @@ class ParallelTransformerLayer(nn.Module):
         self, blueprint: Blueprint, index: int, recompute: RecomputeManager, rotary: Rotary | None
     ) -> None:
         super().__init__()
-        model, parallel, bias = blueprint.model, blueprint.parallel, blueprint.bias
-        width, ffn = model.hidden_size, model.ffn_size
+        model, parallel, kernels = blueprint.model, blueprint.parallel, blueprint.kernels
+        width, ffn, bias = model.hidden_size, model.ffn_size, blueprint.bias
         queries = model.num_attention_heads * model.head_size
         keys = model.query_groups * model.head_size
         self.index, self.recompute = index, recompute
@@ -28,11 +28,11 @@ class ParallelTransformerLayer(nn.Module):
 
         self.attn_norm = make_norm(blueprint)
         self.qkv = ColumnParallelLinear(
-            width, [queries, keys, keys], parallel, bias or model.add_qkv_bias
+            width, [queries, keys, keys], parallel, kernels, bias or model.add_qkv_bias
         )
         self.rotary = rotary
         self.attention = (FusedAttention if model.fused_attention else UnfusedAttention)(blueprint)
-        self.proj = RowParallelLinear(queries, width, parallel, bias)
+        self.proj = RowParallelLinear(queries, width, parallel, kernels, bias)
 
         self.mlp_norm = make_norm(blueprint)
         # Compiled, the activation adds the bias for free; eagerly, the matmul does.
@@ -40,11 +40,12 @@ class ParallelTransformerLayer(nn.Module):
             width,
             [ffn, ffn] if model.swiglu else [ffn],
             parallel,
+            kernels,
             bias,
-            adds_bias=not blueprint.kernels.fuses_pointwise,
+            adds_bias=not kernels.fuses_pointwise,
         )
         self.activation = Activation(blueprint)
-        self.fc2 = RowParallelLinear(ffn, width, parallel, bias)
+        self.fc2 = RowParallelLinear(ffn, width, parallel, kernels, bias)
 
     def forward(self, x: Tensor, samples: tuple[int, ...]) -> Tensor:
         return self.run(self.recompute.tape(self, self.index, samples), x)

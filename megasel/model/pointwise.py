@@ -13,7 +13,7 @@ from torch import Tensor
 
 from megasel.model.blueprint import Blueprint
 from megasel.recompute.tape import Tape
-from megasel.rng.masks import DropoutRate, keep_mask, spans_across
+from megasel.rng.masks import DropoutRate, Span, keep_mask, spans_across
 from megasel.rng.tracker import RandomSite
 
 
@@ -119,7 +119,14 @@ class HiddenDropout(Dropout):
 
     def __init__(self, blueprint: Blueprint) -> None:
         super().__init__(blueprint.model.hidden_dropout, blueprint)
-        self.blueprint = blueprint
+        self._shape = _, width = blueprint.hidden_shape
+        # With a sample's place in the microbatch for its key.
+        samples, per_sample = range(blueprint.micro_batch_size), blueprint.model.seq_length * width
+        self._spans = [
+            span
+            for tokens in blueprint.own_tokens
+            for span in spans_across(samples, per_sample, tokens.start * width, len(tokens) * width)
+        ]
 
     def draw(self, tape: Tape, name: str, device: torch.device, training: bool) -> list[Tensor]:
         """The mask as an op of its own; an empty list where nothing is dropped."""
@@ -134,9 +141,6 @@ class HiddenDropout(Dropout):
         return _BiasDropoutAdd.apply(x, bias, mask, residual, self)
 
     def _mask(self, site: RandomSite, device: torch.device) -> Tensor:
-        model, tokens = self.blueprint.model, self.blueprint.own_tokens
-        width = model.hidden_size
-        spans = spans_across(
-            site.keys(), model.seq_length * width, tokens.start * width, len(tokens) * width
-        )
-        return keep_mask(spans, self.rate, device).view(-1, width)
+        keys = site.keys()
+        spans = [Span(keys[sample], *rest) for sample, *rest in self._spans]
+        return keep_mask(spans, self.rate, device, self._shape)

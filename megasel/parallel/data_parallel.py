@@ -1,43 +1,117 @@
-"""Data parallelism, optimizer sharding and mixed precision, all through FSDP2."""
+"""Data parallelism, optimizer sharding and mixed precision, all through FSDP2.
 
-from collections.abc import Iterable
-from typing import cast
+FSDP2 gathers the weights that compute in an iteration's first forward pass, and reduces their
+gradients in its last backward pass. In between it has nothing to do, so the layers run without
+its hooks, and replay finds the weights in place.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import Any, cast
 
 import torch
-from torch import nn
+import torch.distributed as dist
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 
-from megasel.parallel.group import let_gloo_release
+from megasel.device.matmul import widen_gradients
+from megasel.parallel.group import let_gloo_release, reduce_scatter
+
+# Smaller layers share a collective, which would otherwise be all latency.
+MIN_BUCKET_ELEMENTS = 1 << 15
 
 
-def distribute(
-    chunk: nn.Module, layers: Iterable[nn.Module], mesh: DeviceMesh, dtype: torch.dtype
-) -> None:
-    """Make `chunk` compute in `dtype` on copies of its master weights, which `mesh` divides.
+def layers_per_bucket(layer_elements: int) -> int:
+    return -(-MIN_BUCKET_ELEMENTS // layer_elements)
 
-    The copies are gathered once per iteration and stay until its last backward pass, as with
-    Megatron's distributed optimizer. Replay therefore finds them in place.
+
+class Replica:
+    """A chunk that computes on its master weights, as the pipeline calls it."""
+
+    def __init__(self, chunk: nn.Module) -> None:
+        self.chunk = chunk
+
+    def forward(self, hidden: Tensor | None, batch: Any, reduces: bool) -> Tensor:
+        """With `reduces`, this microbatch's backward pass is the iteration's last."""
+        return self.chunk(hidden, batch)
+
+    def release(self) -> None:
+        """Call after forward passes that no backward pass follows."""
+
+
+class GatheredReplica(Replica):
+    """A chunk that computes in `dtype` on copies of its master weights, which `mesh` divides."""
+
+    def __init__(
+        self, chunk: nn.Module, layers: Sequence[nn.Module], mesh: DeviceMesh, dtype: torch.dtype
+    ) -> None:
+        super().__init__(chunk)
+        policy = MixedPrecisionPolicy()
+        if dtype.itemsize == 2:
+            policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+        count = layers_per_bucket(sum(weight.numel() for weight in layers[0].parameters()))
+        buckets = [list(layers[at : at + count]) for at in range(0, len(layers), count)]
+        for bucket in (*buckets, [chunk]):
+            fully_shard(bucket, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
+        # A bucket's first module stands for it. The chunk's own has the embedding and the head.
+        self._buckets = [cast(FSDPModule, bucket[0]) for bucket in ([chunk], *buckets)]
+        for unit in self._buckets:
+            unit.set_custom_reduce_scatter(cast(Any, _ReduceScatter(mesh.device_type)))
+            if mesh.device_type == "cpu" and mesh.size() > 1:
+                unit.set_all_reduce_hook(let_gloo_release)
+        self._ungathered = deque(self._buckets)
+        self._gathering: Any = None
+        self._has_copies = False
+
+    def forward(self, hidden: Tensor | None, batch: Any, reduces: bool) -> Tensor:
+        def call(module: nn.Module, *inputs: Any) -> Tensor:
+            if self._ungathered and module is self._ungathered[0]:
+                self._gather_next()
+            return module(*inputs) if reduces else module.forward(*inputs)
+
+        if not self._has_copies:
+            self._make_copies()
+        output = call(self.chunk, hidden, batch, call)
+        if reduces:
+            self._ungathered.extend(self._buckets)  # Its backward pass will free the copies.
+        return output
+
+    def release(self) -> None:
+        for bucket in self._buckets:
+            bucket.reshard()
+        self._ungathered = deque(self._buckets)
+
+    def _gather_next(self) -> None:
+        """Wait for a bucket, and start on the one after it, which then arrives behind a layer."""
+        bucket = self._ungathered.popleft()
+        (self._gathering or bucket.unshard(async_op=True)).wait()
+        self._gathering = self._ungathered[0].unshard(async_op=True) if self._ungathered else None
+
+    def _make_copies(self) -> None:
+        """FSDP2 makes their parameters in its first gather, and then keeps them."""
+        while self._ungathered:
+            self._gather_next()
+        widen_gradients(self.chunk)
+        self._has_copies = True
+
+
+class _ReduceScatter:
+    """FSDP2's own, with buffers from the compute stream's pool.
+
+    On FSDP2's stream, the reduced gradients would leave a pool behind that activations cannot use.
+    That stream waits for the compute stream before it writes, and is waited for before they go.
     """
-    policy = MixedPrecisionPolicy()
-    if dtype.itemsize == 2:
-        policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    for module in (*layers, chunk):
-        fully_shard(module, mesh=mesh, reshard_after_forward=False, mp_policy=policy)
-        if mesh.device_type == "cpu" and mesh.size() > 1:
-            cast(FSDPModule, module).set_all_reduce_hook(let_gloo_release)
 
+    def __init__(self, device_type: str) -> None:
+        self._device = torch.get_device_module(device_type)
+        self._stream = self._device.current_stream()
 
-def prepare_backward(chunk: nn.Module, is_last: bool) -> None:
-    """Accumulate locally, except in the last pass, where reducing overlaps with backward."""
-    if isinstance(chunk, FSDPModule):
-        chunk.set_is_last_backward(is_last)
-        chunk.set_requires_gradient_sync(is_last)
-        chunk.set_reshard_after_backward(is_last)
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        with self._device.stream(self._stream):
+            return torch.empty(size, dtype=dtype, device=device)
 
-
-def release_copies(chunk: nn.Module) -> None:
-    """Free the gathered weights after forward passes that no backward pass follows."""
-    for module in chunk.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    def __call__(
+        self, output_tensor: Tensor, input_tensor: Tensor, **options: Any
+    ) -> dist.Work | None:
+        return reduce_scatter(output_tensor, input_tensor, **options)

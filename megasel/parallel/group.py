@@ -12,8 +12,8 @@ from torch import Tensor
 Pending = Callable[[], Tensor]
 
 # torch 2.13 renamed these two.
-_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
-_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 def let_gloo_release(result: Tensor) -> None:
@@ -40,19 +40,17 @@ class Group:
             raise ValueError("gloo would silently reduce the wrong elements of a strided tensor")
         return self._start(dist.all_reduce, tensor, tensor)
 
-    def all_gather(self, shard: Tensor) -> Pending:
-        """Start concatenating every rank's `shard` along dimension 0."""
-        if self.size == 1:
-            return lambda: shard
-        whole = shard.new_empty((shard.shape[0] * self.size, *shard.shape[1:]))
-        return self._start(_all_gather, whole, whole, shard.contiguous())
+    def all_gather(self, shard: Tensor, whole: Tensor | None = None) -> Pending:
+        """Start concatenating every rank's `shard` along dimension 0, into `whole` if given."""
+        if whole is None:
+            if self.size == 1:
+                return lambda: shard
+            whole = shard.new_empty((shard.shape[0] * self.size, *shard.shape[1:]))
+        return self._start(all_gather, whole, whole, shard.contiguous())
 
-    def reduce_scatter(self, whole: Tensor) -> Pending:
-        """Start summing `whole`, of which this rank gets its part of dimension 0."""
-        if self.size == 1:
-            return lambda: whole
-        shard = whole.new_empty((whole.shape[0] // self.size, *whole.shape[1:]))
-        return self._start(_reduce_scatter, shard, shard, whole.contiguous())
+    def reduce_scatter(self, whole: Tensor, shard: Tensor) -> Pending:
+        """Start summing `whole`, of which `shard` gets this rank's part of dimension 0."""
+        return self._start(reduce_scatter, shard, shard, whole.contiguous())
 
     def _start(self, collective: Callable, result: Tensor, *tensors: Tensor) -> Pending:
         running = [collective(*tensors, group=self.handle, async_op=True)]

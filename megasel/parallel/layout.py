@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from megasel.device.torch_private import shard_of
 from megasel.parallel.group import Group
 
 
@@ -89,8 +90,9 @@ class Weight:
 
     @property
     def local_gradient(self) -> Tensor:
-        assert self.parameter.grad is not None, f"{self.name} took no part in the loss"
-        return _local(self.parameter.grad)
+        gradient = self.parameter.grad
+        assert gradient is not None, f"{self.name} took no part in the loss"
+        return _local(gradient)
 
     def pieces(self, local: Tensor) -> Iterator[Piece]:
         """The blocks of `local`: this weight's `local`, its gradient or its optimizer state."""
@@ -112,6 +114,5 @@ def weights_of(model: nn.Module) -> list[Weight]:
     return weights
 
 
-@torch.no_grad()
 def _local(tensor: Tensor) -> Tensor:
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+    return (shard_of(tensor) if isinstance(tensor, DTensor) else tensor).detach()

@@ -16,7 +16,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
 
 from megasel.device.torch_private import AnyCount1F1B
-from megasel.parallel.data_parallel import prepare_backward, release_copies
+from megasel.parallel.data_parallel import Replica
 from megasel.parallel.mesh import Mesh
 
 
@@ -43,7 +43,7 @@ class _Link:
 class _Stage(PipelineStage):
     def __init__(
         self,
-        chunk: nn.Module,
+        replica: Replica,
         index: int,
         chunks: int,
         mesh: Mesh,
@@ -60,7 +60,7 @@ class _Stage(PipelineStage):
             placeholder,
             group=mesh.pp.handle,
         )
-        self.chunk = chunk
+        self.replica = replica
         self.microbatches: Sequence[Any] = ()
         self._ranks, self._new_buffer, self._link = mesh, new_buffer, link
         self._inbox: dict[tuple[int, int], tuple[Tensor, list[dist.Work]]] = {}
@@ -84,7 +84,8 @@ class _Stage(PipelineStage):
         hidden = None
         if not self.is_first:
             hidden = self._received(-1, fwd_chunk_id).requires_grad_(self.has_backward)
-        output = self.chunk(hidden, self.microbatches[fwd_chunk_id])
+        reduces = self.has_backward and fwd_chunk_id == len(self.microbatches) - 1
+        output = self.replica.forward(hidden, self.microbatches[fwd_chunk_id], reduces)
         if self.has_backward:
             self._in_flight[fwd_chunk_id] = hidden, get_gradient_edge(output)
         if self.is_last:
@@ -96,7 +97,6 @@ class _Stage(PipelineStage):
         if not self.has_backward:
             return
         hidden, edge = self._in_flight.pop(bwd_chunk_id)
-        prepare_backward(self.chunk, is_last=bwd_chunk_id == len(self.microbatches) - 1)
         grad = torch.ones_like(loss) if self.is_last else self._received(+1, bwd_chunk_id)
         torch.autograd.backward([edge], [grad])
         if hidden is not None:
@@ -138,7 +138,7 @@ class Pipeline:
 
     def __init__(
         self,
-        chunks: Mapping[int, nn.Module],
+        chunks: Mapping[int, Replica],
         mesh: Mesh,
         microbatches: int,
         hidden_shape: tuple[int, ...],
@@ -172,12 +172,13 @@ class Pipeline:
 
     def finish_evaluation(self) -> None:
         for stage in self._stages:
-            release_copies(stage.chunk)
+            stage.replica.release()
 
     def _run(self, step: Callable, microbatches: Sequence[Any], training: bool) -> Tensor | None:
         for stage in self._stages:
             stage.microbatches = microbatches
-            stage.chunk.train(training)
+            if stage.replica.chunk.training != training:  # It would visit every module.
+                stage.replica.chunk.train(training)
         losses: list[Tensor] = []
         step(target=torch.empty(len(microbatches), 0), losses=losses, return_outputs=False)
         if self._link:

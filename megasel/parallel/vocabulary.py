@@ -1,4 +1,7 @@
-"""The embedding and the loss, with the vocabulary divided among tensor-parallel ranks."""
+"""The embedding and the loss, with the vocabulary divided among tensor-parallel ranks.
+
+Like the linear layers, both add to the table's gradient themselves.
+"""
 
 from typing import Any
 
@@ -7,8 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megasel.device.kernels import Kernels
+from megasel.device.matmul import WIDENED_BLOCKS
+from megasel.device.torch_private import assert_on_device
 from megasel.parallel.layout import Layout, ShardedModule
-from megasel.parallel.linear import TensorParallel, sum_across_ranks
+from megasel.parallel.tokens import TensorParallel
 
 # The loss holds the logits of one slice of the tokens at a time. Thinner slices than
 # MIN_SLICE_TOKENS would leave the matmuls waiting for memory.
@@ -24,48 +29,102 @@ class VocabParallelTable(ShardedModule):
     ) -> None:
         """Each rank's rows are padded to a `multiple`. Padding takes no part in anything."""
         super().__init__()
-        self.parallel = parallel
+        self.parallel, self.kernels = parallel, kernels
         self.rows = -(-vocab_size // (multiple * parallel.group.size)) * multiple
         self.first_row = self.rows * parallel.group.rank
         self.real_rows = min(max(vocab_size - self.first_row, 0), self.rows)
         layout = Layout((vocab_size, width), 0, ((self.first_row, self.rows),))
         self.weight = self.add_parameter("weight", layout)
-        self.exponentiate = kernels.fuse(_exponentiate)
-        self.logit_gradients = kernels.fuse(_logit_gradients)
+        self._softmax_terms = kernels.fuse(_softmax_terms)
+        self._write_softmax = kernels.fuse(_write_softmax)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        if self.parallel.group.size == 1:
-            return F.embedding(tokens, self.weight)
-        rows, owned = self.locate(tokens)
-        partial = F.embedding(rows, self.weight).masked_fill_(~owned[:, None], 0)
-        return sum_across_ranks(partial, self.parallel)
+        return _Lookup.apply(self.weight, tokens, self)
 
     def loss(self, hidden: Tensor, labels: Tensor, weight: float) -> Tensor:
-        """`weight` times the summed cross-entropy of this table's logits."""
+        """`weight` times the summed cross-entropy of this table's logits.
+
+        The table gets its gradient at once, so backward must start from the result, unscaled.
+        """
         return _SlicedLoss.apply(hidden, self.weight, labels, weight, self, torch.is_grad_enabled())
 
     def locate(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's local row (any row where another rank has it), and whether it is here."""
         rows = tokens - self.first_row
-        return rows.clamp(0, self.rows - 1), (rows >= 0) & (rows < self.rows)
+        return rows % self.rows, (rows >= 0) & (rows < self.rows)
+
+    def cross_entropy(
+        self, logits: Tensor, rows: Tensor, owned: Tensor, weight: float | None
+    ) -> Tensor:
+        """The summed loss. With a `weight`, its gradient times that is written over `logits`."""
+        # Not -inf: a rank may hold nothing but padding, and -inf minus -inf is NaN.
+        logits[:, self.real_rows :] = torch.finfo(logits.dtype).min
+        at_row = _widened(logits.gather(1, rows[:, None])[:, 0])
+        # A compiled kernel widens in registers; eager ops widen a block of tokens at a time.
+        is_widened = logits.dtype.itemsize == 2 and not self.kernels.fuses_pointwise
+        blocks = logits.chunk(WIDENED_BLOCKS if is_widened else 1)
+        terms = zip(*map(self._softmax_terms, blocks), strict=True)
+        own_largest, own_sum = map(torch.cat, terms)
+        own = torch.stack([own_largest + own_sum.log(), torch.where(owned, at_row, 0)])
+        log_sums, label_logits = self.parallel.group.all_gather(own[None])().unbind(1)
+        log_total = log_sums.logsumexp(0)
+        if weight is not None:
+            # `weight` carries fp16's loss scale, so it must enter before the rounding.
+            factor = (own_largest - log_total).exp() * weight
+            columns = (each[:, None].split(len(blocks[0])) for each in (own_largest, factor))
+            for arguments in zip(blocks, *columns, strict=True):
+                self._write_softmax(*arguments)
+            at_label = ((at_row - log_total).exp() - owned.to(at_row.dtype)) * weight
+            logits.scatter_(1, rows[:, None], at_label[:, None].to(logits.dtype))
+        return (log_total - label_logits.sum(0)).sum()
 
 
-def _exponentiate(logits: Tensor, rows: Tensor, owned: Tensor, real: int) -> tuple[Tensor, Tensor]:
-    """exp(logits - max), in place where it can be, and this rank's (max, sum, label's logit)."""
-    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
-    label_logit = torch.where(owned, logits.gather(1, rows[:, None])[:, 0], 0)
-    # Not -inf: a rank may hold nothing but padding, and -inf minus -inf is NaN.
-    logits[:, real:] = torch.finfo(logits.dtype).min
-    largest = logits.amax(1)
-    exponentials = logits.sub_(largest[:, None]).exp_()
-    return exponentials, torch.stack([largest, exponentials.sum(1), label_logit])
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def _logit_gradients(
-    exponentials: Tensor, factor: Tensor, rows: Tensor, at_label: Tensor, dtype: torch.dtype
-) -> Tensor:
-    exponentials.mul_(factor[:, None])
-    return exponentials.scatter_add_(1, rows[:, None], at_label[:, None]).to(dtype)
+def _softmax_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's largest logit, and its sum of exp(logit - largest).
+
+    16-bit logits stay as they are. Wider ones become those exponentials.
+    """
+    wide = _widened(logits)
+    largest = wide.amax(1, keepdim=True)
+    return largest[:, 0], wide.sub_(largest).exp_().sum(1)
+
+
+def _write_softmax(logits: Tensor, largest: Tensor, factor: Tensor) -> tuple[()]:
+    """Write exp(logit - largest) * factor over what `_softmax_terms` left."""
+    if logits.dtype.itemsize == 2:
+        logits.copy_(logits.float().sub_(largest).exp_().mul_(factor))
+    else:
+        logits.mul_(factor)
+    return ()
+
+
+class _Lookup(torch.autograd.Function):
+    """torch's embedding would make a 16-bit gradient of the whole table for each microbatch."""
+
+    @staticmethod
+    def forward(ctx: Any, matrix: Tensor, tokens: Tensor, table: VocabParallelTable) -> Tensor:
+        ctx.arguments = matrix, tokens, table
+        rows, owned = table.locate(tokens)
+        partial = F.embedding(rows, matrix)
+        if table.parallel.group.size > 1:
+            partial.masked_fill_(~owned[:, None], 0)
+        return table.parallel.reduce(partial)()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        matrix, tokens, table = ctx.arguments
+        rows, owned = table.locate(tokens)
+        grad = _widened(table.parallel.gather(grad)())
+        if table.parallel.group.size > 1:
+            grad = grad.masked_fill(~owned[:, None], 0)
+        if matrix.grad is None:
+            matrix.grad = torch.zeros_like(matrix, dtype=grad.dtype)
+        matrix.grad.index_add_(0, rows, grad)
+        return None, None, None
 
 
 class _SlicedLoss(torch.autograd.Function):
@@ -87,34 +146,23 @@ class _SlicedLoss(torch.autograd.Function):
         hidden = table.parallel.gather(own)()
         rows, owned = table.locate(labels)
         grad_hidden = torch.empty_like(hidden) if training else None
-        grad_matrix = torch.empty_like(matrix) if training else None
         losses = []
         step = max(MIN_SLICE_TOKENS, -(-len(hidden) // LOSS_SLICES))
         for start in range(0, len(hidden), step):
             part = slice(start, start + step)
-            exponentials, own_stats = table.exponentiate(
-                hidden[part] @ matrix.t(), rows[part], owned[part], table.real_rows
+            logits = F.linear(hidden[part], matrix)
+            losses.append(
+                table.cross_entropy(logits, rows[part], owned[part], weight if training else None)
             )
-            largest, sums, label_logit = table.parallel.group.all_gather(own_stats[None])().unbind(
-                1
-            )
-            log_total = (largest + sums.log()).logsumexp(0)
-            losses.append((log_total - label_logit.sum(0)).sum())
-            if grad_hidden is not None and grad_matrix is not None:
-                # `weight` carries fp16's loss scale, so it must enter before the rounding.
-                factor = (own_stats[0] - log_total).exp() * weight
-                at_label = owned[part].to(factor.dtype) * -weight
-                exponentials = table.logit_gradients(
-                    exponentials, factor, rows[part], at_label, matrix.dtype
-                )
-                torch.mm(exponentials, matrix, out=grad_hidden[part])
-                grad_matrix.addmm_(exponentials.t(), hidden[part], beta=1 if start else 0)
-            del exponentials  # Or two slices would be alive during the next matmul.
+            if grad_hidden is not None:
+                torch.mm(logits, matrix, out=grad_hidden[part])
+                table.kernels.add_weight_gradient(matrix, logits, hidden[part])
+            del logits  # Or two slices would be alive during the next matmul.
         if grad_hidden is not None:
-            ctx.save_for_backward(table.parallel.reduce(grad_hidden)(), grad_matrix)
+            ctx.save_for_backward(table.parallel.reduce(grad_hidden)())
         return torch.stack(losses).sum() * weight
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        grad_hidden, grad_matrix = ctx.saved_tensors
-        return grad_hidden.mul_(grad), grad_matrix.mul_(grad), None, None, None, None
+        assert_on_device(grad == 1, "scale the loss through its `weight`, not afterwards")
+        return *ctx.saved_tensors, None, None, None, None, None

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from megasel.config.run import Config
-from megasel.device.kernels import Kernels, eager
+from megasel.device.compiler import eager
+from megasel.device.kernels import Kernels
+from megasel.device.matmul import add_weight_gradient, widen_gradients
 from megasel.model.blueprint import Blueprint
 from megasel.model.gpt import GPTChunk, Microbatch
 from megasel.model.layer import ParallelTransformerLayer
@@ -16,7 +18,8 @@ from megasel.recompute.allocations import Allocations
 from megasel.recompute.graph import Graph
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import Plan
-from megasel.recompute.profiler import ROUNDS, Stopwatch, time_ops, with_times
+from megasel.recompute.profiler import ROUNDS, Stopwatch, time_ops
+from megasel.recompute.timings import with_times
 from megasel.recompute.tracer import Part, trace
 from megasel.rng.tracker import RNGTracker
 
@@ -43,6 +46,7 @@ def build_part(kind: str, blueprint: Blueprint, device: torch.device) -> Part:
         layers = range(1 if kind == "layer" else 0)
         chunk = GPTChunk(blueprint, layers, unused, kind == "embedding", kind == "head")
     chunk.to(blueprint.dtype).allocate(device)
+    widen_gradients(chunk)
     if device.type != "meta":
         for weight in chunk.parameters():
             # Uninitialised memory could hold denormals or NaNs, which time differently.
@@ -70,7 +74,12 @@ def trace_model(config: Config, vocab_size: int, device_type: str) -> ModelGraph
     group = StandInGroup(config.parallel.tp, like_gloo=device_type == "cpu")
     allocations = Allocations(group.traffic)
     fuse = allocations.as_one_kernel if device_type == "cuda" else eager
-    kernels = Kernels(device_type, fuse, deterministic=config.run.deterministic_mode)
+    kernels = Kernels(
+        device_type,
+        fuse,
+        deterministic=config.run.deterministic_mode,
+        add_weight_gradient=fuse(add_weight_gradient),
+    )
     blueprint = Blueprint.of(config, vocab_size, group, kernels)
     parts = (build_part(kind, blueprint, torch.device("meta")) for kind in KINDS)
     return ModelGraphs(*(trace(part, allocations) for part in parts))

@@ -16,7 +16,7 @@ class Allocations(TorchDispatchMode):
     def __init__(self, traffic: list[int]) -> None:
         """`traffic` is where a stand-in group notes the bytes of each collective."""
         super().__init__()
-        self.live = self._peak = self._flops = self._moved = 0
+        self.live = self._peak = self._flops = self._moved = self._kernels = 0
         self._traffic = traffic
         self._finalizers: weakref.WeakKeyDictionary[UntypedStorage, weakref.finalize] = (
             weakref.WeakKeyDictionary()
@@ -26,8 +26,9 @@ class Allocations(TorchDispatchMode):
         result = func(*args, **(kwargs or {}))
         flops = flops_of(func, args, kwargs or {}, result)
         self._flops += flops
-        if not flops and touches_data(func):
-            self._moved += _bytes_in([args, result])
+        if touches_data(func):
+            self._kernels += 1
+            self._moved += 0 if flops else _bytes_in([args, result])
         given = {t.untyped_storage() for t in _tensors([args, list((kwargs or {}).values())])}
         for storage in (tensor.untyped_storage() for tensor in _tensors(result)):
             if storage not in given and storage not in self._finalizers:
@@ -41,7 +42,7 @@ class Allocations(TorchDispatchMode):
 
     @property
     def work(self) -> Work:
-        return Work(self._flops, self._moved, sum(self._traffic), len(self._traffic))
+        return Work(self._flops, self._moved, sum(self._traffic), len(self._traffic), self._kernels)
 
     def owns(self, storage: UntypedStorage) -> bool:
         return storage in self._finalizers
@@ -58,9 +59,11 @@ class Allocations(TorchDispatchMode):
         """Count only the arguments and results of `function`, as if it were compiled."""
 
         def fused(*args: Any) -> Any:
-            peak, moved = self._peak, self._moved
+            peak, before = self._peak, self.work
             result = function(*args)
-            self._peak, self._moved = max(peak, self.live), moved + _bytes_in([args, result])
+            self._peak, self._kernels = max(peak, self.live), before.kernels + 1
+            is_matmul = self._flops > before.flops
+            self._moved = before.moved + (0 if is_matmul else _bytes_in([args, result]))
             return result
 
         return fused

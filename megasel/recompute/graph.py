@@ -28,6 +28,8 @@ class Work(NamedTuple):
     # Bytes sent to other tensor-parallel ranks, and the collectives that they took.
     sent: int = 0
     collectives: int = 0
+    # ATen calls that touch data.
+    kernels: int = 0
 
     def since(self, earlier: "Work") -> "Work":
         return Work(*(now - then for now, then in zip(self, earlier, strict=True)))

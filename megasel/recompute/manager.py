@@ -1,7 +1,10 @@
 """The object that every transformer layer consults."""
 
+import weakref
+from itertools import chain
+
 import torch
-from torch import nn
+from torch import UntypedStorage, nn
 
 from megasel.errors import UserError, raise_problems
 from megasel.parallel.mesh import Mesh
@@ -14,10 +17,11 @@ class RecomputeManager:
     """Owns the plan and the RNG tracker, and hands each layer a tape that follows both."""
 
     def __init__(self, plan: Plan, tracker: RNGTracker, verify: bool = False) -> None:
-        self.plan, self.tracker = plan, tracker
+        self.tracker = tracker
         self._mismatches: list[str] = []
         self._ledger = Ledger(on_mismatch=self._mismatches.append if verify else None)
-        self._most_kept = 0
+        self._weights: dict[int, frozenset[UntypedStorage]] = {}
+        self.follow(plan)
 
     @classmethod
     def agreed(cls, plan: Plan, seed: int, mesh: Mesh, verify: bool) -> "RecomputeManager":
@@ -31,24 +35,36 @@ class RecomputeManager:
             raise UserError(f"ranks were started with different seeds, {seeds}; give one --seed")
         return cls(mesh.broadcast(plan), RNGTracker(seed), verify)
 
+    def follow(self, plan: Plan) -> None:
+        """Use `plan` from the next iteration on. Every rank must be given the same."""
+        self.plan = plan
+        # The most that the layers hold for backward at once. Shapes do not change, so only a
+        # plan's first iteration pays for counting it.
+        self.activation_bytes = 0
+        self._ledger.kept = weakref.WeakSet()
+
     def tape(self, owner: nn.Module, layer: int, samples: tuple[int, ...]) -> Tape:
         """The tape for one microbatch's forward pass through `owner`, which is layer `layer`."""
-        tape = Tape(self.tracker, samples, layer)
-        if not torch.is_grad_enabled():
+        tape, plan, ledger = (
+            Tape(self.tracker, samples, layer),
+            self.plan.layers[layer],
+            self._ledger,
+        )
+        has_work = plan.recompute or ledger.dropped or ledger.kept is not None
+        if not (has_work and torch.is_grad_enabled()):
             return tape
-        return PlannedTape(tape, self.plan.layers[layer], owner, self._ledger)
+        if ledger.kept is not None:
+            tensors = chain(owner.parameters(), owner.buffers())
+            self._weights[layer] = frozenset(tensor.untyped_storage() for tensor in tensors)
+        return PlannedTape(tape, plan, self._weights[layer], ledger)
 
     def count_kept(self) -> None:
         """Call after a forward pass through a chunk's layers, when they hold the most."""
-        self._most_kept = max(self._most_kept, self._ledger.kept_bytes())
+        self.activation_bytes = max(self.activation_bytes, self._ledger.kept_bytes())
 
-    def take_activation_bytes(self) -> int:
-        """The most that the layers held for backward at once since the last call."""
-        most, self._most_kept = self._most_kept, 0
-        return most
-
-    def check_replays(self, mesh: Mesh) -> None:
+    def finish_iteration(self, mesh: Mesh) -> None:
         """With `verify`, stop every rank if a replay on any of them differed."""
+        self._ledger.kept = None
         if self._ledger.on_mismatch:
             raise_problems(
                 f"--recompute-verify: {where} gave a different result when it was recomputed; "

@@ -1,32 +1,39 @@
 """Timing a part's ops on the real device, one at a time, so that profiling needs little memory."""
 
-import dataclasses
 import time
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from megasel.device.kernels import synchronize
-from megasel.recompute.graph import Graph
+from megasel.device.torch_private import keep_gpu_busy
 from megasel.recompute.tape import Tape
-from megasel.recompute.tracer import Part
+from megasel.recompute.tracer import Boundary, Part
 from megasel.rng.tracker import RNGTracker
 
 # A fixed count, since the ranks of a tensor-parallel group must run their collectives in step.
 ROUNDS = 4
+# About 2 ms, in which the host queues an op's kernels.
+HEAD_START_CYCLES = 4_000_000
+
+Result = TypeVar("Result")
 
 
 class Stopwatch:
-    """Times work on a device. On CUDA it uses events, so that launches overlap as in training."""
+    """Times work on a device. On CUDA the host gets a head start, so that it takes no part."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._laps: list[tuple[str, Callable[[], float]]] = []
 
-    def time(self, name: str, work: Callable[[], Tensor | None]) -> Tensor | None:
+    def time(self, name: str, work: Callable[[], Result]) -> Result:
         if self.device.type == "cuda":
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            keep_gpu_busy(HEAD_START_CYCLES)
             start.record()
             result = work()
             end.record()
@@ -46,30 +53,49 @@ class Stopwatch:
         return seconds
 
 
+class _Call(NamedTuple):
+    name: str
+    function: Callable[..., Tensor]
+    # Meta tensors.
+    inputs: list[Tensor]
+
+
 class _TimingTape(Tape):
+    """Times the forward pass, and keeps nothing but how to call each op again."""
+
     def __init__(self, part: Part, stopwatch: Stopwatch) -> None:
         super().__init__(RNGTracker(0), part.samples, 0)
-        self.part, self.stopwatch = part, stopwatch
+        self.stopwatch = stopwatch
+        self.calls: list[_Call] = []
 
     def op(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        self.calls.append(_Call(name, function, [tensor.to("meta") for tensor in inputs]))
         leaves = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
-        output = self.stopwatch.time(name, lambda: function(*leaves))
-        assert output is not None
-        if output.requires_grad:
-            # The output doubles as its own gradient: the right shape, and no further memory.
-            self.stopwatch.time(f"{name} backward", lambda: output.backward(output.detach()))
-            self.part.module.zero_grad()
-        return output.detach()
+        return self.stopwatch.time(name, lambda: function(*leaves)).detach()
 
 
 def time_ops(part: Part, stopwatch: Stopwatch) -> None:
     """One round, for a part whose weights are on the stopwatch's device."""
-    part.run(_TimingTape(part, stopwatch), part.new_input())
+    tape = _TimingTape(part, stopwatch)
+    part.run(tape, part.new_input())
+    for call in tape.calls:
+        part.module.zero_grad()
+        _time_alone(call, stopwatch)
 
 
-def with_times(graph: Graph, seconds: dict[str, float]) -> Graph:
-    return dataclasses.replace(
-        graph,
-        ops=tuple(dataclasses.replace(op, seconds=seconds[op.name]) for op in graph.ops),
-        backward_seconds=sum(seconds.get(f"{op.name} backward", 0.0) for op in graph.ops),
-    )
+def _time_alone(call: _Call, stopwatch: Stopwatch) -> None:
+    """Both passes. Backward holds only what the op saved, so training would hold no less."""
+    anchor = torch.empty(0, device=stopwatch.device, requires_grad=True)
+
+    def random_like(like: Tensor) -> Tensor:
+        tensor = torch.empty_like(like, device=stopwatch.device)
+        return tensor.uniform_(-1, 1) if like.is_floating_point() else tensor.fill_(1)
+
+    inputs = [Boundary.apply(anchor, partial(random_like, t), lambda: None) for t in call.inputs]
+    output = stopwatch.time(call.name, partial(call.function, *inputs))
+    if not output.requires_grad:
+        return
+    edge, like = get_gradient_edge(output), output.detach().to("meta")
+    del inputs, output
+    gradient = torch.ones_like(like, device=stopwatch.device)
+    stopwatch.time(f"{call.name} backward", partial(torch.autograd.backward, [edge], [gradient]))

@@ -23,8 +23,8 @@ class Kept:
 
     __slots__ = ("__weakref__", "tensor", "version", "where")
 
-    def __init__(self, tensor: Tensor, where: str) -> None:
-        self.tensor, self.version, self.where = tensor.detach(), version_of(tensor), where
+    def __init__(self, tensor: Tensor, version: int, where: str) -> None:
+        self.tensor, self.version, self.where = tensor.detach(), version, where
 
     def get(self) -> Tensor:
         # Hooks on saved tensors switch off autograd's own check.
@@ -46,9 +46,11 @@ class Dropped:
         # Integer internals, such as flash attention's unused seed, may be uninitialised.
         checked = recipe.on_mismatch and (position == OUTPUT or original.is_floating_point())
         self.digest = _digest(original) if checked else None
-        recipe.results[position] = self
+        recipe.results.append((position, weakref.ref(self)))
 
     def get(self) -> Tensor:
+        if self.tensor is not None:
+            return self.tensor
         # A loop, since recursion through a long uniform group would overflow the stack.
         stack = [self]
         while stack:
@@ -80,6 +82,8 @@ class View:
 class Recipe:
     """How to run an op again."""
 
+    __slots__ = ("function", "inputs", "on_mismatch", "results", "where")
+
     def __init__(
         self,
         where: str,
@@ -90,7 +94,7 @@ class Recipe:
         """`inputs` come with their `requires_grad`, which decides what a kernel saves."""
         self.where, self.function, self.inputs = where, function, inputs
         self.on_mismatch = on_mismatch
-        self.results: weakref.WeakValueDictionary[int, Dropped] = weakref.WeakValueDictionary()
+        self.results: list[tuple[int, weakref.ref[Dropped]]] = []
 
     def first_missing_input(self) -> Dropped | None:
         bases = (source.base for source, _ in self.inputs if isinstance(source, View))
@@ -102,7 +106,9 @@ class Recipe:
         hooks = saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), _never_unpacked)
         with torch.enable_grad(), hooks:
             output = self.function(*inputs).detach()
-        for position, result in list(self.results.items()):
+        for position, reference in self.results:
+            if (result := reference()) is None:
+                continue
             result.tensor = output if position == OUTPUT else saved[position]
             result.recipe = None
             if self.on_mismatch and result.digest and result.digest != _digest(result.tensor):
@@ -110,12 +116,10 @@ class Recipe:
 
 
 class Handle:
-    """Holds the tensor itself until its op returns and the tape knows what the tensor is."""
+    """Gets its source when its op has returned, and the tape knows what the tensor is."""
 
     __slots__ = ("source",)
-
-    def __init__(self, tensor: Tensor, where: str) -> None:
-        self.source: Kept | Dropped | View = Kept(tensor, where)
+    source: Kept | Dropped | View
 
     def unpack(self) -> Tensor:
         # Autograd may ask twice, so nothing is freed here.

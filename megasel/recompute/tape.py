@@ -3,9 +3,8 @@
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from itertools import chain
 
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
 
 from megasel.device.torch_private import version_of
@@ -40,60 +39,73 @@ class Ledger:
     dropped: weakref.WeakKeyDictionary[UntypedStorage, Dropped] = field(
         default_factory=weakref.WeakKeyDictionary
     )
-    kept: weakref.WeakSet[Kept] = field(default_factory=weakref.WeakSet)
+    # All that the layers hold for backward, while that is being counted.
+    kept: weakref.WeakSet[Kept] | None = None
     # Called with the layer and op whose replay differed; None turns the comparison off.
     on_mismatch: Callable[[str], None] | None = None
 
     def kept_bytes(self) -> int:
         """Counted by storage, since a view pins all that it is a view of."""
-        return sum(storage.nbytes() for storage in {k.tensor.untyped_storage() for k in self.kept})
+        storages = {kept.tensor.untyped_storage() for kept in self.kept or ()}
+        return sum(storage.nbytes() for storage in storages)
 
 
 class PlannedTape(Tape):
     """Drops what the planned ops produce, and rebuilds whatever of it backward reads."""
 
-    def __init__(self, tape: Tape, plan: LayerPlan, owner: nn.Module, ledger: Ledger) -> None:
+    def __init__(
+        self, tape: Tape, plan: LayerPlan, weights: frozenset[UntypedStorage], ledger: Ledger
+    ) -> None:
         super().__init__(tape.tracker, tape.samples, tape.layer)
-        self.plan, self.ledger = plan, ledger
-        self.constants = {t.untyped_storage() for t in chain(owner.parameters(), owner.buffers())}
+        self.plan, self.weights, self.ledger = plan, weights, ledger
 
     def op(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+        ledger, is_recomputed = self.ledger, name in self.plan.recompute
+        storages = [tensor.untyped_storage() for tensor in inputs]
+        if not is_recomputed and ledger.kept is None and not any(map(ledger.dropped.get, storages)):
+            return function(*inputs)  # It saves nothing that is dropped, so it needs no hooks.
         where = f"layer {self.layer}, op {name}"
         recipe = None
-        if name in self.plan.recompute:
-            sources = [(self._source(Kept(t, where)), t.requires_grad) for t in inputs]
-            recipe = Recipe(where, function, sources, self.ledger.on_mismatch)
-        handles: list[Handle] = []
+        if is_recomputed:
+            sources = [
+                (self._source(tensor, version_of(tensor), storage, where), tensor.requires_grad)
+                for tensor, storage in zip(inputs, storages, strict=True)
+            ]
+            recipe = Recipe(where, function, sources, ledger.on_mismatch)
+        saved: list[tuple[Handle, Tensor, int]] = []
 
         def pack(tensor: Tensor) -> Handle:
-            handles.append(Handle(tensor, where))
-            return handles[-1]
+            saved.append((handle := Handle(), tensor, version_of(tensor)))
+            return handle
 
         with saved_tensors_hooks(pack, Handle.unpack):
             output = function(*inputs)
 
+        storages.append(output.untyped_storage())
         if recipe:
-            self.ledger.dropped[output.untyped_storage()] = Dropped(output, recipe, OUTPUT)
-        external = {tensor.untyped_storage() for tensor in (*inputs, output)}
-        for position, handle in enumerate(handles):
-            kept = handle.source
-            assert isinstance(kept, Kept)
-            storage = kept.tensor.untyped_storage()
-            if storage in self.constants:
-                continue
-            if recipe and storage not in external and name not in self.plan.keep_internals:
-                handle.source = Dropped(kept.get(), recipe, position)
+            ledger.dropped[storages[-1]] = Dropped(output, recipe, OUTPUT)
+        drops_internals = name not in self.plan.keep_internals
+        for position, (handle, tensor, version) in enumerate(saved):
+            storage = tensor.untyped_storage()
+            if storage in self.weights:
+                handle.source = Kept(tensor, version, where)
+            elif recipe and drops_internals and storage not in storages:
+                handle.source = Dropped(Kept(tensor, version, where).get(), recipe, position)
             else:
-                handle.source = self._source(kept)
+                handle.source = self._source(tensor, version, storage, where)
         # Autograd keeps `pack` alive, and with it this list, as long as any tensor it saved.
-        handles.clear()
+        saved.clear()
         return output
 
-    def _source(self, kept: Kept) -> Kept | View:
-        dropped = self.ledger.dropped.get(kept.tensor.untyped_storage())
+    def _source(
+        self, tensor: Tensor, version: int, storage: UntypedStorage, where: str
+    ) -> Kept | View:
+        dropped = self.ledger.dropped.get(storage)
         if dropped is None:
-            self.ledger.kept.add(kept)
+            kept = Kept(tensor, version, where)
+            if self.ledger.kept is not None:
+                self.ledger.kept.add(kept)
             return kept
-        if dropped.version != version_of(kept.tensor):
-            raise RuntimeError(f"{kept.where}: a recomputed tensor was changed in place")
-        return View(dropped, kept.tensor)
+        if dropped.version != version_of(tensor):
+            raise RuntimeError(f"{where}: a recomputed tensor was changed in place")
+        return View(dropped, tensor)

@@ -127,7 +127,7 @@ class _BackwardLog:
         return self.steps[:-1]
 
 
-class _Boundary(torch.autograd.Function):
+class Boundary(torch.autograd.Function):
     """Stands for the neighbouring part: hands over a new tensor that nobody else holds."""
 
     @staticmethod
@@ -162,12 +162,14 @@ def _trace_variant(
 ) -> tuple[dict[str, Any], list[_Step]]:
     weights = list(part.module.parameters())
     for weight in weights:
-        weight.grad = None if variant.fresh_gradients else torch.empty_like(weight)
+        weight.grad = (
+            None if variant.fresh_gradients else torch.empty_like(weight, dtype=weight.grad_dtype)
+        )
     anchor = torch.empty(0, device="meta", requires_grad=True)
     tape = _TracingTape(part, allocations)
     pinned = []
     with allocations:
-        hidden = _Boundary.apply(anchor, part.new_input, lambda: None)
+        hidden = Boundary.apply(anchor, part.new_input, lambda: None)
         tape.values[hidden.untyped_storage()] = 0
         input_bytes = hidden.nbytes
         output = part.run(tape, hidden)
@@ -178,7 +180,7 @@ def _trace_variant(
             pinned.append(gradient if variant.pinned_gradient else None)
             return gradient
 
-        end = _Boundary.apply(output, lambda: anchor.new_empty(0), incoming_gradient)
+        end = Boundary.apply(output, lambda: anchor.new_empty(0), incoming_gradient)
         del hidden, output
         work = allocations.work
         log = _BackwardLog(tape, tape.saved if followed is None else followed)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -27,11 +28,11 @@ class DropoutRate:
 
     probability: float
 
-    @property
+    @cached_property
     def threshold(self) -> int:
         return min(round(self.probability * LEVELS), LEVELS - 1)
 
-    @property
+    @cached_property
     def scale(self) -> float:
         """What keeps the mean unchanged, at the rounded probability."""
         return LEVELS / (LEVELS - self.threshold)
@@ -40,29 +41,30 @@ class DropoutRate:
         return self.threshold > 0
 
 
-def keep_mask(spans: Sequence[Span], rate: DropoutRate, device: torch.device) -> Tensor:
+def keep_mask(
+    spans: Sequence[Span], rate: DropoutRate, device: torch.device, shape: Sequence[int] = ()
+) -> Tensor:
     """The spans end to end, as uint8: 1 to keep, 0 to drop. It converts faster than bool."""
-    mask = torch.empty(sum(span.length for span in spans), dtype=torch.uint8, device=device)
-    parts = zip(spans, mask.split([span.length for span in spans]), strict=True)
-    if device.type == "cuda":
-        from megasel.rng.triton_mask import fill_mask
+    shape = shape or (sum(span.length for span in spans),)
+    mask = torch.empty(shape, dtype=torch.uint8, device=device)
+    if mask.is_cuda:
+        from megasel.rng.triton_mask import fill_spans
 
-        for span, part in parts:
-            fill_mask(part, span.key, span.start, rate.threshold)
-    elif device.type == "cpu":
-        stream = BitStream()
-        for span, part in parts:
+        fill_spans(mask, spans, rate.threshold)
+    elif mask.is_cpu:
+        stream, flat, at = BitStream(), mask.numpy().reshape(-1).view(np.bool_), 0
+        for span in spans:
             bits = stream.read(*span, np.uint16)
-            np.greater_equal(bits, rate.threshold, out=part.numpy().view(np.bool_))
+            np.greater_equal(bits, rate.threshold, out=flat[at : at + span.length])
+            at += span.length
     return mask
 
 
 def spans_across(keys: Sequence[int], per_key: int, start: int, length: int) -> list[Span]:
     """Cut a range out of streams laid end to end, `per_key` elements of each."""
     spans = []
-    for index, key in enumerate(keys):
+    for index in range(start // per_key, -(-(start + length) // per_key)):
         first = max(start - index * per_key, 0)
         last = min(start + length - index * per_key, per_key)
-        if first < last:
-            spans.append(Span(key, first, last - first))
+        spans.append(Span(keys[index], first, last - first))
     return spans

@@ -1,34 +1,93 @@
-"""The dropout mask on CUDA: one Philox block decides eight elements."""
+"""Dropout masks on CUDA, each in one launch. One Philox block decides eight elements."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 COUNTERS_PER_PROGRAM = 512
+# Short rows would leave most of a larger program idle.
+COUNTERS_PER_ROW_PROGRAM = 128
 
 
-@triton.jit(do_not_specialize=["seed", "first_counter", "threshold"])
-def mask_kernel(  # type: ignore[no-untyped-def]
-    mask, seed, first_counter, skip, length, threshold, COUNTERS: tl.constexpr
-):
+@triton.jit
+def _fill(mask, seed, start, length, threshold, COUNTERS: tl.constexpr):  # type: ignore[no-untyped-def]
+    """This program's part of `length` elements of the stream `seed`, from position `start`."""
     counter = tl.program_id(0).to(tl.int64) * COUNTERS + tl.arange(0, COUNTERS)
-    word0, word1, word2, word3 = tl.randint4x(seed, first_counter + counter)
+    word0, word1, word2, word3 = tl.randint4x(seed, start // 8 + counter)
     lane = tl.arange(0, 8)[None, :]
     low = tl.where(lane < 2, word0[:, None], word1[:, None])
     high = tl.where(lane < 6, word2[:, None], word3[:, None])
     word = tl.where(lane < 4, low, high)
     bits = tl.where(lane % 2 == 0, word, word >> 16) & 0xFFFF
-    index = counter[:, None] * 8 + lane - skip
+    index = counter[:, None] * 8 + lane - start % 8
     keep = bits.to(tl.int32) >= threshold
     tl.store(mask + index, keep.to(tl.uint8), mask=(index >= 0) & (index < length))
 
 
-def fill_mask(mask: Tensor, key: int, start: int, threshold: int) -> None:
-    """Fill `mask` from position `start` of the stream `key`. Only scalars go to the device."""
-    # With bit 62 set every seed is an int64, so that there is one compiled variant.
-    seed = key % (1 << 62) + (1 << 62)
-    first_counter, skip = divmod(start, 8)
-    programs = triton.cdiv(skip + mask.numel(), 8 * COUNTERS_PER_PROGRAM)
-    mask_kernel[(programs,)](
-        mask, seed, first_counter, skip, mask.numel(), threshold, COUNTERS_PER_PROGRAM
+@triton.jit(do_not_specialize=["threshold"])
+def spans_kernel(  # type: ignore[no-untyped-def]
+    mask, spans, threshold, ALIGNED: tl.constexpr, COUNTERS: tl.constexpr
+):
+    """A row of `spans` is (seed, start, length, place in the mask)."""
+    span = spans + 4 * tl.program_id(1)
+    start, length, place = tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+    if ALIGNED:
+        # The compiler can then store eight elements at once.
+        start, length, place = start // 8 * 8, length // 8 * 8, place // 8 * 8
+    _fill(mask + place, tl.load(span), start, length, threshold, COUNTERS)
+
+
+@triton.jit(do_not_specialize=["first_head", "threshold"])
+def causal_kernel(  # type: ignore[no-untyped-def]
+    mask, seeds, first_head, heads, length, threshold, BLOCK: tl.constexpr, COUNTERS: tl.constexpr
+):
+    """A program per part of a row. Triton's third axis counts the samples' heads."""
+    query, plane = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
+    block = query // BLOCK
+    stop = tl.minimum((block + 1) * BLOCK, length)
+    seed = tl.load(seeds + block * (tl.num_programs(2) // heads) + plane // heads)
+    row = (first_head + plane % heads) * (stop - block * BLOCK) + query % BLOCK
+    _fill(mask + (plane * length + query) * length, seed, row * stop, stop, threshold, COUNTERS)
+
+
+def fill_spans(mask: Tensor, spans: Sequence[tuple[int, int, int]], threshold: int) -> None:
+    """Fill `mask` with the spans, each (key, start, length), end to end."""
+    places = accumulate((length for _, _, length in spans), initial=0)
+    rows = [(_seed(key), *rest, place) for (key, *rest), place in zip(spans, places, strict=False)]
+    is_aligned = not any(number % 8 for row in rows for number in row[1:])
+    longest = max(start % 8 + length for _, start, length in spans)
+    grid = triton.cdiv(longest, 8 * COUNTERS_PER_PROGRAM), len(spans)
+    spans_kernel[grid](mask, _table(rows, mask), threshold, is_aligned, COUNTERS_PER_PROGRAM)
+
+
+def fill_causal(
+    mask: Tensor, keys: Sequence[Sequence[int]], first_head: int, block: int, threshold: int
+) -> None:
+    """Fill [sample, head, query, key] up to the end of each block of queries.
+
+    `keys` has a stream for each block and sample, with the positions [head, query, key].
+    """
+    samples, heads, length, _ = mask.shape
+    seeds = _table([list(map(_seed, row)) for row in keys], mask)
+    grid = (
+        triton.cdiv(length + 7 * bool(length % 8), 8 * COUNTERS_PER_ROW_PROGRAM),
+        length,
+        samples * heads,
     )
+    causal_kernel[grid](
+        mask, seeds, first_head, heads, length, threshold, block, COUNTERS_PER_ROW_PROGRAM
+    )
+
+
+def _seed(key: int) -> int:
+    return key % (1 << 62) + (1 << 62)
+
+
+def _table(rows: Sequence[Sequence[int]], mask: Tensor) -> Tensor:
+    """Pinned, so that the copy does not wait for the device."""
+    table = torch.tensor(rows, dtype=torch.int64, pin_memory=mask.is_cuda)
+    return table.to(mask.device, non_blocking=True)

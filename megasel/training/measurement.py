@@ -53,7 +53,7 @@ class MeasuredSteps:
             result = trainer.step(batch)
             synchronize(mesh.device)
             seconds = time.perf_counter() - start
-        own = [seconds, trainer.recompute.take_activation_bytes()]
+        own = [seconds, trainer.recompute.activation_bytes]
         if memory:
             own += [memory.peak_bytes, meter.live_bytes(), meter.reserved_bytes()]
         by_stage = mesh.gather_numbers(own).amax((1, 2)).T

@@ -44,14 +44,16 @@ class Optimizer:
         self._steps: int | None = None
 
     def step(self, steps_so_far: int, lr: float, gradient_factor: float) -> None:
+        if self._steps is None:
+            for weight, master in self._masters:
+                master.data = weight.local  # FSDP2 may move a shard when it first runs.
         if steps_so_far != self._steps:
             self._set_steps(steps_so_far)
         gradients = [weight.local_gradient for weight, _ in self._masters]
         if gradient_factor != 1:
             scale_in_place(gradients, gradient_factor)
-        for (weight, master), gradient in zip(self._masters, gradients, strict=True):
-            # FSDP2 may move a shard when it first runs.
-            master.data, master.grad = weight.local, gradient
+        for (_, master), gradient in zip(self._masters, gradients, strict=True):
+            master.grad = gradient
         for group in self._adam.param_groups:
             group["lr"] = lr
         self._adam.step()

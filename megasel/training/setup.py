@@ -11,7 +11,7 @@ from megasel.checkpoint.compatibility import check_vocabulary, model_changes, ru
 from megasel.config.launch import Launch
 from megasel.config.run import Config
 from megasel.data.corpus import Corpus, Splits, open_corpus
-from megasel.device.kernels import choose_kernels
+from megasel.device.kernels import Kernels, choose_kernels
 from megasel.device.memory import MemoryMeter
 from megasel.errors import UserError
 from megasel.huggingface.architectures import choose_architecture
@@ -41,8 +41,17 @@ class Run:
     claim: ExitStack
 
 
-def set_up(config: Config, launch: Launch, meter: MemoryMeter, reporter: Reporter) -> Run:
-    """The trainer's weights are allocated, but not yet initialised or loaded."""
+def set_up(
+    config: Config,
+    launch: Launch,
+    meter: MemoryMeter,
+    reporter: Reporter,
+    kernels: Kernels | None = None,
+) -> Run:
+    """The trainer's weights are allocated, but not yet initialised or loaded.
+
+    `kernels` replace the device's own, for benchmarks.
+    """
     mesh = build_mesh(config, meter.device)
     for notice in config.notices():
         reporter.notice(notice)
@@ -55,7 +64,7 @@ def set_up(config: Config, launch: Launch, meter: MemoryMeter, reporter: Reporte
         config = start.adapt(config)
         with mesh.failing_together():
             LearningRate(config)  # Refuses an impossible schedule before the slow steps.
-            kernels = choose_kernels(config, mesh.device)
+            kernels = kernels or choose_kernels(config, mesh.device)
             corpus = open_corpus(config.data, config.tokenizer, reporter.say)
             if start.found:
                 check_vocabulary(start.found, config, corpus, start.resumes)

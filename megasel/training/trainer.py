@@ -13,7 +13,7 @@ from megasel.huggingface.load import load_pretrained
 from megasel.model.blueprint import Blueprint
 from megasel.model.gpt import WORDS, GPTChunk, Microbatch
 from megasel.model.initialization import initialize
-from megasel.parallel.data_parallel import distribute
+from megasel.parallel.data_parallel import GatheredReplica, Replica
 from megasel.parallel.gradients import complete_gradients, owned_weights, squared_norm
 from megasel.parallel.layout import weights_of
 from megasel.parallel.mesh import Mesh
@@ -45,30 +45,32 @@ class Trainer:
         self.config, self.mesh, self.recompute = config, mesh, recompute
         self.progress = Progress.at_start(config.precision)
         self.learning_rate = LearningRate(config)
-        self.chunks = {
-            index: self._build_chunk(blueprint, index)
-            for index in range(mesh.pp.rank, len(recompute.plan.split), mesh.pp.size)
-        }
+        self.chunks: dict[int, GPTChunk] = {}
+        replicas = {}
+        for index in range(mesh.pp.rank, len(recompute.plan.split), mesh.pp.size):
+            self.chunks[index], replicas[index] = self._build_chunk(blueprint, index)
         self.weights = [weight for chunk in self.chunks.values() for weight in weights_of(chunk)]
         self._tied_name = WORDS if config.model.tied_embeddings else None
         # Over all ranks, these hold every element of the model exactly once.
         self.owned = owned_weights(self.weights, mesh, config.optimizer_shards > 1, self._tied_name)
         self.optimizer = Optimizer(self.weights, config.optimizer, blueprint.kernels.apex)
         self._pipeline = Pipeline(
-            self.chunks, mesh, config.microbatches, blueprint.hidden_shape, blueprint.dtype
+            replicas, mesh, config.microbatches, blueprint.hidden_shape, blueprint.dtype
         )
 
-    def _build_chunk(self, blueprint: Blueprint, index: int) -> GPTChunk:
+    def _build_chunk(self, blueprint: Blueprint, index: int) -> tuple[GPTChunk, Replica]:
         """Built and sharded on the meta device, so a rank only ever allocates its own part."""
         ranges = layer_ranges(self.recompute.plan.split)
         with torch.device("meta"):
             ends = index == 0, index == len(ranges) - 1
             chunk = GPTChunk(blueprint, ranges[index], self.recompute, *ends)
         chunk.to(master_dtype(self.config))
+        replica = Replica(chunk)
         if self.mesh.fsdp is not None:
-            distribute(chunk, chunk.layers.values(), self.mesh.fsdp, blueprint.dtype)
+            layers = list(chunk.layers.values())
+            replica = GatheredReplica(chunk, layers, self.mesh.fsdp, blueprint.dtype)
         chunk.allocate(self.mesh.device)
-        return chunk
+        return chunk, replica
 
     def initialize(self) -> None:
         """Give the weights their first values: the --init-from-hf model's, or random ones."""
@@ -93,7 +95,7 @@ class Trainer:
         square = squared_norm(self.owned)
         # The iteration's only wait for the device.
         totals = mesh.gather_numbers([0.0 if loss is None else loss.item(), square.item()])
-        self.recompute.check_replays(mesh)
+        self.recompute.finish_iteration(mesh)
         return totals[-1, :, 0, 0].mean().item() / scale, totals[..., 1].sum().sqrt().item() / scale
 
     def update(self, loss: float, grad_norm: float) -> StepResult:

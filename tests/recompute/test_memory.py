@@ -43,7 +43,7 @@ def measure_kept(trainer, _case):
     builder = StageBuilder(trainer.config, trace_model(trainer.config, 101, "cpu"), "cpu")
     (estimate,) = builder.estimate(trainer.recompute.plan)
     static = 3 * sum(weight.local.nbytes for weight in trainer.weights)
-    counted = trainer.recompute.take_activation_bytes()
+    counted = trainer.recompute.activation_bytes
     return counted, levels[1] - levels[0], static + memory.peak_bytes, estimate
 
 

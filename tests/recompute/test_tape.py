@@ -90,7 +90,7 @@ def test_a_view_counts_as_all_that_it_pins():
     output = toy.tape().op("part", lambda t: t[:2].sin(), torch.ones(100, requires_grad=True))
     toy.manager.count_kept()
     assert output.requires_grad
-    assert toy.manager.take_activation_bytes() == 400
+    assert toy.manager.activation_bytes == 400
 
 
 @pytest.mark.parametrize("recompute", [[], ["exp"]])

@@ -1,0 +1,60 @@
+"""Turning a function of pointwise ops and reductions into one kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor
+from torch.fx import GraphModule
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from megasel.device.torch_private import compile_with_inductor
+
+Kernel = Callable[..., Any]
+# Makes a kernel from a graph and example inputs.
+Backend = Callable[[GraphModule, Sequence[Tensor]], Kernel]
+
+
+def eager(function: Kernel) -> Kernel:
+    return function
+
+
+class Compiler:
+    """Compiles a function once per shape, for all the layers that use it.
+
+    It is for the two halves of an autograd function, which autograd does not see through. Their
+    results depend on their arguments alone, so they need none of `torch.compile`'s guards, which
+    take longer than a small kernel.
+    """
+
+    def __init__(self, backend: Backend = compile_with_inductor) -> None:
+        self._backend = backend
+        self._kernels: dict[tuple, Kernel] = {}
+
+    def __call__(self, function: Kernel) -> Kernel:
+        def call(*arguments: Any) -> Any:
+            tensors, signature = [], [function]
+            for argument in arguments:
+                if isinstance(argument, Tensor):
+                    tensors.append(argument)
+                    argument = argument.shape, argument.stride(), argument.dtype
+                signature.append(argument)
+            key = tuple(signature)
+            if (kernel := self._kernels.get(key)) is None:
+                tensors = [tensor.detach() for tensor in tensors]
+                kernel = self._kernels[key] = self._backend(graph_of(function, arguments), tensors)
+            results = kernel(*tensors)
+            return results[0] if len(results) == 1 else tuple(results)
+
+        return call
+
+
+def graph_of(function: Kernel, arguments: Sequence[Any]) -> GraphModule:
+    """From the tensors among `arguments` to a tuple of results. Other arguments are constants."""
+
+    def of_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+        given = iter(tensors)
+        result = function(*(next(given) if isinstance(a, Tensor) else a for a in arguments))
+        return result if isinstance(result, tuple) else (result,)
+
+    examples = [a.detach() for a in arguments if isinstance(a, Tensor)]
+    return make_fx(of_tensors, tracing_mode="fake")(*examples)

@@ -1,0 +1,102 @@
+"""How tensor-parallel ranks share a microbatch's tokens, and the collectives on them.
+
+Activations have the shape [tokens, width]. The tokens are cut into pieces, so that one piece's
+collective runs behind another's matmul. With sequence parallelism, each rank holds its share of
+every piece between the layers.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megasel.parallel.group import Group, Pending
+
+# Matmuls on fewer tokens than this lose more than the overlap gains.
+MIN_PIECE_TOKENS = {"cuda": 1024, "cpu": 256}
+
+
+@dataclass(frozen=True)
+class TensorParallel:
+    group: Group = field(default_factory=Group)
+    shards_sequence: bool = False
+    pieces: int = 1
+
+    @classmethod
+    def for_tokens(
+        cls, tokens: int, group: Group, shards_sequence: bool, device_type: str
+    ) -> "TensorParallel":
+        """Pieces may change the rounding, so they follow from the shape and never from a plan."""
+        for pieces in (4, 2) if group.size > 1 else ():
+            is_even = tokens % (pieces * group.size) == 0
+            if is_even and tokens >= pieces * MIN_PIECE_TOKENS[device_type]:
+                return cls(group, shards_sequence, pieces)
+        return cls(group, shards_sequence)
+
+    def own_tokens(self, tokens: int) -> list[range]:
+        """Which of a microbatch's tokens this rank holds between the layers."""
+        if not self.shards_sequence:
+            return [range(tokens)]
+        piece = tokens // self.pieces
+        share = piece // self.group.size
+        starts = range(self.group.rank * share, tokens, piece)
+        return [range(start, start + share) for start in starts]
+
+    def gather(self, own: Tensor) -> Pending:
+        """From this rank's tokens to all of them."""
+        if not self.shards_sequence:
+            return lambda: own
+        return _all_of(*self._start_gathers(own))
+
+    def reduce(self, partial: Tensor) -> Pending:
+        """From a partial sum for all tokens to the whole sum for this rank's. May overwrite."""
+        if not self.shards_sequence:
+            return self.group.all_reduce(partial)
+        own = partial.new_empty(len(partial) // self.group.size, partial.shape[1])
+        pairs = zip(partial.chunk(self.pieces), own.chunk(self.pieces), strict=True)
+        return _all_of(own, [self.group.reduce_scatter(*pair) for pair in pairs])
+
+    def gather_then_linear(
+        self, own: Tensor, weight: Tensor, bias: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """All tokens, and `F.linear` of them."""
+        if not self.shards_sequence:
+            return own, F.linear(own, weight, bias)
+        whole, gathers = self._start_gathers(own)
+        product = whole.new_empty(len(whole), len(weight))
+        for gather, out in zip(gathers, product.chunk(self.pieces), strict=True):
+            if bias is None:
+                torch.mm(gather(), weight.t(), out=out)
+            else:
+                torch.addmm(bias, gather(), weight.t(), out=out)
+        return whole, product
+
+    def linear_then_reduce(self, part: Tensor, weight: Tensor) -> Tensor:
+        """`F.linear` summed over the ranks, for this rank's tokens."""
+        group = self.group
+        if group.size == 1:
+            return F.linear(part, weight)
+        own = part.new_empty(len(part) // (group.size if self.shards_sequence else 1), len(weight))
+        sums = [
+            group.reduce_scatter(F.linear(piece, weight), out)
+            if self.shards_sequence
+            else group.all_reduce(torch.mm(piece, weight.t(), out=out))
+            for piece, out in zip(part.chunk(self.pieces), own.chunk(self.pieces), strict=True)
+        ]
+        return _all_of(own, sums)()
+
+    def _start_gathers(self, own: Tensor) -> tuple[Tensor, list[Pending]]:
+        whole = own.new_empty(len(own) * self.group.size, own.shape[1])
+        pairs = zip(own.chunk(self.pieces), whole.chunk(self.pieces), strict=True)
+        return whole, [self.group.all_gather(*pair) for pair in pairs]
+
+
+def _all_of(result: Tensor, pieces: Sequence[Pending]) -> Pending:
+    def finish() -> Tensor:
+        for piece in pieces:
+            piece()
+        return result
+
+    return finish
