@@ -15,6 +15,7 @@ from megasel.config.run import Config
 from megasel.device.kernels import choose_device, configure_cuda
 from megasel.errors import UserError, raise_problems
 from megasel.parallel.group import Group
+from megasel.parallel.own_groups import OwnGroups
 
 Value = TypeVar("Value")
 
@@ -94,6 +95,7 @@ def process_group(config: Config, launch: Launch) -> Iterator[torch.device]:
             store = next(
                 dist.rendezvous(launch.rendezvous, launch.rank, launch.world_size, timeout=timeout)
             )[0]
+        # No `device_id`: each new group would then split this one, which takes every rank.
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
             # torchrun's store outlives a restart, and the dead ranks' keys would hang the new ones.
@@ -101,8 +103,6 @@ def process_group(config: Config, launch: Launch) -> Iterator[torch.device]:
             rank=launch.rank,
             world_size=launch.world_size,
             timeout=timeout,
-            # Eager communicators can be split, and serve batched and single transfers alike.
-            device_id=device if device.type == "cuda" else None,
         )
     except RuntimeError as error:
         raise UserError(
@@ -151,26 +151,27 @@ def build_mesh(config: Config, device: torch.device) -> Mesh:
     fsdp_grid = grid.view(pp, dp // shards, shards, tp)
 
     # Made here because DeviceMesh gives its own groups a 30-minute timeout.
-    def groups_along(ranks: torch.Tensor, dim: int, even_alone: bool = False) -> Group:
-        rows = ranks.movedim(dim, -1).reshape(-1, ranks.shape[dim]).tolist()
+    groups = OwnGroups(device, timeout)
+
+    def along(
+        ranks: torch.Tensor, dim: int, even_alone: bool = False, high_priority: bool = False
+    ) -> Group:
         if ranks.shape[dim] == 1 and not even_alone:
             return Group()
-        if device.type == "cuda":
-            # All rows in one split of the world's communicator, instead of a split for each.
-            handle = dist.split_group(split_ranks=rows, timeout=timeout)
-        else:
-            handle = dist.new_subgroups_by_enumeration(rows, timeout=timeout)[0]
-        own = next((row for row in rows if rank in row), None)
-        return Group(len(own), own.index(rank), handle) if own else Group()
+        rows = ranks.movedim(dim, -1).reshape(-1, ranks.shape[dim])
+        own = rows[(rows == rank).any(1)].flatten().tolist()
+        return groups.join(own, high_priority) if own else groups.sit_out()
 
-    tensor, pipeline = groups_along(grid, 2), groups_along(grid, 0, even_alone=True)
+    # Other ranks wait for these transfers, so their kernels go ahead of queued matmuls.
+    tensor = along(grid, 2, high_priority=True)
+    pipeline = along(grid, 0, even_alone=True, high_priority=True)
     copies = (4 + 2 * (pp % 2)) if config.chunks_per_stage > 1 else 0
-    links = tuple(groups_along(grid, 0) for _ in range(copies))
+    links = tuple(along(grid, 0, high_priority=True) for _ in range(copies))
     # Under NCCL a collective on the pipeline's own group would queue behind its sends.
-    embedding = groups_along(grid[sorted({0, pp - 1})], 0)
+    embedding = along(grid[sorted({0, pp - 1})], 0)
     data, fsdp = Group(), None
     if config.uses_fsdp:
-        replicas, sharers = groups_along(fsdp_grid, 1), groups_along(fsdp_grid, 2, even_alone=True)
+        replicas, sharers = along(fsdp_grid, 1), along(fsdp_grid, 2, even_alone=True)
         data = replicas if shards == 1 else sharers
         assert sharers.handle is not None
         if replicas.handle is None:
