@@ -5,8 +5,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-# Bounds the float64 scratch space of `fill_normal`, which counts against a memory budget.
-NORMAL_BATCH = 1 << 15
+# The most values that `fill_normal` draws at once, and the scratch space that each takes.
+NORMAL_BATCH = 1 << 20
+SCRATCH_BYTES = 4 + 8
+# Between rows, drawing fewer values than this and dropping them is quicker than a jump.
+SHORTEST_JUMP = 1 << 10
 
 
 class BitStream:
@@ -28,20 +31,41 @@ class BitStream:
         words = self._generator.random_raw(-(-(skip + count) // per_word))
         return words.view(dtype)[skip : skip + count]
 
+    def read_rows(self, key: int, start: int, stride: int, out: NDArray[np.uint32]) -> None:
+        """Fill row r of `out` with the 32-bit values from `start + r * stride` on."""
+        rows, width = out.shape
+        if stride - width < SHORTEST_JUMP:
+            step = max(1, (1 << 16) // stride)  # What is dropped takes memory too.
+            for row in range(0, rows, step):
+                count = min(step, rows - row)
+                bits = self.read(key, start + row * stride, count * stride, np.uint32)
+                out[row : row + count] = bits.reshape(count, stride)[:, :width]
+            return
+        out[0] = self.read(key, start, width, np.uint32)
+        for row in range(1, rows):
+            at = start + row * stride
+            # A word holds two values. Jump from the end of the row before, without seeding again.
+            self._generator.advance(at // 2 - (at - stride + width + 1) // 2)
+            skip = at % 2
+            words = self._generator.random_raw((skip + width + 1) // 2)
+            out[row] = words.view(np.uint32)[skip : skip + width]
+
 
 def fill_normal(piece: Tensor, key: int, offset: tuple[int, ...], columns: int, std: float) -> None:
     """Fill `piece`, the block at `offset` of a random matrix with `columns` columns."""
     stream = BitStream()
     rows, width = piece.shape
-    step = max(1, NORMAL_BATCH // width)
+    # Scratch space counts against a memory budget, where the piece's gradient has room reserved.
+    step = max(1, min(NORMAL_BATCH, piece.nbytes // SCRATCH_BYTES) // width)
+    scratch = piece.new_empty((step, width), dtype=torch.float64)
     for row in range(0, rows, step):
-        count = min(step, rows - row)
-        start = (offset[0] + row) * columns + offset[1]
-        if width == columns:
-            bits = stream.read(key, start, count * width, np.uint32)
-        else:
-            starts = range(start, start + count * columns, columns)
-            bits = np.concatenate([stream.read(key, at, width, np.uint32) for at in starts])
-        values = torch.from_numpy((bits + 0.5) / 2**32).to(piece.device)
+        bits = np.empty((min(step, rows - row), width), np.uint32)
+        stream.read_rows(key, (offset[0] + row) * columns + offset[1], columns, bits)
+        # Subtracts 2**31, since torch has little support for unsigned types.
+        bits ^= np.uint32(1 << 31)
+        values = scratch[: len(bits)]
+        # Without waiting, so that the host draws the next bits while the device works on these.
+        values.copy_(torch.from_numpy(bits.view(np.int32)).to(piece.device, non_blocking=True))
+        values.add_(2**31 + 0.5).mul_(2**-32)  # Both are exact.
         torch.special.ndtri(values, out=values)
-        piece[row : row + count] = values.mul_(std).view(count, width)
+        piece[row : row + len(bits)] = values.mul_(std)
