@@ -12,9 +12,11 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from megasel.config.launch import Launch
 from megasel.config.run import Config
+from megasel.device.compiler_caches import give_node_its_own_caches
 from megasel.device.kernels import choose_device, configure_cuda
 from megasel.errors import UserError, raise_problems
 from megasel.parallel.group import Group
+from megasel.parallel.network import choose_gloo_interface, raise_open_file_limit
 from megasel.parallel.own_groups import OwnGroups
 
 Value = TypeVar("Value")
@@ -87,6 +89,8 @@ class Mesh:
 def process_group(config: Config, launch: Launch) -> Iterator[torch.device]:
     """Join the job, and yield this rank's device."""
     configure_cuda(config.run.deterministic_mode)
+    give_node_its_own_caches()
+    raise_open_file_limit()
     device = choose_device(config.parallel.distributed_backend, launch.local_rank)
     timeout = timedelta(minutes=config.parallel.distributed_timeout_minutes)
     store: dist.Store = dist.HashStore()
@@ -95,11 +99,13 @@ def process_group(config: Config, launch: Launch) -> Iterator[torch.device]:
             store = next(
                 dist.rendezvous(launch.rendezvous, launch.rank, launch.world_size, timeout=timeout)
             )[0]
+        # torchrun's store outlives a restart, and the dead ranks' keys would hang the new ones.
+        store = dist.PrefixStore(f"attempt-{launch.restarts}", store)
+        choose_gloo_interface(store, launch)
         # No `device_id`: each new group would then split this one, which takes every rank.
         dist.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            # torchrun's store outlives a restart, and the dead ranks' keys would hang the new ones.
-            store=dist.PrefixStore(f"attempt-{launch.restarts}", store),
+            store=store,
             rank=launch.rank,
             world_size=launch.world_size,
             timeout=timeout,
