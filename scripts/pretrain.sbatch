@@ -1,8 +1,11 @@
 #!/bin/bash
 # Train on SLURM: save before the time limit, requeue, and resume. See docs/cluster.md.
 #
-#   sbatch --account A --partition P --nodes 4 --gpus-per-node 8 --exclusive --time 4:00:00 \
-#       scripts/pretrain.sbatch configs/gpt3-1.3b.toml --save DIR --load DIR [FLAGS]
+#   sbatch --account A --partition P --nodes 4 --gpus-per-node 8 --exclusive --mem=0 \
+#       --time 4:00:00 scripts/pretrain.sbatch configs/gpt3-1.3b.toml --save DIR --load DIR [FLAGS]
+#
+# --mem=0 asks for all of a node's memory. It is no directive here, because sbatch would then
+# refuse --mem-per-cpu and --mem-per-gpu.
 #
 # Each node gets one torchrun, with a rank per GPU. With more tasks than nodes
 # (--ntasks-per-node 8), each task is a rank and there is no torchrun.
@@ -43,6 +46,8 @@ supervise() {
 }
 
 torchrun_task() {
+    # The first node's torchrun holds a socket for every rank of the job.
+    ulimit -Sn hard
     # torchrun expands ${local_rank} and $$ in the trainer's arguments, so double every $.
     supervise "$PYTHON" -m torch.distributed.run \
         --nnodes="$SLURM_JOB_NUM_NODES" --node-rank="$SLURM_NODEID" \
@@ -65,7 +70,7 @@ first_node_address() {
 export PYTHON=${PYTHON:-python}
 export MASTER_ADDR=${MASTER_ADDR:-$(first_node_address)}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
-# Seconds that torchrun leaves its ranks for saving after SIGTERM.
+# Seconds that torchrun leaves its ranks for saving after SIGTERM. That of torch 2.11 leaves 30.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-120}
 # In the working folder, which the nodes share. A killed attempt may have left its own behind.
 export MEGASEL_JOB_FOLDER=$PWD/.megasel-job-$SLURM_JOB_ID

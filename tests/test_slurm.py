@@ -162,6 +162,39 @@ def test_account_partition_and_gpus_are_sbatchs_own_options(cluster, tmp_path):
         assert words[-2:] == ["--seed", "7"]
 
 
+@pytest.mark.parametrize(
+    ("option", "field", "value"),
+    [
+        ("--mem=0", "MinMemoryNode", "0"),
+        ("--mem=1", "MinMemoryNode", "1M"),
+        ("--mem-per-cpu=1", "MinMemoryCPU", "1M"),
+        ("--mem-per-gpu=1", "MemPerTres", "gres:gpu:1"),
+    ],
+)
+def test_memory_can_be_asked_for_in_any_of_sbatchs_ways(cluster, tmp_path, option, field, value):
+    options = ["--hold", "--gpus-per-node=1", option]
+    job = cluster.submit(*options, SCRIPT, cwd=tmp_path)
+    assert cluster.job(job)[field] == value
+    cluster.run("scancel", job)
+    if "-per-" in option:
+        fixed = tmp_path / "fixed.sbatch"
+        fixed.write_text(SCRIPT.read_text().replace("#SBATCH", "#SBATCH --mem=0\n#SBATCH", 1))
+        assert "mutually exclusive" in cluster.run("sbatch", *options, fixed, check=False).stderr
+
+
+def test_torchrun_may_open_as_many_files_as_its_hard_limit_allows(cluster, tmp_path):
+    recorder = tmp_path / "python"
+    recorder.write_text("#!/bin/bash\necho $(ulimit -Sn) $(ulimit -Hn) >limits\n")
+    recorder.chmod(0o755)
+    # SLURM hands the submitting shell's soft limit on to the job.
+    submit = ["bash", "-c", 'ulimit -Sn 200 && exec sbatch --wait "$@"', "-"]
+    cluster.run(*submit, "--wrap", f"srun {recorder}", cwd=tmp_path)
+    assert (tmp_path / "limits").read_text().split()[0] == "200"
+    cluster.run(*submit, SCRIPT, cwd=tmp_path, PYTHON=str(recorder))
+    soft, hard = (tmp_path / "limits").read_text().split()
+    assert soft == hard != "200"
+
+
 def test_a_wrong_flag_fails_the_job_with_one_message(cluster, tmp_path):
     job = cluster.submit("--nodes=2", "--ntasks=4", SCRIPT, "--sav", "x", cwd=tmp_path)
     cluster.wait_for(lambda: cluster.has_ended(job))
