@@ -28,10 +28,15 @@ def run(argv: Sequence[str]) -> None:
     from megasel.data.corpus import vocab_size_of
     from megasel.planning.forecast import Forecast
     from megasel.planning.hardware import find_hardware
+    from megasel.planning.outlook import save_plan
     from megasel.reporting.forecast import device_name, forecast_json, forecast_text
+    from megasel.reporting.tables import stall_text
 
     hardware = find_hardware(flags.hardware) if flags.hardware else None
     forecast = Forecast(config, vocab_size_of(config.data, config.tokenizer), hardware)
+    for stall in forecast.outlook.graphs.stalls:
+        print(f"warning: {stall_text(stall)}", file=sys.stderr)
+    save_plan(config, forecast.outlook)
     print(json.dumps(forecast_json(forecast)) if flags.json else forecast_text(forecast))
     if flags.plot:
         from megasel.reporting.plots import save_tradeoff

@@ -18,8 +18,17 @@ TIMELINE_POINTS = 1000
 @dataclass
 class MemoryRecord:
     peak_bytes: int = 0
+    # At the end.
+    live_bytes: int = 0
+    # The most that CUDA's allocator held of the device, its cache included. 0 on the CPU.
+    peak_reserved_bytes: int = 0
     # (seconds since the start, live bytes)
     timeline: list[tuple[float, int]] = field(default_factory=list)
+
+    @property
+    def budgeted_bytes(self) -> int:
+        """What counts against a memory budget: a GPU runs out of reserved bytes."""
+        return self.peak_reserved_bytes or self.peak_bytes
 
 
 class MemoryMeter:
@@ -54,6 +63,15 @@ class MemoryMeter:
             return torch.cuda.memory_reserved(self.device)
         return _kibibyte_field("/proc/self/status", "VmRSS") or 0
 
+    def usable_bytes(self) -> int | None:
+        """On a GPU, what `--memory-budget auto` means now that NCCL and others hold their part."""
+        return usable_bytes(self.device, 1) if self.device.type == "cuda" else None
+
+    def release_cache(self) -> None:
+        """Give back what earlier work left reserved, so that it is in no later peak."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
     @contextmanager
     def record(self, timeline: bool = False) -> Iterator[MemoryRecord]:
         """The record is filled in on exit."""
@@ -67,20 +85,23 @@ class MemoryMeter:
             self.sample()
             self._samples = None
             record.peak_bytes = torch.cuda.max_memory_allocated(self.device) - self._baseline
+            record.peak_reserved_bytes = torch.cuda.max_memory_reserved(self.device)
+            record.live_bytes = self.live_bytes()
         else:
             with cpu_allocator_totals() as totals:
                 torch.empty(1)
                 yield record
+                torch.empty(1)  # Its total also shows what other threads have freed.
             points = [(ns / 1e9, total - self._baseline) for ns, total in totals]
             record.peak_bytes = max(live for _, live in points)
+            record.live_bytes = points[-1][1]
         if timeline:
             record.timeline = _thinned([(at - points[0][0], live) for at, live in points])
 
-    def sample(self) -> bool:
+    def sample(self) -> None:
         """Add a point if a CUDA timeline is being drawn. It does not wait for the device."""
         if self._samples is not None:
             self._samples.append((time.perf_counter(), self.live_bytes()))
-        return self._samples is not None
 
 
 def _thinned(points: list[tuple[float, int]]) -> list[tuple[float, int]]:
@@ -98,7 +119,7 @@ def less_margin(free: int) -> int:
 def usable_bytes(device: torch.device, ranks_on_host: int) -> int:
     """What `--memory-budget auto` means for one rank."""
     if device.type == "cuda":
-        return less_margin(torch.cuda.mem_get_info(device)[0])
+        return less_margin(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
     available = _kibibyte_field("/proc/meminfo", "MemAvailable")
     if available is None:
         raise UserError("this system does not tell its free memory; give --memory-budget a size")

@@ -85,7 +85,8 @@ class GatheredReplica(Replica):
     def _gather_next(self) -> None:
         """Wait for a bucket, and start on the one after it, which then arrives behind a layer."""
         bucket = self._ungathered.popleft()
-        (self._gathering or bucket.unshard(async_op=True)).wait()
+        gathering: Any = self._gathering or bucket.unshard(async_op=True)
+        gathering.wait()
         self._gathering = self._ungathered[0].unshard(async_op=True) if self._ungathered else None
 
     def _make_copies(self) -> None:

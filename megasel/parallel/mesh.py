@@ -45,8 +45,8 @@ class Mesh:
     def link(self, sender: int, forwards: bool) -> Group:
         """The group for what stage `sender` sends its neighbour.
 
-        NCCL runs a group's transfers in order, and an interleaved schedule posts its receives
-        early. A stage therefore has another group for each of its four kinds of transfer.
+        NCCL runs a group's transfers in order, and a receive may wait for its sender. An
+        interleaved stage therefore has another group for each of its four kinds of transfer.
         """
         if not self.links:
             return self.pp
@@ -66,6 +66,18 @@ class Mesh:
         if self.world.size > 1:
             dist.broadcast_object_list(box, src=0, group=self.control)
         return box[0]
+
+    def from_stages(self, value: Value) -> list[Value]:
+        """On the leader, the `value` of each stage's first rank. No other rank takes part."""
+        speakers, values = range(0, self.world.size, self.tp.size * self.dp.size), [value]
+        if self.is_leader:
+            for speaker in speakers[1:]:
+                box = [value]
+                dist.recv_object_list(box, speaker, self.control)
+                values += box
+        elif self.world.rank in speakers:
+            dist.send_object_list(values, 0, self.control)
+        return values
 
     def gather_numbers(self, numbers: list[float]) -> torch.Tensor:
         """Every rank's `numbers` as float64, indexed [stage, data rank, tensor rank, number]."""

@@ -69,7 +69,8 @@ class Forecast:
 
     @cached_property
     def outlook(self) -> Outlook:
-        return make_outlook(self.config, self._builder, self._budget)
+        planner = Planner(self.config, self._builder, self._budget)
+        return make_outlook(planner, planner.plan())
 
     @cached_property
     def chosen(self) -> Scenario:

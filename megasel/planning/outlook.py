@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from megasel.config.run import Config
-from megasel.planning.builder import StageBuilder
 from megasel.planning.estimate import StageEstimate, finish_times
 from megasel.planning.parts import ModelGraphs
 from megasel.planning.planner import Planner, plan_shape
@@ -23,12 +22,17 @@ class Outlook:
     slowdown: float
 
 
-def make_outlook(config: Config, builder: StageBuilder, memory_budget: int | None) -> Outlook:
-    """Choose the plan, and write it if the flags ask for that."""
-    plan = Planner(config, builder, memory_budget).plan()
-    if path := config.recompute.save_recompute_plan:
-        write_plan(path, plan, builder.graphs.layer.op_names, plan_shape(config))
+def make_outlook(planner: Planner, plan: Plan) -> Outlook:
+    builder = planner.builder
     stages = builder.estimate(plan)
     baseline = builder.estimate(Plan((LayerPlan(),) * len(plan.layers), plan.split))
     planned, plain = (max(finish_times(each, builder.orders)) for each in (stages, baseline))
-    return Outlook(plan, builder.graphs, memory_budget, stages, baseline, planned / plain - 1)
+    return Outlook(
+        plan, builder.graphs, planner.memory_budget, stages, baseline, planned / plain - 1
+    )
+
+
+def save_plan(config: Config, outlook: Outlook) -> None:
+    """Write the plan, if the flags ask for that."""
+    if path := config.recompute.save_recompute_plan:
+        write_plan(path, outlook.plan, outlook.graphs.layer.op_names, plan_shape(config))

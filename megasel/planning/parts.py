@@ -19,7 +19,7 @@ from megasel.recompute.graph import Graph
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import Plan
 from megasel.recompute.profiler import ROUNDS, Stopwatch, time_ops
-from megasel.recompute.timings import with_times
+from megasel.recompute.timings import Stall, with_times, without_stalls
 from megasel.recompute.tracer import Part, trace
 from megasel.rng.tracker import RNGTracker
 
@@ -32,12 +32,21 @@ class ModelGraphs:
     embedding: Graph
     layer: Graph
     head: Graph
+    # Timings that were set aside.
+    stalls: tuple[Stall, ...] = ()
 
     def __iter__(self) -> Iterator[Graph]:
         return iter((self.embedding, self.layer, self.head))
 
     def timed(self, timings: Timings) -> "ModelGraphs":
-        return ModelGraphs(*(with_times(getattr(self, kind), timings[kind]) for kind in KINDS))
+        """The layer's times choose the plan, so they are checked against each other."""
+        seconds, stalls = without_stalls(self.layer, timings["layer"])
+        return ModelGraphs(
+            with_times(self.embedding, timings["embedding"]),
+            with_times(self.layer, seconds),
+            with_times(self.head, timings["head"]),
+            tuple(stalls),
+        )
 
 
 def build_part(kind: str, blueprint: Blueprint, device: torch.device) -> Part:
@@ -82,7 +91,8 @@ def trace_model(config: Config, vocab_size: int, device_type: str) -> ModelGraph
     )
     blueprint = Blueprint.of(config, vocab_size, group, kernels)
     parts = (build_part(kind, blueprint, torch.device("meta")) for kind in KINDS)
-    return ModelGraphs(*(trace(part, allocations) for part in parts))
+    embedding, layer, head = (trace(part, allocations) for part in parts)
+    return ModelGraphs(embedding, layer, head)
 
 
 def time_model(

@@ -57,19 +57,24 @@ class Planner:
             return self._from_file()
         solve = cache(self._solve)
         split = self._split(lambda stage, layers: solve(stage, layers)[:2])
-        stages = self.builder.stages
-        outcomes = [solve(stage, split[stage]) for stage in range(stages)]
+        outcomes = [solve(stage, split[stage]) for stage in range(self.builder.stages)]
         if any(excess for excess, _, _ in outcomes):
             self.check_budgets()
             raise UserError(
                 "--activation-budget and --memory-budget can each be met, but not together; "
                 "raise or drop one of them"
             )
-        layers: list[LayerPlan] = []
-        for chunk, count in enumerate(split):
-            start = chunk // stages * count
-            layers += outcomes[chunk % stages][2][start : start + count]
-        return Plan(tuple(layers), split)
+        return _assemble([layers for _, _, layers in outcomes], split)
+
+    def refit(self, split: tuple[int, ...], missed: Sequence[float]) -> Plan:
+        """The fastest plan that leaves each stage room for `missed` bytes, or else its leanest."""
+        assert self.memory_budget is not None
+        by_stage = []
+        for index, extra in enumerate(missed):
+            room = self.memory_budget - extra * (1 + HEADROOM)
+            layers = self.within(int(room))._solve(index, split[index])[2] if room >= 1 else []
+            by_stage.append(layers or self._leanest(index, split[index]))
+        return _assemble(by_stage, split)
 
     def within(self, memory_budget: int) -> "Planner":
         """A planner for another memory budget, which shares this one's work so far."""
@@ -102,7 +107,7 @@ class Planner:
         @cache
         def least_peak(stage: int, layers: int) -> float:
             choices = self._open_stage(stage, layers).memory_choices()
-            return readings(choices, leanest(choices, np.ones(choices[0].hold.shape[1]))).max()
+            return readings(choices, _lowest_peak(choices)).max()
 
         split = self._split(least_peak)
         worst = max(range(self.builder.stages), key=lambda stage: least_peak(stage, split[stage]))
@@ -131,12 +136,20 @@ class Planner:
             menus = self.builder.fixed_menus(self._fixed_layers(layers))
             stage = self.builder.stage(index, [menus] * self.config.chunks_per_stage)
             picks = [0] * len(stage.menus)
-        picked = list(zip(stage.menus, picks, strict=True))
         seconds = sum(
             menu.graph.forward_seconds + menu.graph.backward_seconds + menu.seconds[pick]
-            for menu, pick in picked
+            for menu, pick in zip(stage.menus, picks, strict=True)
         )
-        return 0.0, seconds, [menu.plans[pick] for menu, pick in picked if menu.kind == "layer"]
+        return 0.0, seconds, stage.layer_plans(picks)
+
+    def _leanest(self, index: int, layers: int) -> list[LayerPlan]:
+        """The lowest peak that also meets an activation budget."""
+        stage = self._open_stage(index, layers)
+        picks = _lowest_peak(stage.memory_choices())
+        choices, limits = self._gauges(stage)
+        if (readings(choices, picks) > limits).any():
+            picks = leanest(choices, limits)
+        return stage.layer_plans(picks)
 
     def _fixed_layers(self, layers: int) -> Sequence[LayerPlan]:
         recompute, ops = self.config.recompute, self.graph.op_names
@@ -193,3 +206,16 @@ class Planner:
                     f"cannot be recomputed; take {ops[-1]} off its list"
                 )
         return Plan(plan.layers, split)
+
+
+def _lowest_peak(choices: Sequence[Choice]) -> list[int]:
+    return leanest(choices, np.ones(choices[0].hold.shape[1]))
+
+
+def _assemble(by_stage: Sequence[Sequence[LayerPlan]], split: tuple[int, ...]) -> Plan:
+    """Chunk c is on stage c % stages."""
+    stages, layers = len(by_stage), list[LayerPlan]()
+    for chunk, count in enumerate(split):
+        start = chunk // stages * count
+        layers += by_stage[chunk % stages][start : start + count]
+    return Plan(tuple(layers), split)

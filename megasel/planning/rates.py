@@ -62,7 +62,8 @@ def with_estimated_times(graphs: ModelGraphs, rates: Rates, was_timed: bool) -> 
         backward = graph.backward_seconds + seconds(graph.backward_work)
         return dataclasses.replace(graph, ops=ops, backward_seconds=backward)
 
-    return ModelGraphs(*map(estimated, graphs))
+    embedding, layer, head = map(estimated, graphs)
+    return ModelGraphs(embedding, layer, head, graphs.stalls)
 
 
 def step_seconds(builder: StageBuilder, stages: list[StageEstimate], rates: Rates) -> float:

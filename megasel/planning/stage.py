@@ -67,6 +67,10 @@ class Stage:
     def elements(self) -> int:
         return sum(chunk.elements for chunk in self.weights)
 
+    def layer_plans(self, picks: Sequence[int]) -> list[LayerPlan]:
+        picked = zip(self.menus, picks, strict=True)
+        return [menu.plans[pick] for menu, pick in picked if menu.kind == "layer"]
+
     def leanest_first(self, picks: Sequence[int]) -> list[int]:
         """The same picks, sorted among neighbours with one menu: as fast, and easier to read."""
         ordered: list[int] = []
@@ -131,10 +135,9 @@ class Stage:
         chunk, phase = self.weights[moment.chunk], moment.phases[moment.chunk]
         around = self._around(moment)
         if not moment.is_backward:
-            beside = around + self.memory.resting(chunk.elements, phase)
-            if phase == Phase.STARTED and not moment.waiting[moment.chunk]:
-                beside += self.memory.gather_buffer(chunk)
-            return [(beside, len(VARIANTS), 0)] * len(chunk.parts)
+            is_first = phase == Phase.STARTED and not moment.waiting[moment.chunk]
+            sizes = self.memory.forward_levels(chunk, phase, is_first)
+            return [(around + size, len(VARIANTS), 0) for size in sizes]
         received = 0 if chunk.has_head else self.hidden_bytes
         terms = []
         levels = self.memory.backward_levels(chunk, phase, moment.is_last_microbatch)

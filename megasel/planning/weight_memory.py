@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
+from megasel.parallel.data_parallel import layers_per_bucket
 from megasel.planning.moments import Phase
 
 
@@ -12,7 +14,7 @@ class Level(NamedTuple):
 
     at_start: int
     fresh_gradients: bool
-    # The highest while FSDP2 converts and reduces the gradients afterwards.
+    # The highest while FSDP2 reduces the gradients afterwards.
     at_exit: int
 
 
@@ -30,9 +32,15 @@ class ChunkWeights:
     def elements(self) -> int:
         return sum(map(sum, self.parts)) - self.shared
 
-    def is_layer(self, part: int) -> bool:
-        is_embedding = part == 0 and self.has_embedding
-        return not is_embedding and not (part == len(self.parts) - 1 and self.has_head)
+    @cached_property
+    def buckets(self) -> list[range]:
+        """The layers that FSDP2 gathers and reduces together, as ranges of parts."""
+        layers = range(self.has_embedding, len(self.parts) - self.has_head)
+        count = layers_per_bucket(sum(self.parts[layers[0]]))
+        return [layers[at : at + count] for at in range(0, len(layers), count)]
+
+    def elements_in(self, parts: range) -> int:
+        return sum(sum(self.parts[index]) for index in parts)
 
 
 @dataclass(frozen=True)
@@ -53,11 +61,6 @@ class WeightMemory:
     def copies(self, elements: int) -> int:
         return elements * self.compute if self.fsdp else 0
 
-    def gather_buffer(self, chunk: ChunkWeights) -> int:
-        """In the first forward pass, FSDP2 holds the buffer of the layer that it gathered last."""
-        layers = (sum(part) for index, part in enumerate(chunk.parts) if chunk.is_layer(index))
-        return self.copies(max(layers, default=0)) if self.shards > 1 else 0
-
     def resting(self, elements: int, phase: Phase) -> int:
         """A chunk's bytes beyond `static` while it is not running backward."""
         if phase == Phase.FINISHED:
@@ -65,52 +68,45 @@ class WeightMemory:
         gradients = elements * self.master if phase == Phase.HAS_GRADIENTS else 0
         return 0 if phase == Phase.IDLE else self.copies(elements) + gradients
 
+    def forward_levels(self, chunk: ChunkWeights, phase: Phase, is_first: bool) -> list[int]:
+        """By part, the chunk's bytes beyond `static` during a forward pass."""
+        levels = [self.resting(chunk.elements, phase)] * len(chunk.parts)
+        if is_first and self.shards > 1:
+            # The next bucket is on its way, in a buffer that stands for its copies. gloo stages it
+            # in another, and it is then copied out.
+            arriving = self.copies(max(map(chunk.elements_in, chunk.buckets)))
+            for index in range(chunk.buckets[-1].start):
+                levels[index] += arriving
+        if phase == Phase.STARTED and chunk.has_head:
+            levels[-1] += max(chunk.parts[-1]) * self.master  # The loss makes its table's gradient.
+        return levels
+
     def backward_levels(self, chunk: ChunkWeights, phase: Phase, is_last: bool) -> list[Level]:
-        is_first, mixed = phase == Phase.STARTED, self.compute != self.master
-        # 16-bit gradients are always made anew, and then added to the fp32 ones.
-        fresh = is_first or mixed
-        level, reduce_buffer = self.resting(chunk.elements, phase), 0
-        root = [n for i, part in enumerate(chunk.parts) if not chunk.is_layer(i) for n in part]
-        levels = []
+        fresh = phase == Phase.STARTED
+        # FSDP2 reduces a bucket after its first layer, and the embedding and head last of all.
+        reduced: dict[int, list[int]] = {index: [] for index in range(len(chunk.parts))}
+        if self.fsdp and is_last:
+            for bucket in chunk.buckets:
+                reduced[bucket.start].append(chunk.elements_in(bucket))
+            if ends := chunk.elements - sum(map(chunk.elements_in, chunk.buckets)):
+                reduced[0].append(ends)
+        level, flat_buffer, levels = self.resting(chunk.elements, phase), 0, []
         for index in reversed(range(len(chunk.parts))):
-            at_start = at_exit = level
-            level += sum(chunk.parts[index]) * self.compute if fresh else 0
-            # The head's gradient for a shared weight waits in autograd for the embedding's.
-            holds_shared = bool(chunk.shared) and index == len(chunk.parts) - 1
-            if holds_shared and not fresh:
-                level += chunk.shared * self.compute
-            if index == 0:
-                level -= chunk.shared * self.compute
-            # FSDP2 treats each layer as a unit, and what is left of the chunk as one more.
-            units = [(chunk.parts[index], 0)] if chunk.is_layer(index) else []
-            units += [(root, chunk.shared)] if index == 0 and root else []
-            for weights, twice in units if self.fsdp else ():
-                elements = sum(weights) - twice
-                peak, level = self._accumulate(level, elements, max(weights), is_first, is_last)
-                at_exit = max(at_exit, peak)
-                if is_last:
-                    peak, level = self._reduce(level - reduce_buffer, elements, is_first)
-                    at_exit, reduce_buffer = max(at_exit, peak), elements * self.master
-            levels.append(Level(at_start, fresh or holds_shared, at_exit))
+            if fresh and index == 0:
+                level -= chunk.shared * self.master  # The embedding's trace counts it again.
+            at_start = level
+            level += sum(chunk.parts[index]) * self.master * fresh
+            at_exit = level
+            for elements in reduced[index]:
+                peak, level = self._reduce(level - flat_buffer, elements)
+                at_exit, flat_buffer = max(at_exit, peak), elements * self.master
+            levels.append(Level(at_start, fresh, at_exit))
         return levels[::-1]
 
-    def _accumulate(
-        self, level: int, elements: int, largest: int, is_first: bool, is_last: bool
-    ) -> tuple[int, int]:
-        """(peak, level after) when a unit's 16-bit gradients go into its fp32 ones."""
-        if self.compute == self.master or (is_first and is_last):
-            return level, level
-        if is_first:
-            after = level + elements * (self.master - self.compute)
-            return after + largest * self.compute, after
-        # The CPU converts an operand before adding it.
-        return level + largest * self.master * self.on_cpu, level - elements * self.compute
-
-    def _reduce(self, level: int, elements: int, is_first: bool) -> tuple[int, int]:
-        """(peak, level after) when a unit's gradients are reduced; its flat buffer stays."""
+    def _reduce(self, level: int, elements: int) -> tuple[int, int]:
+        """(peak, level after) when gradients are reduced through a flat buffer, which stays."""
         flat = elements * self.master
         filled = level - self.copies(elements) + flat
-        after = filled - elements * (self.compute if is_first else self.master)
-        after += self.masters(elements)
+        after = filled - flat + self.masters(elements)
         staging = flat if self.on_cpu and self.shards > 1 else 0  # gloo's own copy
         return max(filled, after + staging), after

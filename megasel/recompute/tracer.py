@@ -144,14 +144,17 @@ def trace(part: Part, allocations: Allocations) -> Graph:
     """The graph of `part`, without times."""
     # A saved value may live on as a weight's gradient. So that all variants have the same steps,
     # the one that holds on to the most goes first, and the others follow only what it released.
-    graph, holding = _trace_variant(part, allocations, VARIANTS[-1], None)
+    _, holding = _trace_variant(part, allocations, VARIANTS[-1], None)
     released = {value for step in holding for value in step.releases}
-    others = [_trace_variant(part, allocations, v, released)[1] for v in VARIANTS[:-1]]
+    graphs, others = zip(
+        *(_trace_variant(part, allocations, v, released) for v in VARIANTS[:-1]), strict=True
+    )
     steps = []
     for alike in zip(*others, holding, strict=True):
         before, peak = tuple(s.before for s in alike), tuple(s.peak for s in alike)
         steps.append(BackwardStep(tuple(alike[0].needs), before, peak, tuple(alike[0].releases)))
-    return Graph(**graph, backward=tuple(steps))
+    # The first variant has its gradients already, so they are not in its forward pass.
+    return Graph(**graphs[0], backward=tuple(steps))
 
 
 def _trace_variant(

@@ -78,7 +78,7 @@ class Console:
         if self._latest is None:
             return
         lines = ["", "Summary"]
-        for index, (stage, plain) in enumerate(zip(outlook.stages, outlook.baseline, strict=True)):
+        for index, plain in enumerate(outlook.baseline):
             held = self._latest.activation_bytes[index]
             line = f"  stage {index}: activations {format_size(held)}"
             if held < plain.activation_bytes:
@@ -86,7 +86,7 @@ class Console:
                 line += f" instead of {format_size(plain.activation_bytes)} ({saved:.0%} saved)"
             if self._peak_bytes:
                 line += f"; peak {format_size(self._peak_bytes[index])}"
-                line += f", predicted {format_size(stage.peak_bytes)}"
+                line += f", predicted {format_size(self._latest.predicted_peak_bytes[index])}"
             lines.append(line)
         cost = "nothing was recomputed"
         if outlook.slowdown > 0:

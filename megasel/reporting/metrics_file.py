@@ -24,7 +24,9 @@ KEYS = (
     "mfu",
     "activation_bytes",
     "peak_bytes",
+    "peak_reserved_bytes",
     "predicted_peak_bytes",
+    "memory_budget_bytes",
     "valid_loss",
 )
 ROW_START = b'{"iteration"'

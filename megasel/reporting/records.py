@@ -25,9 +25,12 @@ class IterationRecord:
     mfu: float | None
     activation_bytes: list[int]
     predicted_peak_bytes: list[int]
+    memory_budget_bytes: int | None = None
     # These are None on iterations whose memory was not measured.
     peak_bytes: list[int] | None = None
     live_bytes: list[int] | None = None
     reserved_bytes: list[int] | None = None
+    # On CUDA only.
+    peak_reserved_bytes: list[int] | None = None
     timelines: list[Timeline] | None = None
     valid_loss: float | None = None

@@ -1,6 +1,6 @@
 """All of a run's outputs behind one object. Only the leader's writes anything."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -8,11 +8,11 @@ from typing import Any
 
 from megasel.config.run import Config
 from megasel.errors import UserError
-from megasel.planning.outlook import Outlook
+from megasel.planning.outlook import Outlook, save_plan
 from megasel.reporting.console import Console, say
 from megasel.reporting.metrics_file import MetricsFile
 from megasel.reporting.records import IterationRecord
-from megasel.reporting.tables import plan_text, recomputed_table
+from megasel.reporting.tables import plan_text, recomputed_table, stall_text
 
 
 class Reporter:
@@ -20,6 +20,7 @@ class Reporter:
         self._is_leader = is_leader
         self._console = Console(config)
         self._files: list[Any] = []
+        self._overrun: str | None = None
         default = f"runs/{datetime.now():%Y-%m-%d-%H%M%S}"
         if config.checkpoint.save:
             default = f"{config.checkpoint.save}/tensorboard"
@@ -35,6 +36,11 @@ class Reporter:
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}")
 
+    def overrun(self, text: str, remedy: str) -> None:
+        """Warn of memory beyond the budget, now and in the summary."""
+        self._overrun = text
+        self.warn(f"{text}. {remedy}")
+
     def open(self, config: Config, outlook: Outlook, resumed_at: int) -> None:
         """Show the plan and open the files. Until now a failed start has overwritten nothing."""
         if not self._is_leader:
@@ -43,19 +49,33 @@ class Reporter:
         from megasel.reporting.tensorboard import TensorBoard
 
         # A checkpoint may have changed the length of the run.
-        self._console, logging = Console(config), config.logging
-        say(f"\n{plan_text(outlook)}\n")
-        text = f"{plan_text(outlook)}\n\nLayers:\n{recomputed_table(outlook)}"
-        interval = logging.tensorboard_log_interval
-        self._files.append(TensorBoard(self._tensorboard_dir, interval, resumed_at, text))
+        self._config, self._console, logging = config, Console(config), config.logging
+        self._board = TensorBoard(
+            self._tensorboard_dir, logging.tensorboard_log_interval, resumed_at
+        )
+        self._files.append(self._board)
         if logging.metrics_file:
             self._files.append(MetricsFile(logging.metrics_file, resumed_at))
+        for stall in outlook.graphs.stalls:
+            self.warn(stall_text(stall))
+        self.show_plan(outlook, resumed_at)
 
-    def write(self, record: IterationRecord) -> None:
+    def show_plan(self, outlook: Outlook, iteration: int) -> None:
+        """Call whenever a plan comes into force, after `iteration`."""
+        if not self._is_leader:
+            return
+        save_plan(self._config, outlook)
+        with _writing_logs():
+            say(f"\n{plan_text(outlook)}\n")
+            text = f"{plan_text(outlook)}\n\nLayers:\n{recomputed_table(outlook)}"
+            self._board.write_plan(text, iteration)
+
+    def write(self, records: Sequence[IterationRecord]) -> None:
         if self._is_leader:
             with _writing_logs():
-                for output in (*self._files, self._console):
-                    output.write(record)
+                for record in records:
+                    for output in (*self._files, self._console):
+                        output.write(record)
 
     def flush(self) -> None:
         """Return once everything so far is on disk."""
@@ -65,6 +85,8 @@ class Reporter:
 
     def summarize(self, outlook: Outlook) -> None:
         self._console.summarize(outlook, self._tensorboard_dir)
+        if self._overrun:
+            self.warn(self._overrun)
 
     def close(self) -> None:
         while self._files:

@@ -7,6 +7,7 @@ from megasel.planning.outlook import Outlook
 from megasel.recompute.graph import internals_of, output_of
 from megasel.recompute.plan import LayerPlan, equal_runs, range_text
 from megasel.recompute.simulator import Footprint
+from megasel.recompute.timings import Stall
 
 
 def format_table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
@@ -24,6 +25,13 @@ def format_seconds(seconds: float) -> str:
     if seconds >= 1:
         return f"{seconds:.2f} s"
     return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
+
+
+def stall_text(stall: Stall) -> str:
+    return (
+        f"{stall.op} was timed at {format_seconds(stall.timed)}, but other ops do as much work in "
+        f"{format_seconds(stall.expected)}, so the plan goes by theirs. Is the machine busy?"
+    )
 
 
 def _format_flops(flops: int) -> str:

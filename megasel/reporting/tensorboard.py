@@ -12,15 +12,17 @@ from megasel.reporting.records import IterationRecord
 
 
 class TensorBoard:
-    def __init__(self, folder: Path, interval: int, resumed_at: int, plan_text: str) -> None:
+    def __init__(self, folder: Path, interval: int, resumed_at: int) -> None:
         """Keeps the events up to iteration `resumed_at`, and goes on from there."""
         self._interval = interval
         try:
             self._events = EventFile(folder, resumed_at)
-            text = textwrap.indent(plan_text, "    ")
-            self._events.add(summary.text("recompute/plan", text), resumed_at)
         except OSError as error:
             raise UserError(f"cannot write --tensorboard-dir {folder}: {error.strerror}") from None
+
+    def write_plan(self, text: str, iteration: int) -> None:
+        """The plan that is in force after `iteration`."""
+        self._events.add(summary.text("recompute/plan", textwrap.indent(text, "    ")), iteration)
 
     def write(self, record: IterationRecord) -> None:
         self._add(record)
@@ -36,6 +38,8 @@ class TensorBoard:
             self._scalar("mem-allocated-bytes", record.live_bytes[-1], step)
             self._scalar("mem-max-allocated-bytes", record.peak_bytes[-1], step)
             self._scalar("mem-reserved-bytes", record.reserved_bytes[-1], step)
+        if record.peak_reserved_bytes:
+            self._by_stage("peak-reserved-bytes", record.peak_reserved_bytes, step)
         if record.timelines:
             image = timeline_image(
                 record.timelines, record.predicted_peak_bytes, f"iteration {step}"
@@ -55,6 +59,8 @@ class TensorBoard:
             self._scalar("mfu", record.mfu, step)
         self._by_stage("activation-bytes", record.activation_bytes, step)
         self._by_stage("predicted-peak-bytes", record.predicted_peak_bytes, step)
+        if record.memory_budget_bytes:
+            self._scalar("memory/budget-bytes", record.memory_budget_bytes, step)
 
     def flush(self) -> None:
         self._events.sync()

@@ -1,7 +1,10 @@
 """Seekable streams of random bits on the host."""
 
+from typing import Any
+
 import numpy as np
 import torch
+from numpy.random.bit_generator import ISeedSequence
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -12,11 +15,18 @@ SCRATCH_BYTES = 4 + 8
 SHORTEST_JUMP = 1 << 10
 
 
+class _NoSeed(ISeedSequence):
+    """`read` sets the whole state, and hashing a seed first would take as long as a small mask."""
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> NDArray:
+        return np.zeros(n_words, dtype)
+
+
 class BitStream:
     """Reads any stretch of any key's stream. torch.Generator can neither seek nor take 128 bits."""
 
     def __init__(self) -> None:
-        self._generator = np.random.PCG64DXSM(0)
+        self._generator = np.random.PCG64DXSM(_NoSeed())  # type: ignore[arg-type]
 
     def read(self, key: int, start: int, count: int, dtype: type[np.unsignedinteger]) -> NDArray:
         per_word = 8 // np.dtype(dtype).itemsize

@@ -1,6 +1,7 @@
 """Reading this rank's share of each global batch, one batch ahead."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from megasel.config.run import Config
 from megasel.data.samples import Samples
 from megasel.parallel.mesh import Mesh
+from megasel.parallel.poll import Poll
 
 
 @dataclass(frozen=True)
@@ -21,18 +23,26 @@ class Batch:
 
 
 class BatchReader:
-    def __init__(self, samples: Samples, config: Config, mesh: Mesh) -> None:
+    def __init__(
+        self, samples: Samples, config: Config, mesh: Mesh, poll: Poll | None = None
+    ) -> None:
+        """With a `poll` after each read, the ranks need not tell each other how the next went."""
         self._samples, self._config, self._mesh = samples, config, mesh
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="megasel-reader")
         self._ahead: tuple[int, Future[Batch]] | None = None
+        self._failures = poll.ask(self._has_failed_ahead) if poll else None
+
+    @property
+    def will_fail(self) -> bool:
+        """Whether the latest poll found that a rank cannot read the next batch."""
+        return self._failures is not None and self._failures.any_said_yes
 
     def read(self, first_sample: int) -> Batch:
         """The global batch that starts at `first_sample`. Every rank must call this."""
-        with self._mesh.failing_together():
-            if self._ahead and self._ahead[0] == first_sample:
-                batch = self._ahead[1].result()
-            else:
-                batch = self._load(first_sample)
+        ahead = self._ahead[1] if self._ahead and self._ahead[0] == first_sample else None
+        is_safe = ahead and self._failures and not self.will_fail
+        with nullcontext() if is_safe else self._mesh.failing_together():
+            batch = ahead.result() if ahead else self._load(first_sample)
         size, self._ahead = self._config.global_batch_size, None
         if first_sample + 2 * size <= len(self._samples):
             self._ahead = first_sample + size, self._thread.submit(self._load, first_sample + size)
@@ -42,6 +52,9 @@ class BatchReader:
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+
+    def _has_failed_ahead(self) -> list[bool]:
+        return [self._ahead is not None and self._ahead[1].exception() is not None]
 
     def _load(self, first_sample: int) -> Batch:
         config, mesh = self._config, self._mesh

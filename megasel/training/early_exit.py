@@ -9,7 +9,7 @@ from typing import Any
 
 from megasel.config.checkpoint import ExitConfig
 from megasel.errors import UserError
-from megasel.parallel.mesh import Mesh
+from megasel.parallel.poll import Poll
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -31,23 +31,30 @@ class EarlyExit:
     def _note(self, number: int, _frame: object) -> None:
         self._signal = number
 
-    def reason(self, iteration: int, mesh: Mesh) -> str | None:
-        """Why to exit after `iteration`, if at all. Every rank must call this."""
-        if reason := self._interruption(mesh):
+    def take_part(self, poll: Poll, is_leader: bool) -> None:
+        """Share this rank's reasons in every poll."""
+        file, minutes = self._flags.exit_on_file, self._flags.exit_duration_in_mins
+
+        def answer() -> list[float]:
+            # Unlike Path.exists, this raises nothing, so it cannot part the leader from the rest.
+            has_file = bool(file and is_leader and os.access(Path(file).expanduser(), os.F_OK))
+            is_late = bool(minutes and time.monotonic() - self._start > 60 * minutes)
+            return [self._signal, has_file, is_late]
+
+        self._question = poll.ask(answer)
+
+    def reason(self, iteration: int) -> str | None:
+        """Why to exit after `iteration`, if at all, as of the latest poll."""
+        if reason := self._interruption():
             self._is_interrupted = True
             return reason
         interval = self._flags.exit_interval
         return f"--exit-interval {interval}" if interval and iteration % interval == 0 else None
 
-    def _interruption(self, mesh: Mesh) -> str | None:
-        flags = self._flags
-        file, minutes = flags.exit_on_file, flags.exit_duration_in_mins
-        if not (flags.exit_signal_handler or file or minutes):
-            return None
-        # Unlike Path.exists, this raises nothing, so it cannot part the leader from the rest.
-        has_file = bool(file and mesh.is_leader and os.access(Path(file).expanduser(), os.F_OK))
-        is_late = bool(minutes and time.monotonic() - self._start > 60 * minutes)
-        table = mesh.gather_numbers([self._signal, has_file, is_late]).view(-1, 3)
+    def _interruption(self) -> str | None:
+        file, minutes = self._flags.exit_on_file, self._flags.exit_duration_in_mins
+        assert self._question.answers is not None
+        table = self._question.answers.reshape(-1, 3)
         number, any_file, any_late = table.amax(0).tolist()
         if number:
             return f"{signal.Signals(int(number)).name} on rank {int(table[:, 0].argmax())}"

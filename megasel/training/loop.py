@@ -1,6 +1,6 @@
 """The training loop."""
 
-import dataclasses
+import gc
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -10,10 +10,12 @@ from megasel.config.launch import Launch
 from megasel.config.run import Config
 from megasel.data.samples import Samples
 from megasel.device.memory import MemoryMeter
+from megasel.errors import UserError
 from megasel.planning.advice import out_of_memory_error
 from megasel.reporting.console import evaluation_line
 from megasel.reporting.reporter import Reporter
 from megasel.training.batches import BatchReader
+from megasel.training.budget import LEAN_ITERATIONS, BudgetGuard, measuring
 from megasel.training.early_exit import EarlyExit
 from megasel.training.measurement import MeasuredSteps
 from megasel.training.saving import Checkpoints
@@ -30,10 +32,13 @@ def train(config: Config, launch: Launch, device: torch.device) -> None:
             closing(EarlyExit(config.exit)) as early_exit,
             closing(MemoryMeter(device)) as meter,
             closing(Reporter(config, is_leader=launch.rank == 0)) as reporter,
+            ExitStack() as stack,
         ):
-            run = set_up(config, launch, meter, reporter)
-            with run.claim:
-                _run(run, early_exit, reporter)
+            with measuring(meter, config.recompute.memory_budget is not None) as start_up:
+                run = set_up(config, launch, meter, reporter)
+                stack.enter_context(run.claim)
+                run.start.apply(run.trainer, reporter)
+            _run(run, BudgetGuard(run, reporter, start_up), early_exit, reporter)
     except RuntimeError as error:
         if not any(words in str(error) for words in OUT_OF_MEMORY):
             raise
@@ -41,10 +46,10 @@ def train(config: Config, launch: Launch, device: torch.device) -> None:
         raise out_of_memory_error(config, launch.rank, detail) from None
 
 
-def _run(run: Run, early_exit: EarlyExit, reporter: Reporter) -> None:
+def _run(run: Run, guard: BudgetGuard, early_exit: EarlyExit, reporter: Reporter) -> None:
     config, progress = run.config, run.trainer.progress
-    run.start.apply(run.trainer, reporter)
     with ExitStack() as stack:
+        stack.callback(gc.unfreeze)
         checkpoints = None
         if config.checkpoint.save:
             root = Path(config.checkpoint.save).expanduser()
@@ -53,14 +58,19 @@ def _run(run: Run, early_exit: EarlyExit, reporter: Reporter) -> None:
             reporter.open(config, run.outlook, progress.iteration)
         if progress.iteration >= config.train_iters:
             reporter.notice("the run is already complete; to train on, raise its length")
-        exit_reason = _iterate(run, checkpoints, early_exit, reporter)
+        elif run.outlook.memory_budget:
+            reporter.notice(
+                f"this is the leanest plan, to measure memory for {LEAN_ITERATIONS} iterations"
+            )
+        exit_reason = _iterate(run, guard, checkpoints, early_exit, reporter)
     if exit_reason:
         reporter.say(f"exiting at iteration {progress.iteration}: {exit_reason}")
         with run.mesh.failing_together():
             if checkpoints and run.mesh.is_leader:
                 early_exit.ask_for_requeue(exit_reason)
     elif run.splits.test:
-        loss = _evaluate(run, run.splits.test, 0)
+        with guard.watching("evaluation"):
+            loss = _evaluate(run, run.splits.test, 0)
         reporter.say(evaluation_line(f"iteration {progress.iteration} on test set", loss))
     with run.mesh.failing_together():
         reporter.flush()
@@ -68,26 +78,61 @@ def _run(run: Run, early_exit: EarlyExit, reporter: Reporter) -> None:
 
 
 def _iterate(
-    run: Run, checkpoints: Checkpoints | None, early_exit: EarlyExit, reporter: Reporter
+    run: Run,
+    guard: BudgetGuard,
+    checkpoints: Checkpoints | None,
+    early_exit: EarlyExit,
+    reporter: Reporter,
 ) -> str | None:
     """Train to the end, or return the reason for exiting before it."""
-    config, progress, exit_reason = run.config, run.trainer.progress, None
-    steps = MeasuredSteps(run.trainer, run.meter, run.outlook, run.corpus.vocab_size)
+    config, mesh, progress, poll = run.config, run.mesh, run.trainer.progress, run.trainer.poll
+    steps = MeasuredSteps(run.trainer, run.meter, run.corpus.vocab_size)
+    early_exit.take_part(poll, mesh.is_leader)
+    first, exit_reason = progress.iteration + 1, None
     assert run.splits.train is not None
-    with closing(BatchReader(run.splits.train, config, run.mesh)) as reader:
+    with closing(BatchReader(run.splits.train, config, mesh, poll)) as reader:
         while progress.iteration < config.train_iters and not exit_reason:
-            record = steps.step(reader.read(progress.consumed_samples))
-            is_complete = progress.iteration == config.train_iters
-            interval = config.run.eval_interval
-            if run.splits.valid and (progress.iteration % interval == 0 or is_complete):
-                loss = _evaluate(run, run.splits.valid, (progress.iteration - 1) // interval)
-                record = dataclasses.replace(record, valid_loss=loss)
-            with run.mesh.failing_together():
-                reporter.write(record)
-            if not is_complete:
-                exit_reason = early_exit.reason(progress.iteration, run.mesh)
-            if checkpoints:
-                checkpoints.after_iteration(is_last=is_complete or exit_reason is not None)
+            try:
+                memory = steps.step(
+                    reader.read(progress.consumed_samples), run.outlook, guard.has_new_plan
+                )
+            except UserError:
+                reporter.write(steps.take_records())  # The iteration before the one that failed.
+                raise
+            iteration, interval = progress.iteration, config.run.eval_interval
+            is_complete = iteration == config.train_iters
+            guard.after_iteration(memory)
+            if iteration == first:
+                # A full collection would visit all of torch's objects, while other ranks wait.
+                gc.collect()
+                gc.freeze()
+            evaluates = run.splits.valid and (iteration % interval == 0 or is_complete)
+            if run.splits.valid and evaluates:
+                with guard.watching("evaluation"):
+                    steps.add_valid_loss(
+                        _evaluate(run, run.splits.valid, (iteration - 1) // interval)
+                    )
+
+            # Between log lines, an iteration's record waits for the next iteration's poll.
+            logs_now = (
+                is_complete
+                or evaluates
+                or iteration % config.logging.log_interval == 0
+                or (checkpoints and checkpoints.is_due)
+                or early_exit.reason(iteration)
+                or reader.will_fail
+                or mesh.world.size == 1
+            )
+            if logs_now:
+                poll.take()
+            with mesh.failing_together() if logs_now else poll.failing_later():
+                reporter.write(steps.take_records())
+
+            exit_reason = None if is_complete else early_exit.reason(iteration)
+            is_last = is_complete or exit_reason is not None
+            if checkpoints and (is_last or checkpoints.is_due):
+                with guard.watching("saving"):
+                    checkpoints.save(in_background=not is_last)
     return exit_reason
 
 

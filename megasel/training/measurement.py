@@ -1,14 +1,18 @@
-"""Running one iteration under the clock and the memory meter, and collecting its record."""
+"""Running one iteration under the clock and the memory meter, and collecting its record.
+
+The other ranks' measurements come with the next poll, so a record is complete only then.
+"""
 
 import dataclasses
 import time
-from contextlib import nullcontext
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from megasel.device.kernels import synchronize
-from megasel.device.memory import MemoryMeter
+from megasel.device.memory import MemoryMeter, MemoryRecord
 from megasel.model.flops import flops_per_sample
 from megasel.planning.hardware import peak_flops_of
 from megasel.planning.outlook import Outlook
@@ -16,65 +20,114 @@ from megasel.reporting.records import IterationRecord
 from megasel.training.batches import Batch
 from megasel.training.trainer import Trainer
 
+# IterationRecord's fields for what the meter measures.
+MEMORY_FIELDS = ("peak_bytes", "live_bytes", "reserved_bytes", "peak_reserved_bytes")
+
+
+class _Measurement(NamedTuple):
+    iteration: int = 0
+    seconds: float = 0.0
+    activation_bytes: int = 0
+    # As in MEMORY_FIELDS; 0 where nothing was measured.
+    peak_bytes: int = 0
+    live_bytes: int = 0
+    reserved_bytes: int = 0
+    peak_reserved_bytes: int = 0
+
 
 class MeasuredSteps:
-    def __init__(
-        self, trainer: Trainer, meter: MemoryMeter, outlook: Outlook, vocab_size: int
-    ) -> None:
-        config, device = trainer.config, trainer.mesh.device
+    def __init__(self, trainer: Trainer, meter: MemoryMeter, vocab_size: int) -> None:
+        config = trainer.config
         self._trainer, self._meter = trainer, meter
-        self._predicted = [stage.peak_bytes for stage in outlook.stages]
         self._flops = flops_per_sample(config.model, vocab_size) * config.global_batch_size
         # The first iteration also compiles and fills caches, so the second is the typical one.
         self._first_measured = min(trainer.progress.iteration + 2, config.train_iters)
-        self._peak_flops = peak_flops_of(device)
-        if device.type == "cuda":
-            for chunk in trainer.chunks.values():
-                for layer in chunk.layers.values():
-                    layer.register_forward_hook(self._sample_both_ways)
+        self._peak_flops = peak_flops_of(trainer.mesh.device)
+        self._own = _Measurement()
+        self._everyones = trainer.poll.ask(lambda: self._own)
+        # By iteration: the fields of its record that this rank knows by itself.
+        self._waiting: dict[int, dict[str, Any]] = {}
+        self._records: list[IterationRecord] = []
 
-    def _sample_both_ways(self, _layer: nn.Module, _inputs: Any, output: Tensor) -> None:
-        if self._meter.sample() and output.requires_grad:
-            output.register_hook(self._sample_in_backward)
-
-    def _sample_in_backward(self, _grad: Tensor) -> None:
-        self._meter.sample()
-
-    def step(self, batch: Batch) -> IterationRecord:
+    def step(self, batch: Batch, outlook: Outlook, wants_timeline: bool = False) -> MemoryRecord:
+        """Returns this rank's memory, which is always measured under a memory budget."""
         trainer, meter = self._trainer, self._meter
         config, mesh = trainer.config, trainer.mesh
         iteration = trainer.progress.iteration + 1
-        in_detail = (
-            iteration in (2, self._first_measured)
-            or iteration % config.logging.log_memory_interval == 0
-        )
-        with meter.record(in_detail) if in_detail or meter.is_cheap else nullcontext() as memory:
+        wants_timeline |= iteration in (2, self._first_measured)
+        wants_timeline |= iteration % config.logging.log_memory_interval == 0
+        memory, reserved = MemoryRecord(), 0
+        with ExitStack() as stack:
+            if wants_timeline or meter.is_cheap or outlook.memory_budget:
+                memory = stack.enter_context(meter.record(wants_timeline))
+            if wants_timeline and mesh.device.type == "cuda":
+                stack.enter_context(self._sampling_layers())
             start = time.perf_counter()
             result = trainer.step(batch)
             synchronize(mesh.device)
             seconds = time.perf_counter() - start
-        own = [seconds, trainer.recompute.activation_bytes]
-        if memory:
-            own += [memory.peak_bytes, meter.live_bytes(), meter.reserved_bytes()]
-        by_stage = mesh.gather_numbers(own).amax((1, 2)).T
-        seconds = by_stage[0].max().item()
-        activation_bytes, *measured = by_stage[1:].long().tolist()
-        flops_per_rank = self._flops / seconds / mesh.world.size
+        self._complete_record()
+        if memory.peak_bytes:
+            reserved = meter.reserved_bytes()
+        sizes = memory.peak_bytes, memory.live_bytes, reserved, memory.peak_reserved_bytes
+        self._own = _Measurement(iteration, seconds, trainer.recompute.activation_bytes, *sizes)
+        self._waiting[iteration] = {
+            **dataclasses.asdict(result),
+            "consumed_samples": trainer.progress.consumed_samples,
+            "predicted_peak_bytes": [stage.peak_bytes for stage in outlook.stages],
+            "memory_budget_bytes": outlook.memory_budget,
+            "timelines": mesh.from_stages(memory.timeline) if wants_timeline else None,
+        }
+        return memory
+
+    def add_valid_loss(self, loss: float) -> None:
+        """To the latest iteration's record."""
+        self._waiting[self._own.iteration]["valid_loss"] = loss
+
+    def take_records(self) -> list[IterationRecord]:
+        """Those that polls have completed since the last call."""
+        self._complete_record()
+        records, self._records = self._records, []
+        return records
+
+    def _complete_record(self) -> None:
+        if self._everyones.answers is None:
+            return
+        by_stage = self._everyones.answers.amax((1, 2)).T
+        iteration, seconds = int(by_stage[0, 0]), by_stage[1].max().item()
+        if iteration not in self._waiting:
+            return
+        config = self._trainer.config
+        activation_bytes, *sizes = by_stage[2:].long().tolist()
+        flops_per_rank = self._flops / seconds / self._trainer.mesh.world.size
         record = IterationRecord(
             iteration=iteration,
-            consumed_samples=trainer.progress.consumed_samples,
-            **dataclasses.asdict(result),
             batch_size=config.global_batch_size,
             step_seconds=seconds,
             tokens_per_second=config.global_batch_size * config.model.seq_length / seconds,
             tflops=flops_per_rank / 1e12,
             mfu=flops_per_rank / self._peak_flops if self._peak_flops else None,
             activation_bytes=activation_bytes,
-            predicted_peak_bytes=self._predicted,
-            **dict(zip(("peak_bytes", "live_bytes", "reserved_bytes"), measured, strict=False)),
+            **{name: size for name, size in zip(MEMORY_FIELDS, sizes, strict=True) if any(size)},
+            **self._waiting.pop(iteration),
         )
-        if not (memory and in_detail):
-            return record
-        speaks_for_stage = mesh.tp.rank == 0 and mesh.dp.rank == 0
-        timelines = mesh.gather(memory.timeline if speaks_for_stage else [])
-        return dataclasses.replace(record, timelines=[line for line in timelines if line])
+        self._records.append(record)
+
+    @contextmanager
+    def _sampling_layers(self) -> Iterator[None]:
+        """Add a point to the timeline near the end of each layer, in both passes."""
+
+        def sample(*_: Any) -> None:
+            self._meter.sample()
+
+        def sample_both_ways(_module: nn.Module, _inputs: Any, output: Tensor) -> None:
+            sample()
+            if output.requires_grad:
+                output.register_hook(sample)
+
+        with ExitStack() as hooks:
+            for chunk in self._trainer.chunks.values():
+                for layer in chunk.layers.values():
+                    last = layer.get_submodule("fc2")
+                    hooks.enter_context(last.register_forward_hook(sample_both_ways))
+            yield

@@ -36,21 +36,23 @@ class Checkpoints:
                 ) from None
         timeout = timedelta(minutes=run.config.parallel.distributed_timeout_minutes)
         self._saver = Saver(root, flags.keep_last_checkpoints, staging, timeout, reporter.say)
+        self._failures = run.trainer.poll.ask(lambda: [self._saver.has_failed])
 
     def blocks(self) -> list[Block]:
         trainer = self._run.trainer
         return blocks_of(trainer.owned, trainer.optimizer.moments)
 
-    def after_iteration(self, is_last: bool) -> None:
-        """Save if it is time. After the job's last iteration, wait until that is done."""
-        run, flags = self._run, self._run.config.checkpoint
-        if flags.async_save and run.mesh.gather_numbers([self._saver.has_failed]).any():
-            self.wait()
-        interval = flags.save_interval
-        if is_last or (interval and run.trainer.progress.iteration % interval == 0):
-            self.save(in_background=not is_last)
+    @property
+    def is_due(self) -> bool:
+        """Whether there is a save to make after this iteration, or a failed one to report."""
+        interval, iteration = (
+            self._run.config.checkpoint.save_interval,
+            self._run.trainer.progress.iteration,
+        )
+        return self._failures.any_said_yes or bool(interval and iteration % interval == 0)
 
     def save(self, in_background: bool) -> None:
+        """Unless `in_background`, wait until it is done. Raises what stopped an earlier save."""
         run = self._run
         # A checkpoint must never be ahead of the logs, or a resume would leave a gap in them.
         with run.mesh.failing_together():

@@ -22,7 +22,7 @@ from megasel.recompute.manager import RecomputeManager
 from megasel.reporting.console import FLOP_CONVENTION
 from megasel.reporting.reporter import Reporter
 from megasel.training.learning_rate import LearningRate
-from megasel.training.profiling import plan_run
+from megasel.training.profiling import RunPlanner
 from megasel.training.start import Start, find_start
 from megasel.training.trainer import Trainer
 
@@ -33,12 +33,17 @@ class Run:
     mesh: Mesh
     corpus: Corpus
     splits: Splits
-    outlook: Outlook
+    planner: RunPlanner
     meter: MemoryMeter
     trainer: Trainer
     start: Start
     # Closing it lets another job have the --save folder.
     claim: ExitStack
+
+    @property
+    def outlook(self) -> Outlook:
+        """Of the plan that is in force."""
+        return self.planner.outlook
 
 
 def set_up(
@@ -80,11 +85,11 @@ def set_up(
             reporter.say(FLOP_CONVENTION)
 
         blueprint = Blueprint.of(config, corpus.vocab_size, mesh.tp, kernels)
-        outlook = plan_run(config, blueprint, mesh, launch)
+        planner = RunPlanner(config, blueprint, mesh, launch)
         verify = config.recompute.recompute_verify
-        recompute = RecomputeManager.agreed(outlook.plan, config.run.seed, mesh, verify)
+        recompute = RecomputeManager.agreed(planner.outlook.plan, config.run.seed, mesh, verify)
         trainer = Trainer(config, blueprint, mesh, recompute)
-        return Run(config, mesh, corpus, splits, outlook, meter, trainer, start, claim.pop_all())
+        return Run(config, mesh, corpus, splits, planner, meter, trainer, start, claim.pop_all())
 
 
 def _say_if_not_exportable(config: Config, reporter: Reporter) -> None:

@@ -18,6 +18,7 @@ from megasel.parallel.gradients import complete_gradients, owned_weights, square
 from megasel.parallel.layout import weights_of
 from megasel.parallel.mesh import Mesh
 from megasel.parallel.pipeline import Pipeline
+from megasel.parallel.poll import Poll
 from megasel.parallel.schedule import layer_ranges
 from megasel.recompute.manager import RecomputeManager
 from megasel.training.batches import Batch
@@ -43,6 +44,7 @@ class Trainer:
         self, config: Config, blueprint: Blueprint, mesh: Mesh, recompute: RecomputeManager
     ) -> None:
         self.config, self.mesh, self.recompute = config, mesh, recompute
+        self.poll = Poll(mesh)
         self.progress = Progress.at_start(config.precision)
         self.learning_rate = LearningRate(config)
         self.chunks: dict[int, GPTChunk] = {}
@@ -94,7 +96,7 @@ class Trainer:
         )
         square = squared_norm(self.owned)
         # The iteration's only wait for the device.
-        totals = mesh.gather_numbers([0.0 if loss is None else loss.item(), square.item()])
+        totals = self.poll.take([0.0 if loss is None else loss.item(), square.item()])
         self.recompute.finish_iteration(mesh)
         return totals[-1, :, 0, 0].mean().item() / scale, totals[..., 1].sum().sqrt().item() / scale
 

@@ -1,0 +1,127 @@
+"""Holding a run to `--memory-budget` by measurement.
+
+A model of memory always misses something: a stream's pool, a library's workspace, a user's
+hook. So a run starts on the leanest plan, and moves to the fastest one that leaves room for what
+was missed. A plan changes no number, so it can change between any two iterations.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from megasel.config.sizes import format_size
+from megasel.device.memory import MemoryMeter, MemoryRecord
+from megasel.planning.advice import ways_to_save_memory
+from megasel.planning.missed import MissedMemory
+from megasel.planning.planner import HEADROOM
+from megasel.reporting.reporter import Reporter
+from megasel.training.setup import Run
+
+# The first also compiles, and only the second holds what the optimizer's first step allocated.
+LEAN_ITERATIONS = 2
+
+
+@contextmanager
+def measuring(meter: MemoryMeter, has_budget: bool) -> Iterator[MemoryRecord]:
+    """Without a budget the record stays empty: on the CPU, measuring takes time."""
+    if not has_budget:
+        yield MemoryRecord()
+        return
+    with meter.record() as memory:
+        yield memory
+
+
+class BudgetGuard:
+    """Every rank makes the same calls. Without a memory budget they do nothing."""
+
+    def __init__(self, run: Run, reporter: Reporter, start_up: MemoryRecord) -> None:
+        self._run, self._reporter = run, reporter
+        self._budget = run.outlook.memory_budget or 0
+        self._iterations = 0
+        # Whether the next iteration is the first on its plan, not counting the leanest.
+        self.has_new_plan = False
+        if not self._budget:
+            return
+        # Each overrun is reported, but the next only if it is clearly worse.
+        self._reported = 0
+        self._missed = [MissedMemory(live) for live in self._gather("start-up", start_up)[1]]
+        self._refit([math.inf] * len(self._missed))
+        self._leanest = self._predicted
+
+    def after_iteration(self, memory: MemoryRecord) -> None:
+        if not self._budget:
+            return
+        self._iterations += 1
+        self.has_new_plan = False
+        name = f"iteration {self._run.trainer.progress.iteration}"
+        measured = zip(self._missed, self._predicted, *self._gather(name, memory), strict=True)
+        for missed, predicted, peak, live in measured:
+            missed.after_iteration(peak - predicted if self._iterations > 1 else 0, live)
+        if self._iterations < LEAN_ITERATIONS:
+            self._run.meter.release_cache()
+        elif self._iterations == LEAN_ITERATIONS:
+            self._move("moving to the fastest plan that fits")
+        else:
+            self._tighten_if_needed(name)
+
+    @contextmanager
+    def watching(self, phase: str) -> Iterator[None]:
+        """For the work between iterations."""
+        with measuring(self._run.meter, bool(self._budget)) as memory:
+            yield
+        if self._budget:
+            measured = zip(self._missed, self._predicted, *self._gather(phase, memory), strict=True)
+            for missed, predicted, peak, live in measured:
+                # Below the budget, this phase's own peak says nothing about the next iteration's.
+                missed.after(phase, peak, peak - predicted if self._is_tight(peak) else 0, live)
+            self._tighten_if_needed(phase)
+
+    @property
+    def _predicted(self) -> list[int]:
+        return [stage.peak_bytes for stage in self._run.outlook.stages]
+
+    def _is_tight(self, peak: int) -> bool:
+        """A plan leaves HEADROOM. Waiting until half is used keeps noise from changing the plan."""
+        return peak * (1 + HEADROOM / 2) > self._budget
+
+    def _gather(self, phase: str, memory: MemoryRecord) -> tuple[list[int], list[int]]:
+        """Each stage's peak and live bytes, after a warning if a peak is over the budget."""
+        run = self._run
+        usable = self._budget
+        if run.config.recompute.memory_budget == "auto":
+            usable = run.meter.usable_bytes() or usable
+        table = run.mesh.gather_numbers([memory.budgeted_bytes, memory.live_bytes, usable]).long()
+        peaks, lives, _ = table.amax((1, 2)).T.tolist()
+        self._budget = min(self._budget, int(table[..., 2].min()))
+        if (peak := max(peaks)) > max(self._budget, self._reported * (1 + HEADROOM)):
+            self._reported = peak
+            remedies = ", ".join(ways_to_save_memory(run.config))
+            self._reporter.overrun(
+                f"{phase} took {format_size(peak)} on stage {peaks.index(peak)}, "
+                f"{peak / self._budget - 1:.1%} over --memory-budget {format_size(self._budget)}",
+                f"If it goes on, this would help: {remedies}",
+            )
+        return peaks, lives
+
+    def _tighten_if_needed(self, phase: str) -> None:
+        stages = zip(self._predicted, self._missed, self._leanest, strict=True)
+        if any(
+            self._is_tight(peak + missed.bytes) and peak > lean for peak, missed, lean in stages
+        ):
+            self._move(f"after {phase} memory is tight, so moving to a leaner plan")
+
+    def _move(self, what: str) -> None:
+        run, missed = self._run, [each.bytes for each in self._missed]
+        if run.trainer.progress.iteration == run.config.train_iters:
+            return
+        self._refit(missed)
+        self.has_new_plan = True
+        sizes = ", ".join(map(format_size, missed))
+        self._reporter.notice(f"{what}; held beyond the prediction, by stage: {sizes}")
+        with run.mesh.failing_together():
+            self._reporter.show_plan(run.outlook, run.trainer.progress.iteration)
+
+    def _refit(self, missed: list[float] | list[int]) -> None:
+        self._run.planner.refit(self._budget, missed)
+        self._run.trainer.recompute.follow(self._run.outlook.plan)
+        self._run.meter.release_cache()
