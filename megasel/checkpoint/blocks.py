@@ -8,7 +8,7 @@ from torch import Tensor
 from megasel.parallel.layout import Weight
 
 WEIGHT_PREFIX = "model."
-# A stored block is read whole, so this bounds what loading needs beside the model.
+# A GPU's block is copied to the host whole to be saved, and torch's own tools read it whole.
 MAX_BLOCK_BYTES = 32 << 20
 
 # Adam's tensors, by weight and then by kind.

@@ -1,15 +1,14 @@
-"""Planners that hand blocks to Distributed Checkpoint, which does the resharding."""
+"""Plans for saving and loading blocks. Distributed Checkpoint works out the resharding."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint import (
     ChunkStorageMetadata,
-    DefaultLoadPlanner,
     DefaultSavePlanner,
-    LoadPlan,
     Metadata,
     SavePlan,
     TensorStorageMetadata,
@@ -21,7 +20,6 @@ from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from megasel.checkpoint.blocks import Block
-from megasel.errors import UserError
 
 
 def _by_index(blocks: Sequence[Block]) -> dict[MetadataIndex, Block]:
@@ -62,25 +60,28 @@ class BlockSavePlanner(DefaultSavePlanner):
         return torch.from_numpy(tensor.numpy()) if tensor.is_cpu else tensor
 
 
-class BlockLoadPlanner(DefaultLoadPlanner):
-    def __init__(self, blocks: Sequence[Block], metadata: Metadata) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self._blocks, self._stored = _by_index(blocks), metadata.state_dict_metadata
+class Read(NamedTuple):
+    """`target` gets the part at `offset` of the stored block `source`."""
 
-    def create_local_plan(self) -> LoadPlan:
-        by_key = defaultdict(list)
-        for block in self._blocks.values():
-            by_key[block.key].append(block)
-        items = []
-        for key, blocks in by_key.items():
-            stored, shape = self._stored.get(key), blocks[0].shape
-            if not isinstance(stored, TensorStorageMetadata) or stored.size != shape:
-                raise UserError(f"it has no tensor {key} of shape {list(shape)}")
-            reads = create_read_items_for_chunk_list(key, stored, [_chunk(b) for b in blocks])
-            if sum(r.lengths.numel() for r in reads) != sum(b.tensor.numel() for b in blocks):
-                raise UserError(f"it has only a part of {key}")
-            items += reads
-        return LoadPlan(items)
+    source: MetadataIndex
+    offset: Sequence[int]
+    target: Tensor
 
-    def lookup_tensor(self, index: MetadataIndex) -> Tensor:
-        return self._blocks[index].tensor
+
+def plan_reads(blocks: Sequence[Block], metadata: Metadata) -> Iterator[Read]:
+    """Raises ValueError unless the reads fill all of `blocks`."""
+    by_key, by_index = defaultdict(list), _by_index(blocks)
+    for block in by_index.values():
+        by_key[block.key].append(block)
+    for key, own in by_key.items():
+        stored, shape = metadata.state_dict_metadata.get(key), own[0].shape
+        if not isinstance(stored, TensorStorageMetadata) or stored.size != shape:
+            raise ValueError(f"it has no tensor {key} of shape {list(shape)}")
+        items = create_read_items_for_chunk_list(key, stored, [_chunk(b) for b in own])
+        if sum(item.lengths.numel() for item in items) != sum(b.tensor.numel() for b in own):
+            raise ValueError(f"it has only a part of {key}")
+        for item in items:
+            spans = zip(item.dest_offsets, item.lengths, strict=True)
+            part = tuple(slice(at, at + length) for at, length in spans)
+            target = by_index[item.dest_index].tensor[part]
+            yield Read(item.storage_index, item.storage_offsets, target)

@@ -2,11 +2,11 @@
 
 import io
 import os
-import warnings
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -14,7 +14,9 @@ from torch.distributed.checkpoint.filesystem import FileSystem
 
 from megasel.checkpoint.blocks import Block
 from megasel.checkpoint.checksums import Checksum, SummedFile
-from megasel.checkpoint.planners import BlockLoadPlanner, BlockSavePlanner
+from megasel.checkpoint.planners import BlockSavePlanner, plan_reads
+from megasel.checkpoint.stored import StoredBlock
+from megasel.device.torch_private import place_in_checkpoint
 from megasel.errors import UserError
 
 
@@ -43,17 +45,6 @@ class _Writer(dcp.FileSystemWriter):
         """It would pickle the folder's temporary name, as a class that varies with Python."""
 
 
-class _Reader(dcp.FileSystemReader):
-    """Given its metadata, it unpickles nothing but tensors, with `weights_only`."""
-
-    def __init__(self, folder: Path, metadata: dcp.Metadata) -> None:
-        super().__init__(folder)
-        self._metadata = metadata
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        return self._metadata
-
-
 def write_blocks(
     folder: Path, blocks: Sequence[Block], group: dist.ProcessGroup
 ) -> dict[str, Checksum]:
@@ -63,25 +54,28 @@ def write_blocks(
     try:
         dcp.save({}, storage_writer=writer, planner=planner, process_group=group)
     except dcp.CheckpointException as error:
-        raise _first_cause(error) from None
+        raise error.failures[min(error.failures)][0] from None
     return files.checksums
 
 
 def read_blocks(folder: Path, metadata: dcp.Metadata, blocks: Sequence[Block]) -> None:
-    """Fill `blocks` in place. Each rank reads on its own."""
-    reader, planner = _Reader(folder, metadata), BlockLoadPlanner(blocks, metadata)
+    """Fill `blocks` in place. Each rank reads on its own.
+
+    torch's reader would load each stored block whole, however little of it this rank needs.
+    """
+    where = ""
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.load({}, storage_reader=reader, planner=planner, no_dist=True)
-    except dcp.CheckpointException as error:
-        cause = _first_cause(error)
-        if not isinstance(cause, Exception):
-            raise cause from None
+        by_file = defaultdict(list)
+        for read in plan_reads(blocks, metadata):
+            name, start, length = place_in_checkpoint(metadata, read.source)
+            by_file[name].append((start, length, read))
+        for name, reads in by_file.items():
+            where = f"{name}: "
+            with (folder / name).open("rb") as file:
+                for start, length, read in sorted(reads, key=itemgetter(0)):
+                    where = f"{read.source.fqn} in {name}: "
+                    StoredBlock(file, start, length).copy_to(read.target, read.offset)
+    except Exception as error:  # A bad archive or pickle can raise nearly anything.
         # torch's further sentences advise turning `weights_only` off.
-        detail = str(cause).split(". ")[0]
-        raise UserError(f"cannot load {folder}: {detail}; use another checkpoint") from None
-
-
-def _first_cause(error: dcp.CheckpointException) -> BaseException:
-    return error.failures[min(error.failures)][0]
+        detail = str(error).split(". ")[0]
+        raise UserError(f"cannot load {folder}: {where}{detail}; use another checkpoint") from None

@@ -89,6 +89,12 @@ def interleaved_orders(
     ]
 
 
+def place_in_checkpoint(metadata: Any, index: Any) -> tuple[str, int, int]:
+    """The file in which Distributed Checkpoint stored a block, its first byte and its length."""
+    place = metadata.storage_data[index]
+    return place.relative_path, place.offset, place.length
+
+
 def count_cpu_allocations(enabled: bool) -> None:
     """Make the CPU allocator keep its running total, in every thread.
 

@@ -192,13 +192,16 @@ def test_code_in_the_metadata_is_not_run(run, tmp_path):
 
 def test_code_in_place_of_a_tensor_is_not_run(run, tmp_path):
     path, marker, payload = checkpoint(run, 4), tmp_path / "marker", io.BytesIO()
-    torch.save(Toucher(marker), payload)
+    # With a tensor beside it, the archive looks whole and the pickle is reached.
+    torch.save([torch.ones(1), Toucher(marker)], payload)
     metadata = read_metadata(path)
     for place in metadata.storage_data.values():
         place.offset, place.length = 0, payload.tell()
     files = {TENSORS: payload.getvalue(), ".metadata": pickle.dumps(metadata)}
     replace_with_valid_checksums(path, files)
-    assert f"cannot load {path}" in refusal(f"{MOCK} --load {path}")
+    message = refusal(f"{MOCK} --load {path}")
+    assert f"cannot load {path}" in message
+    assert "Weights only load failed" in message
     assert not marker.exists()
     torch.load(path / TENSORS, weights_only=False)
     assert marker.exists()

@@ -1,13 +1,16 @@
 """--init-from-hf gives the loss that transformers gives, in any layout, or says why not."""
 
 import json
+from contextlib import closing
 from functools import cache
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from megasel.cli.pretrain import parse_run
 from megasel.data.samples import MockSamples
+from megasel.device.memory import MemoryMeter
 from megasel.errors import UserError
 from megasel.huggingface.load import load_pretrained
 from megasel.parallel.group import Group
@@ -23,6 +26,7 @@ from tests.huggingface.models import (
     load_model,
     loss_of,
     save_byte_level_tokenizer,
+    save_random_model,
     tensors_in,
 )
 from tests.huggingface.on_ranks import first_losses
@@ -121,6 +125,32 @@ def test_padding_is_zero(saved):
         load_words(saved("gpt2"), 1, 2), torch.cat([words[64:], torch.zeros(27, 32)])
     )
     assert torch.equal(load_words(saved("gpt2"), 7, 8), torch.zeros(16, 32))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("ranks", [1, 4])
+def test_loading_allocates_no_tensor_of_note(dtype, ranks, tmp_path):
+    """GPT-2 stores linear layers transposed, and the file holds both of the tied pair."""
+    with patch.dict(MODELS["gpt2"][1], vocab_size=8000, n_inner=8000, n_layer=1):
+        folder = save_random_model("gpt2", tmp_path, dtype)
+    edit_tensors(folder, lambda t: t | {"lm_head.weight": t["transformer.wte.weight"].clone()})
+    stored = tensors_in(folder)
+    model = parse_run(["--init-from-hf", str(folder), "--mock-data"], 1).model
+    for name, dim, whole in [
+        ("words.weight", 0, stored["transformer.wte.weight"]),
+        ("layers.0.fc1.weight", 0, stored["transformer.h.0.mlp.c_fc.weight"].T),
+        ("layers.0.fc2.weight", 1, stored["transformer.h.0.mlp.c_proj.weight"].T),
+    ]:
+        layout = Layout.cut(whole.shape, dim, [8000], Group(ranks, ranks - 1))
+        weight = Weight(name, torch.nn.Parameter(torch.empty(layout.local_shape)), layout)
+        with closing(MemoryMeter(torch.device("cpu"))) as meter:
+            with meter.record() as loading:
+                load_pretrained([weight], str(folder), model, 8000)
+            with meter.record() as control:
+                expected = whole.chunk(ranks, dim)[-1].to(torch.float32, copy=True)
+        assert torch.equal(weight.local, expected)
+        # torch transposes through a small tile.
+        assert loading.peak_bytes < 32 << 10 < weight.local.nbytes <= control.peak_bytes
 
 
 NORM = "model.norm.weight"
