@@ -61,13 +61,8 @@ class AnyCount1F1B(Schedule1F1B):
         PipelineScheduleSingle.__init__(self, *args, **kwargs)
 
 
-def interleaved_orders(
-    stages: int, chunks: int, microbatches: int
-) -> list[list[tuple[str, int, int]]]:
-    """Each rank's (action, global chunk, microbatch) list, without a process group.
-
-    The actions are F, B, RECV_F and RECV_B, in the order that the schedule runs them.
-    """
+def interleaved_schedule(stages: int, chunks: int, microbatches: int) -> ScheduleInterleaved1F1B:
+    """One that cannot run, and needs no process group."""
     stand_ins: list[Any] = [
         SimpleNamespace(
             num_stages=stages * chunks,
@@ -78,14 +73,21 @@ def interleaved_orders(
         )
         for chunk in range(chunks)
     ]
-    orders = ScheduleInterleaved1F1B(stand_ins, microbatches).pipeline_order_with_comms
+    return ScheduleInterleaved1F1B(stand_ins, microbatches)
+
+
+def actions_of(
+    schedule: ScheduleInterleaved1F1B, kinds: Sequence[str]
+) -> list[list[tuple[str, int, int]]]:
+    """Each rank's (kind, global chunk, microbatch) list, in the order that the schedule runs it."""
+    orders = schedule.pipeline_order_with_comms
     return [
         [
             (action.computation_type.value, action.stage_index, action.microbatch_index or 0)
             for action in orders[rank]
-            if action.computation_type.value in ("F", "B", "RECV_F", "RECV_B")
+            if action.computation_type.value in kinds
         ]
-        for rank in range(stages)
+        for rank in range(len(orders))
     ]
 
 

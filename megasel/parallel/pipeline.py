@@ -1,6 +1,6 @@
 """Running a rank's model chunks under PyTorch's pipeline schedules.
 
-The schedules decide the order and the pairing of sends and receives. `PipelineStage` itself
+The schedules decide the order of passes, and 1F1B also of transfers. `PipelineStage` itself
 keeps receive buffers and outputs for every microbatch, which would undo what recomputation
 saves, so `_Stage` shows torch empty placeholders and holds the real tensors itself, each only
 for as long as it is needed.
@@ -8,6 +8,7 @@ for as long as it is needed.
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 import torch.distributed as dist
@@ -18,20 +19,38 @@ from torch.distributed.pipelining import PipelineStage, ScheduleInterleaved1F1B
 from megasel.device.torch_private import AnyCount1F1B
 from megasel.parallel.data_parallel import prepare_backward, release_copies
 from megasel.parallel.mesh import Mesh
+from megasel.parallel.schedule import Action, interleaved_orders
 
 
 class _Link:
     """Point-to-point transfers for an interleaved schedule.
 
-    That schedule would keep every sent tensor until the iteration ends, so the stages post
-    their transfers here, at the moments it chooses, and give it none.
+    That schedule would keep every sent tensor until the iteration ends, and post receives long
+    before their sends. So the stages post their transfers here, and give it none.
     """
 
     def __init__(self) -> None:
         self._sending: list[dist.Work] = []
+        # For each pass and each send, the receives that are posted just before it.
+        self._due: dict[Action, list[Action]] = {}
+        self._stages: Mapping[int, _Stage] = {}
+
+    def follow(self, order: Sequence[Action], stages: Sequence["_Stage"]) -> None:
+        # Weak, since the stages hold the link, and a cycle would keep the model in memory.
+        self._stages = WeakValueDictionary({stage.stage_index: stage for stage in stages})
+        receives: list[Action] = []
+        for action in order:
+            if action.kind.startswith("RECV"):
+                receives.append(action)
+            else:
+                self._due[action], receives = receives, []
+
+    def before(self, action: Action) -> None:
+        for kind, chunk, microbatch in self._due.get(action, ()):
+            self._stages[chunk].post_receive(-1 if kind == "RECV_F" else +1, microbatch)
 
     def send(self, op: dist.P2POp) -> None:
-        # No deadlock: the schedule posts each receive at the same step as its send.
+        # No deadlock: `interleaved_orders` has both ends of the previous send before this one.
         self.flush()
         self._sending = dist.batch_isend_irecv([op])
 
@@ -69,18 +88,21 @@ class _Stage(PipelineStage):
         self._in_flight: dict[int, tuple[Tensor | None, GradientEdge]] = {}
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
-        return [] if self.is_first else self._receive(-1, fwd_chunk_id)
+        return [] if self._link or self.is_first else self._receive(-1, fwd_chunk_id)
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
-        return [] if self.is_last or not self.has_backward else self._receive(+1, bwd_chunk_id)
+        return [] if self._link or self.is_last else self._receive(+1, bwd_chunk_id)
 
     def get_fwd_send_ops(self, fwd_chunk_id: int) -> list[dist.P2POp]:
+        self._receive_before("SEND_F", fwd_chunk_id)
         return [] if self.is_last else self._send(+1, fwd_chunk_id)
 
     def get_bwd_send_ops(self, bwd_chunk_id: int) -> list[dist.P2POp]:
+        self._receive_before("SEND_B", bwd_chunk_id)
         return [] if self.is_first or not self.has_backward else self._send(-1, bwd_chunk_id)
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Tensor:
+        self._receive_before("F", fwd_chunk_id)
         hidden = None
         if not self.is_first:
             hidden = self._received(-1, fwd_chunk_id).requires_grad_(self.has_backward)
@@ -93,6 +115,7 @@ class _Stage(PipelineStage):
         return torch.empty(0)
 
     def backward_one_chunk(self, bwd_chunk_id: int, loss: Any = None, *_: Any, **__: Any) -> None:
+        self._receive_before("B", bwd_chunk_id)
         if not self.has_backward:
             return
         hidden, edge = self._in_flight.pop(bwd_chunk_id)
@@ -103,6 +126,14 @@ class _Stage(PipelineStage):
             assert hidden.grad is not None
             self._outbox[-1, bwd_chunk_id], hidden.grad = hidden.grad, None
 
+    def post_receive(self, side: int, microbatch: int) -> None:
+        for op in self._receive(side, microbatch):
+            self._inbox[side, microbatch] = op.tensor, dist.batch_isend_irecv([op])
+
+    def _receive_before(self, kind: str, microbatch: int) -> None:
+        if self._link:
+            self._link.before(Action(kind, self.stage_index, microbatch))
+
     def _op(self, transfer: Callable, tensor: Tensor, side: int) -> dist.P2POp:
         own = self._ranks.pp.rank
         peer, sends = (own + side) % self._ranks.pp.size, transfer is dist.isend
@@ -112,12 +143,11 @@ class _Stage(PipelineStage):
         return dist.P2POp(transfer, tensor, group=group, tag=int(forwards), group_peer=peer)
 
     def _receive(self, side: int, microbatch: int) -> list[dist.P2POp]:
+        if side == +1 and not self.has_backward:
+            return []
         op = self._op(dist.irecv, self._new_buffer(), side)
-        self._inbox[side, microbatch] = (
-            op.tensor,
-            dist.batch_isend_irecv([op]) if self._link else [],
-        )
-        return [] if self._link else [op]
+        self._inbox[side, microbatch] = op.tensor, []
+        return [op]
 
     def _received(self, side: int, microbatch: int) -> Tensor:
         buffer, works = self._inbox.pop((side, microbatch))
@@ -160,6 +190,8 @@ class Pipeline:
             loss_fn=lambda loss, _target: loss,
             scale_grads=False,
         )
+        if self._link:
+            self._link.follow(interleaved_orders(self._schedule)[mesh.pp.rank], self._stages)
 
     def train(self, microbatches: Sequence[Any]) -> Tensor | None:
         """Accumulate gradients. The last stage gets the sum of the microbatches' losses."""

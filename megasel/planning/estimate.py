@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from megasel.parallel.schedule import Action
+from megasel.parallel.schedule import Action, pass_spans
 from megasel.planning.stage import Stage
 from megasel.recompute.simulator import Footprint
 from megasel.recompute.solver import readings
@@ -67,24 +67,14 @@ def finish_times(
 
     `accumulate_seconds` is what adding one element to an earlier gradient takes.
     """
-    count = len(stages)
-    last_chunk = count * len(stages[0].elements) - 1
-    queues = [[action for action in reversed(order) if action.kind in "FB"] for order in orders]
-    clocks, done = [0.0] * count, dict[Action, float]()
-    while any(queues):
-        for rank, (stage, queue) in enumerate(zip(stages, queues, strict=True)):
-            while queue:
-                kind, chunk, microbatch = queue[-1]
-                source = Action(kind, chunk - 1 if kind == "F" else chunk + 1, microbatch)
-                if 0 <= source.chunk <= last_chunk:
-                    if source not in done:
-                        break
-                    clocks[rank] = max(clocks[rank], done[source] + transfer_seconds)
-                own = chunk // count
-                if kind == "F":
-                    clocks[rank] += stage.forward_seconds[own]
-                else:
-                    clocks[rank] += stage.backward_seconds[own]
-                    clocks[rank] += accumulate_seconds * stage.elements[own] * bool(microbatch)
-                done[queue.pop()] = clocks[rank]
-    return clocks
+
+    def seconds(action: Action) -> float:
+        own, rank = divmod(action.chunk, len(stages))
+        stage = stages[rank]
+        if action.kind == "F":
+            return stage.forward_seconds[own]
+        accumulating = accumulate_seconds * stage.elements[own] * bool(action.microbatch)
+        return stage.backward_seconds[own] + accumulating
+
+    spans = pass_spans(orders, seconds, transfer_seconds)
+    return [spans[order[-1]].end for order in orders]
