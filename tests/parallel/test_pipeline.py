@@ -28,13 +28,15 @@ def observed_orders(trainer, _case):
         return note
 
     def post(ops, original=dist.batch_isend_irecv):
+        if ops[0].group is trainer.mesh.pp.handle:
+            return original(ops)
         order.extend(
             ("RECV_F" if side < 0 else "RECV_B", index, microbatch)
             for index, inbox in inboxes.items()
             for (side, microbatch), (buffer, _) in inbox.items()
-            if len(inboxes) > 1 and buffer is ops[0].tensor
+            if buffer is ops[0].tensor
         )
-        if len(inboxes) > 1 and ops[0].op is dist.isend:
+        if ops[0].op is dist.isend:
             kind, index, microbatch = next(a for a in reversed(order) if a[0] in "FB")
             order.append((f"SEND_{kind}", index, microbatch))
         return original(ops)
