@@ -12,7 +12,7 @@ from harness import markdown, mebibytes
 
 from megasel.device.kernels import Kernels
 from megasel.device.memory import MemoryMeter
-from megasel.parallel.linear import TensorParallel
+from megasel.parallel.tokens import TensorParallel
 from megasel.parallel.vocabulary import VocabParallelTable
 
 VOCABULARY, HIDDEN, TOKENS, ROUNDS = 50_304, 256, 4096, 5
@@ -33,7 +33,8 @@ def main() -> None:
 
     def both_passes(name: str) -> float:
         start = time.perf_counter()
-        torch.autograd.grad(losses[name](), (hidden, table.weight))
+        losses[name]().backward()
+        hidden.grad = table.weight.grad = None
         return time.perf_counter() - start
 
     peaks = {}

@@ -1,6 +1,8 @@
 """Measured peaks against budgets and predictions, over a seeded sweep of runs on real ranks.
 
-python scripts/benchmark_memory.py [--cases 36] [--seed 0]
+python scripts/benchmark_memory.py [--cases 52] [--seed 0]
+
+Each run loads a checkpoint whose tensors are whole, and then trains, evaluates and saves.
 """
 
 import argparse
@@ -8,8 +10,14 @@ import dataclasses
 import json
 import os
 import random
-from contextlib import closing
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from unittest.mock import patch
 
+import torch
 import torch.distributed as dist
 from harness import markdown, mebibytes, torchrun
 
@@ -20,10 +28,7 @@ from megasel.parallel.mesh import process_group
 from megasel.planning.builder import StageBuilder
 from megasel.planning.parts import trace_model
 from megasel.planning.planner import HEADROOM, Planner
-from megasel.reporting.reporter import Reporter
-from megasel.training.batches import BatchReader
-from megasel.training.measurement import MeasuredSteps
-from megasel.training.setup import set_up
+from megasel.training.loop import train
 
 TP, PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 SP, SHARDED = f"{TP} --sequence-parallel", "--use-distributed-optimizer"
@@ -41,21 +46,31 @@ LAYOUTS = {
     "TP2 SP PP2": (4, 1, f"{SP} {PP}"),
     "PP2 interleaved DP2 sharded": (4, 2, f"{INTERLEAVED} {SHARDED}"),
     "TP2 SP DP2 sharded": (4, 2, f"{SP} {SHARDED}"),
+    "TP4": (4, 1, "--tensor-model-parallel-size 4"),
+    "DP3 sharded": (3, 3, SHARDED),
 }
 PRECISIONS = {"fp32": "", "bf16": "--bf16", "fp16": "--fp16 --initial-loss-scale 1024"}
 LLAMA = (
     "--normalization RMSNorm --swiglu --position-embedding-type rope --disable-bias-linear "
-    "--group-query-attention --num-query-groups 2 --untie-embeddings-and-output-weights"
+    "--group-query-attention --num-query-groups 4"
 )
+UNTIED = "--untie-embeddings-and-output-weights"
+# Two on the leanest plan, and two on the one that the run settles on.
+ITERATIONS = 4
 
 
 @dataclasses.dataclass(frozen=True)
 class Case:
     name: str
     ranks: int
-    flags: str
+    model: str
+    layout: str
     # Where the budget lies, from the smallest that fits (0) to the peak of `none` (1).
     generosity: float
+
+    @property
+    def flags(self) -> str:
+        return f"{self.model} {self.layout}"
 
 
 def sweep(count: int, seed: int) -> list[Case]:
@@ -65,24 +80,29 @@ def sweep(count: int, seed: int) -> list[Case]:
         ranks, dp, layout_flags = LAYOUTS[layout]
         precision = draw.choice(["fp32", "fp32", "bf16", "bf16", "fp16"])
         # A CPU without 16-bit instructions is slow at them.
-        hidden = draw.choice([64, 128] if precision == "fp32" else [64])
-        layers = draw.choice([4, 6] if "interleaved" in layout else [3, 4, 5])
-        length, micro = draw.choice([(64, 4), (128, 2), (192, 1), (256, 2)])
-        microbatches, vocab = draw.choice([1, 2, 4]), draw.choice([300, 1000, 3000])
-        is_llama, is_unfused = draw.random() < 0.35, draw.random() < 0.25
-        flags = (
-            f"--num-layers {layers} --hidden-size {hidden} --seq-length {length} "
-            f"--micro-batch-size {micro} --global-batch-size {micro * microbatches * dp} "
-            f"--vocab-size {vocab} --attention-dropout {draw.choice([0, 0.1])} "
-            f"{layout_flags} {PRECISIONS[precision]} {LLAMA * is_llama} "
-            f"{'--attention-backend unfused' * is_unfused} --mock-data --train-iters 2 "
-            "--eval-iters 1 --log-memory-interval 1 --distributed-backend gloo"
+        hidden = draw.choice([32, 64, 128] if precision == "fp32" else [32, 64])
+        stages = 3 if "PP3" in layout else 2 if "PP2" in layout else 1
+        layers = draw.choice([4, 6] if "interleaved" in layout else [stages, 3, 4, 5])
+        length, micro = draw.choice([(32, 1), (64, 4), (128, 2), (192, 1), (256, 2)])
+        # From models that are nearly all activations to ones that are nearly all vocabulary.
+        vocab = draw.choice([10_000, 30_000] if length == 32 else [300, 1000, 3000])
+        microbatches, is_llama = draw.choice([1, 2, 4]), draw.random() < 0.35
+        is_unfused, is_untied = draw.random() < 0.25, draw.random() < 0.5
+        model = (
+            f"--num-layers {layers} --hidden-size {hidden} --num-attention-heads 8 "
+            f"--seq-length {length} --vocab-size {vocab} {PRECISIONS[precision]} "
+            f"--attention-dropout {draw.choice([0, 0.1])} {LLAMA * is_llama} {UNTIED * is_untied} "
+            f"{'--attention-backend unfused' * is_unfused} --mock-data --distributed-backend gloo"
+        )
+        layout_flags += (
+            f" --micro-batch-size {micro} --global-batch-size {micro * microbatches * dp}"
         )
         name = (
-            f"{layout}, {precision}, {'Llama' if is_llama else 'GPT'}{' unfused' * is_unfused}, "
-            f"L{layers} h{hidden} s{length} v{vocab}, {microbatches} x {micro}"
+            f"{layout}, {precision}, {'Llama' if is_llama else 'GPT'}{' unfused' * is_unfused}"
+            f"{' untied' * is_untied}, L{layers} h{hidden} s{length} v{vocab}, "
+            f"{microbatches} x {micro}"
         )
-        cases.append(Case(name, ranks, flags, draw.choice([0, 0.2, 0.5, 0.8, 1])))
+        cases.append(Case(name, ranks, model, layout_flags, draw.choice([0, 0, 0.2, 0.5, 0.8, 1])))
     return cases
 
 
@@ -95,51 +115,60 @@ def budget_for(case: Case) -> int:
     return int(smallest + case.generosity * max(0, largest - smallest))
 
 
-def with_budget(case: Case, budget: int) -> Config:
-    flags = f"{case.flags} --recompute-granularity selective --memory-budget {budget}"
+def with_budget(case: Case, budget: int, more: str = "") -> Config:
+    flags = f"{case.flags} --recompute-granularity selective --memory-budget {budget} {more}"
     return parse_config(flags.split(), case.ranks)
 
 
-def run_case(config: Config, launch: Launch, meter: MemoryMeter) -> dict:
-    with meter.record() as starting:
-        run = set_up(config, launch, meter, Reporter(config, is_leader=False))
-        run.trainer.initialize()
-    steps = MeasuredSteps(run.trainer, meter, run.outlook, run.corpus.vocab_size)
-    with closing(BatchReader(run.splits.train, config, run.mesh)) as reader:
-        records = [steps.step(reader.read(i * config.global_batch_size)) for i in range(2)]
-        with meter.record() as evaluating:
-            run.trainer.evaluate([reader.read(0)])
-    elsewhere = run.mesh.gather(max(starting.peak_bytes, evaluating.peak_bytes))
-    return {
-        "budget": config.recompute.memory_budget,
-        "highest": max(*elsewhere, *(peak for record in records for peak in record.peak_bytes)),
-        "measured": records[-1].peak_bytes,
-        "predicted": records[-1].predicted_peak_bytes,
-        "activations": records[-1].activation_bytes,
-        "predicted_activations": [stage.activation_bytes for stage in run.outlook.stages],
-    }
+def run_case(case: Case, budget: int, launch: Launch, device: torch.device, folder: str) -> dict:
+    first = (
+        f"{case.model} --micro-batch-size 1 --train-iters 1 --eval-iters 0 --save {folder}/first"
+    )
+    train(parse_config(first.split(), case.ranks), launch, device)
+    flags = f"--load {folder}/first --save {folder}/second --metrics-file {folder}/rows "
+    flags += f"--train-iters {1 + ITERATIONS} --eval-iters 1"
+    peaks = []
+
+    @contextmanager
+    def record(meter: MemoryMeter, *options: bool, original=MemoryMeter.record) -> Iterator:
+        with original(meter, *options) as memory:
+            yield memory
+        peaks.append(memory.peak_bytes)
+
+    with patch.object(MemoryMeter, "record", record):
+        train(with_budget(case, budget, flags), launch, device)
+    highest = torch.tensor(max(peaks))
+    dist.all_reduce(highest, dist.ReduceOp.MAX)
+    rows = [json.loads(line) for line in Path(folder, "rows").read_text().splitlines()]
+    return {"budget": budget, "highest": int(highest), "rows": rows}
 
 
 def run_cases(cases: list[Case]) -> list[dict]:
-    """Call on every rank. `highest` covers start-up, profiling and evaluation too."""
+    """Call on every rank. `highest` covers start-up, loading, evaluation and saving too."""
     launch, results = detect_launch(os.environ), []
     with process_group(with_budget(cases[0], 1), launch) as device:
         for case in cases:
-            budget = [budget_for(case) if launch.rank == 0 else None]
-            dist.broadcast_object_list(budget)
-            with closing(MemoryMeter(device)) as meter:
-                results.append(run_case(with_budget(case, budget[0]), launch, meter))
+            with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
+                leaders = [budget_for(case) if launch.rank == 0 else None, folder]
+                dist.broadcast_object_list(leaders)
+                results.append(run_case(case, leaders[0], launch, device, leaders[1]))
+                dist.barrier()
     return results
 
 
 def worst_error(result: dict) -> float:
-    pairs = zip(result["predicted"], result["measured"], strict=True)
+    """Of all stages, on the leanest plan and on the settled one."""
+    pairs = (
+        pair
+        for row in result["rows"]
+        for pair in zip(row["predicted_peak_bytes"], row["peak_bytes"], strict=True)
+    )
     return max((predicted / measured - 1 for predicted, measured in pairs), key=abs)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--cases", type=int, default=36)
+    parser.add_argument("--cases", type=int, default=52)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     cases = sweep(arguments.cases, arguments.seed)

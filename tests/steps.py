@@ -16,7 +16,7 @@ from megasel.parallel.schedule import even_split
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import LayerPlan, Plan
 from megasel.training.batches import BatchReader
-from megasel.training.profiling import plan_run
+from megasel.training.profiling import RunPlanner
 from megasel.training.trainer import Trainer
 from tests.ranks import on_ranks, words
 
@@ -72,7 +72,7 @@ def build_trainer(config, device, layers=None, kernels=None):
     if layers or (config.recompute.mode == "none" and not config.parallel.pipeline_layer_split):
         plan = Plan(tuple(layers or [LayerPlan()] * count), even_split(count, chunks))
     else:
-        plan = plan_run(config, blueprint, mesh, detect_launch(os.environ)).plan
+        plan = RunPlanner(config, blueprint, mesh, detect_launch(os.environ)).outlook.plan
     recompute = RecomputeManager.agreed(
         plan, config.run.seed, mesh, config.recompute.recompute_verify
     )

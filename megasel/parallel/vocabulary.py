@@ -59,7 +59,9 @@ class VocabParallelTable(ShardedModule):
         """The summed loss. With a `weight`, its gradient times that is written over `logits`."""
         # Not -inf: a rank may hold nothing but padding, and -inf minus -inf is NaN.
         logits[:, self.real_rows :] = torch.finfo(logits.dtype).min
-        at_row = _widened(logits.gather(1, rows[:, None])[:, 0])
+        # Not `gather` and `scatter_`, which on the CPU may widen all the logits.
+        places = torch.arange(len(rows), device=rows.device), rows
+        at_row = _widened(logits[places])
         # A compiled kernel widens in registers; eager ops widen a block of tokens at a time.
         is_widened = logits.dtype.itemsize == 2 and not self.kernels.fuses_pointwise
         blocks = logits.chunk(WIDENED_BLOCKS if is_widened else 1)
@@ -75,7 +77,7 @@ class VocabParallelTable(ShardedModule):
             for arguments in zip(blocks, *columns, strict=True):
                 self._write_softmax(*arguments)
             at_label = ((at_row - log_total).exp() - owned.to(at_row.dtype)) * weight
-            logits.scatter_(1, rows[:, None], at_label[:, None].to(logits.dtype))
+            logits[places] = at_label.to(logits.dtype)
         return (log_total - label_logits.sum(0)).sum()
 
 

@@ -49,8 +49,7 @@ class StageBuilder:
             chunks[0][:0] = _fixed_menus("embedding", self.graphs.embedding, [LayerPlan()])
         if index == self.stages - 1:
             chunks[-1] += _fixed_menus("head", self.graphs.head, [LayerPlan()])
-        tied = max(self.graphs.head.weight_elements) if self.config.model.tied_embeddings else 0
-        hidden_bytes = self.graphs.layer.input_bytes
+        tied, hidden_bytes = self.config.model.tied_embeddings, self.graphs.layer.input_bytes
         return Stage(
             chunks, self.moments[index], self.memory, tied, hidden_bytes, self.overhead_bytes
         )

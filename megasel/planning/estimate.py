@@ -61,20 +61,13 @@ def finish_times(
     stages: Sequence[StageEstimate],
     orders: Sequence[Sequence[Action]],
     transfer_seconds: float = 0.0,
-    accumulate_seconds: float = 0.0,
 ) -> list[float]:
-    """When each stage ends its last pass, with every pass waiting for its input.
-
-    `accumulate_seconds` is what adding one element to an earlier gradient takes.
-    """
+    """When each stage ends its last pass, with every pass waiting for its input."""
 
     def seconds(action: Action) -> float:
         own, rank = divmod(action.chunk, len(stages))
         stage = stages[rank]
-        if action.kind == "F":
-            return stage.forward_seconds[own]
-        accumulating = accumulate_seconds * stage.elements[own] * bool(action.microbatch)
-        return stage.backward_seconds[own] + accumulating
+        return (stage.forward_seconds if action.kind == "F" else stage.backward_seconds)[own]
 
     spans = pass_spans(orders, seconds, transfer_seconds)
     return [spans[order[-1]].end for order in orders]

@@ -2,8 +2,10 @@
 
 import dataclasses
 from dataclasses import dataclass
+from math import ceil
 
 from megasel.config.run import Config
+from megasel.parallel.data_parallel import layers_per_bucket
 from megasel.planning.builder import StageBuilder
 from megasel.planning.estimate import StageEstimate, finish_times
 from megasel.planning.hardware import Hardware
@@ -70,8 +72,7 @@ def step_seconds(builder: StageBuilder, stages: list[StageEstimate], rates: Rate
     """An iteration: the pipeline, then reducing the gradients and updating the weights."""
     config, memory = builder.config, builder.memory
     transfer = rates.latency + builder.graphs.layer.input_bytes / rates.network
-    accumulate = (memory.compute + 2 * memory.master) / rates.memory
-    ends = finish_times(stages, builder.orders, transfer, accumulate)
+    ends = finish_times(stages, builder.orders, transfer)
     if config.parallel.pp > 1 and config.model.tied_embeddings:
         table = memory.masters(max(builder.graphs.head.weight_elements))
         ends[0] = ends[-1] = max(ends[0], ends[-1]) + rates.latency + table / rates.network
@@ -85,11 +86,14 @@ def step_seconds(builder: StageBuilder, stages: list[StageEstimate], rates: Rate
         sent = elements * (memory.master + (memory.compute if memory.shards > 1 else memory.master))
         sending = sent * (1 - 1 / config.dp) / rates.network
         rounds = 2 if memory.shards > 1 else int(config.dp > 1)
+        buckets = ceil(
+            len(stage.layers) / layers_per_bucket(sum(builder.graphs.layer.weight_elements))
+        )
         if memory.on_cpu:
             sending *= rounds  # gloo takes as long over a gather or a scatter as over both.
         else:
             sending = max(0.0, sending - sum(stage.backward_seconds))  # NCCL runs behind backward.
-        return copying + sending + rounds * (len(stage.layers) + 1) * rates.latency
+        return copying + sending + rounds * (buckets + 1) * rates.latency
 
     reduced = max(end + data_parallel_seconds(s) for end, s in zip(ends, stages, strict=True))
     # Clipping needs the global norm, so no stage starts its update before all have theirs.

@@ -44,8 +44,8 @@ class Stage:
     chunks: Sequence[Sequence[Menu]]
     moments: Sequence[Moment]
     memory: WeightMemory
-    # Elements of the word table, if the embedding and the head share it.
-    tied_elements: int
+    # Whether the embedding and the head share the word table.
+    is_tied: bool
     hidden_bytes: int
     # What the device holds besides weights and activations.
     overhead_bytes: int
@@ -59,8 +59,8 @@ class Stage:
         weights = []
         for chunk in self.chunks:
             ends = chunk[0].kind == "embedding", chunk[-1].kind == "head"
-            parts = [menu.graph.weight_elements for menu in chunk]
-            weights.append(ChunkWeights(parts, *ends, self.tied_elements if all(ends) else 0))
+            parts = [menu.graph.weight_shapes for menu in chunk]
+            weights.append(ChunkWeights(parts, *ends, shares_table=self.is_tied and all(ends)))
         return weights
 
     @property

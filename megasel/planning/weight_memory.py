@@ -3,10 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
 from megasel.parallel.data_parallel import layers_per_bucket
 from megasel.planning.moments import Phase
+
+Shape = tuple[int, ...]
 
 
 class Level(NamedTuple):
@@ -20,27 +23,46 @@ class Level(NamedTuple):
 
 @dataclass(frozen=True)
 class ChunkWeights:
-    """Elements of each weight, by part."""
+    """The shape of each weight, by part."""
 
-    parts: Sequence[Sequence[int]]
+    parts: Sequence[Sequence[Shape]]
     has_embedding: bool
     has_head: bool
-    # Elements that the embedding and the head share, if both are here and tied.
-    shared: int
-
-    @property
-    def elements(self) -> int:
-        return sum(map(sum, self.parts)) - self.shared
+    # The table is then the first weight of both.
+    shares_table: bool
 
     @cached_property
-    def buckets(self) -> list[range]:
-        """The layers that FSDP2 gathers and reduces together, as ranges of parts."""
-        layers = range(self.has_embedding, len(self.parts) - self.has_head)
-        count = layers_per_bucket(sum(self.parts[layers[0]]))
-        return [layers[at : at + count] for at in range(0, len(layers), count)]
+    def part_elements(self) -> list[int]:
+        return list(map(_elements, self.parts))
 
-    def elements_in(self, parts: range) -> int:
-        return sum(sum(self.parts[index]) for index in parts)
+    @cached_property
+    def elements(self) -> int:
+        return sum(self.part_elements) - self.table * self.shares_table
+
+    @cached_property
+    def table(self) -> int:
+        """Elements of the head's word table."""
+        return max(map(prod, self.parts[-1])) * self.has_head
+
+    @cached_property
+    def buckets(self) -> dict[int, list[Shape]]:
+        """The layers' weights that FSDP2 gathers and reduces together, by their first part."""
+        layers = self.parts[: len(self.parts) - self.has_head]
+        count = layers_per_bucket(self.part_elements[self.has_embedding])
+        return {
+            first: [shape for layer in layers[first : first + count] for shape in layer]
+            for first in range(self.has_embedding, len(layers), count)
+        }
+
+    @cached_property
+    def ends(self) -> list[Shape]:
+        """The weights of the embedding and the head, which form one more bucket."""
+        embedding = self.parts[0] if self.has_embedding else ()
+        return [*embedding, *(self.parts[-1][self.shares_table :] if self.has_head else ())]
+
+
+def _elements(shapes: Sequence[Shape]) -> int:
+    return sum(map(prod, shapes))
 
 
 @dataclass(frozen=True)
@@ -74,39 +96,40 @@ class WeightMemory:
         if is_first and self.shards > 1:
             # The next bucket is on its way, in a buffer that stands for its copies. gloo stages it
             # in another, and it is then copied out.
-            arriving = self.copies(max(map(chunk.elements_in, chunk.buckets)))
-            for index in range(chunk.buckets[-1].start):
+            arriving = self.copies(max(map(_elements, chunk.buckets.values())))
+            for index in range(max(chunk.buckets)):
                 levels[index] += arriving
-        if phase == Phase.STARTED and chunk.has_head:
-            levels[-1] += max(chunk.parts[-1]) * self.master  # The loss makes its table's gradient.
+        if phase == Phase.STARTED:
+            levels[-1] += chunk.table * self.master  # The loss makes its table's gradient.
         return levels
 
     def backward_levels(self, chunk: ChunkWeights, phase: Phase, is_last: bool) -> list[Level]:
         fresh = phase == Phase.STARTED
-        # FSDP2 reduces a bucket after its first layer, and the embedding and head last of all.
-        reduced: dict[int, list[int]] = {index: [] for index in range(len(chunk.parts))}
-        if self.fsdp and is_last:
-            for bucket in chunk.buckets:
-                reduced[bucket.start].append(chunk.elements_in(bucket))
-            if ends := chunk.elements - sum(map(chunk.elements_in, chunk.buckets)):
-                reduced[0].append(ends)
         level, flat_buffer, levels = self.resting(chunk.elements, phase), 0, []
         for index in reversed(range(len(chunk.parts))):
-            if fresh and index == 0:
-                level -= chunk.shared * self.master  # The embedding's trace counts it again.
+            if fresh and index == 0 and chunk.shares_table:
+                level -= chunk.table * self.master  # The embedding's trace counts it again.
             at_start = level
-            level += sum(chunk.parts[index]) * self.master * fresh
+            level += chunk.part_elements[index] * self.master * fresh
             at_exit = level
-            for elements in reduced[index]:
-                peak, level = self._reduce(level - flat_buffer, elements)
-                at_exit, flat_buffer = max(at_exit, peak), elements * self.master
+            # FSDP2 reduces a bucket after its first layer, and the ends last of all.
+            buckets = [chunk.buckets.get(index), None if index else chunk.ends]
+            for bucket in filter(None, buckets if self.fsdp and is_last else ()):
+                peak, level = self._reduce(level - flat_buffer, bucket)
+                at_exit, flat_buffer = max(at_exit, peak), _elements(bucket) * self.master
             levels.append(Level(at_start, fresh, at_exit))
         return levels[::-1]
 
-    def _reduce(self, level: int, elements: int) -> tuple[int, int]:
+    def _reduce(self, level: int, bucket: Sequence[Shape]) -> tuple[int, int]:
         """(peak, level after) when gradients are reduced through a flat buffer, which stays."""
+        elements = _elements(bucket)
         flat = elements * self.master
         filled = level - self.copies(elements) + flat
         after = filled - flat + self.masters(elements)
-        staging = flat if self.on_cpu and self.shards > 1 else 0  # gloo's own copy
-        return max(filled, after + staging), after
+        if self.shards == 1:
+            return max(filled, after), after
+        # The CPU fills the buffer from padded copies of the gradients that do not divide.
+        uneven = _elements([shape for shape in bucket if shape[0] % self.shards])
+        filled += uneven * self.master * self.on_cpu
+        # While it scatters, FSDP2 still holds the last gradient, and gloo a copy of them all.
+        return max(filled, after + prod(bucket[-1]) * self.master + flat * self.on_cpu), after

@@ -6,6 +6,7 @@ as a norm's statistics), and 2i + 2 the output of op i.
 
 from dataclasses import dataclass, field
 from functools import cached_property
+from math import prod
 from typing import NamedTuple
 
 
@@ -80,7 +81,7 @@ class Graph:
     # The values that autograd saves.
     saved: frozenset[int]
     backward: tuple[BackwardStep, ...]
-    weight_elements: tuple[int, ...] = ()
+    weight_shapes: tuple[tuple[int, ...], ...] = ()
     backward_work: Work = field(default_factory=Work)
     backward_seconds: float = 0.0
 
@@ -93,6 +94,10 @@ class Graph:
     def last_use(self) -> dict[int, int]:
         """For each value, the last op that reads it."""
         return {value: index for index, op in enumerate(self.ops) for value in op.inputs}
+
+    @cached_property
+    def weight_elements(self) -> tuple[int, ...]:
+        return tuple(map(prod, self.weight_shapes))
 
     @property
     def op_names(self) -> list[str]:

@@ -195,6 +195,6 @@ def _trace_variant(
         "input_bytes": input_bytes,
         "ops": tuple(tape.ops),
         "saved": frozenset(tape.saved),
-        "weight_elements": tuple(weight.numel() for weight in weights),
+        "weight_shapes": tuple(tuple(weight.shape) for weight in weights),
         "backward_work": allocations.work.since(work),
     }, steps

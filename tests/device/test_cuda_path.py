@@ -1,13 +1,14 @@
 """As much of the CUDA path as a CPU can run: SDPA, compiled pointwise ops, the choice of GPU."""
 
 import os
-from functools import partial
 
 import pytest
 import torch
 
 from megasel.config.run import parse_config
-from megasel.device.kernels import Kernels, choose_device, choose_kernels, compiled, configure_cuda
+from megasel.device.compiler import Compiler
+from megasel.device.kernels import Kernels, choose_device, choose_kernels, configure_cuda
+from megasel.device.matmul import widen_gradients
 from megasel.errors import UserError
 from megasel.model.blueprint import Blueprint
 from megasel.model.gpt import GPTChunk, Microbatch
@@ -42,8 +43,8 @@ def counting_backend(graph, _inputs):
     return graph.forward
 
 
-def as_on_cuda(backend="aot_eager"):
-    return Kernels("cuda", partial(compiled, backend=backend))
+def as_on_cuda():
+    return Kernels("cuda", Compiler(counting_backend))
 
 
 @pytest.mark.parametrize("model", ["", LLAMA], ids=["gpt", "llama"])
@@ -69,7 +70,7 @@ def count_compilations(trainer, _case):
 
 
 def test_profiling_has_compiled_all_that_training_and_replay_need():
-    case = Case(FLAGS + LLAMA + SELECTIVE + "--bf16", kernels=partial(as_on_cuda, counting_backend))
+    case = Case(FLAGS + LLAMA + SELECTIVE + "--bf16", kernels=as_on_cuda)
     ((counts,),) = with_trainers(1, count_compilations, [case])
     assert counts[0] == counts[1] == counts[2] > 0
 
@@ -83,6 +84,7 @@ def test_a_microbatch_never_reads_a_value_back(model):
     manager = RecomputeManager(Plan(tuple(layers), (4,)), RNGTracker(0))
     chunk = GPTChunk(blueprint, range(4), manager, True, True).to(blueprint.dtype)
     chunk.allocate(meta)
+    widen_gradients(chunk)
     tokens = torch.zeros(2 * 72, dtype=torch.long, device=meta)
     loss = chunk(None, Microbatch((0, 1), tokens, tokens, 1.0))
     loss.backward()

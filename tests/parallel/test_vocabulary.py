@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 from megasel.device.kernels import Kernels
 from megasel.device.memory import MemoryMeter
-from megasel.parallel.linear import TensorParallel
+from megasel.parallel.tokens import TensorParallel
 from megasel.parallel.vocabulary import VocabParallelTable
 
 
@@ -25,8 +25,16 @@ def test_the_sliced_loss_is_cross_entropy(tokens, spread):
     ours = table.loss(hidden, labels, 1 / tokens)
     plain = F.cross_entropy(F.linear(hidden, table.weight[:200]), labels)
     torch.testing.assert_close(ours, plain)
-    gradients = [torch.autograd.grad(3 * loss, (hidden, table.weight)) for loss in (ours, plain)]
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-4 * spread)
+    ours.backward()
+    expected = torch.autograd.grad(plain, (hidden, table.weight))
+    gradients = hidden.grad, table.weight.grad
+    torch.testing.assert_close(gradients, expected, rtol=1e-3, atol=3e-5 * spread)
+
+
+def test_a_loss_that_is_scaled_afterwards_is_refused():
+    table, hidden, labels = problem(200, 8, 4, 0.1)
+    with pytest.raises(RuntimeError, match="through its `weight`"):
+        (3 * table.loss(hidden, labels, 1)).backward()
 
 
 def test_the_loss_peaks_under_half_of_one_logits_tensor():
