@@ -21,6 +21,7 @@ from peers import Peer, PlainTrainer
 
 from megasel.config.launch import Launch, detect_launch
 from megasel.config.run import Config, parse_config
+from megasel.device.apex import find_apex
 from megasel.device.kernels import Kernels, synchronize
 from megasel.device.memory import MemoryMeter
 from megasel.model.flops import flops_per_sample
@@ -194,7 +195,8 @@ def main() -> None:
     shape = f"{COMMON} {GPU_SHAPE if arguments.gpu else CPU_SHAPE} {arguments.flags}"
     suites = {0.0: WITHOUT_ATTENTION_DROPOUT, 0.1: WITH_ATTENTION_DROPOUT}
     if arguments.gpu:
-        suites = {0.0: ON_GPU}
+        with_apex = {"megasel, none, apex's norms": "--apex-norms"} if find_apex() else {}
+        suites = {0.0: ON_GPU | with_apex}
     else:
         torch.set_num_threads(1)
     config = parse_config(shape.split())

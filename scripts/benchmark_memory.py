@@ -26,17 +26,19 @@ from megasel.config.run import Config, parse_config
 from megasel.device.memory import MemoryMeter
 from megasel.parallel.mesh import process_group
 from megasel.planning.builder import StageBuilder
+from megasel.planning.estimate import StageEstimate
 from megasel.planning.parts import trace_model
 from megasel.planning.planner import HEADROOM, Planner
 from megasel.training.loop import train
 
 TP, PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"
 SP, SHARDED = f"{TP} --sequence-parallel", "--use-distributed-optimizer"
+AUTO = "--pipeline-layer-split auto"
 INTERLEAVED = f"{PP} --num-layers-per-virtual-pipeline-stage 1"
 # name: (ranks, data-parallel size, flags)
 LAYOUTS = {
     "1 rank": (1, 1, ""),
-    "PP2 auto": (2, 1, f"{PP} --pipeline-layer-split auto"),
+    "PP2 auto": (2, 1, f"{PP} {AUTO}"),
     "TP2 SP": (2, 1, SP),
     "DP2 sharded": (2, 2, SHARDED),
     "PP2 interleaved": (2, 1, INTERLEAVED),
@@ -106,10 +108,16 @@ def sweep(count: int, seed: int) -> list[Case]:
     return cases
 
 
+def estimate(case: Case, flags: str = "") -> tuple[StageBuilder, list[StageEstimate]]:
+    """Under a plan that needs no timings. A plan file brings its own split."""
+    flags = f"{case.flags.replace(AUTO, '') if flags else case.flags} {flags}"
+    config = parse_config(flags.split(), case.ranks)
+    builder = StageBuilder(config, trace_model(config, config.tokenizer.vocab_size, "cpu"), "cpu")
+    return builder, builder.estimate(Planner(config, builder, None).plan())
+
+
 def budget_for(case: Case) -> int:
-    plain = parse_config(case.flags.split(), case.ranks)
-    builder = StageBuilder(plain, trace_model(plain, plain.tokenizer.vocab_size, "cpu"), "cpu")
-    stages = builder.estimate(Planner(plain, builder, None).plan())
+    builder, stages = estimate(case)
     largest = max(stage.peak_bytes for stage in stages) * (1 + HEADROOM) + 1
     smallest, _ = Planner(with_budget(case, 1), builder, 1).smallest_budget()
     return int(smallest + case.generosity * max(0, largest - smallest))
@@ -126,7 +134,7 @@ def run_case(case: Case, budget: int, launch: Launch, device: torch.device, fold
     )
     train(parse_config(first.split(), case.ranks), launch, device)
     flags = f"--load {folder}/first --save {folder}/second --metrics-file {folder}/rows "
-    flags += f"--train-iters {1 + ITERATIONS} --eval-iters 1"
+    flags += f"--train-iters {1 + ITERATIONS} --eval-iters 1 --save-recompute-plan {folder}/plan"
     peaks = []
 
     @contextmanager
@@ -140,7 +148,11 @@ def run_case(case: Case, budget: int, launch: Launch, device: torch.device, fold
     highest = torch.tensor(max(peaks))
     dist.all_reduce(highest, dist.ReduceOp.MAX)
     rows = [json.loads(line) for line in Path(folder, "rows").read_text().splitlines()]
-    return {"budget": budget, "highest": int(highest), "rows": rows}
+    result = {"budget": budget, "highest": int(highest), "rows": rows}
+    if launch.rank == 0:
+        stages = estimate(case, f"--recompute-plan {folder}/plan")[1]
+        result["saved_plans_activations"] = [stage.activation_bytes for stage in stages]
+    return result
 
 
 def run_cases(cases: list[Case]) -> list[dict]:

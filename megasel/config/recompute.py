@@ -35,7 +35,7 @@ class RecomputeConfig:
     )
     memory_budget: int | Literal["auto"] | None = flag(
         None,
-        "With selective: each rank's tensors stay under this size, such as 70GiB. "
+        "With selective: each rank's measured peak stays under this size, such as 70GiB. "
         "auto takes what the device has free, less a margin.",
         metavar="SIZE|auto",
         parse=_parse_budget,

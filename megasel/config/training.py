@@ -38,7 +38,8 @@ class RunConfig:
     deterministic_mode: bool = flag(
         False, "Use deterministic kernels only, which bit-identical results on a GPU need."
     )
-    no_apex: bool = flag(False, "Use torch's Adam and norms even if NVIDIA apex is installed.")
+    no_apex: bool = flag(False, "Use torch's Adam even if NVIDIA apex is installed.")
+    apex_norms: bool = flag(False, "Use NVIDIA apex's norms instead of torch's.")
 
     def problems(self) -> Iterator[str]:
         yield from _at_most_one(self, "train_iters", "train_samples")
@@ -123,8 +124,8 @@ class LoggingConfig:
     log_throughput: bool = flag(False, "Add TFLOP/s per rank, and MFU on known GPUs, to them.")
     log_memory_interval: int = flag(
         100,
-        "Iterations between memory timelines and, on the CPU, measured peaks. The second "
-        "iteration is always measured.",
+        "Iterations between memory timelines and, on the CPU without --memory-budget, measured "
+        "peaks. The second iteration is always measured.",
         at_least=1,
     )
     metrics_file: str | None = flag(None, "Write a JSON line per iteration.", metavar="FILE")

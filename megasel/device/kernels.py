@@ -9,12 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from torch.nn.attention import SDPBackend
 
 from megasel.config.run import Config
 from megasel.device.apex import Apex, find_apex
 from megasel.device.compiler import Compiler, Kernel, eager
 from megasel.device.matmul import add_weight_gradient
 from megasel.errors import UserError
+
+BACKEND_NAMES = {
+    SDPBackend.CUDNN_ATTENTION: "cuDNN",
+    SDPBackend.FLASH_ATTENTION: "flash",
+    SDPBackend.EFFICIENT_ATTENTION: "memory-efficient",
+}
 
 
 @dataclass(frozen=True)
@@ -25,28 +32,43 @@ class Kernels:
     fuse: Callable[[Kernel], Kernel] = eager
     apex: Apex | None = None
     deterministic: bool = False
+    # Whether the norms are apex's too, and not only Adam.
+    apex_norms: bool = False
     add_weight_gradient: Kernel = add_weight_gradient
 
     @property
     def fuses_pointwise(self) -> bool:
         return self.fuse is not eager
 
-    def uses_sdpa(self, dtype: torch.dtype) -> bool:
-        """CUDA has no fused float64 attention. On the CPU the blocked kernel is the faster one."""
-        return self.device_type == "cuda" and dtype != torch.float64
+    def sdpa_backends(self, dtype: torch.dtype, dropout: float) -> list[SDPBackend]:
+        """For fused attention, best first; none where the blocked kernel serves instead.
+
+        Never the math kernel, which would silently hold s-by-s tensors.
+        """
+        # CUDA has no fused float64 attention. On the CPU the blocked kernel is the faster one.
+        if self.device_type != "cuda" or dtype == torch.float64:
+            return []
+        # cuDNN's is the fastest on Hopper. But its backward is not deterministic, and it rounds
+        # the dropout probability to a multiple of 1/16.
+        cudnn = (
+            []
+            if self.deterministic or dropout or dtype.itemsize > 2
+            else [SDPBackend.CUDNN_ATTENTION]
+        )
+        return [*cudnn, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
     def describe(self, config: Config) -> str:
-        if not config.model.fused_attention:
-            attention = "unfused"
-        elif self.uses_sdpa(compute_dtype(config)):
-            attention = "SDPA (flash)" if self.deterministic else "SDPA (cuDNN, flash)"
-        else:
-            attention = "blocked"
-        norm = config.model.normalization
-        apex_norm = self.apex and not config.model.apply_layernorm_1p
+        model = config.model
+        backends = self.sdpa_backends(compute_dtype(config), model.attention_dropout)
+        attention = "blocked" if model.fused_attention else "unfused"
+        if model.fused_attention and backends:
+            # On CUDA only the last one takes fp32.
+            backends = backends if config.precision.mixed else backends[-1:]
+            attention = f"SDPA ({', else '.join(BACKEND_NAMES[each] for each in backends)})"
+        norm = model.normalization
         return (
             f"attention {attention}, "
-            f"norm {f'apex Fused{norm}' if apex_norm else f'torch {norm}'}, "
+            f"norm {f'apex Fused{norm}' if self.apex_norms else f'torch {norm}'}, "
             f"optimizer {'apex FusedAdam' if self.apex else 'torch fused AdamW'}, "
             f"pointwise {'compiled' if self.fuses_pointwise else 'eager'}, "
             f"masks {'Triton Philox' if self.device_type == 'cuda' else 'NumPy PCG'}"
@@ -63,13 +85,18 @@ def master_dtype(config: Config) -> torch.dtype:
 
 
 def choose_kernels(config: Config, device: torch.device) -> Kernels:
-    deterministic = config.run.deterministic_mode
-    if device.type != "cuda":
-        return Kernels(deterministic=deterministic)
-    _require_triton()
+    run, on_gpu = config.run, device.type == "cuda"
     # apex's Adam does its arithmetic in fp32 whatever the tensors are.
-    apex = None if config.run.no_apex or config.precision.fp64 else find_apex()
-    return Kernels("cuda", Compiler(), apex, deterministic)
+    apex = find_apex() if on_gpu and not (run.no_apex or config.precision.fp64) else None
+    if run.apex_norms and (apex is None or config.model.apply_layernorm_1p):
+        raise UserError(
+            "--apex-norms needs a GPU and apex with its CUDA extensions, and goes with none of "
+            "--no-apex, --fp64 and --apply-layernorm-1p; drop it to use torch's norms"
+        )
+    if not on_gpu:
+        return Kernels(deterministic=run.deterministic_mode)
+    _require_triton()
+    return Kernels("cuda", Compiler(), apex, run.deterministic_mode, run.apex_norms)
 
 
 def _require_triton() -> None:

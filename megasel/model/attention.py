@@ -23,8 +23,11 @@ class FusedAttention:
         self.heads = Heads.of(blueprint)
         self.rate = DropoutRate(blueprint.model.attention_dropout)
         self.kernel = partial(blocked_attention)
-        if blueprint.kernels.uses_sdpa(blueprint.dtype):
-            self.kernel = partial(sdpa_attention, deterministic=blueprint.kernels.deterministic)
+        kernels = blueprint.kernels
+        if backends := kernels.sdpa_backends(blueprint.dtype, self.rate.probability):
+            self.kernel = partial(
+                sdpa_attention, backends=backends, deterministic=kernels.deterministic
+            )
 
     def __call__(self, tape: Tape, qkv: Tensor, training: bool) -> Tensor:
         rate = self.rate if training else DropoutRate(0)

@@ -81,10 +81,12 @@ def _rotate(qkv: Tensor, cos: Tensor, sin: Tensor, turned: int, size: int, sign:
     """Turn the first `turned` heads. Channel i pairs with i + half, as in Megatron and Llama."""
     length, _, half = cos.shape
     source = qkv.view(-1, length, qkv.shape[1] // size, size)
-    first, second = (source[:, :, :turned, at : at + half].to(cos.dtype) for at in (0, half))
+    pairs = source[:, :, :turned, : 2 * half].unflatten(-1, (2, half)).to(cos.dtype)
+    signs = (2 * torch.arange(2, device=qkv.device)[:, None] - 1) * sign
+    pairs = (pairs * cos[:, :, None]).addcmul_(pairs.flip(-2), sin[:, :, None] * signs)
     result = source.clone()
-    result[:, :, :turned, :half] = (first * cos).addcmul_(second, sin, value=-sign)
-    result[:, :, :turned, half : 2 * half] = (second * cos).addcmul_(first, sin, value=sign)
+    # Both halves at once, which compiles to one kernel and no buffer.
+    result[:, :, :turned, : 2 * half] = pairs.flatten(-2)
     return result.view(qkv.shape)
 
 

@@ -67,6 +67,6 @@ class Norm(nn.Module):
 def make_norm(blueprint: Blueprint) -> nn.Module:
     """apex's norms have the same parameter names, so checkpoints move between the two."""
     model, apex = blueprint.model, blueprint.kernels.apex
-    if apex and not model.apply_layernorm_1p:
+    if apex and blueprint.kernels.apex_norms:
         return apex.norm(model.normalization == "RMSNorm", model.hidden_size, model.norm_epsilon)
     return Norm(blueprint)

@@ -14,16 +14,17 @@ from megasel.model.heads import Heads
 from megasel.rng.masks import DropoutRate
 from megasel.rng.tracker import RandomSite
 
-# Never the math kernel, which would silently hold s-by-s tensors. cuDNN's is the fastest on
-# Hopper, but its backward is not deterministic.
-DETERMINISTIC_KERNELS = (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION)
-FASTEST_KERNELS = (SDPBackend.CUDNN_ATTENTION, *DETERMINISTIC_KERNELS)
 # An H100's. To be deterministic, flash's backward gives each a sum of its own.
 MULTIPROCESSORS = 132
 
 
 def sdpa_attention(
-    qkv: Tensor, heads: Heads, rate: DropoutRate, site: RandomSite, deterministic: bool
+    qkv: Tensor,
+    heads: Heads,
+    rate: DropoutRate,
+    site: RandomSite,
+    backends: list[SDPBackend],
+    deterministic: bool,
 ) -> Tensor:
     queries, keys, values = heads.split(qkv)
     grouped = heads.groups != heads.heads
@@ -41,12 +42,11 @@ def sdpa_attention(
 
             context.grad_fn.register_hook(allocate_scratch)
         return heads.merge(context)
-    kernels = list(DETERMINISTIC_KERNELS if deterministic else FASTEST_KERNELS)
     # The kernel draws its own mask. Seeding it keeps replay and resume exact, though the mask
     # then depends on the layout.
     seeding = seeded(qkv.device, site.keys(heads.first_head)[0]) if rate else nullcontext()
     try:
-        with sdpa_kernel(kernels, set_priority=True), seeding:
+        with sdpa_kernel(backends, set_priority=True), seeding:
             context = F.scaled_dot_product_attention(
                 queries,
                 keys,

@@ -4,10 +4,15 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, UntypedStorage
 
 from megasel.device.torch_private import TorchDispatchMode, flops_of, touches_data
 from megasel.recompute.graph import Work
+
+# Inductor may split a reduction, and keep an fp32 partial sum for at least this many elements.
+# scripts/lower_kernels.py checks this, and that it makes no other buffer.
+ELEMENTS_PER_PARTIAL_SUM = 64
 
 
 class Allocations(TorchDispatchMode):
@@ -16,7 +21,7 @@ class Allocations(TorchDispatchMode):
     def __init__(self, traffic: list[int]) -> None:
         """`traffic` is where a stand-in group notes the bytes of each collective."""
         super().__init__()
-        self.live = self._peak = self._flops = self._moved = self._kernels = 0
+        self.live = self._peak = self._flops = self._moved = self._kernels = self._reduced = 0
         self._traffic = traffic
         self._finalizers: weakref.WeakKeyDictionary[UntypedStorage, weakref.finalize] = (
             weakref.WeakKeyDictionary()
@@ -29,6 +34,8 @@ class Allocations(TorchDispatchMode):
         if touches_data(func):
             self._kernels += 1
             self._moved += 0 if flops else _bytes_in([args, result])
+        if torch.Tag.reduction in func.tags:
+            self._reduced += args[0].numel()
         given = {t.untyped_storage() for t in _tensors([args, list((kwargs or {}).values())])}
         for storage in (tensor.untyped_storage() for tensor in _tensors(result)):
             if storage not in given and storage not in self._finalizers:
@@ -56,12 +63,13 @@ class Allocations(TorchDispatchMode):
         return peak
 
     def as_one_kernel(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Count only the arguments and results of `function`, as if it were compiled."""
+        """Count the arguments, results and partial sums of `function`, as if it were compiled."""
 
         def fused(*args: Any) -> Any:
-            peak, before = self._peak, self.work
+            peak, before, reduced = self._peak, self.work, self._reduced
             result = function(*args)
-            self._peak, self._kernels = max(peak, self.live), before.kernels + 1
+            partial_sums = 4 * (self._reduced - reduced) // ELEMENTS_PER_PARTIAL_SUM
+            self._peak, self._kernels = max(peak, self.live + partial_sums), before.kernels + 1
             is_matmul = self._flops > before.flops
             self._moved = before.moved + (0 if is_matmul else _bytes_in([args, result]))
             return result

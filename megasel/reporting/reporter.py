@@ -17,7 +17,7 @@ from megasel.reporting.tables import plan_text, recomputed_table, stall_text
 
 class Reporter:
     def __init__(self, config: Config, is_leader: bool) -> None:
-        self._is_leader = is_leader
+        self._is_leader = self._is_writing = is_leader
         self._console = Console(config)
         self._files: list[Any] = []
         self._overrun: str | None = None
@@ -71,11 +71,14 @@ class Reporter:
             self._board.write_plan(text, iteration)
 
     def write(self, records: Sequence[IterationRecord]) -> None:
-        if self._is_leader:
+        """After a failure it writes no more, so that the files have no gap."""
+        if self._is_writing:
+            self._is_writing = False
             with _writing_logs():
                 for record in records:
                     for output in (*self._files, self._console):
                         output.write(record)
+            self._is_writing = True
 
     def flush(self) -> None:
         """Return once everything so far is on disk."""

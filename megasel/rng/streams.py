@@ -65,8 +65,8 @@ def fill_normal(piece: Tensor, key: int, offset: tuple[int, ...], columns: int, 
     """Fill `piece`, the block at `offset` of a random matrix with `columns` columns."""
     stream = BitStream()
     rows, width = piece.shape
-    # Scratch space counts against a memory budget, where the piece's gradient has room reserved.
-    step = max(1, min(NORMAL_BATCH, piece.nbytes // SCRATCH_BYTES) // width)
+    # Scratch space counts against a memory budget, so it takes a quarter of the piece at most.
+    step = max(1, min(NORMAL_BATCH, piece.nbytes // 4 // SCRATCH_BYTES) // width)
     scratch = piece.new_empty((step, width), dtype=torch.float64)
     for row in range(0, rows, step):
         bits = np.empty((min(step, rows - row), width), np.uint32)

@@ -6,7 +6,7 @@ was missed. A plan changes no number, so it can change between any two iteration
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from megasel.config.sizes import format_size
@@ -114,14 +114,17 @@ class BudgetGuard:
         run, missed = self._run, [each.bytes for each in self._missed]
         if run.trainer.progress.iteration == run.config.train_iters:
             return
+        before = run.outlook.plan
         self._refit(missed)
-        self.has_new_plan = True
+        self.has_new_plan = run.outlook.plan != before
+        what = what if self.has_new_plan else "keeping the plan, since no faster one fits"
         sizes = ", ".join(map(format_size, missed))
         self._reporter.notice(f"{what}; held beyond the prediction, by stage: {sizes}")
-        with run.mesh.failing_together():
-            self._reporter.show_plan(run.outlook, run.trainer.progress.iteration)
+        if self.has_new_plan:
+            with run.mesh.failing_together():
+                self._reporter.show_plan(run.outlook, run.trainer.progress.iteration)
 
-    def _refit(self, missed: list[float] | list[int]) -> None:
+    def _refit(self, missed: Sequence[float]) -> None:
         self._run.planner.refit(self._budget, missed)
         self._run.trainer.recompute.follow(self._run.outlook.plan)
         self._run.meter.release_cache()

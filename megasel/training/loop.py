@@ -1,7 +1,7 @@
 """The training loop."""
 
 import gc
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import torch
@@ -97,7 +97,8 @@ def _iterate(
                     reader.read(progress.consumed_samples), run.outlook, guard.has_new_plan
                 )
             except UserError:
-                reporter.write(steps.take_records())  # The iteration before the one that failed.
+                with suppress(UserError):
+                    reporter.write(steps.take_records())  # The iteration before this one.
                 raise
             iteration, interval = progress.iteration, config.run.eval_interval
             is_complete = iteration == config.train_iters

@@ -8,6 +8,7 @@ from megasel.config.run import parse_config
 from megasel.device import kernels
 from megasel.device.apex import find_apex
 from megasel.device.kernels import Kernels
+from megasel.errors import UserError
 from tests.device.apex_stand_in import stand_in
 from tests.steps import (
     LLAMA,
@@ -29,7 +30,7 @@ FLAGS = TINY + "--fp64 --num-layers 2 --weight-decay 0.2 "
 
 
 def with_apex():
-    return Kernels(apex=stand_in())
+    return Kernels(apex=stand_in(), apex_norms=True)
 
 
 def install(monkeypatch, names):
@@ -50,8 +51,9 @@ def test_apex_counts_only_when_it_is_really_built(monkeypatch, names, is_usable)
 @pytest.mark.parametrize(
     ("flags", "device", "said"),
     [
-        ([], "cuda", "norm apex FusedLayerNorm, optimizer apex FusedAdam"),
-        (["--normalization", "RMSNorm"], "cuda", "norm apex FusedRMSNorm"),
+        ([], "cuda", "norm torch LayerNorm, optimizer apex FusedAdam"),
+        (["--apex-norms"], "cuda", "norm apex FusedLayerNorm, optimizer apex FusedAdam"),
+        (["--apex-norms", "--normalization", "RMSNorm"], "cuda", "norm apex FusedRMSNorm"),
         (["--apply-layernorm-1p"], "cuda", "norm torch LayerNorm, optimizer apex FusedAdam"),
         (["--no-apex"], "cuda", "norm torch LayerNorm, optimizer torch fused AdamW"),
         ([], "cpu", "norm torch LayerNorm, optimizer torch fused AdamW"),
@@ -62,6 +64,15 @@ def test_the_start_up_line_says_what_is_used(monkeypatch, flags, device, said):
     install(monkeypatch, PYTHON_PARTS + EXTENSIONS)
     config = parse_config(flags)
     assert said in kernels.choose_kernels(config, torch.device(device)).describe(config)
+
+
+@pytest.mark.parametrize(
+    ("flags", "device"), [([], "cpu"), (["--no-apex"], "cuda"), (["--apply-layernorm-1p"], "cuda")]
+)
+def test_apex_norms_are_used_or_refused(monkeypatch, flags, device):
+    install(monkeypatch, PYTHON_PARTS + EXTENSIONS)
+    with pytest.raises(UserError, match="--apex-norms needs"):
+        kernels.choose_kernels(parse_config(["--apex-norms", *flags]), torch.device(device))
 
 
 @pytest.mark.parametrize("model", ["", LLAMA], ids=["gpt", "llama"])

@@ -4,16 +4,20 @@ import os
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 
 from megasel.config.run import parse_config
 from megasel.device.compiler import Compiler
 from megasel.device.kernels import Kernels, choose_device, choose_kernels, configure_cuda
 from megasel.device.matmul import widen_gradients
+from megasel.device.torch_private import compile_with_inductor
 from megasel.errors import UserError
+from megasel.model.attention import FusedAttention
 from megasel.model.blueprint import Blueprint
 from megasel.model.gpt import GPTChunk, Microbatch
 from megasel.parallel.group import StandInGroup
 from megasel.planning.parts import trace_model
+from megasel.recompute.allocations import Allocations
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import Plan, uniform_layers
 from megasel.rng.tracker import RNGTracker
@@ -156,3 +160,49 @@ def settings_when_deterministic():
 def test_deterministic_mode_sets_what_the_user_has_not():
     (settings,) = on_ranks(1, settings_when_deterministic, environment={"NCCL_ALGO": "Tree"})
     assert settings == (True, ":4096:8", "Tree")
+
+
+@pytest.mark.parametrize(
+    ("flags", "said"),
+    [
+        ("--bf16 --attention-dropout 0", "SDPA (cuDNN, else flash, else memory-efficient)"),
+        ("--bf16 --attention-dropout 0.1", "SDPA (flash, else memory-efficient)"),
+        ("--bf16 --attention-dropout 0 --deterministic-mode", "SDPA (flash, else"),
+        ("", "SDPA (memory-efficient)"),
+        ("--fp64", "blocked"),
+    ],
+)
+def test_cudnn_gets_no_dropout_to_round_and_the_start_up_line_knows(flags, said):
+    config = parse_config(words(flags))
+    kernels = Kernels("cuda", deterministic=config.run.deterministic_mode)
+    assert kernels.describe(config).startswith(f"attention {said}")
+    attention = FusedAttention(Blueprint.of(config, 101, StandInGroup(), kernels))
+    backends = attention.kernel.keywords.get("backends", [])
+    assert (SDPBackend.CUDNN_ATTENTION in backends) == ("cuDNN" in said)
+
+
+def scale_in_place_and_sum(x, factor):
+    return x.mul_(factor).sum(1)
+
+
+def test_inductor_compiles_once_per_shape_and_constant():
+    graphs = []
+
+    def backend(graph, examples):
+        graphs.append(graph)
+        return compile_with_inductor(graph, examples)
+
+    compiler, x = Compiler(backend), torch.ones(2, 3)
+    assert compiler(scale_in_place_and_sum)(x, 2).tolist() == [6, 6]
+    assert compiler(scale_in_place_and_sum)(x, 2).tolist() == [12, 12]
+    assert len(graphs) == 1
+    assert compiler(scale_in_place_and_sum)(x, 3).tolist() == [36, 36]
+    assert compiler(scale_in_place_and_sum)(torch.ones(3, 2).t(), 3).tolist() == [9, 9]
+    assert len(graphs) == 3
+
+
+def test_the_trace_allows_for_a_compiled_reductions_partial_sums():
+    x = torch.empty(4096, 64, device="meta")
+    with Allocations([]) as allocations:
+        total = allocations.as_one_kernel(lambda t: (t * t).sum(0))(x)
+    assert allocations.take_peak() == total.nbytes + x.nbytes // 64

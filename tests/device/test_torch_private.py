@@ -4,6 +4,7 @@ import re
 import threading
 from contextlib import closing
 
+import pytest
 import torch
 
 from megasel.device import torch_private
@@ -70,3 +71,16 @@ def test_the_meter_sees_old_tensors_brief_ones_and_other_threads():
 def test_auto_budgets_leave_a_margin_and_share_the_host():
     assert less_margin(72 << 30) == 66 << 30
     assert 0 < usable_bytes(CPU, 8) < usable_bytes(CPU, 1) / 4
+
+
+def test_an_assertion_on_the_device_fails_with_its_message():
+    torch_private.assert_on_device(torch.tensor(True), "holds")
+    with pytest.raises(RuntimeError, match="does not hold"):
+        torch_private.assert_on_device(torch.tensor(False), "does not hold")
+
+
+def test_keeping_the_gpu_busy_reaches_torchs_kernel(monkeypatch):
+    cycles = []
+    monkeypatch.setattr(torch._C, "_cuda_sleep", cycles.append, raising=False)
+    torch_private.keep_gpu_busy(5)
+    assert cycles == [5]

@@ -3,7 +3,10 @@
 import pytest
 import torch
 
+from megasel.model.heads import Heads
 from megasel.rng.masks import DropoutRate, Span, keep_mask
+from megasel.rng.tracker import RandomSite, RNGTracker
+from tests.device.test_matmul import accumulation_errors
 from tests.ranks import pretrain
 from tests.rng.test_triton_mask import KEY, SPANS, THRESHOLD, expected_mask
 from tests.steps import (
@@ -33,9 +36,24 @@ NO_DROPOUT = " --hidden-dropout 0 --attention-dropout 0 "
 
 
 def test_the_mask_kernel_is_philox():
-    for span in SPANS:
-        mask = keep_mask([Span(KEY, *span)], DropoutRate(THRESHOLD / 65536), torch.device("cuda"))
-        assert mask.tolist() == expected_mask(KEY, *span).tolist()
+    spans = [Span(KEY + index, *span) for index, span in enumerate(SPANS)]
+    mask = keep_mask(spans, DropoutRate(THRESHOLD / 65536), torch.device("cuda"))
+    assert mask.tolist() == [bit for span in spans for bit in expected_mask(*span)]
+
+
+def test_the_whole_attention_mask_is_its_blocks():
+    heads, device = Heads(2, 200, 3, 3, 8, first_head=3), torch.device("cuda")
+    site, rate = RandomSite(RNGTracker(0), (4, 9), 0, "attn.weights"), DropoutRate(0.3)
+    whole = heads.whole_mask(site, rate, device)
+    for block in heads.query_blocks():
+        assert torch.equal(
+            whole[:, :, block, : block.stop], heads.block_mask(site, block, rate, device)
+        )
+
+
+def test_the_matmul_sums_weight_gradients_in_fp32():
+    own, rounded = accumulation_errors(torch.device("cuda"), 600)
+    assert own < 1e-5 < rounded
 
 
 @pytest.mark.parametrize("model", ["", LLAMA], ids=["gpt", "llama"])
@@ -65,9 +83,9 @@ def step_that_may_not_wait(trainer, _case):
     with reader_for(trainer) as reader:
         trainer.step(reader.read(0))
         (chunk,) = trainer.chunks.values()
-        chunk.register_forward_pre_hook(forbid_waiting)
+        chunk.layers["0"].attn_norm.register_forward_pre_hook(forbid_waiting)
         # The end of backward, as near as a hook gets.
-        chunk.layers["0"].register_full_backward_hook(allow_waiting)
+        chunk.layers["0"].qkv.register_full_backward_hook(allow_waiting)
         return trainer.step(reader.read(8)).loss
 
 
@@ -77,15 +95,16 @@ def test_no_microbatch_waits_for_the_gpu():
 
 
 def test_a_run_stays_in_its_budget_and_resumes_exactly(tmp_path):
-    flags = f"{EXACT} --micro-batch-size 128 --global-batch-size 256 --train-iters 4 --eval-iters 1"
+    flags = f"{EXACT} --micro-batch-size 128 --global-batch-size 256 --train-iters 6 --eval-iters 1"
     plain = pretrain(flags)
-    budget = int(0.7 * plain.metrics[1]["peak_bytes"][0])
+    budget = int(0.7 * plain.metrics[1]["peak_reserved_bytes"][0])
     flags += f" {SELECTIVE} --memory-budget {budget} --save {tmp_path} --load {tmp_path}"
     flags += f" --async-save --save-interval 1 --metrics-file {tmp_path}/metrics.jsonl"
     pretrain(flags + " --exit-interval 2")
     resumed = pretrain(flags)
     assert resumed.column("loss") == plain.column("loss")
-    assert max(resumed.column("peak_bytes")) <= [budget]
+    assert 0.9 * budget < resumed.metrics[-1]["peak_reserved_bytes"][0]
+    assert max(resumed.column("peak_reserved_bytes")) <= [budget]
     last = plain.metrics[-1]
     assert last["predicted_peak_bytes"] == pytest.approx(last["peak_bytes"], rel=0.03)
 

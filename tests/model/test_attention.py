@@ -2,6 +2,7 @@ from contextlib import closing
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend
 
 from megasel.device.memory import MemoryMeter
 from megasel.model.blocked_attention import blocked_attention
@@ -30,7 +31,7 @@ def test_the_blocked_kernel_equals_sdpa(length, groups, dtype, tolerance):
     heads = Heads(2, length, 4, groups, 8, 0)
     qkv = random_qkv(heads, dtype)
     ours = blocked_attention(qkv, heads, DropoutRate(0), SITE)
-    theirs = sdpa_attention(qkv, heads, DropoutRate(0), SITE, deterministic=True)
+    theirs = sdpa_attention(qkv, heads, DropoutRate(0), SITE, [SDPBackend.FLASH_ATTENTION], True)
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=tolerance)
     gradients = [torch.autograd.grad(out, qkv, ours.detach().cos()) for out in (ours, theirs)]
     torch.testing.assert_close(*gradients, atol=tolerance, rtol=tolerance)

@@ -88,7 +88,11 @@ def observed_with_torchs_placement(trainer, case):
     own = trainer._pipeline
     with patch.object(pipeline, "interleaved_orders", lambda _: torchs_orders(2, 2, 6)):
         trainer._pipeline = pipeline.Pipeline(
-            trainer.chunks, trainer.mesh, 6, own._stages[0]._new_buffer().shape, torch.float32
+            {s.stage_index: s.replica for s in own._stages},
+            trainer.mesh,
+            6,
+            own._stages[0]._new_buffer().shape,
+            torch.float32,
         )
     return observed_orders(trainer, case)
 

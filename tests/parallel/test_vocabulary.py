@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from megasel.device.kernels import Kernels
+from megasel.device.matmul import widen_gradients
 from megasel.device.memory import MemoryMeter
 from megasel.parallel.tokens import TensorParallel
 from megasel.parallel.vocabulary import VocabParallelTable
@@ -43,3 +44,25 @@ def test_the_loss_peaks_under_half_of_one_logits_tensor():
         table, hidden, labels = problem(vocab, 256, tokens, 0.02)
         table.loss(hidden, labels, 1 / tokens).backward()
     assert 2 * table.weight.nbytes < memory.peak_bytes < vocab * tokens * 4 / 2
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_16_bit_logits_are_never_widened_whole(dtype):
+    vocab, tokens = 20_000, 128
+    table, hidden, labels = problem(vocab, 8, tokens, 0.5)
+    table, hidden = table.to(dtype), hidden.detach().to(dtype).requires_grad_()
+    widen_gradients(table)
+    with closing(MemoryMeter(torch.device("cpu"))) as meter, meter.record() as memory:
+        loss = table.loss(hidden, labels, 1)
+        loss.backward()
+    logits = 2 * vocab * tokens
+    assert logits < memory.peak_bytes < 2 * logits, "an fp32 copy alone takes twice the logits"
+    matrix = table.weight.detach()[:vocab].double().requires_grad_()
+    plain = F.cross_entropy(F.linear(hidden.detach().double(), matrix), labels, reduction="sum")
+    plain.backward()
+    assert loss.item() == pytest.approx(plain.item(), rel=1e-3)
+    assert table.weight.grad.dtype == torch.float32
+    torch.testing.assert_close(
+        table.weight.grad[:vocab].double(), matrix.grad, rtol=0.05, atol=0.02
+    )
+    assert not table.weight.grad[vocab:].any()

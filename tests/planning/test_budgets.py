@@ -13,6 +13,7 @@ def test_peaks_stay_in_budget_and_near_the_prediction(ranks):
     for case, result in zip(cases, on_ranks(ranks, run_cases, cases)[0], strict=True):
         assert result["highest"] <= result["budget"], case
         assert abs(worst_error(result)) < 0.03, case
+        assert result["rows"][-1]["activation_bytes"] == result["saved_plans_activations"], case
 
 
 def test_a_hopeless_budget_stops_every_rank_before_training():

@@ -11,10 +11,11 @@ from megasel.config.run import parse_config
 from megasel.config.sizes import parse_size
 from megasel.errors import UserError
 from megasel.planning.builder import StageBuilder
-from megasel.planning.parts import trace_model
+from megasel.planning.parts import ModelGraphs, trace_model
 from megasel.planning.planner import HEADROOM, Planner
 from megasel.recompute.plan import LayerPlan, Plan
 from megasel.recompute.simulator import distinct_plans, simulate
+from megasel.recompute.timings import with_times
 from tests.ranks import words
 from tests.steps import INTERLEAVED, PP2, SELECTIVE, SP, TINY, TP2
 
@@ -22,11 +23,8 @@ from tests.steps import INTERLEAVED, PP2, SELECTIVE, SP, TINY, TP2
 def planner_for(flags, ranks=1, budget=None, seed=0):
     config, draw = parse_config(words(TINY + SELECTIVE + flags), ranks), random.Random(seed)
     graphs = trace_model(config, config.tokenizer.vocab_size, "cpu")
-    timings = {
-        kind: {name: draw.uniform(1, 9) for name in getattr(graphs, kind).op_names}
-        for kind in ("embedding", "layer", "head")
-    }
-    return Planner(config, StageBuilder(config, graphs.timed(timings), "cpu"), budget)
+    timed = (with_times(g, {name: draw.uniform(1, 9) for name in g.op_names}) for g in graphs)
+    return Planner(config, StageBuilder(config, ModelGraphs(*timed), "cpu"), budget)
 
 
 def test_distinct_plans_cover_every_subset_of_the_ops():

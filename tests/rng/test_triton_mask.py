@@ -1,6 +1,7 @@
 """The CUDA mask kernel without a GPU: in Triton's interpreter, and compiled for Hopper."""
 
 import importlib.util
+import math
 import os
 import subprocess
 import sys
@@ -56,31 +57,65 @@ def test_the_reference_gives_the_published_answer():
     assert philox(0, 0) == [0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8]
 
 
-def test_the_interpreted_kernel_is_philox_and_stays_in_bounds():
+def interpreted(call, shape):
+    """What `call` writes into `mask`, which starts as sevens and has more of them around it."""
     code = f"""
 import torch
-from megasel.rng.triton_mask import fill_mask
-for start, length in {SPANS}:
-    padded = torch.full((length + 16,), 7, dtype=torch.uint8)
-    fill_mask(padded[8:-8], {KEY}, start, {THRESHOLD})
-    print(*padded.tolist(), sep="")
+from megasel.rng.triton_mask import *
+padded = torch.full(({math.prod(shape)} + 16,), 7, dtype=torch.uint8)
+mask = padded[8:-8].view({shape})
+launches = []
+for kernel in (spans_kernel, causal_kernel):
+    kernel.add_pre_run_hook(lambda *_, **__: launches.append(1))
+{call}
+print(len(launches), *padded.tolist())
 """
-    lines = in_fresh_python(code, TRITON_INTERPRET="1").split()
-    masks = ["".join(map(str, expected_mask(KEY, *span))) for span in SPANS]
-    assert lines == [f"77777777{mask}77777777" for mask in masks]
+    launches, *values = map(int, in_fresh_python(code, TRITON_INTERPRET="1").split())
+    assert launches == 1
+    assert values[:8] == values[-8:] == [7] * 8
+    return np.array(values[8:-8]).reshape(shape)
+
+
+@pytest.mark.parametrize("spans", [SPANS, [(8, 4104), (0, 16)]], ids=["odd", "aligned"])
+def test_one_launch_fills_all_spans_with_philox(spans):
+    spans = [(KEY + index, *span) for index, span in enumerate(spans)]
+    expected = np.concatenate([expected_mask(*span) for span in spans])
+    mask = interpreted(f"fill_spans(mask, {spans}, {THRESHOLD})", expected.shape)
+    assert np.array_equal(mask, expected)
     assert not np.array_equal(expected_mask(KEY + 1, *SPANS[0]), expected_mask(KEY, *SPANS[0]))
 
 
-def test_the_kernel_compiles_for_sm_90(tmp_path):
+def test_one_launch_fills_every_block_of_a_causal_mask():
+    samples, heads, length, block, first_head = 2, 2, 11, 4, 3
+    keys = [[KEY + 10 * start + sample for sample in range(samples)] for start in (0, 4, 8)]
+    expected = np.full((samples, heads, length, length), 7)
+    for start, by_sample in zip((0, 4, 8), keys, strict=True):
+        stop = min(start + block, length)
+        per_head = (stop - start) * stop
+        for sample, key in enumerate(by_sample):
+            bits = expected_mask(key, first_head * per_head, heads * per_head)
+            expected[sample, :, start:stop, :stop] = bits.reshape(heads, -1, stop)
+    call = f"fill_causal(mask, {keys}, {first_head}, {block}, {THRESHOLD})"
+    assert np.array_equal(interpreted(call, expected.shape), expected)
+
+
+def test_the_kernels_compile_for_sm_90(tmp_path):
     code = """
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from megasel.rng.triton_mask import COUNTERS_PER_PROGRAM, mask_kernel
-types = ["*u8", "i64", "i32", "i32", "i32", "i32", "constexpr"]
-signature = dict(zip(mask_kernel.arg_names, types))
-source = ASTSource(mask_kernel, signature, {"COUNTERS": COUNTERS_PER_PROGRAM})
-kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32))
-print(len(kernel.asm["cubin"]) > 0, ".target sm_90" in kernel.asm["ptx"])
+from megasel.rng.triton_mask import *
+for kernel, constants in (
+    (spans_kernel, {"ALIGNED": False, "COUNTERS": COUNTERS_PER_PROGRAM}),
+    (spans_kernel, {"ALIGNED": True, "COUNTERS": COUNTERS_PER_PROGRAM}),
+    (causal_kernel, {"BLOCK": 64, "COUNTERS": COUNTERS_PER_ROW_PROGRAM}),
+):
+    types = ["*u8", "*i64"] + ["i32"] * (len(kernel.arg_names) - 4) + ["constexpr"] * 2
+    aligned = {(0,): [["tt.divisibility", 16]]}
+    source = ASTSource(kernel, dict(zip(kernel.arg_names, types)), constants, aligned)
+    made = triton.compile(source, target=GPUTarget("cuda", 90, 32))
+    assert made.asm["cubin"] and ".target sm_90" in made.asm["ptx"]
+    print("bytes" if "st.global.b8" in made.asm["ptx"] else "words")
 """
-    assert in_fresh_python(code, TRITON_CACHE_DIR=str(tmp_path)).split() == ["True", "True"]
+    stores = in_fresh_python(code, TRITON_CACHE_DIR=str(tmp_path)).split()
+    assert stores == ["bytes", "words", "bytes"]

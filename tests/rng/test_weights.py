@@ -67,7 +67,7 @@ def test_a_row_parallel_weight_is_seeded_per_batch_and_not_per_row():
         return read.call_count
 
     real = BitStream.read
-    assert seedings() == 3
+    assert seedings() == 12
     with mock.patch.object(streams, "NORMAL_BATCH", 64):
         assert seedings() == 3000
 
@@ -83,7 +83,7 @@ def scratch_share(rows, scratch_bytes):
     return (record.peak_bytes - before) / piece.nbytes
 
 
-def test_scratch_space_is_at_most_the_size_of_the_piece():
+def test_scratch_space_is_at_most_a_quarter_of_the_piece():
     # The margin is for tensors that hold one number.
-    assert 0.5 < on_ranks(1, scratch_share, 300, streams.SCRATCH_BYTES)[0] < 1.001
-    assert on_ranks(1, scratch_share, 300, 4)[0] > 2
+    assert 0.125 < on_ranks(1, scratch_share, 300, streams.SCRATCH_BYTES)[0] < 0.251
+    assert on_ranks(1, scratch_share, 300, 4)[0] > 0.5

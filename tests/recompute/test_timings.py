@@ -1,0 +1,87 @@
+"""A stall while profiling must not choose the plan."""
+
+import random
+import time
+
+import pytest
+
+from megasel.config.run import parse_config
+from megasel.model.norms import Norm
+from megasel.planning.builder import StageBuilder
+from megasel.planning.parts import ModelGraphs, trace_model
+from megasel.planning.planner import Planner
+from megasel.recompute.timings import with_times, without_stalls
+from tests.ranks import pretrain, words
+from tests.steps import SELECTIVE, TINY
+
+FLAGS = TINY + SELECTIVE + "--hidden-size 512 --seq-length 512 --activation-budget 0.65"
+# Microseconds, from an idle machine.
+QUIET = {
+    "attn.norm": 273,
+    "attn.qkv": 19621,
+    "attn.core": 14930,
+    "attn.proj": 7490,
+    "attn.mask": 491,
+    "attn.residual": 522,
+    "mlp.norm": 241,
+    "mlp.fc1": 27314,
+    "mlp.act": 1372,
+    "mlp.fc2": 26904,
+    "mlp.mask": 499,
+    "mlp.residual": 499,
+}
+POINTWISE = ["attn.norm", "mlp.norm", "mlp.act", "attn.mask", "mlp.mask", "attn.residual"]
+
+
+@pytest.fixture(scope="module")
+def graphs():
+    return trace_model(parse_config(words(FLAGS)), 101, "cpu")
+
+
+def recomputed_flops(graphs, seconds):
+    config = parse_config(words(FLAGS))
+    timed = ModelGraphs(graphs.embedding, with_times(graphs.layer, seconds), graphs.head)
+    plan = Planner(config, StageBuilder(config, timed, "cpu"), None).plan()
+    ops = graphs.layer.ops
+    return sum(op.work.flops for layer in plan.layers for op in ops if op.name in layer.recompute)
+
+
+def test_quiet_times_stay_but_twins_share_the_better(graphs):
+    seconds, stalls = without_stalls(graphs.layer, QUIET)
+    assert not stalls
+    assert seconds == QUIET | {"attn.norm": 241, "mlp.mask": 491, "attn.residual": 499}
+
+
+def test_a_stalled_twin_is_named(graphs):
+    seconds, stalls = without_stalls(graphs.layer, QUIET | {"attn.norm": 12_000})
+    assert seconds["attn.norm"] == 241
+    assert stalls == [("attn.norm", 12_000, 241)]
+
+
+def test_no_stalls_make_the_plan_recompute_a_matmul_that_it_need_not(graphs):
+    assert recomputed_flops(graphs, QUIET) == 0
+    misled = 0
+    for seed in range(20):
+        draw = random.Random(seed)
+        stalled = draw.sample(POINTWISE, draw.randint(1, 5))
+        noisy = QUIET | {name: QUIET[name] + draw.uniform(10_000, 80_000) for name in stalled}
+        misled += recomputed_flops(graphs, noisy) > 0
+        seconds, stalls = without_stalls(graphs.layer, noisy)
+        assert recomputed_flops(graphs, seconds) == 0, stalled
+        assert {stall.op for stall in stalls} == set(stalled)
+    assert misled > 10
+
+
+def stall_every_norm():
+    def forward(norm, x, original=Norm.forward):
+        time.sleep(0.03 * (not x.is_meta))
+        return original(norm, x)
+
+    Norm.forward = forward
+
+
+def test_a_run_warns_of_a_stall():
+    flags = TINY + SELECTIVE + "--num-layers 1 --global-batch-size 2 --train-iters 1"
+    output = pretrain(flags, prepare=stall_every_norm).output
+    assert "warning: attn.norm was timed at" in output
+    assert "Is the machine busy?" in output
