@@ -57,7 +57,7 @@ LLAMA = (
     "--group-query-attention --num-query-groups 4"
 )
 UNTIED = "--untie-embeddings-and-output-weights"
-# Two on the leanest plan, and two on the one that the run settles on.
+# Two on the leanest plan, one half the way, and one on the plan that the run settles on.
 ITERATIONS = 4
 
 
@@ -169,7 +169,7 @@ def run_cases(cases: list[Case]) -> list[dict]:
 
 
 def worst_error(result: dict) -> float:
-    """Of all stages, on the leanest plan and on the settled one."""
+    """Of all stages, under each plan of the run."""
     pairs = (
         pair
         for row in result["rows"]

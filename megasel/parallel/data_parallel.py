@@ -100,8 +100,9 @@ class GatheredReplica(Replica):
 class _ReduceScatter:
     """FSDP2's own, with buffers from the compute stream's pool.
 
-    On FSDP2's stream, the reduced gradients would leave a pool behind that activations cannot use.
-    That stream waits for the compute stream before it writes, and is waited for before they go.
+    FSDP2 would allocate the reduced gradients on its own stream, whose pool activations cannot use.
+    Sharing is safe: its stream waits for the compute stream before it reduces, and the compute
+    stream waits for it before the optimizer step, after which the gradients are freed.
     """
 
     def __init__(self, device_type: str) -> None:

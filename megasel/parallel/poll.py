@@ -1,7 +1,8 @@
 """What all ranks must learn of each other in every iteration, in one collective.
 
 The gradient norm needs a world-wide gather anyway. Signals, failures and measurements travel
-with it, since every further gather would make each rank wait for the slowest again.
+with it, since every further gather would make each rank wait for the slowest again. Only a
+memory budget has a gather of its own, since it must know an iteration's end before the next.
 """
 
 from collections.abc import Callable, Iterator, Sequence

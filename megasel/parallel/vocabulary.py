@@ -125,6 +125,7 @@ class _Lookup(torch.autograd.Function):
             grad = grad.masked_fill(~owned[:, None], 0)
         if matrix.grad is None:
             matrix.grad = torch.zeros_like(matrix, dtype=grad.dtype)
+        # On CUDA the order of these sums is fixed only under --deterministic-mode.
         matrix.grad.index_add_(0, rows, grad)
         return None, None, None
 

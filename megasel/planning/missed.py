@@ -24,7 +24,9 @@ class MissedMemory:
         self._update(excess, live_bytes)
 
     def after(self, phase: str, peak_bytes: int, excess: int, live_bytes: int) -> None:
-        """Evaluation's and saving's peaks hardly depend on the plan, so each high counts once."""
+        """For evaluation or saving. A leaner plan may not lower their peak, so when one comes
+        again, it is charged only for what it takes beyond its highest so far.
+        """
         highest = self._highest.get(phase, 0)
         self._highest[phase] = max(highest, peak_bytes)
         self._update(min(excess, peak_bytes - highest) if highest else excess, live_bytes)

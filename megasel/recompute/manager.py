@@ -54,6 +54,7 @@ class RecomputeManager:
         if not (has_work and torch.is_grad_enabled()):
             return tape
         if ledger.kept is not None:
+            # Found in a plan's first iteration. FSDP2 empties these storages, but keeps them.
             tensors = chain(owner.parameters(), owner.buffers())
             self._weights[layer] = frozenset(tensor.untyped_storage() for tensor in tensors)
         return PlannedTape(tape, plan, self._weights[layer], ledger)

@@ -12,7 +12,7 @@ from megasel.planning.outlook import Outlook, save_plan
 from megasel.reporting.console import Console, say
 from megasel.reporting.metrics_file import MetricsFile
 from megasel.reporting.records import IterationRecord
-from megasel.reporting.tables import plan_text, recomputed_table, stall_text
+from megasel.reporting.tables import plan_text, recomputed_table, stage_table, stall_text
 
 
 class Reporter:
@@ -58,15 +58,19 @@ class Reporter:
             self._files.append(MetricsFile(logging.metrics_file, resumed_at))
         for stall in outlook.graphs.stalls:
             self.warn(stall_text(stall))
-        self.show_plan(outlook, resumed_at)
+        self._show_plan(outlook, resumed_at, plan_text(outlook))
 
-    def show_plan(self, outlook: Outlook, iteration: int) -> None:
-        """Call whenever a plan comes into force, after `iteration`."""
-        if not self._is_leader:
-            return
+    def change_plan(self, outlook: Outlook, iteration: int) -> None:
+        """Another plan comes into force after `iteration`."""
+        if self._is_leader:
+            self._show_plan(
+                outlook, iteration, f"{recomputed_table(outlook)}\n\n{stage_table(outlook)}"
+            )
+
+    def _show_plan(self, outlook: Outlook, iteration: int, on_console: str) -> None:
         save_plan(self._config, outlook)
         with _writing_logs():
-            say(f"\n{plan_text(outlook)}\n")
+            say(f"\n{on_console}\n")
             text = f"{plan_text(outlook)}\n\nLayers:\n{recomputed_table(outlook)}"
             self._board.write_plan(text, iteration)
 

@@ -19,6 +19,9 @@ from megasel.training.setup import Run
 
 # The first also compiles, and only the second holds what the optimizer's first step allocated.
 LEAN_ITERATIONS = 2
+# A faster plan peaks at another moment, where the model may miss more. So one iteration goes
+# half the way.
+MEASURING_ITERATIONS = LEAN_ITERATIONS + 1
 
 
 @contextmanager
@@ -38,8 +41,6 @@ class BudgetGuard:
         self._run, self._reporter = run, reporter
         self._budget = run.outlook.memory_budget or 0
         self._iterations = 0
-        # Whether the next iteration is the first on its plan, not counting the leanest.
-        self.has_new_plan = False
         if not self._budget:
             return
         # Each overrun is reported, but the next only if it is clearly worse.
@@ -47,22 +48,40 @@ class BudgetGuard:
         self._missed = [MissedMemory(live) for live in self._gather("start-up", start_up)[1]]
         self._refit([math.inf] * len(self._missed))
         self._leanest = self._predicted
+        # What first made the plan too large, since the last iteration began.
+        self._tight_after: str | None = None
+
+    def before_iteration(self) -> bool:
+        """Change the plan if that is due, and return whether it has changed."""
+        if not self._budget or self._iterations < LEAN_ITERATIONS:
+            return False
+        missed, tight_after = [each.bytes for each in self._missed], self._tight_after
+        self._tight_after = None
+        if self._iterations < MEASURING_ITERATIONS:
+            spare = [
+                self._budget - lean - size for lean, size in zip(self._leanest, missed, strict=True)
+            ]
+            charges = [size + max(0, room) // 2 for size, room in zip(missed, spare, strict=True)]
+            return self._move("moving half the way to the budget, to measure again", charges)
+        if self._iterations == MEASURING_ITERATIONS:
+            return self._move("moving to the fastest plan that fits", missed)
+        if tight_after:
+            return self._move(
+                f"after {tight_after} memory is tight, so moving to a leaner plan", missed
+            )
+        return False
 
     def after_iteration(self, memory: MemoryRecord) -> None:
         if not self._budget:
             return
         self._iterations += 1
-        self.has_new_plan = False
         name = f"iteration {self._run.trainer.progress.iteration}"
         measured = zip(self._missed, self._predicted, *self._gather(name, memory), strict=True)
         for missed, predicted, peak, live in measured:
             missed.after_iteration(peak - predicted if self._iterations > 1 else 0, live)
-        if self._iterations < LEAN_ITERATIONS:
+        if self._iterations == 1:
             self._run.meter.release_cache()
-        elif self._iterations == LEAN_ITERATIONS:
-            self._move("moving to the fastest plan that fits")
-        else:
-            self._tighten_if_needed(name)
+        self._note_if_tight(name)
 
     @contextmanager
     def watching(self, phase: str) -> Iterator[None]:
@@ -72,9 +91,9 @@ class BudgetGuard:
         if self._budget:
             measured = zip(self._missed, self._predicted, *self._gather(phase, memory), strict=True)
             for missed, predicted, peak, live in measured:
-                # Below the budget, this phase's own peak says nothing about the next iteration's.
+                # A peak that fits is charged nothing. What the phase leaves behind always is.
                 missed.after(phase, peak, peak - predicted if self._is_tight(peak) else 0, live)
-            self._tighten_if_needed(phase)
+            self._note_if_tight(phase)
 
     @property
     def _predicted(self) -> list[int]:
@@ -103,26 +122,23 @@ class BudgetGuard:
             )
         return peaks, lives
 
-    def _tighten_if_needed(self, phase: str) -> None:
+    def _note_if_tight(self, phase: str) -> None:
         stages = zip(self._predicted, self._missed, self._leanest, strict=True)
         if any(
             self._is_tight(peak + missed.bytes) and peak > lean for peak, missed, lean in stages
         ):
-            self._move(f"after {phase} memory is tight, so moving to a leaner plan")
+            self._tight_after = self._tight_after or phase
 
-    def _move(self, what: str) -> None:
-        run, missed = self._run, [each.bytes for each in self._missed]
-        if run.trainer.progress.iteration == run.config.train_iters:
-            return
-        before = run.outlook.plan
-        self._refit(missed)
-        self.has_new_plan = run.outlook.plan != before
-        what = what if self.has_new_plan else "keeping the plan, since no faster one fits"
-        sizes = ", ".join(map(format_size, missed))
+    def _move(self, what: str, charges: Sequence[int]) -> bool:
+        run, before = self._run, self._run.outlook.plan
+        self._refit(charges)
+        if run.outlook.plan == before:
+            return False
+        sizes = ", ".join(format_size(each.bytes) for each in self._missed)
         self._reporter.notice(f"{what}; held beyond the prediction, by stage: {sizes}")
-        if self.has_new_plan:
-            with run.mesh.failing_together():
-                self._reporter.show_plan(run.outlook, run.trainer.progress.iteration)
+        with run.mesh.failing_together():
+            self._reporter.change_plan(run.outlook, run.trainer.progress.iteration)
+        return True
 
     def _refit(self, missed: Sequence[float]) -> None:
         self._run.planner.refit(self._budget, missed)

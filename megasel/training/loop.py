@@ -15,7 +15,7 @@ from megasel.planning.advice import out_of_memory_error
 from megasel.reporting.console import evaluation_line
 from megasel.reporting.reporter import Reporter
 from megasel.training.batches import BatchReader
-from megasel.training.budget import LEAN_ITERATIONS, BudgetGuard, measuring
+from megasel.training.budget import MEASURING_ITERATIONS, BudgetGuard, measuring
 from megasel.training.early_exit import EarlyExit
 from megasel.training.measurement import MeasuredSteps
 from megasel.training.saving import Checkpoints
@@ -60,7 +60,8 @@ def _run(run: Run, guard: BudgetGuard, early_exit: EarlyExit, reporter: Reporter
             reporter.notice("the run is already complete; to train on, raise its length")
         elif run.outlook.memory_budget:
             reporter.notice(
-                f"this is the leanest plan, to measure memory for {LEAN_ITERATIONS} iterations"
+                f"this is the leanest plan; the fastest that fits follows after "
+                f"{MEASURING_ITERATIONS} iterations of measuring memory"
             )
         exit_reason = _iterate(run, guard, checkpoints, early_exit, reporter)
     if exit_reason:
@@ -92,9 +93,10 @@ def _iterate(
     assert run.splits.train is not None
     with closing(BatchReader(run.splits.train, config, mesh, poll)) as reader:
         while progress.iteration < config.train_iters and not exit_reason:
+            has_new_plan = guard.before_iteration()
             try:
                 memory = steps.step(
-                    reader.read(progress.consumed_samples), run.outlook, guard.has_new_plan
+                    reader.read(progress.consumed_samples), run.outlook, has_new_plan
                 )
             except UserError:
                 with suppress(UserError):

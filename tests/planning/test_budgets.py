@@ -24,5 +24,5 @@ def test_a_hopeless_budget_stops_every_rank_before_training():
 
 
 def test_auto_recomputes_nothing_in_a_small_model():
-    run = pretrain(f"{TINY} {SELECTIVE} --memory-budget auto --train-iters 3")
+    run = pretrain(f"{TINY} {SELECTIVE} --memory-budget auto --train-iters 4")
     assert "nothing was recomputed" in run.output

@@ -10,6 +10,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megasel.device.memory import MemoryMeter
+from megasel.parallel.vocabulary import VocabParallelTable
 from megasel.planning.missed import MissedMemory
 from megasel.training.budget import BudgetGuard
 from megasel.training.optimizer import Optimizer
@@ -56,7 +57,7 @@ def test_a_tensor_held_from_the_first_optimizer_step_on(tmp_path):
     flags = f"{BUDGETED} --save-recompute-plan {tmp_path}/plan.json --tensorboard-dir {tmp_path}"
     run = pretrain(flags, prepare=partial(hold, Optimizer, "step", 2 * MEBIBYTE, [1]))
     assert max(peaks(run)) <= BUDGET
-    assert min(peaks(run)[2:]) >= 0.9 * BUDGET
+    assert min(peaks(run)[3:]) >= 0.9 * BUDGET
     assert run.column("loss") == plain_losses()
     assert "held beyond the prediction, by stage: 2.0 MiB" in run.output
     assert "warning" not in run.output
@@ -67,8 +68,8 @@ def test_a_tensor_held_from_the_first_optimizer_step_on(tmp_path):
     saved = pretrain(f"{FLAGS} --train-iters 1 --recompute-plan {tmp_path}/plan.json")
     assert saved.metrics[0]["activation_bytes"] == last["activation_bytes"]
     events = EventAccumulator(str(tmp_path), {"images": 0}).Reload()
-    assert [text.step for text in events.Tensors("recompute/plan/text_summary")] == [0, 2]
-    assert [image.step for image in events.Images("memory/timeline")] == [2, 3]
+    assert [text.step for text in events.Tensors("recompute/plan/text_summary")] == [0, 2, 3]
+    assert [image.step for image in events.Images("memory/timeline")] == [2, 3, 4]
     assert {point.value for point in events.Scalars("memory/budget-bytes")} == {BUDGET}
 
 
@@ -79,9 +80,30 @@ def hold_and_trust_the_model():
 
 def test_without_the_charge_that_tensor_breaks_the_budget_and_is_reported():
     run = pretrain(BUDGETED, prepare=hold_and_trust_the_model)
-    assert peaks(run)[2] > 1.2 * BUDGET
-    warnings = re.findall(r"warning: iteration 3 took .* over --memory-budget 7.0 MiB", run.output)
+    assert peaks(run)[3] > 1.2 * BUDGET
+    warnings = re.findall(r"warning: iteration 4 took .* over --memory-budget 7.0 MiB", run.output)
     assert len(warnings) == 2, "once when it happens, and once in the summary"
+
+
+def with_a_workspace_in_the_loss():
+    def cross_entropy(table, logits, *rest, original=VocabParallelTable.cross_entropy):
+        _workspace = torch.empty(0 if logits.is_meta else 3 * MEBIBYTE // 2, dtype=torch.uint8)
+        return original(table, logits, *rest)
+
+    VocabParallelTable.cross_entropy = cross_entropy
+
+
+def test_a_workspace_that_the_leanest_plans_peak_hides():
+    run = pretrain(BUDGETED, prepare=with_a_workspace_in_the_loss)
+    missed = [row["peak_bytes"][0] - row["predicted_peak_bytes"][0] for row in run.metrics]
+    assert missed[1] < missed[3] - 0.04 * BUDGET, "the leanest plan alone would mislead"
+    assert 0.9 * BUDGET <= peaks(run)[3] <= max(peaks(run)) <= BUDGET
+
+
+def test_a_job_that_exits_reports_the_plan_that_it_ran():
+    output = pretrain(BUDGETED + "--exit-interval 2").output
+    assert "moving" not in output
+    assert "recomputation adds" in output
 
 
 def test_each_stage_is_charged_its_own():
@@ -108,13 +130,13 @@ def test_the_plan_tightens_before_later_growth_reaches_the_budget(flags, holding
     run = pretrain(BUDGETED + flags, prepare=partial(hold, *holding))
     assert f"after {after} memory is tight, so moving to a leaner plan" in run.output
     assert 0.9 * BUDGET <= peaks(run)[-1] <= max(peaks(run)) <= BUDGET
-    assert run.metrics[-1]["activation_bytes"] < run.metrics[2]["activation_bytes"]
+    assert run.metrics[-1]["activation_bytes"] < run.metrics[3]["activation_bytes"]
     assert run.column("loss") == plain_losses()
 
 
 def test_an_evaluation_over_the_budget_is_reported_and_tightens_the_plan_once():
     prepare = partial(hold, Trainer, "evaluate", BUDGET, range(1, 9), keep=False)
-    run = pretrain(BUDGETED + "--eval-iters 1 --eval-interval 2", prepare=prepare)
+    run = pretrain(BUDGETED + "--eval-iters 1 --eval-interval 4 --train-iters 13", prepare=prepare)
     assert "warning: evaluation took" in run.output
     assert run.output.count("memory is tight") == 1
 
@@ -128,7 +150,7 @@ def test_what_no_plan_can_make_room_for_is_reported_and_the_run_goes_on(holding,
     assert f"warning: {phase} took" in run.output
     assert "this would help: a smaller --micro-batch-size" in run.output
     assert run.metrics[-1]["activation_bytes"] == run.metrics[0]["activation_bytes"]
-    assert "keeping the plan, since no faster one fits" in run.output
+    assert "moving" not in run.output
     assert run.column("loss") == plain_losses()
 
 
