@@ -1,6 +1,7 @@
 """A set of ranks and its collectives. With one rank they cost nothing."""
 
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -16,14 +17,15 @@ all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
-def let_gloo_release(result: Tensor) -> None:
-    """Call after waiting for a collective, to free its buffers before the next op allocates.
+# gloo's thread wakes the waiting one first, and lets go of its tensors second. On busy cores the
+# woken thread takes its place, and the tensors would stay for a whole time slice.
+RELEASE_SECONDS, RELEASE_TRIES = 1e-5, 1000
 
-    gloo's thread wakes the waiting one first and lets go of them second. On busy cores the woken
-    thread takes its place, and the buffers would stay for a whole time slice.
-    """
+
+def let_gloo_release(result: Tensor) -> None:
+    """Call after waiting for a collective, to free its buffers before the next op allocates."""
     if result.is_cpu:
-        time.sleep(1e-5)
+        time.sleep(RELEASE_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -49,15 +51,32 @@ class Group:
         return self._start(all_gather, whole, whole, shard.contiguous())
 
     def reduce_scatter(self, whole: Tensor, shard: Tensor) -> Pending:
-        """Start summing `whole`, of which `shard` gets this rank's part of dimension 0."""
-        return self._start(reduce_scatter, shard, shard, whole.contiguous())
+        """Start summing `whole`, of which `shard` gets this rank's part of dimension 0.
+
+        It may overwrite `whole`.
+        """
+        if not self._is_gloo(whole):
+            return self._start(reduce_scatter, shard, shard, whole.contiguous())
+        # gloo does the same, but on a copy that it frees at no certain time.
+        summing = self.all_reduce(whole)
+        return lambda: shard.copy_(summing().chunk(self.size)[self.rank])
+
+    def _is_gloo(self, tensor: Tensor) -> bool:
+        return tensor.is_cpu
 
     def _start(self, collective: Callable, result: Tensor, *tensors: Tensor) -> Pending:
-        running = [collective(*tensors, group=self.handle, async_op=True)]
+        # The collective gets aliases, whose end shows that it has let go.
+        aliases = [tensor.detach() for tensor in tensors]
+        lent = list(map(weakref.ref, aliases)) if result.is_cpu else []
+        running = [*tensors, collective(*aliases, group=self.handle, async_op=True)]
 
         def finish() -> Tensor:
             running.pop().wait()
-            let_gloo_release(result)
+            for _ in range(RELEASE_TRIES):
+                if all(alias() is None for alias in lent):
+                    break
+                time.sleep(RELEASE_SECONDS)
+            running.clear()
             return result
 
         return finish
@@ -67,11 +86,13 @@ class Group:
 class StandInGroup(Group):
     """A group whose other ranks do not exist, for tracing and timing in one process."""
 
-    # gloo stages gathers and scatters in a buffer of their full size, and takes as long over
-    # each as over an all-reduce.
+    # gloo stages a gather in a buffer of its full size, and takes as long as over an all-reduce.
     like_gloo: bool = False
     # Bytes that each collective would have sent from this rank, on a ring.
     traffic: list[int] = field(default_factory=list)
+
+    def _is_gloo(self, tensor: Tensor) -> bool:
+        return self.like_gloo
 
     def _start(self, collective: Callable, result: Tensor, *tensors: Tensor) -> Pending:
         whole = max(tensors, key=torch.numel)

@@ -1,8 +1,10 @@
 """Tensor-parallel collectives run behind matmuls, and change no number by it."""
 
+import weakref
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from megasel.device.torch_private import TorchDispatchMode
 from megasel.parallel.group import Group, StandInGroup
@@ -83,3 +85,19 @@ def test_most_of_every_collective_is_behind_a_matmul():
     # embedding and the loss run alone.
     assert pieces == (pytest.approx((8 * 6 / 4 + 4) / 84),) * 2
     assert whole == (pytest.approx((8 * 6 + 4) / 84),) * 2
+
+
+def buffers_left_by_collectives(trainer, _case):
+    group, left = trainer.mesh.tp, 0
+    for _ in range(50):
+        whole, shard = torch.ones(8, 4), torch.ones(4, 4)
+        storages = [weakref.ref(tensor.untyped_storage()) for tensor in (whole, shard)]
+        group.reduce_scatter(whole, shard)()
+        total = group.all_gather(shard)().sum().item()
+        del whole, shard
+        left += sum(storage() is not None for storage in storages)
+    return total, left
+
+
+def test_gloo_has_let_go_of_a_collectives_inputs_when_it_is_over():
+    assert with_trainers(2, buffers_left_by_collectives, [TINY + TP2]) == [((64, 0),) * 2]
