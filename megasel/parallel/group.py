@@ -4,6 +4,7 @@ import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -68,7 +69,7 @@ class Group:
         # The collective gets aliases, whose end shows that it has let go.
         aliases = [tensor.detach() for tensor in tensors]
         lent = list(map(weakref.ref, aliases)) if result.is_cpu else []
-        running = [*tensors, collective(*aliases, group=self.handle, async_op=True)]
+        running: list[Any] = [*tensors, collective(*aliases, group=self.handle, async_op=True)]
 
         def finish() -> Tensor:
             running.pop().wait()
