@@ -9,10 +9,11 @@ from typing import Any
 
 from megasel import __version__
 from megasel.checkpoint.checksums import Checksum, damage_behind, write_file
+from megasel.checkpoint.upgrade import upgrade
 from megasel.config.model import ModelConfig
 from megasel.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
 TOKENIZER_FOLDER = "tokenizer"
 MEGATRON_FILES = ("mp_rank_00", "mp_rank_00_000", "common.pt", "metadata.json")
@@ -60,6 +61,7 @@ def read_manifest(folder: Path) -> Manifest:
             _refuse_newer(folder, content["format_version"])
         if crc != _checksum(content):
             raise DamageError(f"{path} does not match its checksum")
+        upgrade(content)
         values = {each.name: content[each.name] for each in dataclasses.fields(Manifest)}
         values["model"] = _model(folder, values["model"])
         values["files"] = {name: Checksum(*pair) for name, pair in values["files"].items()}

@@ -1,0 +1,16 @@
+"""Reading an older manifest as today's, so that an old run resumes as the run that it was.
+
+Where a default has changed, the upgrade records the value that the old run had.
+"""
+
+from typing import Any
+
+
+def upgrade(content: dict[str, Any]) -> None:
+    """Change the JSON of `checkpoint.json` in place. The file stays as it is."""
+    if content["format_version"] == 1:
+        _from_format_1(content)
+
+
+def _from_format_1(content: dict[str, Any]) -> None:
+    content["format_version"] = 2
