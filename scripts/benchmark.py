@@ -31,7 +31,8 @@ from megasel.reporting.reporter import Reporter
 from megasel.training.batches import BatchReader
 from megasel.training.setup import set_up
 
-COMMON = "--mock-data --eval-iters 0 --hidden-dropout 0.1 --lr 1e-4"
+# The peers compute the exact GELU.
+COMMON = "--mock-data --eval-iters 0 --hidden-dropout 0.1 --lr 1e-4 --no-bias-gelu-fusion"
 CPU_SHAPE = (
     "--num-layers 4 --hidden-size 512 --num-attention-heads 8 --seq-length 512 "
     "--micro-batch-size 2 --vocab-size 512 --distributed-backend gloo"

@@ -27,7 +27,8 @@ from megasel.parallel.mesh import process_group
 DEPTHS, MICROBATCHES = (4, 28), 8
 SHAPE = (
     "--hidden-size 16 --num-attention-heads 2 --seq-length 8 --micro-batch-size 1 --bf16 "
-    "--mock-data --vocab-size 128 --eval-iters 0 --attention-dropout 0 --distributed-backend gloo"
+    "--mock-data --vocab-size 128 --eval-iters 0 --attention-dropout 0 --distributed-backend gloo "
+    "--no-bias-gelu-fusion"  # The peer computes the exact GELU.
 )
 SHARDED = "--use-distributed-optimizer"
 PLAIN = "PyTorch"

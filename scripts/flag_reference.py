@@ -33,7 +33,10 @@ def table(group: type) -> str:
 
 
 def megatron_tables() -> list[str]:
-    ignored = [[f"`{name}`", reason] for name, reason in IGNORED.items()]
+    ignored = [
+        [", ".join(f"`{word.rstrip('=')}`" for word in words.split()), reason]
+        for reason, words in IGNORED.items()
+    ]
     refused = [
         [
             ", ".join(f"`{pattern}`" for pattern in refusal.patterns)

@@ -23,7 +23,6 @@ ADJUSTABLE_MODEL_FIELDS = (
     "hidden_dropout",
     "attention_dropout",
     "norm_epsilon",
-    "openai_gelu",
     "rotary_base",
     "rotary_percent",
 )
@@ -78,6 +77,13 @@ def check_shape(found: Found, model: ModelConfig) -> None:
         )
 
 
+def model_flags(saved: Manifest, config: Config) -> ModelConfig:
+    """Weights keep their exact GELU unless told otherwise: it once needed no flag."""
+    if "no_bias_gelu_fusion" in config.given or not saved.model.no_bias_gelu_fusion:
+        return config.model
+    return dataclasses.replace(config.model, no_bias_gelu_fusion=True)
+
+
 def tokenizer_flags(found: Found, flags: TokenizerConfig) -> TokenizerConfig:
     """Where the flags name no tokenizer, the checkpoint's: one trained anew would mix up ids."""
     saved, folder = found.manifest.tokenizer, found.path / TOKENIZER_FOLDER
@@ -125,6 +131,12 @@ def model_changes(found: Found, model: ModelConfig, tokenizer: Tokenizer) -> Ite
     """Why the loaded weights will not compute what they did."""
     saved = found.manifest
     yield from _changed(vars(saved.model), vars(model), ADJUSTABLE_MODEL_FIELDS)
+    if saved.model.tanh_gelu != model.tanh_gelu:
+        forms = ("tanh", "exact") if saved.model.tanh_gelu else ("exact", "tanh")
+        yield (
+            f"changed since the checkpoint: GELU had the {forms[0]} form and now has the "
+            f"{forms[1]} form, through --openai-gelu or --no-bias-gelu-fusion"
+        )
     if _has_other_tokenizer(saved, tokenizer):
         yield f"{found.path} was trained with another tokenizer than this run's"
     if saved.tokenizer["files"] and not tokenizer.files:

@@ -31,7 +31,10 @@ class ModelConfig:
     norm_epsilon: float = flag(1e-5, "Epsilon of the normalization.", above=0)
     apply_layernorm_1p: bool = flag(False, "Store the norms' gains centred on zero.")
     swiglu: bool = flag(False, "Use a gated SiLU in the MLP instead of GELU.")
-    openai_gelu: bool = flag(False, "Use GELU's tanh approximation, as GPT-2 does.")
+    openai_gelu: bool = flag(False, "Use GELU's tanh form, even without biases.")
+    no_bias_gelu_fusion: bool = flag(
+        False, "Use the exact GELU. Default: the checkpoint's; else, with biases, the tanh form."
+    )
     disable_bias_linear: bool = flag(False, "Give the linear layers no biases.")
     add_qkv_bias: bool = flag(False, "Keep the QKV bias despite --disable-bias-linear.")
     untie_embeddings_and_output_weights: bool = flag(False, "Give the output its own weights.")
@@ -66,6 +69,12 @@ class ModelConfig:
         if self.ffn_hidden_size:
             return self.ffn_hidden_size
         return int(8 * self.hidden_size / 3 / 64) * 64 if self.swiglu else 4 * self.hidden_size
+
+    @property
+    def tanh_gelu(self) -> bool:
+        """Megatron fuses the bias with GELU by default, and that kernel computes the tanh form."""
+        is_fused = not (self.no_bias_gelu_fusion or self.disable_bias_linear or self.swiglu)
+        return self.openai_gelu or is_fused
 
     @property
     def max_positions(self) -> int:

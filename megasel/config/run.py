@@ -130,7 +130,11 @@ class Config:
             yield from self._unused(scaling, "--fp16 with a dynamic loss scale")
         if not self.model.rotary_size:
             yield from self._unused(("rotary_base", "rotary_percent"), "rotary positions")
-        if self.optimizer.lr_decay_style != "WSD":
+        rates = self.optimizer
+        warmup = rates.lr_warmup_iters or rates.lr_warmup_samples or rates.lr_warmup_fraction
+        if rates.lr_warmup_init and not warmup:
+            yield from self._unused(("lr_warmup_init",), "a warm-up, such as --lr-warmup-iters")
+        if rates.lr_decay_style != "WSD":
             yield from self._unused(("lr_wsd_decay_style",), "--lr-decay-style WSD")
         yield from self._checkpoint_notices()
 
@@ -184,7 +188,7 @@ def read_config(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple
         else:
             own.append(argument)
     groups = config_groups()
-    suggestions = [name for name in megatron.IGNORED if not set(name) & set("*?")]
+    suggestions = list(megatron.IGNORED_NAMES)
     parsed = convert_arguments(own, [*groups.values(), *extra_groups], problems, suggestions)
     config = Config(
         **{name: parsed.build(group) for name, group in groups.items()},

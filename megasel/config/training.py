@@ -63,6 +63,7 @@ class OptimizerConfig:
     lr_warmup_fraction: float | None = flag(
         None, "The same, as a share of the decay length.", at_least=0, below=1
     )
+    lr_warmup_init: float = flag(0.0, "Learning rate at the start of the warm-up.", at_least=0)
     lr_wsd_decay_iters: int | None = flag(None, "Length of WSD's final decay.", above=0)
     lr_wsd_decay_samples: int | None = flag(None, "The same, in samples.", above=0)
     lr_wsd_decay_style: Literal["exponential", "linear", "cosine", "minus_sqrt"] = flag(
@@ -78,8 +79,9 @@ class OptimizerConfig:
         yield from _at_most_one(self, "lr_decay_iters", "lr_decay_samples")
         yield from _at_most_one(self, "lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
         yield from _at_most_one(self, "lr_wsd_decay_iters", "lr_wsd_decay_samples")
-        if self.min_lr > self.lr:
-            yield f"--min-lr {self.min_lr} is above --lr {self.lr}; lower it"
+        for name in ("min_lr", "lr_warmup_init"):
+            if (rate := getattr(self, name)) > self.lr:
+                yield f"{flag_name(name)} {rate} is above --lr {self.lr}; lower it"
         has_wsd_length = bool(self.lr_wsd_decay_iters or self.lr_wsd_decay_samples)
         if has_wsd_length != (self.lr_decay_style == "WSD"):
             yield "--lr-decay-style WSD and --lr-wsd-decay-iters (or -samples) need each other"

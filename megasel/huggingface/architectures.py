@@ -54,7 +54,7 @@ def _gpt2(model: ModelConfig) -> Architecture:
         "n_inner": model.ffn_size,
         "n_positions": model.max_positions,
         "layer_norm_epsilon": model.norm_epsilon,
-        "activation_function": "gelu_new" if model.openai_gelu else "gelu",
+        "activation_function": "gelu_new" if model.tanh_gelu else "gelu",
         "embd_pdrop": model.hidden_dropout,
         "resid_pdrop": model.hidden_dropout,
         "attn_pdrop": model.attention_dropout,
@@ -114,7 +114,7 @@ def _rotary_settings(model: ModelConfig) -> dict[str, Any]:
         "rope_theta": float(model.rotary_base),
         "partial_rotary_factor": float(model.rotary_percent),
     }
-    gelu = "gelu_pytorch_tanh" if model.openai_gelu else "gelu"
+    gelu = "gelu_pytorch_tanh" if model.tanh_gelu else "gelu"
     return {
         "num_hidden_layers": model.num_layers,
         "hidden_size": model.hidden_size,

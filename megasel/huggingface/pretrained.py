@@ -108,6 +108,8 @@ def _gpt2(settings: Settings) -> Pretrained:
         "position_embedding_type": "learned_absolute",
         "max_position_embeddings": positions,
     }
+    if not flags["openai_gelu"]:
+        flags["no_bias_gelu_fusion"] = True
     return Pretrained("gpt2", flags, settings.count("vocab_size", 50257, at_least=2), positions)
 
 

@@ -41,7 +41,7 @@ class Activation:
     def __init__(self, blueprint: Blueprint) -> None:
         model = blueprint.model
         # GELU's kinds are the names of torch's approximations.
-        self.kind = "swiglu" if model.swiglu else "tanh" if model.openai_gelu else "none"
+        self.kind = "swiglu" if model.swiglu else "tanh" if model.tanh_gelu else "none"
         self.forward = blueprint.kernels.fuse(_activate)
         self.gradient = blueprint.kernels.fuse(_activation_gradient)
 

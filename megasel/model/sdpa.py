@@ -74,13 +74,10 @@ def _backward_scratch_bytes(heads: Heads, dtype: torch.dtype, deterministic: boo
 
 @contextmanager
 def seeded(device: torch.device, key: int) -> Iterator[None]:
-    """Seed the device's default generator for a moment. Its state lives on the host."""
-    generator = torch.default_generator
-    if device.type == "cuda":
-        generator = torch.cuda.default_generators[device.index]
-    state = generator.get_state()
-    generator.manual_seed(key % 2**63)
-    try:
+    """Seed this device's default generator for a moment. Its state lives on the host."""
+    # Without `devices`, fork_rng would initialise every GPU; torch.manual_seed would seed them all.
+    indices = [device.index] if device.type == "cuda" else []
+    generator = torch.cuda.default_generators[device.index] if indices else torch.default_generator
+    with torch.random.fork_rng(indices, device_type="cuda"):
+        generator.manual_seed(key % 2**63)
         yield
-    finally:
-        generator.set_state(state)

@@ -12,8 +12,8 @@ from megasel.planning.outlook import Outlook
 from megasel.reporting.records import IterationRecord
 
 FLOP_CONVENTION = (
-    "TFLOP/s and MFU count the model's forward and backward matmuls, with causal attention in "
-    "full, and nothing that is recomputed"
+    "TFLOP/s and MFU count the model's forward and backward matmuls, with half of attention's "
+    "square for the causal mask, and nothing that is recomputed"
 )
 
 
@@ -21,10 +21,15 @@ def say(text: str) -> None:
     print(text, flush=True)
 
 
+def perplexity(loss: float) -> float:
+    """Capped, as in Megatron."""
+    return math.exp(min(20, loss))
+
+
 def evaluation_line(where: str, loss: float) -> str:
     return (
         f" validation loss at {where} | lm loss value: {loss:.6E} | "
-        f"lm loss PPL: {math.exp(min(20, loss)):.6E} |"
+        f"lm loss PPL: {perplexity(loss):.6E} |"
     )
 
 

@@ -117,5 +117,5 @@ def _what_is_estimated(forecast: Forecast) -> str:
         "Sizes are traced from the model's code; peaks add a model of the schedule and of FSDP2.\n"
         f"A peak fits if it leaves {HEADROOM:.0%} to spare.\n"
         f"All times and MFU are estimates, from {source}. MFU is against {peak}, with\n"
-        "causal attention counted in full and nothing that is recomputed."
+        "half of attention's square for the causal mask, and nothing that is recomputed."
     )

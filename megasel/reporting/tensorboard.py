@@ -6,6 +6,7 @@ from pathlib import Path
 from torch.utils.tensorboard import summary
 
 from megasel.errors import UserError
+from megasel.reporting.console import perplexity
 from megasel.reporting.event_files import VS_SAMPLES, EventFile
 from megasel.reporting.plots import timeline_image
 from megasel.reporting.records import IterationRecord
@@ -32,6 +33,7 @@ class TensorBoard:
         step = record.iteration
         if record.valid_loss is not None:
             self._against_both("lm loss validation", record.valid_loss, record)
+            self._against_both("lm loss validation ppl", perplexity(record.valid_loss), record)
         if record.peak_bytes and record.live_bytes and record.reserved_bytes:
             self._by_stage("peak-bytes", record.peak_bytes, step)
             # As in Megatron, these three show the last stage.

@@ -38,7 +38,7 @@ class LearningRate:
         """The rate of the step that follows `samples` trained samples."""
         flags, style = self.flags, self.flags.lr_decay_style
         if self.warmup and samples <= self.warmup:
-            return flags.lr * samples / self.warmup
+            return flags.lr_warmup_init + (flags.lr - flags.lr_warmup_init) * samples / self.warmup
         if style == "constant":
             return flags.lr
         if samples > self.decay_end:

@@ -7,7 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from megasel.checkpoint.blocks import blocks_of
-from megasel.checkpoint.compatibility import check_shape, flags_to_record, tokenizer_flags
+from megasel.checkpoint.compatibility import (
+    check_shape,
+    flags_to_record,
+    model_flags,
+    tokenizer_flags,
+)
 from megasel.checkpoint.finding import Found, candidates, find_checkpoint, on_leader
 from megasel.checkpoint.folder import CHECKPOINT_NAME, checkpoint_path, holds_checkpoints
 from megasel.checkpoint.manifest import DamageError, read_manifest
@@ -39,6 +44,7 @@ class Start:
         is_complete = not config.run.train_samples and saved.iteration >= config.train_iters
         if self.resumes and not is_complete:
             offset = saved.progress["consumed_samples"] - saved.iteration * config.global_batch_size
+        config = dataclasses.replace(config, model=model_flags(saved, config))
         tokenizer = tokenizer_flags(self.found, config.tokenizer)
         return dataclasses.replace(config, tokenizer=tokenizer, sample_offset=offset)
 
@@ -92,7 +98,7 @@ def _was_saved_with(root: Path, config: Config) -> bool:
             saved = read_manifest(path)
         except DamageError:
             continue
-        return (saved.model, saved.flags) == (config.model, flags_to_record(config))
+        return (saved.model, saved.flags) == (model_flags(saved, config), flags_to_record(config))
     return False
 
 

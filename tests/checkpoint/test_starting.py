@@ -147,8 +147,8 @@ def test_a_run_that_is_shorter_than_its_checkpoint_is_complete(length, unbroken)
 
 
 def test_finetune_warns_of_flags_that_change_what_the_weights_compute(unbroken):
-    run = train(f"{MOCK} --load {unbroken} --finetune --openai-gelu --exit-interval 1")
-    assert "warning: changed since the checkpoint: --openai-gelu was off" in run.output
+    run = train(f"{MOCK} --load {unbroken} --finetune --no-bias-gelu-fusion --exit-interval 1")
+    assert "warning: changed since the checkpoint: GELU had the tanh form" in run.output
 
 
 def test_weights_trained_on_bare_ids_get_no_new_tokenizer(tmp_path):

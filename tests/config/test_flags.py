@@ -1,4 +1,5 @@
 import contextlib
+import re
 import subprocess
 import sys
 
@@ -8,6 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megasel.config.flag import flags_of
+from megasel.config.megatron import IGNORED_NAMES, REFUSED, find_refusal
+from megasel.config.parser import Argument
 from megasel.config.run import config_groups, parse_config
 from megasel.config.sizes import parse_size, size_argument
 from megasel.errors import UserError
@@ -32,17 +35,19 @@ test-data-path split=969,30,1 data-cache-path mock-data tokenizer-type tokenizer
 merge-file vocab-size make-vocab-size-divisible-by=128 save load save-interval async-save finetune
 no-load-optim no-load-rng eval-interval eval-iters=100 log-interval=100 log-throughput
 tensorboard-dir exit-interval exit-duration-in-mins exit-signal-handler exit-on-missing-checkpoint
-recompute-activations
+recompute-activations no-bias-gelu-fusion lr-warmup-init=0 lr-wsd-decay-style=exponential
+tensorboard-log-interval=1
 """
 HARMLESS = """
---transformer-impl local --no-masked-softmax-fusion --no-bias-gelu-fusion --no-rope-fusion
+--transformer-impl local --no-masked-softmax-fusion --no-bias-dropout-fusion --no-rope-fusion
 --no-gradient-accumulation-fusion --no-persist-layer-norm --cross-entropy-loss-fusion
 --overlap-grad-reduce --overlap-param-gather --tp-comm-overlap --use-mcore-models --manual-gc
 --empty-unused-memory-level 1 --num-workers 2 --no-mmap-bin-files --timing-log-level 2
 --no-create-attention-mask-in-dataloader --DDP-impl local --data-impl mmap
 --distribute-saved-activations --log-memory-to-tensorboard --log-validation-ppl-to-tensorboard
 --context-parallel-size 1 --optimizer adam --ckpt-format torch_dist --dataloader-type single
---profile --profile-ranks 0 1 --override-opt_param-scheduler
+--profile --profile-ranks 0 1 --override-opt_param-scheduler --expert-model-parallel-size 1.0
+--ckpt-fully-parallel-load --dist-ckpt-strictness log_all --wandb-project a --qk-layernorm false
 """
 UNSUPPORTED = [
     "--fp8-format hybrid",
@@ -60,6 +65,8 @@ UNSUPPORTED = [
     "--pretrained-checkpoint old",
     "--no-save-optim",
     "--mtp-num-layers 1",
+    "--ckpt-convert-format torch",
+    "--expert-data-parallel-size 1",
 ]
 
 
@@ -84,6 +91,25 @@ def test_harmless_flags_are_ignored_in_one_notice():
     assert not config.given
 
 
+def test_flags_are_ignored_by_exact_name_and_hide_none_of_megasels():
+    names = [*IGNORED_NAMES, *(name for r in REFUSED if r.harmless for name in r.patterns)]
+    assert all(re.fullmatch(r"--[\w-]+", name) for name in names)
+    assert not any(name in names or find_refusal(Argument(name, ())) for name in FLAGS)
+
+
+@pytest.mark.parametrize(
+    ("flags", "is_tanh"),
+    [
+        ("", True),
+        ("--no-bias-gelu-fusion", False),
+        ("--disable-bias-linear --add-qkv-bias", False),
+        ("--disable-bias-linear --no-bias-gelu-fusion --openai-gelu", True),
+    ],
+)
+def test_gelu_has_the_tanh_form_where_megatron_fuses_it(flags, is_tanh):
+    assert parse(flags).model.tanh_gelu == is_tanh
+
+
 @pytest.mark.parametrize("flag", UNSUPPORTED)
 def test_flags_that_would_change_the_result_are_refused_by_name(flag):
     with pytest.raises(UserError, match=f"{flag}: megasel does not support"):
@@ -100,6 +126,10 @@ def test_flags_that_would_change_the_result_are_refused_by_name(flag):
         ("--lr nan", 1, "finite"),
         ("--use-mcore-models -lr 1e-5", 1, "belong to no flag"),
         ("--num-workers 2 -lr 1e-5", 1, "belong to no flag"),
+        ("--ckpt-fully-parallel-load run", 1, "belong to no flag"),
+        ("--ckpt-fromat torch", 1, "did you mean --ckpt-format?"),
+        ("--no-bias-geglu-fusion", 1, "unknown flag"),
+        ("--lr 1e-4 --lr-warmup-init 1e-3", 1, "--lr-warmup-init 0.001 is above --lr"),
         ("--use-rotary-position-embeddings", 1, "use --position-embedding-type"),
         ("--save ~no-such-user/run", 1, "unknown user"),
         ("--save", 1, "needs a value"),

@@ -52,7 +52,7 @@ EXPORTABLE = {
     "phi3": RMS + SWIGLU + PARTIAL + NO_BIAS + GROUPS + WIDE_HEADS,
     "arcee": RMS + TANH + ROPE + QKV_BIAS + GROUPS + WIDE_HEADS,
     "stablelm": SWIGLU + PARTIAL + QKV_BIAS + GROUPS + UNTIED,
-    "starcoder2": ROPE + GROUPS + ODD_WIDTH,
+    "starcoder2": ROPE + GROUPS + ODD_WIDTH + "--no-bias-gelu-fusion",
     "nemotron": PARTIAL + GROUPS + ODD_WIDTH,
 }
 
@@ -86,7 +86,7 @@ def test_loss_is_that_of_megasel(trained, tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "settings", "stored"),
     [
-        ("gpt2", {"activation_function": "gelu_new"}, {}),
+        ("gpt2", {"activation_function": "gelu"}, {}),
         ("gpt2-adapted", {}, {"apply_layernorm_1p": True}),
         ("starcoder2", {"rope_parameters": {"rope_theta": 400.0}}, {}),
     ],

@@ -46,7 +46,8 @@ class Layer(nn.Module):
         if model.swiglu:
             h = F.silu(h[..., : model.ffn_size]) * h[..., model.ffn_size :]
         else:
-            h = F.gelu(h, approximate="tanh" if model.openai_gelu else "none")
+            is_exact = model.no_bias_gelu_fusion or model.disable_bias_linear
+            h = F.gelu(h, approximate="none" if is_exact and not model.openai_gelu else "tanh")
         return x + dropout("mlp.mask", self.fc2(h))
 
 

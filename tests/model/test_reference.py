@@ -15,7 +15,7 @@ BASE = TINY + "--fp64 --num-layers 2 --init-method-std 0.2 --lr 0.01 --weight-de
 BASE += "--lr-decay-style constant --clip-grad 0.5 --adam-beta2 0.95 "
 MODELS = [
     "--hidden-dropout 0 --attention-dropout 0",
-    SELECTIVE,
+    SELECTIVE + "--no-bias-gelu-fusion",
     UNFUSED + "--openai-gelu --max-position-embeddings 100 --kv-channels 6",
     LLAMA + SELECTIVE,
     LLAMA + UNFUSED + "--add-qkv-bias --rotary-percent 0.5 --rotary-base 100 --num-query-groups 1",
@@ -88,7 +88,7 @@ def test_three_steps_match_the_reference(runs, model):
 
 def test_the_reference_notices_a_slightly_different_model(runs):
     untrained, steps = runs[MODELS[0]]
-    losses, _, _ = reference_steps(BASE + MODELS[0] + " --openai-gelu", untrained.weights)
+    losses, _, _ = reference_steps(BASE + MODELS[0] + " --no-bias-gelu-fusion", untrained.weights)
     assert steps.losses != pytest.approx(losses, rel=1e-9)
 
 

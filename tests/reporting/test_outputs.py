@@ -65,7 +65,7 @@ def test_the_console_speaks_once_and_in_megatrons_format(run):
     assert re.search(r"op +FLOPs +time +bytes .* decision", run.output)
     assert re.search(r"mlp\.fc1 +1\.2 M .* 72\.0 KiB .* (save|recompute)", run.output)
     assert re.search(r"stage 1: activations .* \(6\d% saved\)", run.output)
-    assert "causal attention in full" in run.output
+    assert "half of attention's square" in run.output
     assert "tensorboard --logdir" in run.output
 
 
@@ -73,6 +73,7 @@ def test_tensorboard_has_megatrons_tags(run, events):
     tags = [
         "lm loss",
         "lm loss validation",
+        "lm loss validation ppl",
         "learning-rate",
         "grad-norm",
         "loss-scale",
@@ -107,7 +108,9 @@ def test_model_flops_are_what_torch_counts_in_a_plain_gpt(model):
     shape = parse_config(words(TINY + model)).model
     with FlopCounterMode(display=False) as counter:
         ReferenceGPT(shape, 101)(torch.zeros(1, 73, dtype=torch.long), lambda *a: a[-1]).backward()
-    assert counter.get_total_flops() == flops_per_sample(shape, 101)
+    # The reference computes attention's whole square, in its only batched matmuls.
+    square = counter.get_flop_counts()["Global"][torch.ops.aten.bmm]
+    assert counter.get_total_flops() - square // 2 == flops_per_sample(shape, 101)
 
 
 @pytest.mark.parametrize("flag", ["--metrics-file", "--tensorboard-dir", "--save-recompute-plan"])

@@ -18,7 +18,8 @@ LENGTHS = {
     "": (0, 200),
     "--lr-warmup-iters 5 --lr-decay-iters 40": (20, 160),
     "--lr-warmup-fraction 0.1 --lr-decay-samples 150": (15, 150),
-    "--lr-warmup-samples 18": (18, 200),
+    "--lr-warmup-samples 18 --lr-warmup-init 0.0": (18, 200),
+    "--lr-warmup-iters 6 --lr-warmup-init 1e-4": (24, 200),
 }
 
 
@@ -30,7 +31,7 @@ def test_schedules_are_megatrons(style, lengths):
     group, flags = {}, config.optimizer
     theirs = megatron.OptimizerParamScheduler(
         types.SimpleNamespace(param_groups=[group]),
-        *(0.0, 3e-4, 2e-5, *LENGTHS[lengths], flags.lr_decay_style),
+        *(1e-4 if "1e-4" in lengths else 0.0, 3e-4, 2e-5, *LENGTHS[lengths], flags.lr_decay_style),
         *(0.0, 0.0, 200, "constant"),
         wsd_decay_steps=40,
         lr_wsd_decay_style=flags.lr_wsd_decay_style,
