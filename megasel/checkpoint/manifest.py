@@ -10,6 +10,7 @@ from typing import Any
 from megasel import __version__
 from megasel.checkpoint.checksums import Checksum, damage_behind, write_file
 from megasel.checkpoint.upgrade import upgrade
+from megasel.config.data import TextDocuments
 from megasel.config.model import ModelConfig
 from megasel.errors import UserError
 
@@ -37,6 +38,8 @@ class Manifest:
     global_batch_size: int
     # [count, fingerprint of that many samples], for those consumed and for the whole run.
     data_order: list[list[Any]]
+    # Where the run ends a document of plain text, whether or not its flags say so.
+    text_documents: TextDocuments
     files: dict[str, Checksum] = field(default_factory=dict)
 
     @property

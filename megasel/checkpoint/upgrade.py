@@ -17,3 +17,6 @@ def _from_format_1(content: dict[str, Any]) -> None:
     # GELU was exact unless --openai-gelu was given, and a warm-up started at 0.
     content["model"]["no_bias_gelu_fusion"] = True
     content["flags"]["lr_warmup_init"] = 0.0
+    # Format 1 ended a document of plain text at each blank line, and had no flag for it.
+    content["text_documents"] = "paragraph"
+    content["flags"]["text_documents"] = None

@@ -2,7 +2,6 @@
 
 import dataclasses
 import glob
-import os
 import shlex
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from megasel.config.parser import format_help, wants_help
 from megasel.config.preprocess import GROUPS, PreprocessConfig, parse_preprocess
 from megasel.config.textfile import set_aside
 from megasel.data.documents import DocumentReader
+from megasel.data.partial import open_partial, publish
 from megasel.data.preprocess import write_datasets
 from megasel.data.textfiles import find_text_files
 from megasel.data.tokenizers import Tokenizer, load_tokenizer
@@ -46,7 +46,7 @@ def run(argv: Sequence[str]) -> None:
 
 def _preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig) -> None:
     files = find_text_files(config.input, log)
-    reader = DocumentReader(files, config.json_keys, config.skip_bad_lines)
+    reader = DocumentReader(files, config.json_keys, config.skip_bad_lines, config.text_documents)
     tokenizer = load_tokenizer(tokenizer_config)
     output = Path(config.output_prefix).expanduser()
     output.parent.mkdir(parents=True, exist_ok=True)
@@ -68,8 +68,8 @@ def _preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig) -> 
     for result in results:
         empty = f" ({result.empty_documents:,} empty)" if result.empty_documents else ""
         print(
-            f"wrote {result.prefix}.bin and .idx: {result.documents:,} documents{empty}, "
-            f"{result.tokens:,} tokens"
+            f"wrote {result.prefix}.bin and .idx: {result.documents:,} "
+            f"document{'s' * (result.documents != 1)}{empty}, {result.tokens:,} tokens"
         )
     if reader.bad_lines.count:
         print(reader.bad_lines.summary())
@@ -94,12 +94,9 @@ def _write_model(tokenizer: Tokenizer, path: Path) -> Path:
     (model,) = tokenizer.files.values()
     if _would_replace(tokenizer, path):
         print(f"kept the earlier {path} as {set_aside(path).name}, for data that it tokenized")
-    partial = path.with_name(f"{path.name}.partial-{os.getpid()}")
-    try:
-        partial.write_bytes(model)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with open_partial(path) as file:
+        file.write(model)
+        publish(file)
     print(f"wrote {path}: {tokenizer.vocab_size:,} pieces")
     return path
 

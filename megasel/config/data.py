@@ -12,6 +12,8 @@ SPLIT_NAMES = ("train", "valid", "test")
 DEFAULT_SPLIT = "969,30,1"
 DEFAULT_TRAINED_VOCAB_SIZE = 2000
 SKIP_BAD_LINES_HELP = "Skip and count lines of raw text that cannot be read, instead of stopping."
+TEXT_DOCUMENTS_HELP = "Where a document of plain text ends: with its file, or at each blank line."
+TextDocuments = Literal["file", "paragraph"]
 
 TokenizerKind = Literal["sentencepiece", "gpt2", "huggingface", "null"]
 TOKENIZER_KINDS: dict[str, TokenizerKind] = {
@@ -89,6 +91,9 @@ class DataConfig:
     )
     mock_data: bool = flag(False, "Train on made-up tokens; needs --vocab-size or a tokenizer.")
     json_key: str = flag("text", "The field of JSON Lines data that holds the text.", metavar="KEY")
+    text_documents: Literal["file", "paragraph"] | None = flag(
+        None, f"{TEXT_DOCUMENTS_HELP} Default: file, or what a resumed run had."
+    )
     skip_bad_lines: bool = flag(False, SKIP_BAD_LINES_HELP)
 
     @property

@@ -2,8 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
-from megasel.config.data import SKIP_BAD_LINES_HELP, TokenizerConfig
+from megasel.config.data import (
+    SKIP_BAD_LINES_HELP,
+    TEXT_DOCUMENTS_HELP,
+    TokenizerConfig,
+)
 from megasel.config.flag import flag
 from megasel.config.parser import convert_arguments, read_arguments
 from megasel.errors import raise_problems
@@ -32,6 +37,7 @@ class PreprocessConfig:
     )
     json_keys: tuple[str, ...] = flag(("text",), "The JSON fields to tokenize.", metavar="KEY")
     append_eod: bool = flag(False, "End each document with the tokenizer's end token.")
+    text_documents: Literal["file", "paragraph"] = flag("file", TEXT_DOCUMENTS_HELP)
     skip_bad_lines: bool = flag(False, SKIP_BAD_LINES_HELP)
     workers: int | None = flag(
         None,

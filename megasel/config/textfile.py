@@ -1,7 +1,7 @@
 """Users' small files: reading them as editors save them, and not losing them."""
 
-import codecs
 import itertools
+import json
 import shutil
 import tomllib
 from pathlib import Path
@@ -10,19 +10,6 @@ from typing import Any
 from megasel.errors import UserError
 
 MAX_SETTINGS_BYTES = 16 << 20
-
-
-def sniff_encoding(head: bytes) -> str:
-    """The codec for a file that starts with `head`. It removes a byte-order mark."""
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    # Without a mark, UTF-16 shows as a zero in every other byte of its ASCII characters.
-    even, odd = head[0::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 8 and max(even, odd) > 4 * min(even, odd):
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return "utf-8-sig"
 
 
 def read_settings_text(path: str | Path, what: str) -> str:
@@ -34,12 +21,14 @@ def read_settings_text(path: str | Path, what: str) -> str:
         raise UserError(f"cannot read {what} {path}: {error.strerror}; check the path") from None
     if len(raw) > MAX_SETTINGS_BYTES:
         raise UserError(f"{what} {path} is over {MAX_SETTINGS_BYTES >> 20} MiB; check the path")
-    encoding = sniff_encoding(raw[:4096])
+    encoding = json.detect_encoding(raw)
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
-        line = raw[: error.start].decode(encoding, "ignore").count("\n") + 1
-        raise UserError(f"{what} {path}, line {line}: not valid text; save it as UTF-8") from None
+        text = raw[: error.start].decode(encoding, "ignore") + "\0"
+    if "\0" in text:
+        line = text.partition("\0")[0].count("\n") + 1
+        raise UserError(f"{what} {path}, line {line}: not valid text; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -3,13 +3,14 @@
 import resource
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megasel.config.data import (
     DEFAULT_TRAINED_VOCAB_SIZE,
     SPLIT_NAMES,
     DataConfig,
+    TextDocuments,
     TokenizerConfig,
     data_problems,
     parse_shares,
@@ -134,8 +135,13 @@ class FileCorpus(Corpus):
         return samples
 
 
-def open_corpus(data: DataConfig, tokenizer: TokenizerConfig, log: Log) -> Corpus:
-    """Open the data, building what the cache lacks. Any number of ranks may do so at once."""
+def open_corpus(
+    data: DataConfig, tokenizer: TokenizerConfig, log: Log, text_documents: TextDocuments = "file"
+) -> Corpus:
+    """Open the data, building what the cache lacks. Any number of ranks may do so at once.
+
+    `text_documents` applies where the flags give none.
+    """
     raise_problems(data_problems(data, tokenizer))
     loaded = load_tokenizer(tokenizer)
     vocab_size = _vocab_size(tokenizer, loaded)
@@ -145,11 +151,12 @@ def open_corpus(data: DataConfig, tokenizer: TokenizerConfig, log: Log) -> Corpu
         return MockCorpus(loaded or NullTokenizer(vocab_size), vocab_size, description, shares)
 
     cache = Cache(Path(data.data_cache_path or default_cache_folder()).expanduser(), log)
-    blends = find_blends(data, cache)
+    blends = find_blends(replace(data, text_documents=data.text_documents or text_documents), cache)
     sources = list(dict.fromkeys(source for blend in blends.values() for source in blend.sources))
     reads_own_text = data.paths_by_flag and any(isinstance(s, TextSource) for s in sources)
-    if not reads_own_text and (data.skip_bad_lines or data.json_key != DataConfig.json_key):
-        log("ignoring --json-key and --skip-bad-lines: no path names raw text")
+    has_text_flag = data.skip_bad_lines or data.text_documents or data.json_key != "text"
+    if has_text_flag and not reads_own_text:
+        log("ignoring --json-key, --text-documents and --skip-bad-lines: no path names raw text")
     loaded = loaded or _implied_tokenizer(tokenizer, blends, sources, cache)
     _allow_open_files(len(sources))
     datasets = {source: open_dataset(source, loaded, cache) for source in sources}

@@ -2,31 +2,51 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+from megasel.config.data import TextDocuments
+from megasel.data.pieces import Piece, cut_into_pieces
 from megasel.data.textfiles import JSON_SUFFIXES, BadLines, LineReader, format_suffix, is_unicode
 from megasel.errors import UserError
 
 # Covers reading, cutting and encoding: raise it when the same file would give other tokens.
 TEXT_VERSION = 1
 MAX_NESTING = 256
+# Parsed, a character of numbers and brackets takes up to 30 bytes.
+MAX_CHARS_OUTSIDE_STRINGS = 1 << 24
+STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 # Text without blank lines must still give --split something to divide.
 MAX_PARAGRAPH_CHARS = 8192
 ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*(\{|$)")
 JSON_TYPES = {type(None): "null", bool: "true or false", float: "a number", list: "a list"}
 
-# The line on which a document starts is kept, since a tokenizer may yet refuse it.
-Document = tuple[Path, int, tuple[str, ...]]
 Lines = Iterable[tuple[int, str]]
+# Says why a tokenizer cannot take some texts, if so.
+Refusal = Callable[[Sequence[str]], str | None]
+
+
+class Passage(NamedTuple):
+    """A document, or a piece of one, for each key."""
+
+    pieces: tuple[Piece, ...]
+    # Part of a file that is one document, which --split must be able to divide.
+    is_divisible: bool = False
 
 
 class DocumentReader:
-    """The documents of `files` in order, each with one text per key."""
+    """The documents of `files` in order, as a stream of passages."""
 
-    def __init__(self, files: Sequence[Path], keys: Sequence[str], skip_bad_lines: bool) -> None:
+    def __init__(
+        self,
+        files: Sequence[Path],
+        keys: Sequence[str],
+        skip_bad_lines: bool,
+        text_documents: TextDocuments = "file",
+    ) -> None:
+        self.text_documents = text_documents
         self.files = files
         self.keys = keys
         self.bad_lines = BadLines(skip_bad_lines)
@@ -39,12 +59,12 @@ class DocumentReader:
     def bytes_read(self) -> int:
         return self._finished_bytes + (self._lines.bytes_read if self._lines else 0)
 
-    def __iter__(self) -> Iterator[Document]:
+    def passages(self, refusal: Refusal = lambda _: None) -> Iterator[Passage]:
         self.bad_lines = BadLines(self.bad_lines.skip)
         self._finished_bytes = 0
         for path in self.files:
             self._lines = LineReader(path, self.bad_lines)
-            yield from self._read(path, iter(self._lines))
+            yield from self._read(path, iter(self._lines), refusal)
             self._finished_bytes += path.stat().st_size
 
     def nothing_to_read(self) -> UserError:
@@ -52,7 +72,14 @@ class DocumentReader:
         skipped = f"; {self.bad_lines.summary()}" if self.bad_lines.count else ""
         return UserError(f"found no text in {self.files[0]}{others}; check the input{skipped}")
 
-    def _read(self, path: Path, lines: Iterator[tuple[int, str]]) -> Iterator[Document]:
+    def _read(
+        self, path: Path, lines: Iterator[tuple[int, str]], refusal: Refusal
+    ) -> Iterator[Passage]:
+        def is_taken(number: int, *texts: str) -> bool:
+            if problem := refusal(texts):
+                self.bad_lines.report(path, number, problem, "give the tokenizer that fits it")
+            return not problem
+
         head, filled = [], []
         for numbered in lines:
             head.append(numbered)
@@ -70,20 +97,28 @@ class DocumentReader:
             )
         # A shard that was cut by size starts with half a record.
         if is_json or records[:1] == [True] or records[1:] == [True, True]:
-            yield from self._records(path, chain(head, lines))
+            for number, texts in self._records(path, chain(head, lines)):
+                if is_taken(number, *texts):
+                    yield Passage(tuple(map(Piece, texts)))
         elif len(self.keys) > 1:
             raise UserError(f"{path} is plain text and has no fields; give one of --json-keys")
-        else:
+        elif self.text_documents == "paragraph":
             for number, text in paragraphs(chain(head, lines)):
-                yield path, number, (text,)
+                if is_taken(number, text):
+                    yield Passage((Piece(text),))
+        else:
+            taken = (line for number, line in chain(head, lines) if is_taken(number, line))
+            yield from (Passage((piece,), is_divisible=True) for piece in cut_into_pieces(taken))
 
     def _is_record(self, line: str) -> bool:
+        if _is_too_wide(line):
+            return line.startswith("{")
         try:
             return isinstance(self._decode(line), dict)
         except (ValueError, RecursionError):
             return False
 
-    def _records(self, path: Path, lines: Lines) -> Iterator[Document]:
+    def _records(self, path: Path, lines: Lines) -> Iterator[tuple[int, tuple[str, ...]]]:
         for number, line in lines:
             # Files joined with cat keep their byte-order marks.
             line = line.lstrip("\ufeff")
@@ -94,9 +129,12 @@ class DocumentReader:
             except _BadRecord as error:
                 self.bad_lines.report(path, number, *error.args)
             else:
-                yield path, number, texts
+                yield number, texts
 
     def _texts_in(self, line: str) -> tuple[str, ...]:
+        if _is_too_wide(line):
+            problem = f"over the limit of {MAX_CHARS_OUTSIDE_STRINGS:,} characters outside strings"
+            raise _BadRecord(problem, "drop the fields that hold no text")
         try:
             record = self._decode(line)
             too_deep = line.count("[") + line.count("{") > MAX_NESTING and _is_too_deep(record)
@@ -130,6 +168,14 @@ def _text_at(record: dict[str, Any], key: str) -> str:
     if not is_unicode(text):
         raise _BadRecord(f"{key!r} holds half of a surrogate pair", "mend the line")
     return text
+
+
+def _is_too_wide(line: str) -> bool:
+    if len(line) <= MAX_CHARS_OUTSIDE_STRINGS:
+        return False
+    # An empty string costs as much as a bracket, so the quotes count as outside.
+    inside = sum(string.end() - string.start() - 2 for string in STRING.finditer(line))
+    return len(line) - inside > MAX_CHARS_OUTSIDE_STRINGS
 
 
 def _is_too_deep(value: object) -> bool:

@@ -4,33 +4,38 @@ import multiprocessing
 import os
 import signal
 import threading
+from array import array
 from collections import deque
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 
+from megasel.data.documents import Passage
 from megasel.data.indexed_writer import token_dtype
+from megasel.data.pieces import MAX_PIECE_CHARS, Piece, PieceTokenizer, cut_into_pieces
 from megasel.data.tokenizers import Tokenizer
 from megasel.errors import UserError
 
 # Enough that no worker waits, few enough that memory does not grow with the input.
 BATCHES_PER_WORKER = 3
+# --split counts sequences, so a file that is one document is stored as many short ones.
+SEQUENCE_TOKENS = 64
+PIECES_AT_ONCE = 32
 
-# One list of texts per JSON key.
-Batch = Sequence[Sequence[str]]
+Batch = Sequence[Passage]
 
 
 class Encoded(NamedTuple):
     """The arguments of `IndexedWriter.add`."""
 
     tokens: np.ndarray
-    lengths: np.ndarray
-    sequences_per_document: np.ndarray
+    lengths: list[int]
+    sequences_per_document: list[int]
 
 
 @dataclass(frozen=True)
@@ -39,19 +44,38 @@ class Encoder:
     eod: int | None
 
     def encode(self, batch: Batch, threads: int) -> list[Encoded]:
-        return [self._pack(self.tokenizer.encode_batch(texts, threads)) for texts in batch]
+        """One result for each JSON key."""
+        tokenizer = PieceTokenizer(self.tokenizer, threads)
+        columns = zip(*(passage.pieces for passage in batch), strict=True)
+        return [self._pack(batch, pieces, tokenizer) for pieces in columns]
 
-    def _pack(self, documents: list[list[int]]) -> Encoded:
-        lengths = np.fromiter(map(len, documents), np.int64, len(documents))
-        dtype = token_dtype(self.tokenizer.vocab_size)
-        tokens = np.fromiter(chain.from_iterable(documents), dtype, int(lengths.sum()))
-        # As in Megatron, an empty document has no sequence and gets no end token.
-        has_tokens = lengths > 0
-        lengths = lengths[has_tokens]
-        if self.eod is not None:
-            tokens = np.insert(tokens, lengths.cumsum(), self.eod)
-            lengths += 1
-        return Encoded(tokens, lengths, has_tokens)
+    def _pack(self, batch: Batch, pieces: Sequence[Piece], tokenizer: PieceTokenizer) -> Encoded:
+        tokens = array("i")
+        lengths: list[int] = []
+        counts, counted = [], 0
+        encoded = iter(tokenizer.encode([p for p in pieces if len(p.text) <= MAX_PIECE_CHARS]))
+        for passage, piece in zip(batch, pieces, strict=True):
+            start = len(tokens)
+            is_long = len(piece.text) > MAX_PIECE_CHARS
+            tokens.extend(_encode_long(piece, tokenizer) if is_long else next(encoded))
+            # As in Megatron, an empty document has no sequence and gets no end token.
+            is_empty = piece.starts_document and len(tokens) == start
+            if self.eod is not None and piece.ends_document and not is_empty:
+                tokens.append(self.eod)
+            size = len(tokens) - start
+            step = SEQUENCE_TOKENS if passage.is_divisible else size + 1
+            lengths += (min(step, size - done) for done in range(0, size, step))
+            if piece.ends_document:
+                counts.append(len(lengths) - counted)
+                counted = len(lengths)
+        return Encoded(np.array(tokens, token_dtype(self.tokenizer.vocab_size)), lengths, counts)
+
+
+def _encode_long(whole: Piece, tokenizer: PieceTokenizer) -> Iterator[int]:
+    """A few pieces at a time, since a tokenizer needs 40 bytes or more for each character."""
+    pieces = cut_into_pieces([whole.text])
+    while some := list(islice(pieces, PIECES_AT_ONCE)):
+        yield from chain.from_iterable(tokenizer.encode(some))
 
 
 def encode_batches(

@@ -12,6 +12,8 @@ MAGIC = b"MMIDIDX\0\0"
 VERSION = 1
 # Magic, version, dtype code, sequences, document boundaries.
 HEADER = struct.Struct("<9sQBQQ")
+# After the index, where Megatron does not look: shuffle documents, not their sequences.
+WHOLE_DOCUMENTS = b"WHOLEDOC"
 DTYPES: dict[int, np.dtype] = {
     code: np.dtype(name)
     for code, name in enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], start=1)
@@ -32,6 +34,7 @@ class IndexedDataset:
     def __init__(self, prefix: str | Path) -> None:
         self.bin_path, self.idx_path = pair_paths(prefix)
         index = _map(self.idx_path)
+        self.keeps_documents_whole = index[-len(WHOLE_DOCUMENTS) :] == WHOLE_DOCUMENTS
         self.dtype, sequences, boundaries = self._read_header(index)
         self.lengths = np.frombuffer(index, "<i4", sequences, HEADER.size)
         self.byte_offsets = np.frombuffer(index, "<i8", sequences, HEADER.size + 4 * sequences)
@@ -67,6 +70,13 @@ class IndexedDataset:
         if not 0 <= count <= len(self.tokens):
             raise self._damaged(f"sequence {sequences[0]} or {sequences[-1]} lies out of place")
         return count
+
+    def shuffled_runs(self, sequences: range) -> np.ndarray | None:
+        """The edges, from 0, of the runs of `sequences` that a shuffle must not part, if any."""
+        if not self.keeps_documents_whole:
+            return None
+        edges = np.clip(self.document_boundaries - sequences.start, 0, len(sequences))
+        return np.union1d(edges, [0, len(sequences)])
 
     def check_index(self, sequences: range) -> None:
         """Check that each of `sequences` starts where the one before it ends."""
@@ -112,6 +122,7 @@ class IndexedDataset:
         if code not in DTYPES:
             raise self._damaged(f"its token type {code} is unknown")
         size = HEADER.size + 12 * sequences + 8 * boundaries
+        size += len(WHOLE_DOCUMENTS) * self.keeps_documents_whole
         # Megatron's multimodal writer adds a byte per sequence.
         if len(index) not in (size, size + sequences):
             raise self._damaged(f"it has {len(index):,} bytes where its header promises {size:,}")

@@ -1,16 +1,16 @@
 """Writing Megatron's indexed datasets, in constant memory and all or nothing."""
 
-import os
 import shutil
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from megasel.data.indexed import DTYPES, HEADER, MAGIC, VERSION, pair_paths
+from megasel.data.indexed import DTYPES, HEADER, MAGIC, VERSION, WHOLE_DOCUMENTS, pair_paths
+from megasel.data.partial import open_partial, publish
 
 
 def token_dtype(vocab_size: int) -> np.dtype:
@@ -23,14 +23,14 @@ class IndexedWriter:
 
     def __init__(self, prefix: str | Path, dtype: DTypeLike) -> None:
         self.dtype = np.dtype(dtype)
-        self.sequences = self.documents = self.tokens = 0
+        self.sequences = self.documents = self.empty_documents = self.tokens = self._boundary = 0
         self._code = {known: code for code, known in DTYPES.items()}[self.dtype]
         self._bin_path, self._idx_path = pair_paths(prefix)
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
-            self._bin = _open_partial(self._bin_path, stack)
-            self._idx = _open_partial(self._idx_path, stack)
+            self._bin = stack.enter_context(open_partial(self._bin_path))
+            self._idx = stack.enter_context(open_partial(self._idx_path))
             # The index holds three arrays in a row, so the later two wait in nameless files.
             folder = self._idx_path.parent
             self._offsets = stack.enter_context(tempfile.TemporaryFile(dir=folder))
@@ -44,37 +44,33 @@ class IndexedWriter:
         self._cleanup.close()
 
     def add(self, tokens: ArrayLike, lengths: ArrayLike, sequences_per_document: ArrayLike) -> None:
-        """Append documents: their tokens end to end, and the lengths of their sequences."""
+        """Append documents: their tokens end to end, and the lengths of their sequences.
+
+        Sequences that are left over begin a document, which a later call counts on from 0.
+        """
         tokens = np.asarray(tokens, self.dtype)
         lengths = np.asarray(lengths, np.int64)
         counts = np.asarray(sequences_per_document, np.int64)
-        if lengths.sum() != len(tokens) or counts.sum() != len(lengths):
+        if lengths.sum() != len(tokens) or counts.sum() > len(lengths):
             raise ValueError("tokens, lengths and sequence counts do not add up")
         starts = self.tokens + lengths.cumsum() - lengths
         self._bin.write(tokens.tobytes())
         self._idx.write(lengths.astype("<i4").tobytes())
         self._offsets.write((starts * self.dtype.itemsize).astype("<i8").tobytes())
-        self._boundaries.write((self.sequences + counts.cumsum()).astype("<i8").tobytes())
+        edges = np.append(self._boundary, self.sequences + counts.cumsum())
+        self._boundaries.write(edges[1:].astype("<i8").tobytes())
+        self._boundary = int(edges[-1])
+        self.empty_documents += int((np.diff(edges) == 0).sum())
         self.tokens += len(tokens)
         self.sequences += len(lengths)
         self.documents += len(counts)
 
-    def commit(self) -> None:
+    def commit(self, keep_documents_whole: bool = False) -> None:
         for part in (self._offsets, self._boundaries):
             part.seek(0)
             shutil.copyfileobj(part, self._idx)
+        if keep_documents_whole and self.sequences > self.documents - self.empty_documents:
+            self._idx.write(WHOLE_DOCUMENTS)
         self._idx.seek(0)
         self._idx.write(HEADER.pack(MAGIC, VERSION, self._code, self.sequences, self.documents + 1))
-        for file in (self._bin, self._idx):
-            file.flush()
-            os.fsync(file.fileno())
-        # In this order, no moment pairs the new tokens with an old index.
-        self._idx_path.unlink(missing_ok=True)
-        Path(self._bin.name).replace(self._bin_path)
-        Path(self._idx.name).replace(self._idx_path)
-
-
-def _open_partial(path: Path, stack: ExitStack) -> IO[bytes]:
-    partial = path.with_name(f"{path.name}.partial-{os.getpid()}")
-    stack.callback(partial.unlink, missing_ok=True)
-    return stack.enter_context(partial.open("wb"))
+        publish(self._bin, self._idx)

@@ -59,16 +59,29 @@ def count_epochs(tokens: int, seq_length: int, samples: int | None) -> tuple[int
 
 
 def build_order(
-    lengths: np.ndarray, part: range, *, epochs: int, last_apart: bool, seq_length: int, seed: int
+    lengths: np.ndarray,
+    part: range,
+    runs: np.ndarray | None,
+    *,
+    epochs: int,
+    last_apart: bool,
+    seq_length: int,
+    seed: int,
 ) -> SampleOrder:
-    """The order of `epochs` passes over the sequences in `part`."""
+    """The order of `epochs` passes over the sequences in `part`.
+
+    `runs` are the edges of the runs of sequences that stay together. None shuffles each alone.
+    """
     random = np.random.RandomState(seed)
     own_lengths = np.array(lengths[part.start : part.stop])
     tokens = int(own_lengths.sum(dtype=np.int64))
     mixed_epochs = epochs - last_apart
 
-    stream = np.tile(np.arange(len(part), dtype=_index_dtype(part.stop)), epochs)
-    _shuffle_apart(stream, mixed_epochs * len(part), random)
+    units = len(part) if runs is None else len(runs) - 1
+    stream = np.tile(np.arange(units, dtype=_index_dtype(part.stop)), epochs)
+    _shuffle_apart(stream, mixed_epochs * units, random)
+    if runs is not None:
+        stream = _sequences_of(stream, runs)
     samples = _count_samples(epochs * tokens, seq_length)
     starts = _locate_samples(own_lengths, stream, samples, seq_length)
     stream += part.start
@@ -89,6 +102,14 @@ def _index_dtype(size: int) -> type[np.signedinteger]:
 def _shuffle_apart(array: np.ndarray, boundary: int, random: np.random.RandomState) -> None:
     random.shuffle(array[:boundary])
     random.shuffle(array[boundary:])
+
+
+def _sequences_of(stream: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    """Write out each run in `stream`: a sum of steps of 1, with a jump where a run starts."""
+    firsts, sizes = runs[stream], np.diff(runs)[stream]
+    steps = np.ones(sizes.sum(), stream.dtype)
+    steps[sizes.cumsum() - sizes] = firsts - np.append(0, (firsts + sizes - 1)[:-1])
+    return steps.cumsum(out=steps)
 
 
 def _locate_samples(

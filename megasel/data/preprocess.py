@@ -54,27 +54,23 @@ def write_datasets(
         if not any(writer.tokens for writer in writers):
             raise reader.nothing_to_read()
         for writer in writers:
-            writer.commit()
+            writer.commit(keep_documents_whole=True)
     return [
-        Written(prefix, writer.documents, writer.documents - writer.sequences, writer.tokens)
+        Written(prefix, writer.documents, writer.empty_documents, writer.tokens)
         for prefix, writer in zip(prefixes, writers, strict=True)
     ]
 
 
 def _batches(reader: DocumentReader, tokenizer: Tokenizer) -> Iterator[Batch]:
-    rows: list[tuple[str, ...]] = []
-    size = 0
-    for path, line, texts in reader:
-        if problem := tokenizer.refusal(texts):
-            reader.bad_lines.report(path, line, problem, "give the tokenizer that fits this text")
-            continue
-        rows.append(texts)
-        size += sum(map(len, texts))
-        if size >= BATCH_CHARS or len(rows) >= BATCH_DOCUMENTS:
-            yield list(zip(*rows, strict=True))
-            rows, size = [], 0
-    if rows:
-        yield list(zip(*rows, strict=True))
+    batch, size = [], 0
+    for passage in reader.passages(tokenizer.refusal):
+        batch.append(passage)
+        size += sum(len(piece.text) for piece in passage.pieces)
+        if size >= BATCH_CHARS or len(batch) >= BATCH_DOCUMENTS:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 class _Progress:

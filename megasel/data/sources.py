@@ -3,10 +3,10 @@
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from megasel.config.data import DataConfig, parse_blend
+from megasel.config.data import DataConfig, TextDocuments, parse_blend
 from megasel.data import default_corpus
 from megasel.data.cache import Cache, Log, identify_files
 from megasel.data.documents import TEXT_VERSION, DocumentReader
@@ -31,9 +31,10 @@ class TextSource:
     files: tuple[Path, ...]
     json_key: str = "text"
     skip_bad_lines: bool = False
+    text_documents: TextDocuments = "file"
 
     def reader(self) -> DocumentReader:
-        return DocumentReader(self.files, [self.json_key], self.skip_bad_lines)
+        return DocumentReader(self.files, [self.json_key], self.skip_bad_lines, self.text_documents)
 
     def cache_key(self) -> dict[str, object]:
         return {
@@ -41,6 +42,7 @@ class TextSource:
             "suffixes": [format_suffix(path) for path in self.files],
             "json_key": self.json_key,
             "skip_bad_lines": self.skip_bad_lines,
+            "text_documents": self.text_documents,
             "text_version": TEXT_VERSION,
         }
 
@@ -90,7 +92,7 @@ def join_texts(texts: list[TextSource]) -> TextSource:
     first = texts[0]
     name = first.name + (f" and {len(texts) - 1} more" if len(texts) > 1 else "")
     files = tuple(file for text in texts for file in text.files)
-    return TextSource(name, files, first.json_key, first.skip_bad_lines)
+    return replace(first, name=name, files=files)
 
 
 def _find_source(name: str, data: DataConfig, log: Log) -> Source:
@@ -107,7 +109,9 @@ def _find_source(name: str, data: DataConfig, log: Log) -> Source:
                 f"{name} holds both text and tokenized data; give the text files, or a prefix "
                 f"such as {index.with_suffix('')}"
             )
-        return TextSource(name, files, data.json_key, data.skip_bad_lines)
+        return TextSource(
+            name, files, data.json_key, data.skip_bad_lines, data.text_documents or "file"
+        )
     if any(map(os.path.exists, pair_paths(f"{path}_text_document"))):
         raise UserError(f"there is no {name}.bin; did you mean {name}_text_document?")
     raise UserError(f"there is no file or folder {name}, and no {name}.bin; check the path")

@@ -70,6 +70,7 @@ class SampleBuilder:
             build_order(
                 dataset.lengths,
                 sequences,
+                dataset.shuffled_runs(sequences),
                 epochs=epochs,
                 last_apart=last_apart,
                 seq_length=self.seq_length,

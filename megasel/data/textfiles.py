@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import json
 import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
-from megasel.config.textfile import sniff_encoding
 from megasel.errors import UserError
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
@@ -127,8 +127,9 @@ class LineReader:
                         while line and line[-1] != "\n":
                             line = text.readline(1 << 20)
                     elif "\0" in line:
-                        problem = "holds a NUL byte, as binary or damaged files do"
-                        self._bad_lines.report(self.path, number, problem, "remove it")
+                        problem = "holds a NUL byte, as binary files and unmarked UTF-16 do"
+                        remedy = "save it as UTF-8 text, or as UTF-16 with a byte-order mark"
+                        self._bad_lines.report(self.path, number, problem, remedy)
                     elif not is_unicode(line):
                         problem = "holds bytes that are not text in the file's encoding"
                         self._bad_lines.report(self.path, number, problem, "save it as UTF-8")
@@ -152,12 +153,12 @@ class LineReader:
         is_gzip = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
         file.seek(0)
         stream: Any = gzip.GzipFile(fileobj=file) if is_gzip else file
-        head = stream.read(4096)
+        head = stream.read(64)
         stream.seek(0)
         for magic, name in OTHER_FORMATS.items():
             if head.startswith(magic):
                 raise UserError(f"{self.path} is {name}; give text or JSON Lines, plain or gzip")
-        encoding = sniff_encoding(head)
+        encoding = json.detect_encoding(head)
         # Either handler turns bad bytes into lone surrogates, which stay with their line.
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         return io.TextIOWrapper(stream, encoding, errors, newline=None)

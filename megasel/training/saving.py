@@ -79,6 +79,7 @@ class Checkpoints:
             flags=run.start.flags,
             global_batch_size=config.global_batch_size,
             data_order=[self._order(progress["consumed_samples"]), self._whole_order],
+            text_documents=config.data.text_documents or run.start.text_documents,
         )
 
     @cached_property

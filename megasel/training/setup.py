@@ -70,7 +70,7 @@ def set_up(
         with mesh.failing_together():
             LearningRate(config)  # Refuses an impossible schedule before the slow steps.
             kernels = kernels or choose_kernels(config, mesh.device)
-            corpus = open_corpus(config.data, config.tokenizer, reporter.say)
+            corpus = open_corpus(config.data, config.tokenizer, reporter.say, start.text_documents)
             if start.found:
                 check_vocabulary(start.found, config, corpus, start.resumes)
             splits = _splits(corpus, config)

@@ -19,6 +19,7 @@ from megasel.checkpoint.manifest import DamageError, read_manifest
 from megasel.checkpoint.metadata import read_metadata
 from megasel.checkpoint.storage import read_blocks
 from megasel.config.checkpoint import CheckpointConfig
+from megasel.config.data import TextDocuments
 from megasel.config.launch import Launch
 from megasel.config.run import Config
 from megasel.errors import UserError
@@ -35,6 +36,11 @@ class Start:
     # False for --finetune, which takes the weights alone.
     resumes: bool = False
     loads_optimizer: bool = False
+
+    @property
+    def text_documents(self) -> TextDocuments:
+        """The default of --text-documents: a resumed run keeps its data."""
+        return self.found.manifest.text_documents if self.found and self.resumes else "file"
 
     def adapt(self, config: Config) -> Config:
         """`config` with what only the checkpoint can tell."""

@@ -13,6 +13,7 @@ from megasel.errors import UserError
 from tests.data.helpers import (
     corpus_of,
     random_documents,
+    read_documents,
     rows,
     sentences,
     splits_of,
@@ -29,8 +30,10 @@ def prefix(tmp_path):
 
 def texts_in(corpus):
     (dataset,) = corpus.datasets.values()
-    assert all(dataset[k][-1] == corpus.tokenizer.eod for k in range(len(dataset)))
-    return [corpus.tokenizer.decode(dataset[k][:-1]) for k in range(len(dataset))]
+    documents = [np.concatenate(each) for each in read_documents(dataset.idx_path.with_suffix(""))]
+    assert all(tokens[-1] == corpus.tokenizer.eod for tokens in documents)
+    assert np.sum(dataset.tokens == corpus.tokenizer.eod) == len(documents)
+    return [corpus.tokenizer.decode(tokens[:-1]) for tokens in documents]
 
 
 def counts_of(samples, vocab_size):
@@ -52,13 +55,35 @@ def test_the_default_corpus_has_a_fair_validation_split(tmp_path):
     )
 
 
-def test_a_book_becomes_its_paragraphs_and_is_tokenized_once(tmp_path):
+def test_a_book_is_one_document_or_its_paragraphs_and_each_is_tokenized_once(tmp_path):
     book, said = write_book(tmp_path / "mon livre é.txt"), []
-    assert texts_in(corpus_of(tmp_path, book, log=said.append)) == [
-        text + "\n\n" for text in sentences(300)
-    ]
-    corpus_of(tmp_path, book, log=said.append)
-    assert [line.split()[0] for line in said] == ["training", "tokenizing"]
+    for _ in range(2):
+        assert texts_in(corpus_of(tmp_path, book, log=said.append)) == [book.read_text("utf-8")]
+        corpus = corpus_of(tmp_path, book, log=said.append, text_documents="paragraph")
+        assert texts_in(corpus) == [text + "\n\n" for text in sentences(300)]
+    assert [line.split()[0] for line in said] == ["training", "tokenizing"] * 2
+
+
+def test_files_are_split_and_shuffled_with_their_text_unbroken(tmp_path):
+    """Each file counts upwards, so a sample shows where it was cut or joined."""
+    for k in range(3):
+        ids = range(4000 * k, 4000 * k + 3000)
+        (tmp_path / f"{k}.txt").write_text("".join(f"{number}\n\n" for number in ids))
+    null = TokenizerConfig("NullTokenizer", vocab_size=20000)
+
+    def samples(**flags):
+        corpus = corpus_of(tmp_path, *sorted(tmp_path.glob("*.txt")), tokenizer=null, **flags)
+        made = splits_of(corpus, train=2000, valid=1)
+        return np.array(rows(made.train)), np.array(rows(made.valid))
+
+    train, valid = samples(split="90,10")
+    assert train[train < 20000].max() < valid.min()
+    assert 11000 - valid.min() == pytest.approx(900, abs=64)
+    assert (np.diff(valid[valid[:, -1] < 20000]) == 1).all()
+    jumps = np.diff(train) != 1
+    assert set(train[:, :-1][jumps]) == {2999, 6999, 20000, valid.min() - 1}
+    assert set(train[:, 1:][jumps]) == {0, 4000, 8000, 20000}
+    assert np.mean(np.diff(samples(text_documents="paragraph")[0]) == 1) < 0.01
 
 
 def test_an_edit_is_noticed_though_size_and_time_stay(tmp_path):
@@ -81,7 +106,7 @@ def test_another_tokenizer_or_key_tokenizes_again(tmp_path, sentencepiece_file, 
 def test_several_texts_without_weights_are_one_corpus(tmp_path):
     books = [write_book(tmp_path / f"{k}.txt", 2, seed=k) for k in range(3)]
     corpus = corpus_of(tmp_path, *books)
-    assert "".join(texts_in(corpus)) == "".join(book.read_text("utf-8") for book in books)
+    assert texts_in(corpus) == [book.read_text("utf-8") for book in books]
 
 
 def test_the_tokenizer_is_trained_on_training_text_only(tmp_path):

@@ -30,16 +30,18 @@ WAYS_TO_SAVE = {
 }
 
 
-def read(path, data, skip=False):
+def read(path, data, skip=False, text_documents="file"):
     path.write_bytes(data)
-    reader = DocumentReader([path], ["text"], skip)
-    return [text for _, _, (text,) in reader], reader.bad_lines
+    reader = DocumentReader([path], ["text"], skip, text_documents)
+    return [piece.text for (piece,), _ in reader.passages()], reader.bad_lines
 
 
 @pytest.mark.parametrize("way", WAYS_TO_SAVE)
 def test_however_a_file_is_saved_it_reads_the_same(tmp_path, way):
     save = WAYS_TO_SAVE[way]
-    assert read(tmp_path / "mon livre é.txt", save("".join(PARAGRAPHS)))[0] == PARAGRAPHS
+    book, text = tmp_path / "mon livre é.txt", "".join(PARAGRAPHS)
+    assert read(book, save(text))[0] == [text]
+    assert read(book, save(text), text_documents="paragraph")[0] == PARAGRAPHS
     assert read(tmp_path / "data.jsonl", save(JSON_LINES))[0] == TEXTS
     assert read(tmp_path / "no ending", save(JSON_LINES))[0] == TEXTS
 
@@ -135,14 +137,18 @@ def test_a_file_that_cannot_be_read_on_is_never_skipped(tmp_path, data, message)
 def test_paragraphs_lose_nothing_and_keep_to_the_limit(tmp_path_factory, text):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(documents, "MAX_PARAGRAPH_CHARS", 12)
-        pieces, _ = read(tmp_path_factory.getbasetemp() / "any.txt", text.encode())
+        pieces, _ = read(
+            tmp_path_factory.getbasetemp() / "any.txt", text.encode(), text_documents="paragraph"
+        )
     assert "".join(pieces) == text
     assert all(0 < len(piece) <= 12 for piece in pieces)
 
 
 @pytest.mark.parametrize("word", ["word\n", "word ", "字"])
 def test_text_without_blank_lines_is_still_divided(tmp_path, word):
-    pieces, _ = read(tmp_path / "book.txt", (word * MAX_PARAGRAPH_CHARS * 3).encode())
+    pieces, _ = read(
+        tmp_path / "book.txt", (word * MAX_PARAGRAPH_CHARS * 3).encode(), text_documents="paragraph"
+    )
     assert len(pieces) >= 3
     assert {part for piece in pieces for part in piece.replace("字", " 字").split()} == {
         word.strip()
@@ -187,3 +193,19 @@ def test_a_shard_that_starts_with_half_a_record_is_not_taken_for_prose(tmp_path)
     with pytest.raises(UserError, match="line 1"):
         read(tmp_path / "shard_01", JSON_LINES[5:].encode())
     assert read(tmp_path / "shard_01", JSON_LINES[5:].encode(), skip=True)[0] == TEXTS[1:]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("text", ["Привет, мир\n", "数据 and more\n"])
+def test_unmarked_utf_16_that_starts_outside_latin_1_gets_the_remedy(tmp_path, encoding, text):
+    with pytest.raises(UserError, match=r"line 1: .*save it as UTF-8 text, or as UTF-16 with a"):
+        read(tmp_path / "book.txt", text.encode(encoding))
+    assert read(tmp_path / "book.txt", ("\ufeff" + text).encode(encoding))[0] == [text]
+
+
+def test_only_characters_outside_strings_count_towards_their_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "MAX_CHARS_OUTSIDE_STRINGS", 50)
+    text = 'He said "[0, 0]" \\' * 20
+    assert read(tmp_path / "data", json.dumps({"text": text}).encode())[0] == [text]
+    with pytest.raises(UserError, match="line 1: over the limit of 50 characters outside strings"):
+        read(tmp_path / "data", json.dumps({"text": "a", "ids": [0] * 20}).encode())

@@ -26,6 +26,7 @@ from tests.data.helpers import (
 )
 
 NULL = ["--tokenizer-type", "NullTokenizer", "--vocab-size", "100"]
+PARAGRAPHS = ["--text-documents", "paragraph"]
 # Stops for good after its first batch, so that a signal is sure to find it at work.
 STALLING_RUN = """
 import sys, time
@@ -153,7 +154,10 @@ def test_help_notices_and_progress(tmp_path, capsys, monkeypatch):
     assert main(["preprocess", "--help"]) == 0
     assert "--json-keys KEY" in capsys.readouterr().out
     monkeypatch.setattr(pipeline, "PROGRESS_SECONDS", 0)
-    assert preprocess(write_book(tmp_path / "a.txt"), tmp_path / "x", "--partitions", 4) == 0
+    assert (
+        preprocess(write_book(tmp_path / "a.txt"), tmp_path / "x", "--partitions", 4, *PARAGRAPHS)
+        == 0
+    )
     said = capsys.readouterr().err
     assert "ignoring --partitions" in said
     assert "100% | 300 documents" in said
@@ -186,9 +190,10 @@ def test_an_interrupted_run_leaves_no_whole_file_and_no_worker(tmp_path, stop):
     assert (run.returncode, len(left)) == ((130, 0) if stop == signal.SIGTERM else (-stop, 2))
 
 
-def test_memory_does_not_grow_with_the_input(tmp_path, monkeypatch):
-    def peak(documents):
-        source = write_jsonl(tmp_path / "ids.jsonl", [{"text": "1 2 3"}] * documents)
+@pytest.mark.parametrize("line", ['{"text": "1 2 3"}\n', "1 2 3\n"], ids=["json", "plain"])
+def test_memory_does_not_grow_with_the_input(tmp_path, monkeypatch, line):
+    def peak(lines):
+        (source := tmp_path / "ids").write_text(line * lines)
         tracemalloc.start()
         try:
             assert preprocess(source, tmp_path / "x", *NULL) == 0
@@ -197,6 +202,8 @@ def test_memory_does_not_grow_with_the_input(tmp_path, monkeypatch):
             tracemalloc.stop()
 
     monkeypatch.setattr(pipeline, "BATCH_DOCUMENTS", 100)
+    monkeypatch.setattr(pipeline, "BATCH_CHARS", 500)
+    monkeypatch.setattr("megasel.data.pieces.PIECE_CHARS", 100)
     monkeypatch.setattr("shutil.COPY_BUFSIZE", 1024)
     small = peak(1000)
     # Less than keeping one int32 per document would take.

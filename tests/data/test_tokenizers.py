@@ -98,6 +98,7 @@ def test_any_text_can_be_trained_on(tmp_path, text, vocab_size):
 
 def test_training_sees_the_end_of_a_text_larger_than_its_sample(tmp_path, monkeypatch):
     monkeypatch.setattr(training, "MIN_SAMPLE_CHARS", 2000)
+    monkeypatch.setattr(training, "SENTENCE_CHARS", 100)
     monkeypatch.setattr(training, "SAMPLE_CHARS_PER_PIECE", 0)
     (tmp_path / "book.txt").write_text("first\n\n" * 3000 + "zulu\n\n" * 3000)
     assert len(trained_on(tmp_path / "book.txt").encode("zulu")) == 1

@@ -1,5 +1,6 @@
 """No tokenizer: text is token ids, written out with spaces between them."""
 
+import re
 from collections.abc import Iterable, Sequence
 
 from megasel.data.tokenizers.base import Tokenizer
@@ -31,7 +32,7 @@ class NullTokenizer(Tokenizer):
         return " ".join(str(int(token)) for token in tokens)
 
     def refusal(self, texts: Sequence[str]) -> str | None:
-        for word in (word for text in texts for word in text.split()):
+        for word in (found[0] for text in texts for found in re.finditer(r"\S+", text)):
             if not word.isdecimal() or len(word) > MAX_DIGITS or int(word) >= self.vocab_size:
                 return f"NullTokenizer takes ids up to {self.vocab_size - 1}, not {word[:40]!r}"
         return None

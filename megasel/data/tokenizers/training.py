@@ -55,8 +55,8 @@ def _sample(reader: DocumentReader, max_chars: int) -> list[str]:
     """Evenly spaced passages from the whole input, in one pass and bounded memory."""
     passages = (
         passage
-        for _, _, texts in reader
-        for text in texts
+        for pieces, _ in reader.passages()
+        for text, _, _ in pieces
         if text
         for passage in cut_at_spaces(text, SENTENCE_CHARS)
     )
