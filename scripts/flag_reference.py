@@ -21,8 +21,8 @@ INTRODUCTION = """\
 Every command takes `--config F.toml`. Its keys are flag names without the dashes in front, a
 switch is `true` or `false`, and a flag with several values takes a list. The command line wins
 over the file, and of a repeated flag the last. A switch that the file turns on is turned off with
-`--swiglu false`. A recompute mode on the command line replaces all of the file's recompute flags.
-Flags are never abbreviated.\
+`--swiglu false`. A recompute mode on the command line replaces all of the file's recompute flags,
+and a budget those that the planner cannot use. Flags are never abbreviated.\
 """
 
 

@@ -73,6 +73,7 @@ class DataConfig:
         DEFAULT_SPLIT,
         "Shares of --data-path for training, validation and test.",
         metavar="N,N,N",
+        commas=True,
     )
     train_data_path: tuple[str, ...] = flag(
         (), "Training data, instead of --data-path and --split.", metavar="[WEIGHT] PATH"

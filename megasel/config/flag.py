@@ -38,15 +38,17 @@ def flag(
     *,
     metavar: str | None = None,
     parse: Callable[[str], Any] | None = None,
+    commas: bool = False,
     **bounds: float,
 ) -> Any:
     """A field that is also the flag `--field-name`.
 
     The annotation gives the syntax: `bool` is a switch, `Literal` a choice, `tuple[T, ...]` a
-    list. `parse` replaces that for one word, and raises ValueError. `bounds` go to `Bounds`.
+    list. `parse` replaces that for one word, and raises ValueError. With `commas`, several words,
+    or a config file's list, are joined into one. `bounds` go to `Bounds`.
     """
     metadata = {"help": help, "metavar": metavar, "parse": parse, "bounds": Bounds(**bounds)}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata | {"commas": commas})
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,7 @@ class Flag:
     metavar: str | None
     parse: Callable[[str], Any] | None
     bounds: Bounds
+    commas: bool
 
     @property
     def name(self) -> str:
@@ -76,7 +79,7 @@ class Flag:
         value = self.metavar or "|".join(self.choices) or {int: "N", float: "X"}.get(self.kind)
         return f"{self.name} {value or 'TEXT'}{' ...' if self.is_list else ''}"
 
-    def convert(self, words: Sequence[str]) -> Any:
+    def convert(self, words: Sequence[str], in_file: bool = False) -> Any:
         """The flag's value. Raises ValueError with a phrase that follows the flag's name."""
         if self.kind is bool:
             if [word.lower() for word in words] not in ([], ["true"], ["false"]):
@@ -86,8 +89,12 @@ class Flag:
             raise ValueError(f"needs a value: {self.syntax}")
         if self.is_list:
             return tuple(self._convert_word(word) for word in words)
+        if len(words) > 1 and self.commas:
+            return self._convert_word(",".join(word.strip(",") for word in words))
         if len(words) > 1:
-            raise ValueError("takes one value (quote a value that holds spaces)")
+            may_hold_spaces = not (in_file or self.choices or self.kind in (int, float))
+            hint = "; quote a value that holds spaces" if may_hold_spaces else ""
+            raise ValueError(f"takes one value, not {len(words)}{hint}")
         return self._convert_word(words[0])
 
     def _convert_word(self, word: str) -> Any:

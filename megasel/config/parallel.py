@@ -32,6 +32,7 @@ class ParallelConfig:
         "Default: as even as possible.",
         metavar="auto|N,N,...",
         parse=_parse_split,
+        commas=True,
     )
     num_layers_per_virtual_pipeline_stage: int | None = flag(
         None, "Interleave the pipeline in chunks of this many layers.", at_least=1

@@ -91,7 +91,7 @@ def convert_arguments(
             parsed.problems.append(f"unknown flag {argument}; {remedy}")
             continue
         try:
-            parsed.values[flag.field] = flag.convert(argument.words)
+            parsed.values[flag.field] = flag.convert(argument.words, argument.file is not None)
         except ValueError as error:
             parsed.problems.append(f"{argument}: {error}")
             parsed.unread.add(flag.name)

@@ -22,20 +22,21 @@ class RecomputeConfig:
 
     recompute_granularity: Literal["none", "selective", "full", "uniform"] | None = flag(
         None,
-        "none (the default) keeps everything. selective profiles each op and uses the fastest "
-        "plan within the budget. full keeps each layer's input only, uniform every N-th layer's.",
+        "none keeps everything. selective profiles each op and uses the fastest plan within the "
+        "budget. full keeps each layer's input only, uniform every N-th layer's. Default: "
+        "selective if a budget is given, else none.",
     )
     recompute_activations: bool = flag(False, "Same as --recompute-granularity selective.")
     activation_budget: float | None = flag(
         None,
-        "With selective: the layers keep at most this fraction of what none keeps. "
+        "The layers keep at most this fraction of what none keeps. Implies selective. "
         f"Default: {DEFAULT_ACTIVATION_BUDGET}, unless --memory-budget is given.",
         above=0,
         at_most=1,
     )
     memory_budget: int | Literal["auto"] | None = flag(
         None,
-        "With selective: each rank's measured peak stays under this size, such as 70GiB. "
+        "Each rank's measured peak stays under this size, such as 70GiB. Implies selective. "
         "auto takes what the device has free, less a margin.",
         metavar="SIZE|auto",
         parse=_parse_budget,
@@ -62,7 +63,8 @@ class RecomputeConfig:
 
     @property
     def granularity(self) -> str:
-        return self.recompute_granularity or ("selective" if self.recompute_activations else "none")
+        is_implied = self.recompute_activations or self.activation_budget or self.memory_budget
+        return self.recompute_granularity or ("selective" if is_implied else "none")
 
     @property
     def mode(self) -> Mode:

@@ -213,14 +213,23 @@ def _without_overruled(arguments: list[Argument]) -> list[Argument]:
     Otherwise `--recompute-granularity full` would clash with a recipe's `--memory-budget`.
     """
     latest = {argument.name: argument for argument in arguments}
-    typed = {name: argument.words for name, argument in latest.items() if argument.file is None}
-    filed = {argument.name: argument.words for argument in arguments if argument.file}
-    choosers = {"--recompute-granularity", "--recompute-plan"}
-    choosers |= {"--recompute-modules", "--recompute-policy"}
-    if all(typed[name] == filed.get(name) for name in choosers & set(typed)):
-        return list(latest.values())
+    typed = {a.name: a.words for a in latest.values() if a.file is None}
+    filed = {a.name: a.words for a in arguments if a.file}
+    mode, plan = "--recompute-granularity", "--recompute-plan"
+    rules = {"--recompute-modules", "--recompute-policy"}
+    budgets = {"--activation-budget", "--memory-budget"}
+    if filed.keys() & budgets and not filed.keys() & {mode, "--recompute-activations"}:
+        filed[mode] = ("selective",)
+        latest.setdefault(mode, Argument(mode, filed[mode], "the config file"))
     overruled = {flag.name for flag in flags_of(RecomputeConfig)}
     overruled -= {"--save-recompute-plan", "--recompute-verify"}
-    if not {"--recompute-granularity", "--recompute-plan"} & set(typed):
-        overruled -= {"--recompute-granularity", "--recompute-activations"}
+    if any(typed[name] != filed.get(name) for name in {mode, plan, *rules} & typed.keys()):
+        if not {mode, plan} & typed.keys():
+            overruled -= {mode, "--recompute-activations"}
+    elif budgets & typed.keys():
+        # A budget chooses the planner, so only what suits the planner stays.
+        overruled -= {*budgets, "--recompute-activations"}
+        overruled -= {mode} if filed.get(mode) == ("selective",) else set()
+    else:
+        return list(latest.values())
     return [a for a in latest.values() if a.file is None or a.name not in overruled]

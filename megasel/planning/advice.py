@@ -1,56 +1,148 @@
-"""What to tell a user whose run does not fit."""
+"""What to tell a user whose run does not fit. Each remedy is planned before it is advised."""
 
+import time
 from collections.abc import Iterator
-from math import ceil
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
+from megasel.config.recompute import RecomputeConfig
 from megasel.config.run import Config
 from megasel.config.sizes import format_size, size_argument
 from megasel.errors import UserError
-from megasel.planning.stage import Stage
+from megasel.planning.builder import StageBuilder
+from megasel.planning.parts import ModelGraphs, trace_model
+from megasel.planning.planner import MemoryBudgetError, Planner
+
+# A remedy must save this share.
+MIN_GAIN = 0.01
+# No further remedy is tried after this much processor time, so that a refusal stays quick.
+MAX_SECONDS = 4.0
+# After this many microbatches per stage, a schedule only repeats itself.
+MICROBATCHES_PER_STAGE = 4
+Change = tuple[str, Config]
 
 
-def ways_to_save_memory(config: Config) -> Iterator[str]:
+class Advisor:
+    """Compares settings by the smallest `--memory-budget` that each can meet."""
+
+    def __init__(
+        self, config: Config, vocab_size: int, device_type: str, graphs: ModelGraphs | None = None
+    ) -> None:
+        """`graphs` saves tracing `config` again."""
+        self._config = replace(config, recompute=RecomputeConfig(memory_budget="auto"))
+        self._recompute = config.recompute
+        self._vocab_size, self._device_type = vocab_size, device_type
+        self._graphs = {_what_is_traced(config): graphs} if graphs else {}
+
+    @cached_property
+    def smallest(self) -> int:
+        return self._smallest_budget(self._config)
+
+    @cached_property
+    def remedies(self) -> dict[str, int]:
+        """The smallest budget after each change of flags that lowers it, best first."""
+        deadline, found = time.thread_time() + MAX_SECONDS, {}
+        for flags, config in _changes(self._config):
+            if time.thread_time() > deadline:
+                break
+            if (budget := self._smallest_budget(config)) < self.smallest * (1 - MIN_GAIN):
+                found[flags] = budget
+        return dict(sorted(found.items(), key=lambda remedy: remedy[1]))
+
+    def other_flags(self) -> str:
+        if not self.remedies:
+            return "No change of flags that was tried needs less; shrink the model or --seq-length"
+        listed = (f"{flags} ({size_argument(size)})" for flags, size in self.remedies.items())
+        return f"What else would help, each with its smallest budget: {'; '.join(listed)}"
+
+    def recomputation(self, peak_bytes: int | None) -> str:
+        """What a budget can do for a run whose predicted peak, if known, is `peak_bytes`."""
+        smallest, now = size_argument(self.smallest), ""
+        if peak_bytes is not None:
+            if self.smallest > peak_bytes * (1 - MIN_GAIN):
+                return f"More recomputation would not help: the smallest budget is {smallest}"
+            now = f" instead of {format_size(peak_bytes)}"
+        flags = "--memory-budget auto"
+        if self._recompute.memory_budget is not None:
+            flags = "a lower --memory-budget"
+        elif self._recompute.mode != "planner" and self._recompute != RecomputeConfig():
+            flags = f"--recompute-granularity selective {flags}, and no other recompute flag"
+        return f"What would help: {flags}, with which the run needs as little as {smallest}{now}"
+
+    def after_out_of_memory(self, peak_bytes: int | None = None) -> str:
+        return f"{self.recomputation(peak_bytes)}. {self.other_flags()}"
+
+    @contextmanager
+    def on_refusal(self) -> Iterator[None]:
+        """Adds the remedies to the planner's refusal of a memory budget."""
+        try:
+            yield
+        except MemoryBudgetError as error:
+            raise UserError(f"{error}. {self.other_flags()}") from None
+
+    def _smallest_budget(self, config: Config) -> int:
+        key = _what_is_traced(config)
+        if key not in self._graphs:
+            self._graphs[key] = trace_model(config, self._vocab_size, self._device_type)
+        microbatches, stages = config.microbatches, config.parallel.pp
+        # An interleaved schedule's rounds depend on what is left over.
+        if config.chunks_per_stage == 1 or microbatches % stages == 0:
+            microbatches = min(microbatches, MICROBATCHES_PER_STAGE * stages)
+        builder = StageBuilder(config, self._graphs[key], self._device_type, microbatches)
+        return Planner(config, builder, memory_budget=1).smallest_budget()[0]
+
+
+def _what_is_traced(config: Config) -> tuple:
+    layout = config.parallel.tp, config.parallel.shards_sequence
+    return config.model, config.precision.dtype_name, config.run.micro_batch_size, layout
+
+
+def _changes(config: Config) -> Iterator[Change]:
+    """The valid candidates, each with the global batch size as it was."""
+    batch = config.global_batch_size
+    for flags, changed in _candidates(config):
+        pin = f" with --global-batch-size {batch}" if changed.global_batch_size != batch else ""
+        pinned = _with(changed, "run", global_batch_size=batch)
+        if changed != config and not any(pinned.problems()):
+            yield flags + pin, pinned
+
+
+def _candidates(config: Config) -> Iterator[Change]:
+    """Those that need no new trace come first."""
     parallel = config.parallel
-    if config.run.micro_batch_size > 1:
-        yield "a smaller --micro-batch-size"
-    if not config.model.fused_attention:
-        yield "--attention-backend fused"
-    if not config.precision.mixed:
-        yield "--bf16 (halves the activations)"
-    if config.dp > 1 and not parallel.use_distributed_optimizer:
-        yield "--use-distributed-optimizer"
-    if parallel.tp > 1 and not parallel.sequence_parallel:
-        yield "--sequence-parallel"
+    if config.dp > 1:
+        yield "--use-distributed-optimizer", _with(config, use_distributed_optimizer=True)
     if config.chunks_per_stage > 1:
-        yield "dropping --num-layers-per-virtual-pipeline-stage"
-    elif parallel.pp > 1 and parallel.pipeline_layer_split != "auto":
-        yield "--pipeline-layer-split auto"
-    yield "a larger --tensor-model-parallel-size or --pipeline-model-parallel-size"
+        plain = _with(config, num_layers_per_virtual_pipeline_stage=None)
+        yield "dropping --num-layers-per-virtual-pipeline-stage", plain
+    elif parallel.pp > 1:
+        yield "--pipeline-layer-split auto", _with(config, pipeline_layer_split="auto")
+    flags, deeper = _doubled(config, pipeline_model_parallel_size=2 * parallel.pp)
+    if isinstance(parallel.pipeline_layer_split, tuple):
+        flags += " with --pipeline-layer-split auto"
+        deeper = _with(deeper, pipeline_layer_split="auto")
+    yield f"--pipeline-model-parallel-size {2 * parallel.pp}{flags}", deeper
+    if not config.model.fused_attention:
+        yield "--attention-backend fused", _with(config, "model", attention_backend="fused")
+    yield "--micro-batch-size 1", _with(config, "run", micro_batch_size=1)
+    if parallel.tp > 1:
+        yield "--sequence-parallel", _with(config, sequence_parallel=True)
+    flags, wider = _doubled(config, tensor_model_parallel_size=2 * parallel.tp)
+    yield f"--tensor-model-parallel-size {2 * parallel.tp}{flags}", wider
+    if not config.precision.mixed:
+        flags = "--bf16 in place of --fp64" if config.precision.fp64 else "--bf16"
+        yield flags, _with(config, "precision", bf16=True, fp64=False)
 
 
-def activation_budget_error(fraction: float, smallest: float) -> UserError:
-    return UserError(
-        f"--activation-budget {fraction:g} cannot be met, since each layer must keep its input; "
-        f"the smallest that fits is {ceil(smallest * 1e4 + 1e-6) / 1e4:g}. To keep less, use "
-        "--recompute-granularity uniform"
-    )
+def _doubled(config: Config, **size: int) -> Change:
+    """On the same ranks if data parallelism can give up half of them."""
+    changed, ranks = _with(config, "parallel", **size), 2 * config.world_size
+    if config.dp % 2 == 0:
+        return "", changed
+    return f" on {ranks} ranks", replace(changed, world_size=ranks)
 
 
-def memory_budget_error(config: Config, budget: int, smallest: int, stage: Stage) -> UserError:
-    weights = stage.memory.static(stage.elements)
-    return UserError(
-        f"--memory-budget {format_size(budget)} cannot be met; the smallest that fits is "
-        f"{size_argument(smallest)}, of which master weights and optimizer state take "
-        f"{format_size(weights)}. What else would help: {', '.join(ways_to_save_memory(config))}"
-    )
-
-
-def out_of_memory_error(config: Config, rank: int, detail: str) -> UserError:
-    planning = "--recompute-granularity selective --memory-budget auto"
-    if config.recompute.memory_budget is not None:
-        planning = "a lower --memory-budget (is another process using the device?)"
-    remedies = ", ".join([planning, *ways_to_save_memory(config)])
-    return UserError(
-        f"rank {rank} ran out of memory ({detail}). What would help: {remedies}. "
-        "`megasel plan` with the same flags shows what each stage holds"
-    )
+def _with(config: Config, group: str = "parallel", **values: Any) -> Config:
+    return replace(config, **{group: replace(getattr(config, group), **values)})

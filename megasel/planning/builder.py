@@ -20,10 +20,14 @@ CUDA_WORKSPACE_BYTES = 66 << 20
 
 
 class StageBuilder:
-    def __init__(self, config: Config, graphs: ModelGraphs, device_type: str) -> None:
+    def __init__(
+        self, config: Config, graphs: ModelGraphs, device_type: str, microbatches: int | None = None
+    ) -> None:
+        """`microbatches` shortens the schedule, where only its memory is of interest."""
         self.config, self.graphs, self.device_type = config, graphs, device_type
         self.stages = config.parallel.pp
-        self.orders = stage_orders(self.stages, config.chunks_per_stage, config.microbatches)
+        microbatches = microbatches or config.microbatches
+        self.orders = stage_orders(self.stages, config.chunks_per_stage, microbatches)
         self.moments = [stage_moments(o, i, self.stages) for i, o in enumerate(self.orders)]
         self.memory = WeightMemory(
             compute_dtype(config).itemsize,

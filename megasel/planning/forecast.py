@@ -11,6 +11,7 @@ from megasel.config.run import Config
 from megasel.device.kernels import choose_device
 from megasel.device.memory import less_margin, usable_bytes
 from megasel.model.flops import flops_per_sample
+from megasel.planning.advice import Advisor
 from megasel.planning.builder import StageBuilder
 from megasel.planning.estimate import StageEstimate
 from megasel.planning.hardware import Hardware, peak_flops_of
@@ -60,6 +61,7 @@ class Forecast:
             )
             self.peak_flops = peak_flops_of(device) or self._rates.flops
         self._builder = StageBuilder(config, graphs, self.device_type)
+        self.advisor = Advisor(config, vocab_size, self.device_type, graphs)
         budget = config.recompute.memory_budget
         self._budget = usable if budget == "auto" else budget
         # A budget says what the user has; but on named hardware it cannot add memory.
@@ -70,7 +72,8 @@ class Forecast:
     @cached_property
     def outlook(self) -> Outlook:
         planner = Planner(self.config, self._builder, self._budget)
-        return make_outlook(planner, planner.plan())
+        with self.advisor.on_refusal():
+            return make_outlook(planner, planner.plan())
 
     @cached_property
     def chosen(self) -> Scenario:

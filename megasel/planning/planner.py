@@ -3,17 +3,19 @@
 import copy
 from collections.abc import Callable, Sequence
 from functools import cache, cached_property
+from itertools import chain
 from math import ceil
 
 import numpy as np
 from numpy.typing import NDArray
 
 from megasel.config.run import Config
+from megasel.config.sizes import format_size, size_argument
 from megasel.errors import UserError
 from megasel.model.rules import rule_plan
 from megasel.parallel.schedule import even_split, layer_ranges
-from megasel.planning.advice import activation_budget_error, memory_budget_error
 from megasel.planning.builder import StageBuilder
+from megasel.planning.estimate import StageEstimate
 from megasel.planning.split import balance
 from megasel.planning.stage import Menu, Stage
 from megasel.recompute.plan import LayerPlan, Plan, block_layers, uniform_layers
@@ -26,6 +28,10 @@ from megasel.recompute.solver import Choice, fastest, leanest, readings, undomin
 HEADROOM = 0.02
 # (how far over budget at best, seconds per microbatch, each layer's plan)
 Outcome = tuple[float, float, list[LayerPlan]]
+
+
+class MemoryBudgetError(UserError):
+    """No plan meets the memory budget."""
 
 
 def plan_shape(config: Config) -> dict[str, object]:
@@ -90,16 +96,19 @@ class Planner:
         if (fraction := recompute.activation_fraction) is not None:
             kept = self._candidates.kept
             if kept.min() > fraction * kept.max():
-                raise activation_budget_error(fraction, kept.min() / kept.max())
+                raise self._activation_budget_error(fraction, kept.min() / kept.max())
         if self.memory_budget is not None:
             # Where recomputing whole layers fits, there is no need to search.
-            split = self._split(None)
-            full = uniform_layers(self.graph.op_names, sum(split), 1)
-            peak = max(s.peak_bytes for s in self.builder.estimate(Plan(tuple(full), split)))
+            peak = max(stage.peak_bytes for stage in self._in_groups_of(1))
             if peak * (1 + HEADROOM) > self.memory_budget:
                 smallest, stage = self.smallest_budget()
                 if smallest > self.memory_budget:
-                    raise memory_budget_error(self.config, self.memory_budget, smallest, stage)
+                    weights = format_size(stage.memory.static(stage.elements))
+                    raise MemoryBudgetError(
+                        f"--memory-budget {format_size(self.memory_budget)} cannot be met; the "
+                        f"smallest that fits is {size_argument(smallest)}, of which master weights "
+                        f"and optimizer state take {weights}"
+                    )
 
     def smallest_budget(self) -> tuple[int, Stage]:
         """The least memory budget that can be met, and the stage that needs it."""
@@ -113,6 +122,22 @@ class Planner:
         worst = max(range(self.builder.stages), key=lambda stage: least_peak(stage, split[stage]))
         smallest = ceil(least_peak(worst, split[worst]) * (1 + HEADROOM)) + 1
         return smallest, self._open_stage(worst, split[worst])
+
+    def _in_groups_of(self, layers: int) -> list[StageEstimate]:
+        """With whole layers recomputed, and one input kept for this many."""
+        split = self._split(None)
+        chunks = (uniform_layers(self.graph.op_names, count, layers) for count in split)
+        return self.builder.estimate(Plan(tuple(chain.from_iterable(chunks)), split))
+
+    def _activation_budget_error(self, fraction: float, smallest: float) -> UserError:
+        pairs = zip(self._in_groups_of(2), self._in_groups_of(1), strict=True)
+        share = max(two.activation_bytes / one.activation_bytes for two, one in pairs)
+        uniform = f". In its place, --recompute-granularity uniform keeps {share * smallest:.3g}"
+        return UserError(
+            f"--activation-budget {fraction:g} cannot be met, since each layer must keep its "
+            f"input; the smallest that fits is {ceil(smallest * 1e4 + 1e-6) / 1e4:g}"
+            + (uniform if share < 1 else "")
+        )
 
     def _split(self, cost: Callable[[int, int], object] | None) -> tuple[int, ...]:
         given = self.config.parallel.pipeline_layer_split

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from megasel.config.sizes import format_size
-from megasel.planning.advice import ways_to_save_memory
+from megasel.config.sizes import format_size, size_argument
 from megasel.planning.forecast import Forecast, Scenario
 from megasel.planning.planner import HEADROOM
 from megasel.reporting.tables import (
@@ -102,10 +101,13 @@ def _comparison_table(forecast: Forecast) -> str:
 def _verdict(forecast: Forecast) -> str:
     if forecast.fits(forecast.chosen.peak_bytes):
         return "This run fits."
-    remedies = ["--recompute-granularity selective --memory-budget auto"]
-    if not forecast.fits(forecast.alternatives["full"].peak_bytes):
-        remedies = list(ways_to_save_memory(forecast.config))
-    return f"This run does not fit. What would help: {', '.join(remedies)}."
+    advisor = forecast.advisor
+    if advisor.smallest <= forecast.available_bytes:
+        return f"This run does not fit. {advisor.recomputation(forecast.chosen.peak_bytes)}."
+    return (
+        "This run does not fit, with any recomputation: its smallest budget is "
+        f"{size_argument(advisor.smallest)}. {advisor.other_flags()}."
+    )
 
 
 def _what_is_estimated(forecast: Forecast) -> str:

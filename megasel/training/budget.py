@@ -11,7 +11,6 @@ from contextlib import contextmanager
 
 from megasel.config.sizes import format_size
 from megasel.device.memory import MemoryMeter, MemoryRecord
-from megasel.planning.advice import ways_to_save_memory
 from megasel.planning.missed import MissedMemory
 from megasel.planning.planner import HEADROOM
 from megasel.reporting.reporter import Reporter
@@ -44,6 +43,7 @@ class BudgetGuard:
             return
         # Each overrun is reported, but the next only if it is clearly worse.
         self._reported = 0
+        self._advisor = run.advisor()
         self._missed = [MissedMemory(live) for live in self._gather("start-up", start_up)[1]]
         self._refit([math.inf] * len(self._missed))
         self._leanest = self._predicted
@@ -95,11 +95,12 @@ class BudgetGuard:
         self._budget = min(self._budget, int(table[..., 2].min()))
         if (peak := max(peaks)) > max(self._budget, self._reported * (1 + HEADROOM)):
             self._reported = peak
-            remedies = ", ".join(ways_to_save_memory(run.config))
+            # Only the leader prints, so only it spends time on advice.
+            advice = self._advisor.other_flags() if run.mesh.is_leader else ""
             self._reporter.overrun(
                 f"{phase} took {format_size(peak)} on stage {peaks.index(peak)}, "
                 f"{peak / self._budget - 1:.1%} over --memory-budget {format_size(self._budget)}",
-                f"If it goes on, this would help: {remedies}",
+                advice,
             )
         return peaks, lives
 

@@ -11,39 +11,37 @@ from megasel.config.run import Config
 from megasel.data.samples import Samples
 from megasel.device.memory import MemoryMeter
 from megasel.errors import UserError
-from megasel.planning.advice import out_of_memory_error
 from megasel.reporting.console import evaluation_line
 from megasel.reporting.reporter import Reporter
 from megasel.training.batches import BatchReader
 from megasel.training.budget import LEAN_ITERATIONS, BudgetGuard, measuring
 from megasel.training.early_exit import EarlyExit
 from megasel.training.measurement import MeasuredSteps
+from megasel.training.out_of_memory import explaining_out_of_memory
 from megasel.training.saving import Checkpoints
 from megasel.training.setup import Run, set_up
-
-# From the CPU allocator; from CUDA's, the driver and NCCL; and from cuBLAS and cuDNN.
-OUT_OF_MEMORY = ("can't allocate", "out of memory", "_ALLOC_FAILED")
 
 
 def train(config: Config, launch: Launch, device: torch.device) -> None:
     """A whole run, on the ranks of the default process group."""
-    try:
-        with (
-            closing(EarlyExit(config.exit)) as early_exit,
-            closing(MemoryMeter(device)) as meter,
-            closing(Reporter(config, is_leader=launch.rank == 0)) as reporter,
-            ExitStack() as stack,
-        ):
-            with measuring(meter, config.recompute.memory_budget is not None) as start_up:
-                run = set_up(config, launch, meter, reporter)
-                stack.enter_context(run.claim)
-                run.start.apply(run.trainer, reporter)
-            _run(run, BudgetGuard(run, reporter, start_up), early_exit, reporter)
-    except RuntimeError as error:
-        if not any(words in str(error) for words in OUT_OF_MEMORY):
-            raise
-        detail = ". ".join(str(error).split(". ")[:3])
-        raise out_of_memory_error(config, launch.rank, detail) from None
+    with (
+        explaining_out_of_memory(launch.rank),
+        closing(EarlyExit(config.exit)) as early_exit,
+        closing(MemoryMeter(device)) as meter,
+        closing(Reporter(config, is_leader=launch.rank == 0)) as reporter,
+        ExitStack() as stack,
+    ):
+        with measuring(meter, config.recompute.memory_budget is not None) as start_up:
+            run = set_up(config, launch, meter, reporter)
+            stack.enter_context(run.claim)
+            stack.enter_context(explaining_out_of_memory(launch.rank, lambda: _advice(run)))
+            run.start.apply(run.trainer, reporter)
+        _run(run, BudgetGuard(run, reporter, start_up), early_exit, reporter)
+
+
+def _advice(run: Run) -> str:
+    peak = max(stage.peak_bytes for stage in run.outlook.stages)
+    return run.advisor().after_out_of_memory(peak)
 
 
 def _run(run: Run, guard: BudgetGuard, early_exit: EarlyExit, reporter: Reporter) -> None:

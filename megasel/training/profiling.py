@@ -7,6 +7,7 @@ from megasel.config.run import Config
 from megasel.device.memory import usable_bytes
 from megasel.model.blueprint import Blueprint
 from megasel.parallel.mesh import Mesh
+from megasel.planning.advice import Advisor
 from megasel.planning.builder import StageBuilder
 from megasel.planning.outlook import Outlook, make_outlook
 from megasel.planning.parts import time_model, trace_model
@@ -25,7 +26,8 @@ class RunPlanner:
             if mesh.is_leader:
                 graphs = trace_model(config, blueprint.vocab_size, device_type)
                 builder = StageBuilder(config, graphs, device_type)
-                Planner(config, builder, budget).check_budgets()
+                with Advisor(config, blueprint.vocab_size, device_type, graphs).on_refusal():
+                    Planner(config, builder, budget).check_budgets()
         # On GPUs every rank takes part, to compile its kernels now and not one stage after another.
         if device_type == "cuda" or mesh.pp.rank == mesh.dp.rank == 0:
             timings = time_model(blueprint, mesh.device)

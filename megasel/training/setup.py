@@ -17,11 +17,13 @@ from megasel.errors import UserError
 from megasel.huggingface.architectures import choose_architecture
 from megasel.model.blueprint import Blueprint
 from megasel.parallel.mesh import Mesh, build_mesh
+from megasel.planning.advice import Advisor
 from megasel.planning.outlook import Outlook
 from megasel.recompute.manager import RecomputeManager
 from megasel.reporting.console import FLOP_CONVENTION
 from megasel.reporting.reporter import Reporter
 from megasel.training.learning_rate import LearningRate
+from megasel.training.out_of_memory import explaining_out_of_memory
 from megasel.training.profiling import RunPlanner
 from megasel.training.start import Start, find_start
 from megasel.training.trainer import Trainer
@@ -44,6 +46,10 @@ class Run:
     def outlook(self) -> Outlook:
         """Of the plan that is in force."""
         return self.planner.outlook
+
+    def advisor(self) -> Advisor:
+        graphs = self.outlook.graphs
+        return Advisor(self.config, self.corpus.vocab_size, self.mesh.device.type, graphs)
 
 
 def set_up(
@@ -85,10 +91,12 @@ def set_up(
             reporter.say(FLOP_CONVENTION)
 
         blueprint = Blueprint.of(config, corpus.vocab_size, mesh.tp, kernels)
-        planner = RunPlanner(config, blueprint, mesh, launch)
-        verify = config.recompute.recompute_verify
-        recompute = RecomputeManager.agreed(planner.outlook.plan, config.run.seed, mesh, verify)
-        trainer = Trainer(config, blueprint, mesh, recompute)
+        advisor = Advisor(config, corpus.vocab_size, mesh.device.type)
+        with explaining_out_of_memory(launch.rank, advisor.after_out_of_memory):
+            planner = RunPlanner(config, blueprint, mesh, launch)
+            verify = config.recompute.recompute_verify
+            recompute = RecomputeManager.agreed(planner.outlook.plan, config.run.seed, mesh, verify)
+            trainer = Trainer(config, blueprint, mesh, recompute)
         return Run(config, mesh, corpus, splits, planner, meter, trainer, start, claim.pop_all())
 
 

@@ -101,6 +101,7 @@ def test_the_tables_and_the_plot_for_a_device_that_is_too_small(tmp_path, capsys
     assert "NO" in rows["core_attn"]
     assert "yes" in rows["full"]
     assert "does not fit. What would help: --recompute-granularity selective" in text
+    assert f"instead of {rows['none'].split()[3]} GiB" in text
     assert "are estimates" in text
     assert imread(picture).std() > 0.05
 

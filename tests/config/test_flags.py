@@ -141,7 +141,9 @@ def test_flags_that_would_change_the_result_are_refused_by_name(flag):
         ("--pipeline-model-parallel-size 2 --pipeline-layer-split 1,2", 2, "adding up to"),
         ("--global-batch-size 24", 2, "--micro-batch-size 8 x 2 data-parallel ranks"),
         ("--bf16 --fp16", 1, "exclude each other"),
-        ("--activation-budget 0.5", 1, "needs --recompute-granularity selective"),
+        ("--recompute-granularity none --activation-budget 0.5", 1, "selective, not none"),
+        ("--recompute-modules mlp", 1, "needs --recompute-granularity selective"),
+        ("--save my run", 1, "quote a value that holds spaces"),
         ("--recompute-activations --memory-budget 8G", 1, "such as 70GiB"),
         ("--recompute-activations --recompute-modules mlp --memory-budget 1GB", 1, "fixed rule"),
         ("--recompute-plan p.json --activation-budget 0.5", 1, "already says"),
@@ -194,6 +196,37 @@ def test_a_mode_on_the_command_line_replaces_a_recipes_budget():
     recipe = ["--config", str(ROOT / "configs" / "gpt2-124m.toml")]
     assert parse_config(recipe).recompute.memory_budget == "auto"
     assert parse_config([*recipe, "--recompute-granularity", "full"]).recompute.mode == "uniform"
+
+
+@pytest.mark.parametrize(
+    ("file", "flags", "expected"),
+    [
+        ("", "--memory-budget 1KB", ("planner", None, 1000)),
+        ("", "--activation-budget 0.5", ("planner", 0.5, None)),
+        ("memory-budget = 9", "", ("planner", None, 9)),
+        ("memory-budget = 9", "--activation-budget 0.5", ("planner", 0.5, 9)),
+        ("memory-budget = 9", "--recompute-granularity selective", ("planner", None, 9)),
+        ("memory-budget = 9", "--recompute-granularity none", ("none", None, None)),
+        ("memory-budget = 9", "--recompute-modules mlp", ("rule", None, None)),
+        ("recompute-granularity = 'full'", "--memory-budget 9", ("planner", None, 9)),
+        ("recompute-plan = 'plan.json'", "--memory-budget 9", ("planner", None, 9)),
+    ],
+)
+def test_a_budget_implies_selective(tmp_path, file, flags, expected):
+    (tmp_path / "run.toml").write_text(f"seed = 1\n{file}")
+    chosen = parse(f"--config {tmp_path}/run.toml {flags}").recompute
+    assert (chosen.mode, chosen.activation_budget, chosen.memory_budget) == expected
+
+
+def test_a_list_in_a_config_file_serves_for_commas_and_is_never_told_to_use_quotes(tmp_path):
+    path = tmp_path / "run.toml"
+    path.write_text("split = [90, 5, 5]\npipeline-layer-split = [3, 1]")
+    config = parse(f"--config {path} --pipeline-model-parallel-size 2", 2)
+    assert (config.data.split, config.parallel.pipeline_layer_split) == ("90,5,5", (3, 1))
+    assert parse("--split 90, 5, 5").data.split == "90,5,5"
+    path.write_text("save = ['a', 'b']")
+    with pytest.raises(UserError, match=r"takes one value, not 2$"):
+        parse(f"--config {path}")
 
 
 @given(

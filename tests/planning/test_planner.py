@@ -90,7 +90,7 @@ def test_the_split_moves_layers_away_from_a_slow_head():
 )
 def test_a_refusal_names_the_smallest_memory_budget(ranks, layout):
     planner = planner_for(f"{layout} --memory-budget 1", ranks, budget=1000)
-    with pytest.raises(UserError, match="What else would help") as error:
+    with pytest.raises(UserError, match="cannot be met") as error:
         planner.plan()
     smallest = parse_size(re.search(r"smallest that fits is (\S+),", str(error.value))[1])
     assert peak_and_pace(planner, planner.within(smallest).plan())[0] <= smallest

@@ -126,7 +126,7 @@ def test_an_evaluation_over_the_budget_is_reported_and_tightens_the_plan_once():
 def test_what_no_plan_can_make_room_for_is_reported_and_the_run_goes_on(holding, phase):
     run = pretrain(BUDGETED, prepare=partial(hold, *holding, BUDGET, [1]))
     assert f"warning: {phase} took" in run.output
-    assert "this would help: a smaller --micro-batch-size" in run.output
+    assert re.search(r"would help.* --micro-batch-size 1 [^;]*\([\d.]+MiB\)", run.output)
     assert run.metrics[-1]["activation_bytes"] == run.metrics[0]["activation_bytes"]
     assert "keeping the plan, since no faster one fits" in run.output
     assert run.column("loss") == plain_losses()

@@ -93,6 +93,6 @@ def allocate_too_much():
 def test_running_out_of_memory_says_what_would_help():
     run = pretrain(TINY, check=False, prepare=allocate_too_much)
     assert run.statuses == [2]
-    for words_ in ("ran out of memory", "--memory-budget auto", "--micro-batch-size", "--bf16"):
+    for words_ in ("ran out of memory", "--memory-budget auto", "--micro-batch-size 1 ("):
         assert words_ in run.output
     assert "Traceback" not in run.output
