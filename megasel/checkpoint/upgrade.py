@@ -19,4 +19,4 @@ def _from_format_1(content: dict[str, Any]) -> None:
     content["flags"]["lr_warmup_init"] = 0.0
     # Format 1 ended a document of plain text at each blank line, and had no flag for it.
     content["text_documents"] = "paragraph"
-    content["flags"]["text_documents"] = None
+    content["flags"] |= {"text_documents": None, "data_cache_size": None}

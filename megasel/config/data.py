@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from megasel.config.flag import flag
+from megasel.config.sizes import parse_size
 
 SPLIT_NAMES = ("train", "valid", "test")
 DEFAULT_SPLIT = "969,30,1"
+DEFAULT_CACHE_BYTES = 20 << 30
 DEFAULT_TRAINED_VOCAB_SIZE = 2000
 SKIP_BAD_LINES_HELP = "Skip and count lines of raw text that cannot be read, instead of stopping."
 TEXT_DOCUMENTS_HELP = "Where a document of plain text ends: with its file, or at each blank line."
@@ -89,6 +91,13 @@ class DataConfig:
         "Folder for tokenized text and sample orders. Default: $XDG_CACHE_HOME/megasel or "
         "~/.cache/megasel.",
         metavar="DIR",
+    )
+    data_cache_size: int | None = flag(
+        None,
+        "A run that adds to the cache evicts the least recently used entries beyond this size, but "
+        f"none that is in use. Default: {DEFAULT_CACHE_BYTES >> 30}GiB.",
+        metavar="SIZE",
+        parse=parse_size,
     )
     mock_data: bool = flag(False, "Train on made-up tokens; needs --vocab-size or a tokenizer.")
     json_key: str = flag("text", "The field of JSON Lines data that holds the text.", metavar="KEY")

@@ -1,23 +1,31 @@
 """A cache of folders that many ranks, on many machines, may ask for at once."""
 
+import fcntl
 import hashlib
 import json
 import os
+import re
 import shutil
 import socket
+import time
 import uuid
+import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from megasel.config.sizes import format_size
 from megasel.errors import UserError
 
 Log = Callable[[str], None]
 MANIFEST = "manifest.json"
 MAX_HASHED_BYTES = 32 << 20
 QUIET_WAIT_SECONDS = 10
+ENTRY_NAME = re.compile(r"[a-z]+-v\d+-[0-9a-f]{24}")
+# Another machine's locks may not show here, so what it opened stays for longer than jobs run.
+OTHER_MACHINE_SECONDS = 30 * 24 * 3600
 
 
 def default_cache_folder() -> Path:
@@ -39,10 +47,12 @@ def identify_files(paths: Sequence[Path]) -> list[object]:
     ]
 
 
-@dataclass(frozen=True)
 class Cache:
-    folder: Path
-    log: Log
+    """Its entries are safe from eviction for as long as this object lives."""
+
+    def __init__(self, folder: Path, log: Log) -> None:
+        self.folder, self.log = folder, log
+        self._has_grown = False
 
     def entry(self, kind: str, version: int, key: object, build: Callable[[Path], None]) -> Path:
         """The folder for the JSON-able `key`; `build` fills it if nobody has yet.
@@ -52,22 +62,58 @@ class Cache:
         """
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
         entry = self.folder / f"{kind}-v{version}-{digest[:24]}"
-        if _is_whole(entry):
-            return entry
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            lock = self._acquire(entry)
-            try:
-                if not _is_whole(entry):
-                    _publish(entry, key, build)
-            finally:
-                lock.release()
+            while not self._hold(entry):
+                self.folder.mkdir(parents=True, exist_ok=True)
+                lock = self._acquire(entry)
+                try:
+                    if not _is_whole(entry):
+                        _publish(entry, key, build)
+                        self._has_grown = True
+                finally:
+                    lock.release()
         except OSError as error:
             raise UserError(
                 f"cannot write to the data cache {self.folder}: {error.strerror or error}; "
                 "give --data-cache-path a writable folder with free space"
             ) from None
         return entry
+
+    def evict(self, max_bytes: int) -> None:
+        """If this process has added an entry, remove the least recently used beyond `max_bytes`."""
+        if not self._has_grown:
+            return
+        _remove_abandoned(self.folder)
+        entries = []
+        for entry in self.folder.iterdir():
+            with suppress(OSError):  # Another process may be evicting too.
+                if ENTRY_NAME.fullmatch(entry.name):
+                    stats = [file.stat() for file in entry.iterdir()]
+                    used = max((stat.st_mtime for stat in stats), default=0)
+                    entries.append((used, sum(stat.st_size for stat in stats), entry))
+        total, freed = sum(size for _, size, _ in entries), 0
+        for _, size, entry in sorted(entries):
+            if total - freed > max_bytes and _remove_if_unused(entry):
+                freed += size
+        if freed:
+            self.log(
+                f"evicted {format_size(freed)} from {self.folder}, which had outgrown "
+                f"--data-cache-size {format_size(max_bytes)}"
+            )
+
+    def _hold(self, entry: Path) -> bool:
+        """Take a shared lock on `entry`, if it is there and whole."""
+        try:
+            descriptor = os.open(entry / MANIFEST, os.O_RDONLY)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        weakref.finalize(self, os.close, descriptor)
+        with suppress(OSError):  # Where there are no locks, nothing is evicted either.
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+        with suppress(OSError):  # The cache may be read-only.
+            _mark_of_this_machine(entry).touch()
+        # An eviction that held the lock first has unlinked this manifest.
+        return _is_whole(entry) and os.fstat(descriptor).st_nlink > 0
 
     def _acquire(self, entry: Path) -> FileLock:
         lock = FileLock(entry.with_suffix(".lock"))
@@ -90,9 +136,8 @@ def _is_whole(entry: Path) -> bool:
 
 
 def _publish(entry: Path, key: object, build: Callable[[Path], None]) -> None:
-    _remove_abandoned(entry)
-    builder = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
-    partial = entry.with_name(f"{entry.name}.partial-{builder}")
+    _remove_abandoned(entry.parent)
+    partial = _partial_name(entry)
     partial.mkdir()
     try:
         build(partial)
@@ -112,12 +157,37 @@ def _publish(entry: Path, key: object, build: Callable[[Path], None]) -> None:
         shutil.rmtree(partial, ignore_errors=True)
 
 
-def _remove_abandoned(entry: Path) -> None:
-    """Remove what killed builders on this machine left of `entry`."""
-    stem = f"{entry.name}.partial-{socket.gethostname()}"
-    for partial in entry.parent.glob(f"{entry.name}.partial-*"):
-        owner, _, pid = partial.name.rpartition("-")[0].rpartition("-")
-        if owner == stem and pid.isdecimal() and not _is_running(int(pid)):
+def _partial_name(entry: Path) -> Path:
+    owner = f"{socket.gethostname()}-{os.getpid()}-{uuid.uuid4().hex[:8]}"
+    return entry.with_name(f"{entry.name}.partial-{owner}")
+
+
+def _mark_of_this_machine(entry: Path) -> Path:
+    return entry / f"used-on-{socket.gethostname()}"
+
+
+def _remove_if_unused(entry: Path) -> bool:
+    try:
+        with (entry / MANIFEST).open("r+b") as manifest:
+            fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            marks = set(entry.glob("used-on-*")) or {entry / MANIFEST}
+            others = (mark.stat().st_mtime for mark in marks - {_mark_of_this_machine(entry)})
+            if max(others, default=0) > time.time() - OTHER_MACHINE_SECONDS:
+                return False
+            removed = entry.rename(_partial_name(entry))
+            (removed / MANIFEST).unlink()
+        shutil.rmtree(removed, ignore_errors=True)
+        entry.with_suffix(".lock").unlink(missing_ok=True)
+    except OSError:
+        return False
+    return True
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """Remove what killed processes on this machine left half built or half removed."""
+    name = rf"{ENTRY_NAME.pattern}\.partial-{re.escape(socket.gethostname())}-(\d+)-\w+"
+    for partial in folder.glob("*.partial-*"):
+        if (owner := re.fullmatch(name, partial.name)) and not _is_running(int(owner[1])):
             shutil.rmtree(partial, ignore_errors=True)
 
 

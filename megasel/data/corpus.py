@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megasel.config.data import (
+    DEFAULT_CACHE_BYTES,
     DEFAULT_TRAINED_VOCAB_SIZE,
     SPLIT_NAMES,
     DataConfig,
@@ -37,7 +38,8 @@ from megasel.errors import UserError, raise_problems
 __all__ = ["Corpus", "Samples", "Splits", "open_corpus", "vocab_size_of"]
 
 # Each mapping holds a descriptor: two for a dataset, and three for each split's order.
-FILES_PER_DATASET = 11
+# So does the lock on each of the four cache entries.
+FILES_PER_DATASET = 15
 SPARE_FILES = 512
 
 
@@ -62,7 +64,11 @@ class Corpus(ABC):
             self._split(split, count, seq_length, seed, notices) if count else None
             for split, count in enumerate((train_samples, valid_samples, test_samples))
         )
+        self._tidy()
         return Splits(train, valid, test, notices)
+
+    def _tidy(self) -> None:  # noqa: B027
+        """Called when all that the run needs is open."""
 
     @abstractmethod
     def _split(
@@ -88,6 +94,9 @@ class FileCorpus(Corpus):
     blends: dict[str, Blend]
     datasets: dict[Source, IndexedDataset]
     cache: Cache
+
+    def _tidy(self) -> None:
+        self.cache.evict(self.data.data_cache_size or DEFAULT_CACHE_BYTES)
 
     def _split(
         self, split: int, count: int, seq_length: int, seed: int, notices: list[str]

@@ -3,6 +3,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,7 +11,7 @@ import pytest
 from megasel.data import cache as cache_module
 from megasel.data.cache import Cache, default_cache_folder, identify_files
 from megasel.errors import UserError
-from tests.data.helpers import write_book
+from tests.data.helpers import corpus_of, rows, splits_of, write_book
 
 RANK = """
 import sys
@@ -121,3 +122,58 @@ def test_the_default_folder_follows_xdg(tmp_path, monkeypatch):
     assert default_cache_folder() == tmp_path / ".cache" / "megasel"
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "scratch"))
     assert default_cache_folder() == tmp_path / "scratch" / "megasel"
+
+
+def entry_of_age(folder, key, days):
+    entry = Cache(folder, print).entry("x", 1, key, lambda f: (f / "file").write_bytes(bytes(9000)))
+    for file in entry.iterdir():
+        os.utime(file, (time.time() - days * 86400,) * 2)
+    return entry
+
+
+def test_the_least_recently_used_entries_go_until_the_rest_fit(tmp_path):
+    entries = [entry_of_age(tmp_path, days, days) for days in (4, 3, 2, 1)]
+    (mine := tmp_path / "my own folder").mkdir()
+    (mine / "manifest.json").write_text("x" * 99000)
+    Cache(tmp_path, print).entry("x", 1, 4, fail)
+    said = []
+    cache = Cache(tmp_path, said.append)
+    cache.entry("x", 1, "new", fill)
+    cache.evict(40000)
+    assert not said
+    cache.evict(20000)
+    assert [entry.exists() for entry in entries] == [True, False, False, True]
+    assert said[0].startswith("evicted 17.7 KiB")
+    assert (mine / "manifest.json").exists()
+    assert not list(tmp_path.glob("*partial*"))
+
+
+def test_what_another_machine_may_still_use_is_kept(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(socket, "gethostname", lambda: "other-node")
+        entries = [entry_of_age(tmp_path, days, days) for days in (29, 31)]
+    cache = Cache(tmp_path, print)
+    entries.append(cache.entry("x", 1, "new", fill))
+    cache.evict(1)
+    assert [entry.exists() for entry in entries] == [True, False, True]
+
+
+def test_a_running_job_keeps_its_entries_and_a_killed_one_does_not(tmp_path, pytestconfig):
+    def run_with_no_room(seed):
+        book = write_book(tmp_path / "other.txt", seed=seed)
+        return rows(splits_of(corpus_of(tmp_path, book, data_cache_size=1)).train)
+
+    write_book(tmp_path / "book.txt")
+    script = RANK + "print('running', flush=True)\nsys.stdin.read()"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-c", script, str(tmp_path)]
+    with subprocess.Popen(command, cwd=pytestconfig.rootpath, **pipes) as job:
+        print(file=job.stdin, flush=True)
+        assert "running\n" in iter(job.stdout.readline, "")
+        its_entries = list(tmp_path.glob("cache/*/manifest.json"))
+        first = run_with_no_room(seed=1)
+        assert [entry.exists() for entry in its_entries] == [True] * 3
+        job.kill()
+    run_with_no_room(seed=2)
+    assert [entry.exists() for entry in its_entries] == [False] * 3
+    assert run_with_no_room(seed=1) == first
