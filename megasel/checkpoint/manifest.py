@@ -5,7 +5,7 @@ import json
 import zlib
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypedDict
 
 from megasel import __version__
 from megasel.checkpoint.checksums import Checksum, damage_behind, write_file
@@ -13,6 +13,7 @@ from megasel.checkpoint.upgrade import upgrade
 from megasel.config.data import TextDocuments
 from megasel.config.model import ModelConfig
 from megasel.errors import UserError
+from megasel.schema import load
 
 FORMAT_VERSION = 2
 MANIFEST = "checkpoint.json"
@@ -24,6 +25,31 @@ class DamageError(UserError):
     """A checkpoint is not what was written. An earlier one may still be."""
 
 
+class SavedTokenizer(TypedDict):
+    version: int
+    kind: str
+    vocab_size: int
+    eod: int | None
+    files: dict[str, str]
+
+
+class SavedProgress(TypedDict):
+    iteration: int
+    consumed_samples: int
+    optimizer_steps: int
+    trained_samples: int
+    loss_scale: float
+    clean_iterations: int
+    overflows_left: int
+
+
+class SavedFlags(TypedDict):
+    """Those that a resumed run computes with. The rest are only compared."""
+
+    fp16: bool
+    loss_scale: float | None
+
+
 @dataclass(frozen=True)
 class Manifest:
     model: ModelConfig
@@ -31,16 +57,16 @@ class Manifest:
     vocab_size: int
     # The precision that the run computed in. Tensors are stored in that of its master weights.
     dtype_name: str
-    tokenizer: dict[str, Any]
-    progress: dict[str, Any]
+    tokenizer: Annotated[dict[str, Any], SavedTokenizer]
+    progress: Annotated[dict[str, Any], SavedProgress]
     # The run's other flags, by field name.
-    flags: dict[str, Any]
+    flags: Annotated[dict[str, Any], SavedFlags]
     global_batch_size: int
     # [count, fingerprint of that many samples], for those consumed and for the whole run.
-    data_order: list[list[Any]]
+    data_order: Annotated[list[list[Any]], tuple[tuple[int, str], tuple[int, str]]]
     # Where the run ends a document of plain text, whether or not its flags say so.
     text_documents: TextDocuments
-    files: dict[str, Checksum] = field(default_factory=dict)
+    files: Annotated[dict[str, Checksum], dict[str, tuple[int, int]]] = field(default_factory=dict)
 
     @property
     def iteration(self) -> int:
@@ -65,9 +91,9 @@ def read_manifest(folder: Path) -> Manifest:
         if crc != _checksum(content):
             raise DamageError(f"{path} does not match its checksum")
         upgrade(content)
-        values = {each.name: content[each.name] for each in dataclasses.fields(Manifest)}
-        values["model"] = _model(folder, values["model"])
-        values["files"] = {name: Checksum(*pair) for name, pair in values["files"].items()}
+        upgraded = {key: content[key] for key in content.keys() - {"format_version", "written_by"}}
+        _refuse_unknown_settings(folder, upgraded["model"])
+        manifest = load(Manifest, upgraded, str(path))
     except OSError as error:
         damage = damage_behind(error, path)
         if any((folder / name).exists() for name in MEGATRON_FILES):
@@ -78,7 +104,8 @@ def read_manifest(folder: Path) -> Manifest:
         raise DamageError(damage) from None
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         raise DamageError(f"{path} is cut short or garbled") from None
-    return Manifest(**values)
+    files = {name: Checksum(*pair) for name, pair in manifest.files.items()}
+    return dataclasses.replace(manifest, files=files)
 
 
 def _checksum(content: dict[str, Any]) -> int:
@@ -99,11 +126,10 @@ def _refuse_newer(folder: Path, version: int) -> None:
         )
 
 
-def _model(folder: Path, values: dict[str, Any]) -> ModelConfig:
+def _refuse_unknown_settings(folder: Path, values: dict[str, Any]) -> None:
     unknown = sorted(values.keys() - {each.name for each in dataclasses.fields(ModelConfig)})
     if unknown:
         raise UserError(
             f"the model in {folder} has settings that megasel {__version__} does not know "
             f"({', '.join(unknown)}); upgrade megasel"
         )
-    return ModelConfig(**values)

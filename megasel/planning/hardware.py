@@ -1,15 +1,16 @@
 """Devices to plan for: known GPUs, or one described in a small TOML file."""
 
-import math
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated
 
 import torch
 
+from megasel.config.flag import Bounds
 from megasel.config.sizes import parse_size
 from megasel.config.textfile import read_toml
-from megasel.errors import UserError, raise_problems
+from megasel.errors import UserError
+from megasel.schema import load
 
 
 @dataclass(frozen=True)
@@ -38,8 +39,23 @@ KNOWN = {
     "H100": Hardware("H100", 81559 << 20, 989e12, 3350e9, 450e9, 50e9, 67e12),
     "H200": Hardware("H200", 143771 << 20, 989e12, 4800e9, 450e9, 50e9, 67e12),
 }
-_REQUIRED = ("memory", "tflops", "memory-bandwidth", "link-bandwidth")
-_OPTIONAL = ("name", "network-bandwidth", "fp32-tflops", "efficiency")
+# A value outside these is in the wrong unit.
+Rate = Annotated[float, Bounds(at_least=1e-6, at_most=10**7)]
+MIN_MEMORY_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class HardwareFile:
+    """In TFLOP/s and GB/s."""
+
+    memory: str | int
+    tflops: Rate
+    memory_bandwidth: Rate
+    link_bandwidth: Rate
+    name: str | int | None = None
+    network_bandwidth: Rate | None = None
+    fp32_tflops: Rate | None = None
+    efficiency: Annotated[float, Bounds(at_least=1e-6, at_most=1)] = Hardware.efficiency
 
 
 def recognize(device: torch.device) -> Hardware | None:
@@ -61,38 +77,21 @@ def find_hardware(name: str) -> Hardware:
         return KNOWN[name.upper()]
     if not name.lower().endswith(".toml"):
         raise UserError(f"unknown --hardware {name}; give {', '.join(KNOWN)} or a .toml file")
-    table = {
-        key.replace("_", "-"): value for key, value in read_toml(name, "hardware file").items()
-    }
-    problems = [f"{key} is missing" for key in _REQUIRED if key not in table]
-    values: dict[str, Any] = {}
-    for key, value in table.items():
-        try:
-            values[key] = _convert(key, value)
-        except ValueError as error:
-            problems.append(f"{key} {error}")
-    raise_problems(f"hardware file {name}: {problem}" for problem in problems)
+    table = {k.replace("_", "-"): value for k, value in read_toml(name, "hardware file").items()}
+    file = load(HardwareFile, table, f"hardware file {name}", separator="-")
+    try:
+        memory = parse_size(str(file.memory))
+        if memory < MIN_MEMORY_BYTES:
+            raise ValueError(f'is {memory} bytes; give its unit, as in "80GiB"')
+    except ValueError as error:
+        raise UserError(f"hardware file {name}: memory {error}") from None
     return Hardware(
-        name=values.get("name", name),
-        memory_bytes=values["memory"],
-        flops=values["tflops"] * 1e12,
-        memory_bandwidth=values["memory-bandwidth"] * 1e9,
-        link_bandwidth=values["link-bandwidth"] * 1e9,
-        network_bandwidth=values.get("network-bandwidth", values["link-bandwidth"]) * 1e9,
-        fp32_flops=values.get("fp32-tflops", values["tflops"] / 16) * 1e12,
-        efficiency=values.get("efficiency", Hardware.efficiency),
+        name=str(file.name or name),
+        memory_bytes=memory,
+        flops=file.tflops * 1e12,
+        memory_bandwidth=file.memory_bandwidth * 1e9,
+        link_bandwidth=file.link_bandwidth * 1e9,
+        network_bandwidth=(file.network_bandwidth or file.link_bandwidth) * 1e9,
+        fp32_flops=(file.fp32_tflops or file.tflops / 16) * 1e12,
+        efficiency=file.efficiency,
     )
-
-
-def _convert(key: str, value: Any) -> Any:
-    if key not in _REQUIRED + _OPTIONAL:
-        raise ValueError(f"is unknown; the keys are {', '.join(_REQUIRED + _OPTIONAL)}")
-    if key == "name":
-        return str(value)
-    if key == "memory":
-        return parse_size(str(value))
-    if type(value) not in (int, float) or not 0 < value < math.inf:
-        raise ValueError("must be a number above 0 (bandwidths are in GB/s)")
-    if key == "efficiency" and value > 1:
-        raise ValueError("must be a share of the peak, at most 1")
-    return value

@@ -111,5 +111,5 @@ def test_mistakes_in_the_hardware_are_named(plan, tmp_path):
     device = tmp_path / "device.toml"
     device.write_text(HARDWARE + "efficiency = 70\nflops = 1")
     message = plan("--hardware", device)
-    for problem in ("link-bandwidth is missing", "at most 1", "flops is unknown"):
+    for problem in ("link-bandwidth is missing", "at most 1", "unknown key 'flops'"):
         assert problem in message

@@ -1,0 +1,84 @@
+"""The manifest, plan and hardware files name each value of the wrong type."""
+
+import json
+import shutil
+import zlib
+from pathlib import Path
+
+import pytest
+
+from megasel.checkpoint.manifest import read_manifest
+from megasel.errors import UserError
+from megasel.planning.hardware import Hardware, find_hardware
+from megasel.recompute.plan_file import read_plan
+
+TESTS = Path(__file__).parent
+HARDWARE = {"memory": '"24GiB"', "tflops": 160, "memory_bandwidth": 900, "link-bandwidth": 32.5}
+
+
+def with_each_value_mistyped(value, path=()):
+    """Copies of `value` that differ in one place, and the keys that lead there."""
+    if path:
+        yield path, [[]] if isinstance(value, str | dict) else "text"
+    if type(value) is int:
+        yield path, True
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            for place, wrong in with_each_value_mistyped(value[key], (*path, key)):
+                copy = value.copy()
+                copy[key] = wrong
+                yield place, copy
+
+
+def test_in_a_manifest_with_a_right_checksum(tmp_path):
+    shutil.copy(TESTS / "checkpoint/formats/v1/iter_0000002/checkpoint.json", tmp_path)
+    assert read_manifest(tmp_path).iteration == 2
+    content = json.loads((tmp_path / "checkpoint.json").read_text())
+    del content["crc32"]
+    tried = 0
+    for place, wrong in with_each_value_mistyped(content):
+        if place[0] not in ("format_version", "written_by", "flags"):
+            crc = zlib.crc32(json.dumps(wrong, sort_keys=True).encode())
+            (tmp_path / "checkpoint.json").write_text(json.dumps(wrong | {"crc32": crc}))
+            with pytest.raises(UserError, match=rf"checkpoint\.json(: {place[0]}| is cut)"):
+                read_manifest(tmp_path)
+            tried += 1
+    assert tried > 60
+
+
+def test_in_a_plan(tmp_path):
+    document, path = json.loads((TESTS / "recompute/plan-v1.json").read_text()), tmp_path / "plan"
+    for _, wrong in with_each_value_mistyped(document):
+        path.write_text(json.dumps(wrong))
+        with pytest.raises(UserError, match=str(path)):
+            read_plan(str(path), 4, document["ops"], document["shape"])
+
+
+def hardware(folder, changes):
+    path = folder / "gpu.toml"
+    path.write_text("".join(f"{key} = {value}\n" for key, value in (HARDWARE | changes).items()))
+    return find_hardware(str(path))
+
+
+def test_a_hardware_file_is_read_in_its_units(tmp_path):
+    expected = Hardware("4090", 24 << 30, 160e12, 900e9, 32.5e9, 32.5e9, 10e12)
+    assert hardware(tmp_path, {"name": 4090}) == expected
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "message"),
+    [
+        ("tflops", '"160"', "is '160'; give it as a number"),
+        ("tflops", "true", "is True; give it as a number"),
+        ("tflops", "nan", "is nan; give it as a number"),
+        ("tflops", "9" * 400, "give it as a number"),
+        ("tflops", "312e12", "must be at most"),
+        ("network-bandwidth", "0", "must be at least"),
+        ("name", "[1]", "give it as text in quotes"),
+        ("memory", "80", "is 80 bytes; give its unit"),
+        ("memory", '"lots"', "must be a size"),
+    ],
+)
+def test_in_a_hardware_file(tmp_path, key, value, message):
+    with pytest.raises(UserError, match=f"gpu.toml: {key} .*{message}"):
+        hardware(tmp_path, {key: value})
