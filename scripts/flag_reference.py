@@ -5,12 +5,14 @@ from pathlib import Path
 from harness import markdown
 
 from megasel.config.export import ExportConfig
-from megasel.config.flag import flags_of
+from megasel.config.flag import MAX_INTEGER, flag_name, flags_of
+from megasel.config.limits import FLAG_LIMITS, TOTAL_LIMITS
 from megasel.config.megatron import IGNORED, REFUSED
 from megasel.config.parser import default_text, group_title
 from megasel.config.plan import PlanConfig
 from megasel.config.preprocess import PreprocessConfig
 from megasel.config.run import config_groups
+from megasel.config.textfile import MAX_SETTINGS_BYTES
 
 PAGE = Path(__file__).parent.parent / "docs" / "flags.md"
 INTRODUCTION = """\
@@ -30,6 +32,17 @@ def table(group: type) -> str:
     rows = [[f"`{flag.syntax}`", default_text(flag), flag.help] for flag in flags_of(group)]
     escaped = [[cell.replace("|", "\\|").replace("*", "\\*") for cell in row] for row in rows]
     return markdown([["Flag", "Default", "Meaning"], *escaped])
+
+
+def limits() -> list[str]:
+    rows = [[f"`{flag_name(name)}`", f"{limit:,}"] for name, limit in FLAG_LIMITS.items()]
+    rows += [[name.capitalize(), f"{limit:,}"] for name, (limit, _) in TOTAL_LIMITS.items()]
+    rows += [["Any other whole number or size", f"{MAX_INTEGER:,}"]]
+    rows += [["A config, plan or hardware file", f"{MAX_SETTINGS_BYTES >> 20} MiB"]]
+    return [
+        "## Limits\n\nMore is refused at once. [Raw text](data.md#bad-input) has limits too.",
+        markdown([["What", "At most"], *rows]),
+    ]
 
 
 def megatron_tables() -> list[str]:
@@ -61,7 +74,7 @@ def page() -> str:
     sections += ["## `megasel plan`\n\nAll training flags, and:", table(PlanConfig)]
     sections += ["## `megasel preprocess`\n\nThe [tokenizer's flags](#tokenizer), and:"]
     sections += [table(PreprocessConfig), "## `megasel export`", table(ExportConfig)]
-    return "\n\n".join(sections + megatron_tables()) + "\n"
+    return "\n\n".join(sections + limits() + megatron_tables()) + "\n"
 
 
 if __name__ == "__main__":

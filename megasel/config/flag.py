@@ -9,6 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+# For every whole number and size: it fits in 64 bits.
+MAX_INTEGER = 10**18
+PATH_METAVARS = ("DIR", "FILE", "PATH", "PREFIX", "NAME_OR_DIR", "F.png")
+
 
 @dataclass(frozen=True)
 class Bounds:
@@ -79,6 +83,15 @@ class Flag:
         value = self.metavar or "|".join(self.choices) or {int: "N", float: "X"}.get(self.kind)
         return f"{self.name} {value or 'TEXT'}{' ...' if self.is_list else ''}"
 
+    def check_types(self, values: Sequence[Any]) -> None:
+        """Refuse values from a TOML file that would only pass by being turned into words."""
+        is_path = self.kind is str and self.metavar in PATH_METAVARS
+        for value in values:
+            is_stray_switch = isinstance(value, bool) and self.kind is not bool
+            if is_stray_switch or (is_path and not isinstance(value, str)):
+                remedy = "put it in quotes" if is_path else "give what the flag takes"
+                raise ValueError(f"has the wrong type; {remedy}: {self.syntax}")
+
     def convert(self, words: Sequence[str], in_file: bool = False) -> Any:
         """The flag's value. Raises ValueError with a phrase that follows the flag's name."""
         if self.kind is bool:
@@ -115,6 +128,8 @@ class Flag:
         if self.kind is float and not math.isfinite(number):
             raise ValueError("must be a finite number")
         self.bounds.check(number)
+        if self.kind is int:
+            Bounds(at_most=MAX_INTEGER).check(number)
         return number
 
 

@@ -14,6 +14,7 @@ from megasel.config.textfile import read_toml
 from megasel.errors import UserError
 
 Group = TypeVar("Group")
+MAX_KEYS = 2000
 CONFIG_HELP = "Take flags from a TOML file whose keys are flag names. The command line wins."
 
 
@@ -22,6 +23,8 @@ class Argument:
     name: str
     words: tuple[str, ...]
     file: str | None = None
+    # The words as TOML typed them, if they come from a file.
+    values: tuple[Any, ...] = ()
 
     def __str__(self) -> str:
         return " ".join((self.name, *self.words)) + (f" (in {self.file})" if self.file else "")
@@ -65,13 +68,18 @@ def read_arguments(argv: Sequence[str], problems: list[str]) -> list[Argument]:
 def _file_arguments(table: Mapping[str, Any], file: str, problems: list[str]) -> Iterator[Argument]:
     if not table:
         problems.append(f"config file {file} holds no flags; check that it is the right file")
+    if len(table) > MAX_KEYS:
+        raise UserError(f"config file {file} has over {MAX_KEYS:,} keys; is it the right file?")
     for key, value in table.items():
         items = value if isinstance(value, list) else [value]
         if any(isinstance(item, dict | list) for item in items):
             problems.append(f"{key} (in {file}) is nested; give each flag a top-level key")
             continue
+        if not items:
+            problems.append(f"{key} (in {file}) is an empty list; give it a value, or drop it")
+            continue
         words = tuple(str(item).lower() if isinstance(item, bool) else str(item) for item in items)
-        yield Argument(flag_name(key.removeprefix("--")), words, file)
+        yield Argument(flag_name(key.removeprefix("--")), words, file, tuple(items))
 
 
 def convert_arguments(
@@ -91,6 +99,7 @@ def convert_arguments(
             parsed.problems.append(f"unknown flag {argument}; {remedy}")
             continue
         try:
+            flag.check_types(argument.values)
             parsed.values[flag.field] = flag.convert(argument.words, argument.file is not None)
         except ValueError as error:
             parsed.problems.append(f"{argument}: {error}")

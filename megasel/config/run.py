@@ -8,6 +8,7 @@ from megasel.config import megatron
 from megasel.config.checkpoint import CheckpointConfig, ExitConfig
 from megasel.config.data import DataConfig, TokenizerConfig, data_problems
 from megasel.config.flag import flag_name, flags_of
+from megasel.config.limits import limit_problems
 from megasel.config.model import ModelConfig
 from megasel.config.parallel import ParallelConfig
 from megasel.config.parser import Argument, Parsed, convert_arguments, read_arguments
@@ -67,6 +68,11 @@ class Config:
         return self.run.train_samples or whole_batches + self.sample_offset
 
     @property
+    def valid_samples(self) -> int:
+        evaluations = self.train_iters // self.run.eval_interval + 1
+        return evaluations * self.run.eval_iters * self.global_batch_size
+
+    @property
     def chunks_per_stage(self) -> int:
         return self.parallel.chunks_per_stage(self.model.num_layers)
 
@@ -80,6 +86,7 @@ class Config:
         return self.dp if self.parallel.use_distributed_optimizer else 1
 
     def problems(self) -> Iterator[str]:
+        yield from self._limit_problems()
         yield from self.model.problems()
         yield from self.recompute.problems(self.model)
         yield from self.parallel.problems(self.model)
@@ -91,6 +98,17 @@ class Config:
         yield from self._batch_problems()
         if self.recompute.recompute_plan and self.parallel.pipeline_layer_split == "auto":
             yield "--recompute-plan brings its own split; drop --pipeline-layer-split auto"
+
+    def _limit_problems(self) -> Iterator[str]:
+        tokens = self.model.seq_length
+        totals = {
+            "microbatches per rank and iteration": self.microbatches,
+            "tokens in a microbatch": self.run.micro_batch_size * tokens,
+            "training tokens": self.train_samples * tokens,
+            "validation tokens": self.valid_samples * tokens,
+        }
+        flags = vars(self) | vars(self.model) | vars(self.parallel) | vars(self.run)
+        return limit_problems(flags, totals)
 
     def _batch_problems(self) -> Iterator[str]:
         tp, pp, micro = self.parallel.tp, self.parallel.pp, self.run.micro_batch_size

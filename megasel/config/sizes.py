@@ -4,6 +4,8 @@ import math
 import re
 from fractions import Fraction
 
+from megasel.config.flag import MAX_INTEGER
+
 _UNITS = {"": 1, "b": 1}
 _UNITS |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
 _UNITS |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
@@ -14,8 +16,8 @@ def parse_size(text: str) -> int:
     if not match or match[2] not in _UNITS:
         raise ValueError("must be a size such as 70GiB, 900MiB or 8GB, or a number of bytes")
     size = int(Fraction(match[1]) * _UNITS[match[2]])
-    if size == 0:
-        raise ValueError("must be above 0 bytes")
+    if not 0 < size <= MAX_INTEGER:
+        raise ValueError(f"must be above 0 bytes and at most {MAX_INTEGER:,}")
     return size
 
 

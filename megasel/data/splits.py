@@ -1,5 +1,6 @@
 """Turning datasets into the samples of one split, with their orders kept in the cache."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -66,6 +67,7 @@ class SampleBuilder:
         epochs, last_apart = count_epochs(part.tokens, self.seq_length, count)
 
         def build(folder: Path) -> None:
+            _check_memory(epochs * (4 * len(sequences) + 12 * part.tokens // self.seq_length))
             dataset.check_index(sequences)
             build_order(
                 dataset.lengths,
@@ -90,6 +92,7 @@ class SampleBuilder:
 
     def _blend(self, weights: Sequence[float], size: int) -> tuple[np.ndarray, np.ndarray]:
         def build(folder: Path) -> None:
+            _check_memory(6 * size)
             # Megatron normalizes given weights twice, and the second time can change a last bit.
             datasets, draws = build_blend(normalized(weights), size)
             np.save(folder / "datasets.npy", datasets)
@@ -97,3 +100,9 @@ class SampleBuilder:
 
         folder = self.cache.entry("blend", BLEND_VERSION, {"weights": weights, "size": size}, build)
         return map_array(folder / "datasets.npy"), map_array(folder / "draws.npy")
+
+
+def _check_memory(least_bytes: int) -> None:
+    """Where the system overcommits memory, trying would take minutes and end in a kill."""
+    if least_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise MemoryError

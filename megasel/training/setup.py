@@ -123,13 +123,12 @@ def _warn_of_changes(
 def _splits(corpus: Corpus, config: Config) -> Splits:
     """The counts are Megatron's, since the order of the samples depends on them."""
     run, batch = config.run, config.global_batch_size
-    per_evaluation = run.eval_iters * batch
     splits = corpus.splits(
         seq_length=config.model.seq_length,
         seed=run.seed,
         train_samples=config.train_samples,
-        valid_samples=(config.train_iters // run.eval_interval + 1) * per_evaluation,
-        test_samples=per_evaluation,
+        valid_samples=config.valid_samples,
+        test_samples=run.eval_iters * batch,
     )
     if splits.train is None:
         raise UserError(
