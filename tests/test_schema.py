@@ -82,3 +82,8 @@ def test_a_hardware_file_is_read_in_its_units(tmp_path):
 def test_in_a_hardware_file(tmp_path, key, value, message):
     with pytest.raises(UserError, match=f"gpu.toml: {key} .*{message}"):
         hardware(tmp_path, {key: value})
+
+
+def test_a_character_that_cannot_be_seen_is_shown(tmp_path):
+    with pytest.raises(UserError, match=r"not valid TOML: .*line 2.*'tflops = \\xa0160'"):
+        hardware(tmp_path, {"tflops": "\xa0160"})

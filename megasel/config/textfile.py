@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import shutil
 import tomllib
 from pathlib import Path
@@ -39,9 +40,13 @@ def set_aside(path: Path) -> Path:
 
 
 def read_toml(path: str | Path, what: str) -> dict[str, Any]:
+    text = read_settings_text(path, what)
     try:
-        return tomllib.loads(read_settings_text(path, what))
+        return tomllib.loads(text)
     except ValueError as error:
-        raise UserError(f"{what} {path} is not valid TOML: {error}") from None
+        # As a literal, the line shows characters such as a pasted no-break space.
+        place = re.search(r"at line (\d+)", str(error))
+        line = ": " + repr(text.split("\n")[int(place[1]) - 1][:100]) if place else ""
+        raise UserError(f"{what} {path} is not valid TOML: {error}{line}") from None
     except RecursionError:
         raise UserError(f"{what} {path} nests too deeply; it should be a flat list") from None

@@ -68,6 +68,8 @@ def find_text_files(names: Sequence[str], log: Callable[[str], None]) -> list[Pa
                 "leave a pattern unquoted, for the shell" if "*" in path.name else "check the path"
             )
             raise UserError(f"{path} is not a regular file or a folder; {remedy}")
+    if empty := [path for path in files if path.is_file() and not path.stat().st_size]:
+        log(f"{empty[0]} is empty" + f", as are {len(empty) - 1} more" * (len(empty) > 1))
     return files
 
 

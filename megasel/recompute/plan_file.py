@@ -84,9 +84,9 @@ def _read_document(path: str) -> PlanFile:
         raise UserError(f"plan file {path} is not valid JSON: {error}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise UserError(f"{path} is not a megasel plan; --save-recompute-plan writes one")
-    if document.get("version") != VERSION:
+    if type(document.get("version")) is int and document["version"] != VERSION:
         raise UserError(
-            f"plan file {path} has format version {document.get('version')!r}, and this megasel "
+            f"plan file {path} has format version {document['version']}, and this megasel "
             f"reads version {VERSION}; upgrade megasel or write the plan again"
         )
     return load(PlanFile, document, f"plan file {path}")

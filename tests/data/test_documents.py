@@ -180,6 +180,7 @@ def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path):
     assert files == [tmp_path / "a/z.jsonl.gz", tmp_path / "b.TXT"]
     assert "left out 1 of the files" in said[0]
     assert "README.md" in said[0]
+    assert said[1] == f"{files[0]} is empty, as are 1 more"
 
 
 def test_a_link_that_would_repeat_a_folder_is_refused(tmp_path):
