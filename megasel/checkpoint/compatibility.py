@@ -14,7 +14,7 @@ from megasel.config.run import Config, config_groups
 from megasel.config.training import OptimizerConfig
 from megasel.data.corpus import Corpus
 from megasel.data.samples import Samples
-from megasel.data.tokenizers import Tokenizer
+from megasel.data.tokenizers import Tokenizer, load_saved_tokenizer
 from megasel.errors import UserError
 
 # These change the numbers, but leave the weights their meaning.
@@ -108,17 +108,24 @@ def check_vocabulary(found: Found, config: Config, corpus: Corpus, resumes: bool
             f"{found.path} holds no tokenizer for this text, and the ids of a new one would mean "
             "nothing to its weights; give --tokenizer-model, or the data that it was trained on"
         )
-    if resumes and _has_other_tokenizer(saved, corpus.tokenizer):
+    if resumes and _has_other_tokenizer(found, corpus.tokenizer, exactly=True):
         raise UserError(
             f"{found.path} was trained with another tokenizer; drop --tokenizer-model, "
             "--vocab-file and --merge-file to use its own, or start a new run with --finetune"
         )
 
 
-def _has_other_tokenizer(saved: Manifest, tokenizer: Tokenizer) -> bool:
-    """Bare ids may stand for any tokenizer."""
-    old, new = saved.tokenizer["files"], tokenizer.describe()["files"]
-    return bool(old and new and old != new)
+def saved_tokenizer(found: Found) -> Tokenizer:
+    return load_saved_tokenizer(found.path / TOKENIZER_FOLDER, found.manifest.tokenizer)
+
+
+def _has_other_tokenizer(found: Found, tokenizer: Tokenizer, exactly: bool) -> bool:
+    """Bare ids may stand for any tokenizer. Unless `exactly`, only the tokens count."""
+    old, new = found.manifest.tokenizer["files"], tokenizer.describe()["files"]
+    if not (old and new) or old == new:
+        return False
+    pair = saved_tokenizer(found), tokenizer
+    return exactly or len({(each.vocabulary_id(), each.prefix, each.suffix) for each in pair}) > 1
 
 
 def _changed(old: dict[str, Any], new: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
@@ -137,7 +144,7 @@ def model_changes(found: Found, model: ModelConfig, tokenizer: Tokenizer) -> Ite
             f"changed since the checkpoint: GELU had the {forms[0]} form and now has the "
             f"{forms[1]} form, through --openai-gelu or --no-bias-gelu-fusion"
         )
-    if _has_other_tokenizer(saved, tokenizer):
+    if _has_other_tokenizer(found, tokenizer, exactly=False):
         yield f"{found.path} was trained with another tokenizer than this run's"
     if saved.tokenizer["files"] and not tokenizer.files:
         yield f"{found.path} holds a tokenizer, and this run's checkpoints will hold none"

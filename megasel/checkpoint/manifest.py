@@ -30,7 +30,15 @@ class SavedTokenizer(TypedDict):
     kind: str
     vocab_size: int
     eod: int | None
+    prefix: list[int]
+    suffix: list[int]
     files: dict[str, str]
+
+
+class SavedOrigin(TypedDict):
+    config: dict[str, Any]
+    generation_config: dict[str, Any] | None
+    tokenizer: str | None
 
 
 class SavedProgress(TypedDict):
@@ -46,6 +54,9 @@ class SavedProgress(TypedDict):
 class SavedFlags(TypedDict):
     """Those that a resumed run computes with. The rest are only compared."""
 
+    lr: float
+    tokenizer_model: str | None
+    init_from_hf: str | None
     fp16: bool
     loss_scale: float | None
 
@@ -66,6 +77,8 @@ class Manifest:
     data_order: Annotated[list[list[Any]], tuple[tuple[int, str], tuple[int, str]]]
     # Where the run ends a document of plain text, whether or not its flags say so.
     text_documents: TextDocuments
+    # Of the Hugging Face model that the weights came from, if any: see huggingface/origin.py.
+    origin: Annotated[dict[str, Any] | None, SavedOrigin | None] = None
     files: Annotated[dict[str, Checksum], dict[str, tuple[int, int]]] = field(default_factory=dict)
 
     @property

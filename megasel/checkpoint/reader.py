@@ -24,6 +24,7 @@ class Checkpoint:
         self.model = found.manifest.model
         self.vocab_size = found.manifest.vocab_size
         self.dtype_name = found.manifest.dtype_name
+        self.origin = found.manifest.origin
         self.weight_names = [
             key.removeprefix(WEIGHT_PREFIX)
             for key in self._metadata.state_dict_metadata

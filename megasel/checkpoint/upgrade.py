@@ -20,3 +20,6 @@ def _from_format_1(content: dict[str, Any]) -> None:
     # Format 1 ended a document of plain text at each blank line, and had no flag for it.
     content["text_documents"] = "paragraph"
     content["flags"] |= {"text_documents": None, "data_cache_size": None}
+    # No tokenizer added tokens around a document, and nothing was kept of an imported model.
+    content["tokenizer"] |= {"prefix": [], "suffix": []}
+    content["origin"] = None

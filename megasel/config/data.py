@@ -158,8 +158,7 @@ class TokenizerConfig:
     )
     tokenizer_model: str | None = flag(
         None,
-        "A SentencePiece model; or, for HuggingFaceTokenizer, a tokenizer.json, its folder or a "
-        "name on the hub.",
+        "A SentencePiece model, or a tokenizer.json, its folder or a name on the hub.",
         metavar="PATH",
     )
     vocab_file: str | None = flag(None, "GPT2BPETokenizer's vocab.json.", metavar="FILE")

@@ -19,7 +19,8 @@ class ExportConfig:
     load: str | None = flag(None, "The folder that a run was given as --save.", metavar="DIR")
     output: str | None = flag(None, "A new or empty folder for the model.", metavar="DIR")
     dtype: Literal["float32", "bfloat16", "float16"] | None = flag(
-        None, "Type of the exported weights. Default: the master weights' own, without rounding."
+        None,
+        "Type of the exported weights. Default: an imported model's own, else the master weights'.",
     )
     max_shard_size: int | None = flag(
         None,

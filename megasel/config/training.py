@@ -6,6 +6,7 @@ from typing import Literal
 
 from megasel.config.flag import flag, flag_name
 
+PRETRAINED_LR = 2e-5
 DEFAULT_TRAIN_ITERS = 300
 
 
@@ -49,7 +50,9 @@ class RunConfig:
 class OptimizerConfig:
     """AdamW and the learning rate."""
 
-    lr: float = flag(1e-3, "Peak learning rate.", at_least=0)
+    lr: float = flag(
+        1e-3, f"Peak learning rate. --init-from-hf makes the default {PRETRAINED_LR}.", at_least=0
+    )
     min_lr: float = flag(0.0, "Learning rate at the end of the decay.", at_least=0)
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = flag(
         "linear", "Shape of the decay."

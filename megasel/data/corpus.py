@@ -145,14 +145,18 @@ class FileCorpus(Corpus):
 
 
 def open_corpus(
-    data: DataConfig, tokenizer: TokenizerConfig, log: Log, text_documents: TextDocuments = "file"
+    data: DataConfig,
+    tokenizer: TokenizerConfig,
+    log: Log,
+    text_documents: TextDocuments = "file",
+    loaded: Tokenizer | None = None,
 ) -> Corpus:
     """Open the data, building what the cache lacks. Any number of ranks may do so at once.
 
-    `text_documents` applies where the flags give none.
+    `text_documents` applies where the flags give none. `loaded` stands in for their tokenizer.
     """
     raise_problems(data_problems(data, tokenizer))
-    loaded = load_tokenizer(tokenizer)
+    loaded = loaded or load_tokenizer(tokenizer)
     vocab_size = _vocab_size(tokenizer, loaded)
     if data.mock_data:
         description = f"mock data, vocabulary of {vocab_size:,}"

@@ -51,6 +51,9 @@ class Encoder:
 
     def _pack(self, batch: Batch, pieces: Sequence[Piece], tokenizer: PieceTokenizer) -> Encoded:
         tokens = array("i")
+        prefix, suffix = array("i", self.tokenizer.prefix), list(self.tokenizer.suffix)
+        if self.eod is not None and suffix[-1:] != [self.eod]:
+            suffix.append(self.eod)
         lengths: list[int] = []
         counts, counted = [], 0
         encoded = iter(tokenizer.encode([p for p in pieces if len(p.text) <= MAX_PIECE_CHARS]))
@@ -60,8 +63,10 @@ class Encoder:
             tokens.extend(_encode_long(piece, tokenizer) if is_long else next(encoded))
             # As in Megatron, an empty document has no sequence and gets no end token.
             is_empty = piece.starts_document and len(tokens) == start
-            if self.eod is not None and piece.ends_document and not is_empty:
-                tokens.append(self.eod)
+            if piece.starts_document and not is_empty:
+                tokens[start:start] = prefix
+            if piece.ends_document and not is_empty:
+                tokens.extend(suffix)
             size = len(tokens) - start
             step = SEQUENCE_TOKENS if passage.is_divisible else size + 1
             lengths += (min(step, size - done) for done in range(0, size, step))

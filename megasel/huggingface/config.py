@@ -1,51 +1,56 @@
-"""--init-from-hf, first half: the flags that follow from a model. It needs no torch."""
+"""--init-from-hf, first half: the flags that follow from a model."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.config.flag import flag_name
 from megasel.config.model import ModelConfig
 from megasel.config.run import Config
+from megasel.config.training import PRETRAINED_LR
 from megasel.data.cache import Cache, default_cache_folder
 from megasel.data.sources import TextSource, find_blends
-from megasel.data.tokenizers import load_tokenizer
 from megasel.data.tokenizers.huggingface import GPT2_FILES, MAIN_FILE
 from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
 from megasel.errors import raise_problems
-from megasel.huggingface.hub import CONFIG_FILE, model_folder
+from megasel.huggingface.hub import config_file, model_file, read_object
 from megasel.huggingface.pretrained import Pretrained, read_pretrained
 
 
 def with_pretrained_shape(config: Config) -> Config:
-    """`config` with the shape, vocabulary and tokenizer of its --init-from-hf model, if any.
+    """`config` with the shape, tokenizer and defaults of its --init-from-hf model, if any.
 
     Call it between `read_config` and `validated`. It downloads no weights.
     """
     name = config.run.init_from_hf
     if name is None:
         return config
-    folder = model_folder(name)
-    pretrained = read_pretrained(folder / CONFIG_FILE)
+    path = config_file(name)
+    pretrained = read_pretrained(read_object(path), str(path))
     model = _model(config, pretrained)
-    tokenizer = _tokenizer(config.tokenizer, pretrained, folder)
+    tokenizer = _tokenizer(config.tokenizer, pretrained, name)
     raise_problems(
         [
             *_contradictions(config, pretrained, name),
             *_length_problems(model, pretrained, name),
-            *_tokenizer_problems(config, tokenizer, pretrained.vocab_size, name),
+            *_tokenizer_problems(config, tokenizer, name),
         ]
     )
-    return replace(config, model=model, tokenizer=tokenizer)
+    optimizer = config.optimizer
+    if "lr" not in config.given:
+        optimizer = replace(optimizer, lr=max(PRETRAINED_LR, optimizer.min_lr))
+    return replace(config, model=model, tokenizer=tokenizer, optimizer=optimizer)
+
+
+def has_tokenizer(name: str) -> bool:
+    files = (MAIN_FILE, SentencePieceTokenizer.MODEL_FILE, GPT2_FILES[0])
+    return any(model_file(name, file) for file in files)
 
 
 def _model(config: Config, pretrained: Pretrained) -> ModelConfig:
-    longest = min(pretrained.max_positions, pretrained.window or pretrained.max_positions)
-    # Rotary positions have no weights, so their limit is the user's to move.
-    limit = config.model.max_position_embeddings or longest
-    model = replace(replace(config.model, max_position_embeddings=limit), **pretrained.flags)
+    defaults = {k: value for k, value in pretrained.defaults.items() if k not in config.given}
+    model = replace(config.model, **defaults | pretrained.flags)
     if "seq_length" in config.given:
         return model
     return replace(model, seq_length=min(model.seq_length, model.max_positions))
@@ -83,28 +88,26 @@ def _length_problems(model: ModelConfig, pretrained: Pretrained, name: str) -> I
         )
 
 
-def _tokenizer(given: TokenizerConfig, pretrained: Pretrained, folder: Path) -> TokenizerConfig:
+def _tokenizer(given: TokenizerConfig, pretrained: Pretrained, name: str) -> TokenizerConfig:
     """The user's files, or else the model's, of the kind that --tokenizer-type asks for."""
     # NullTokenizer's --vocab-size does not count its end token.
     own = replace(given, vocab_size=pretrained.vocab_size - (given.kind == "null"))
     if given.has_files:
         return own
-    vocab, merges = (folder / file for file in GPT2_FILES)
-    pieces = folder / SentencePieceTokenizer.MODEL_FILE
-    # Qwen2 has files of these names too, but splits text by other rules.
-    has_gpt2_files = pretrained.model_type == "gpt2" and vocab.exists() and merges.exists()
-    if given.kind in (None, "huggingface") and ((folder / MAIN_FILE).exists() or has_gpt2_files):
-        return replace(own, tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(folder))
-    if given.kind in (None, "sentencepiece") and pieces.exists():
-        return replace(own, tokenizer_model=str(pieces))
-    if given.kind == "gpt2" and has_gpt2_files:
-        return replace(own, vocab_file=str(vocab), merge_file=str(merges))
+    if given.kind in (None, "huggingface") and has_tokenizer(name):
+        return replace(own, tokenizer_type="HuggingFaceTokenizer", tokenizer_model=name)
+    if given.kind == "sentencepiece":
+        pieces = model_file(name, SentencePieceTokenizer.MODEL_FILE)
+        return replace(own, tokenizer_model=str(pieces)) if pieces else own
+    # Qwen2 has files of GPT-2's names too, but splits text by other rules.
+    if given.kind == "gpt2" and not pretrained.flags["swiglu"]:
+        vocab, merges = (model_file(name, file) for file in GPT2_FILES)
+        if vocab and merges:
+            return replace(own, vocab_file=str(vocab), merge_file=str(merges))
     return own
 
 
-def _tokenizer_problems(
-    config: Config, tokenizer: TokenizerConfig, rows: int, name: str
-) -> Iterator[str]:
+def _tokenizer_problems(config: Config, tokenizer: TokenizerConfig, name: str) -> Iterator[str]:
     if config.tokenizer.vocab_size not in (None, tokenizer.vocab_size):
         yield (
             f"--vocab-size {config.tokenizer.vocab_size} contradicts {name}, which has "
@@ -112,18 +115,11 @@ def _tokenizer_problems(
         )
     if tokenizer.kind == "null" or any(tokenizer.problems()) or any(config.data.problems()):
         return  # `validated` reports those.
-    loaded = load_tokenizer(replace(tokenizer, vocab_size=None))
-    if loaded is None and _reads_text(config.data):
+    if not tokenizer.has_files and _reads_text(config.data):
         # Otherwise a new tokenizer would be trained, whose ids mean nothing to the weights.
         yield (
             f"{name} has no tokenizer to read text with; give --tokenizer-model, tokenized data "
             "or --mock-data"
-        )
-    if loaded is not None and loaded.vocab_size > rows:
-        yield (
-            f"the tokenizer {tokenizer.tokenizer_model or tokenizer.vocab_file} has "
-            f"{loaded.vocab_size} tokens, but {name} has embeddings for {rows}; give a tokenizer "
-            "that fits, or call resize_token_embeddings() in transformers first"
         )
 
 

@@ -8,22 +8,21 @@ import torch
 from torch import Tensor
 
 from megasel.checkpoint.reader import Checkpoint, open_checkpoint
+from megasel.config.data import TokenizerConfig
 from megasel.config.export import DEFAULT_SHARD_BYTES, ExportConfig
 from megasel.config.model import ModelConfig
 from megasel.config.sizes import format_size
-from megasel.data.tokenizers import Tokenizer
-from megasel.data.tokenizers.huggingface import MAIN_FILE, HuggingFaceTokenizer
+from megasel.data.tokenizers import Tokenizer, load_tokenizer
 from megasel.data.tokenizers.null import NullTokenizer
-from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
 from megasel.errors import UserError
 from megasel.huggingface.architectures import choose_architecture
-from megasel.huggingface.hub import CONFIG_FILE
+from megasel.huggingface.hub import CONFIG_FILE, GENERATION_FILE
 from megasel.huggingface.names import Stored, stored_tensors
+from megasel.huggingface.origin import is_own_tokenizer, original_dtype, restored_config
 from megasel.huggingface.output import staged
 from megasel.huggingface.shards import write_shards
 from megasel.huggingface.tokenizer import export_tokenizer
 
-GENERATION_FILE = "generation_config.json"
 # Room for a prompt and the 256 tokens that transformers' pipeline adds unless it finds a limit.
 AMPLE_POSITIONS = 512
 
@@ -33,16 +32,25 @@ def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
     assert config.load is not None
     assert config.output is not None
     checkpoint = open_checkpoint(config.load, warn)
-    model, vocab_size = checkpoint.model, checkpoint.vocab_size
-    tokenizer = export_tokenizer(_tokenizer(config, checkpoint, warn), model.max_positions, warn)
+    model, vocab_size, origin = checkpoint.model, checkpoint.vocab_size, checkpoint.origin
+    chosen = _tokenizer(config, checkpoint, warn)
+    keeps_tokens = origin is not None and is_own_tokenizer(origin, chosen)
+    tokenizer = export_tokenizer(chosen, None if keeps_tokens else model.max_positions, warn)
     architecture = choose_architecture(model, tokenizer.suits_qwen2)
-    dtype_name = config.dtype or ("float64" if checkpoint.dtype_name == "float64" else "float32")
+    master = "float64" if checkpoint.dtype_name == "float64" else "float32"
+    dtype_name = config.dtype or (original_dtype(origin) if origin else None) or master
     converter = _Converter(checkpoint, architecture.model, getattr(torch, dtype_name))
     tensors = stored_tensors(architecture.naming, architecture.model, vocab_size)
-    documents = {
-        GENERATION_FILE: tokenizer.special_ids | _length_limit(model),
-        CONFIG_FILE: architecture.config(vocab_size, dtype_name) | tokenizer.special_ids,
-    }
+
+    ids = {} if keeps_tokens else tokenizer.special_ids
+    settings = architecture.config(vocab_size, dtype_name)
+    generation = tokenizer.special_ids | _length_limit(model)
+    if origin:
+        settings = restored_config(origin, architecture, settings)
+        generation = origin["generation_config"]
+    documents = {CONFIG_FILE: settings | ids}
+    # Without this file, transformers takes an imported model's defaults from its config.json.
+    documents |= {} if generation is None else {GENERATION_FILE: generation | ids}
 
     output, max_bytes = Path(config.output).expanduser(), config.max_shard_size
     with staged(output) as folder:
@@ -71,7 +79,7 @@ def _tokenizer(
     if config.no_tokenizer:
         return None
     name = config.tokenizer_model
-    tokenizer = checkpoint.tokenizer() if name is None else _named_tokenizer(name)
+    tokenizer = load_tokenizer(TokenizerConfig(tokenizer_model=name)) or checkpoint.tokenizer()
     if isinstance(tokenizer, NullTokenizer):
         warn("the run had only token ids; to export a tokenizer too, give --tokenizer-model")
         return None
@@ -81,15 +89,6 @@ def _tokenizer(
             f"the model has {checkpoint.vocab_size}; give the tokenizer that wrote its data"
         )
     return tokenizer
-
-
-def _named_tokenizer(name: str) -> Tokenizer:
-    path = Path(name).expanduser()
-    if (path / SentencePieceTokenizer.MODEL_FILE).exists() and not (path / MAIN_FILE).exists():
-        path /= SentencePieceTokenizer.MODEL_FILE
-    if path.is_file() and path.suffix != ".json":
-        return SentencePieceTokenizer.from_file(path)
-    return HuggingFaceTokenizer.from_name(name)
 
 
 class _Converter:

@@ -1,73 +1,93 @@
 """Finding a model's files: in a folder, or on the hub by way of its cache."""
 
+import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from megasel.data.tokenizers.huggingface import GPT2_FILES, MAIN_FILE, SIDE_FILES, download, require
-from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
+from megasel.config.textfile import read_settings_text
+from megasel.data.tokenizers.huggingface import require, summary
 from megasel.errors import UserError
-from megasel.huggingface.settings import Settings
 
 CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
-SMALL_FILES = (
-    CONFIG_FILE,
-    INDEX_FILE,
-    MAIN_FILE,
-    SentencePieceTokenizer.MODEL_FILE,
-    *SIDE_FILES,
-    *GPT2_FILES,
+HUB_REMEDY = (
+    "check the name, the network and, for a gated model, HF_TOKEN, or download the model and give "
+    "its folder"
 )
 
 
-def model_folder(name: str) -> Path:
-    """A folder with the model's config.json and tokenizer. No weights are downloaded."""
-    folder = _local_folder(name) or _download(name, SMALL_FILES)
-    if not (folder / CONFIG_FILE).exists():
+def config_file(name: str) -> Path:
+    """The model's config.json. On the hub, this settles the commit that `model_file` reads."""
+    local = _local_folder(name)
+    path = local / CONFIG_FILE if local else _download(name, CONFIG_FILE)
+    if path is None:
+        raise UserError(
+            f"--init-from-hf {name} is no local folder, and neither the Hugging Face hub nor its "
+            f"cache gave a {CONFIG_FILE} for it; {HUB_REMEDY}"
+        )
+    if not path.exists():
         raise UserError(
             f"--init-from-hf {name} has no {CONFIG_FILE}; give a model that transformers saved. "
             "For a megasel checkpoint use --load, and merge an adapter into its model first"
         )
-    return folder
+    return path
+
+
+def model_file(name: str, file: str, show_progress: bool = False) -> Path | None:
+    """Downloaded if need be. None if the model has no such file."""
+    if local := _local_folder(name):
+        return local / file if (local / file).is_file() else None
+    cached = require("huggingface_hub", "--init-from-hf").try_to_load_from_cache(name, CONFIG_FILE)
+    # A snapshot's folder is named after its commit. Every rank asks for every file, so all wait
+    # on the cache's locks for as long as it takes, and none in a collective.
+    snapshot = (Path(cached) if isinstance(cached, str) else config_file(name)).parent
+    return _download(name, file, snapshot.name, show_progress)
 
 
 def weight_files(name: str, show_progress: bool = False) -> list[Path]:
-    """The model's safetensors files, downloaded if need be."""
-    local = _local_folder(name)
-    folder = local or _snapshot_in_use(name)
-    files = _weight_file_names(folder)
-    if not local and not all((folder / file).exists() for file in files):
-        # A snapshot's folder is named after its commit. Every rank asks for every file, so all
-        # wait on the cache's locks for as long as it takes, and none in a collective.
-        folder = _download(name, files, folder.name, show_progress)
-    missing = [file for file in files if not (folder / file).is_file()]
-    if missing == [WEIGHTS_FILE]:
+    # Given both, transformers too takes the single file.
+    if single := model_file(name, WEIGHTS_FILE, show_progress):
+        return [single]
+    index = model_file(name, INDEX_FILE)
+    if index is None:
         raise UserError(
             f"--init-from-hf {name} has no {WEIGHTS_FILE}, and megasel reads no pickled weights "
             "such as pytorch_model.bin; load the model in transformers and save_pretrained() it"
         )
-    if missing:
+    weight_map = read_object(index).get("weight_map")
+    shards = list(weight_map.values()) if isinstance(weight_map, dict) else []
+    if not shards or not all(map(_is_shard_name, shards)):
         raise UserError(
-            f"--init-from-hf {name} lacks {missing[0]}, which its {INDEX_FILE} lists; "
-            "copy or download the model again"
+            f"weight_map in {index} must name .safetensors files in the same folder; copy or "
+            "download the model again"
         )
-    return [folder / file for file in files]
+    paths = []
+    for shard in sorted(set(shards)):
+        if (path := model_file(name, shard, show_progress)) is None:
+            raise UserError(
+                f"--init-from-hf {name} lacks {shard}, which its {INDEX_FILE} lists; "
+                "copy or download the model again"
+            )
+        paths.append(path)
+    return paths
 
 
-def _weight_file_names(folder: Path) -> list[str]:
-    # Given both, transformers too takes the single file.
-    if (folder / WEIGHTS_FILE).exists() or not (folder / INDEX_FILE).exists():
-        return [WEIGHTS_FILE]
-    files = list(Settings.read(folder / INDEX_FILE).table("weight_map").values.values())
-    if not files or not all(map(_is_shard_name, files)):
-        raise UserError(
-            f"weight_map in {folder / INDEX_FILE} must name .safetensors files in the same "
-            "folder; copy or download the model again"
-        )
-    return sorted(set(files))
+def read_object(path: Path) -> dict[str, Any]:
+    remedy = "mend it, or copy it again"
+    try:
+        values = json.loads(read_settings_text(path, "the model's file"))
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}); {remedy}") from None
+    except RecursionError:
+        raise UserError(f"{path} nests too deeply; {remedy}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} is not a JSON object; {remedy}")
+    return values
 
 
 def _is_shard_name(name: object) -> bool:
@@ -90,28 +110,28 @@ def _local_folder(name: str) -> Path | None:
     return None
 
 
-def _snapshot_in_use(name: str) -> Path:
-    """Where the shape was read from, even if the model has had a commit since."""
-    cached = require("huggingface_hub", "--init-from-hf").try_to_load_from_cache(name, CONFIG_FILE)
-    return Path(cached).parent if isinstance(cached, str) else model_folder(name)
-
-
 def _download(
-    name: str, files: Sequence[str], revision: str | None = None, show_progress: bool = False
-) -> Path:
-    require("huggingface_hub", "--init-from-hf")
-    remedy = (
-        "check the name and, for a gated model, HF_TOKEN, or download the model and give its folder"
-    )
-    with _quiet(show_progress):
-        return download(name, files, f"--init-from-hf {name} is no local folder", remedy, revision)
+    name: str, file: str, revision: str | None = None, show_progress: bool = False
+) -> Path | None:
+    """One file at a time, as transformers does, so that a cache it has filled serves offline."""
+    hub = require("huggingface_hub", "--init-from-hf")
+    # The package loads its modules lazily, so this one may not be an attribute of it yet.
+    utils = require("huggingface_hub.utils", "--init-from-hf")
+    try:
+        with _quiet(utils, show_progress):
+            return Path(hub.hf_hub_download(name, file, revision=revision))
+    except utils.EntryNotFoundError:
+        return None
+    except Exception as error:  # Its errors differ by version and by HTTP library.
+        raise UserError(
+            f"--init-from-hf {name} is no local folder, and the Hugging Face hub did not give its "
+            f"{file} ({summary(error)}); {HUB_REMEDY}"
+        ) from None
 
 
 @contextmanager
-def _quiet(show_progress: bool) -> Iterator[None]:
+def _quiet(utils: Any, show_progress: bool) -> Iterator[None]:
     """Otherwise every rank draws its own bars and repeats the hub's advice."""
-    # The package loads its modules lazily, so this one may not be an attribute of it yet.
-    utils = require("huggingface_hub.utils", "--init-from-hf")
     logger = logging.getLogger("huggingface_hub")
     level = logger.level
     hides_bars = not show_progress and not utils.are_progress_bars_disabled()

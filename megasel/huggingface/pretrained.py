@@ -1,34 +1,17 @@
-"""A Hugging Face config.json as megasel's model flags, or the reasons why there are none.
+"""A Hugging Face config.json as megasel's model flags, or the reasons why there are none."""
 
-Where a key is absent, the default is the one that transformers has for that model type.
-"""
-
+import copy
 from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
+from megasel.config.data import TokenizerConfig
+from megasel.config.flag import flags_of
+from megasel.config.model import ModelConfig
+from megasel.data.tokenizers.huggingface import require, summary
 from megasel.errors import UserError, raise_problems
-from megasel.huggingface.settings import Settings
 
-LLAMA_FAMILY: dict[str, dict[str, int]] = {
-    "llama": {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048},
-    "mistral": {
-        "vocab_size": 32000,
-        "intermediate_size": 14336,
-        "max_position_embeddings": 131072,
-        "num_key_value_heads": 8,
-        "sliding_window": 4096,
-    },
-    "qwen2": {
-        "vocab_size": 151936,
-        "intermediate_size": 22016,
-        "max_position_embeddings": 32768,
-        "num_key_value_heads": 32,
-        "sliding_window": 4096,
-    },
-}
-MODEL_TYPES = ("gpt2", *LLAMA_FAMILY)
+MODEL_TYPES = ("gpt2", "llama", "mistral", "qwen2")
 EXACT_GELUS = ("gelu", "gelu_python")
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")
 SILUS = ("silu", "swish")
@@ -36,159 +19,154 @@ SILUS = ("silu", "swish")
 
 @dataclass(frozen=True)
 class Pretrained:
-    model_type: str
     # The fields of ModelConfig that the model decides, with their values.
     flags: dict[str, Any]
+    # Those for which it has a value that the user may change.
+    defaults: dict[str, Any]
     vocab_size: int
-    max_positions: int
     # Over no more tokens than this, the model's sliding window is full attention.
     window: int | None = None
 
 
-def read_pretrained(path: Path) -> Pretrained:
-    settings = Settings.read(path)
-    model_type = settings.text("model_type", "")
+def read_pretrained(values: dict[str, Any], origin: str) -> Pretrained:
+    """`values` is the content of the config.json that `origin` names."""
+    model_type = values.get("model_type")
     if model_type not in MODEL_TYPES:
-        found = settings.show("model_type") if model_type else "no model_type"
-        raise UserError(f"{path} has {found}; give a model of type {', '.join(MODEL_TYPES)}")
-    if model_type == "gpt2":
-        refusals, read = _gpt2_refusals(settings), _gpt2
-    else:
-        refusals, read = _llama_refusals(settings, model_type), _llama
-    raise_problems(
-        f"{path} has {refusal}, which megasel cannot reproduce; choose a model without it"
-        for refusal in (*_common_refusals(settings), *refusals)
+        found = f"model_type {model_type}" if model_type else "no model_type"
+        raise UserError(f"{origin} has {found}; give a model of type {', '.join(MODEL_TYPES)}")
+    # Before transformers makes a list of that length.
+    _check_ranges({"num_layers": values.get("num_hidden_layers", 1)}, origin)
+    transformers = require("transformers", "--init-from-hf")
+    refusals, read = (_gpt2_refusals, _gpt2) if model_type == "gpt2" else (_llama_refusals, _llama)
+    try:
+        config = transformers.AutoConfig.for_model(**copy.deepcopy(values))
+        raise_problems(
+            f"{origin} has {refusal}, which megasel cannot reproduce; choose a model without it"
+            for refusal in (*_common_refusals(config), *refusals(config))
+        )
+        pretrained = read(config)
+    except UserError:
+        raise
+    except Exception as error:  # transformers raises nothing narrower.
+        raise UserError(f"{origin} is not valid ({summary(error)}); mend it") from None
+    _check_ranges(
+        pretrained.defaults | pretrained.flags | {"vocab_size": config.vocab_size}, origin
     )
-    return read(settings.with_defaults(**LLAMA_FAMILY.get(model_type, {})))
+    return pretrained
 
 
-def _common_refusals(settings: Settings) -> Iterator[str]:
-    if settings.values.get("quantization_config"):
+def _check_ranges(values: dict[str, Any], origin: str) -> None:
+    for flag in (*flags_of(ModelConfig), *flags_of(TokenizerConfig)):
+        try:
+            if flag.field in values:
+                flag.convert([str(values[flag.field])])
+        except ValueError as error:
+            shown = f"{flag.name} {values[flag.field]!r:.60}"
+            raise UserError(f"{origin} implies {shown}, which {error}; mend it") from None
+
+
+def _common_refusals(config: Any) -> Iterator[str]:
+    if getattr(config, "quantization_config", None):
         yield "quantized weights (quantization_config)"
-    if any(key.startswith("AutoModel") for key in settings.table("auto_map").values):
+    if any(key.startswith("AutoModel") for key in getattr(config, "auto_map", None) or ()):
         yield "its own model code (auto_map)"
-    yield from _switches_unlike(settings, is_causal=True, add_cross_attention=False)
+    yield from _unlike(config, is_causal=[True], add_cross_attention=[False], pruned_heads=[{}])
 
 
-def _switches_unlike(settings: Settings, **usual: bool) -> Iterator[str]:
-    return (settings.show(key) for key, on in usual.items() if settings.switch(key, on) != on)
+def _unlike(config: Any, **allowed: Any) -> Iterator[str]:
+    for key, values in allowed.items():
+        if (value := getattr(config, key, None)) not in (None, *values):
+            yield f"{key} {value!r:.60}"
 
 
-def _gpt2_refusals(settings: Settings) -> Iterator[str]:
-    yield from _switches_unlike(
-        settings, scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False
+def _gpt2_refusals(config: Any) -> Iterator[str]:
+    yield from _unlike(
+        config,
+        scale_attn_weights=[True],
+        scale_attn_by_inverse_layer_idx=[False],
+        activation_function=EXACT_GELUS + TANH_GELUS,
     )
-    if settings.text("activation_function", "gelu_new") not in EXACT_GELUS + TANH_GELUS:
-        yield settings.show("activation_function")
-    if settings.values.get("pruned_heads"):
-        yield settings.show("pruned_heads")
 
 
-def _gpt2(settings: Settings) -> Pretrained:
-    def count(key: str, alias: str, default: int) -> int:
-        return settings.count(alias, settings.count(key, default))
-
-    width, heads = count("n_embd", "hidden_size", 768), count("n_head", "num_attention_heads", 12)
-    if width % heads:
-        raise UserError(f"{settings.path}: n_head {heads} must divide n_embd {width}; mend it")
-    positions = count("n_positions", "max_position_embeddings", 1024)
+def _gpt2(config: Any) -> Pretrained:
+    width, heads = config.n_embd, config.n_head
+    if not heads or width % heads:
+        raise ValueError(f"n_head {heads} must divide n_embd {width}")
     flags = {
-        "num_layers": count("n_layer", "num_hidden_layers", 12),
+        "num_layers": config.n_layer,
         "hidden_size": width,
         "num_attention_heads": heads,
         "num_query_groups": heads,
         "kv_channels": width // heads,
-        "ffn_hidden_size": settings.count("n_inner", 4 * width),
+        "ffn_hidden_size": 4 * width if config.n_inner is None else config.n_inner,
         "normalization": "LayerNorm",
-        "norm_epsilon": settings.number("layer_norm_epsilon", 1e-5),
+        "norm_epsilon": float(config.layer_norm_epsilon),
         "swiglu": False,
-        "openai_gelu": settings.text("activation_function", "gelu_new") in TANH_GELUS,
+        "openai_gelu": config.activation_function in TANH_GELUS,
         "disable_bias_linear": False,
-        "untie_embeddings_and_output_weights": not settings.switch("tie_word_embeddings", True),
+        "untie_embeddings_and_output_weights": not config.tie_word_embeddings,
         "position_embedding_type": "learned_absolute",
-        "max_position_embeddings": positions,
+        "max_position_embeddings": config.n_positions,
     }
     if not flags["openai_gelu"]:
         flags["no_bias_gelu_fusion"] = True
-    return Pretrained("gpt2", flags, settings.count("vocab_size", 50257, at_least=2), positions)
+    defaults = {"hidden_dropout": config.resid_pdrop, "attention_dropout": config.attn_pdrop}
+    return Pretrained(flags, defaults, config.vocab_size)
 
 
-def _llama_refusals(settings: Settings, model_type: str) -> Iterator[str]:
-    if settings.text("hidden_act", "silu") not in SILUS:
-        yield settings.show("hidden_act")
-    rope = _rope(settings)
-    if (kind := rope.text("rope_type", rope.text("type", "default"))) != "default":
+def _llama_refusals(config: Any) -> Iterator[str]:
+    yield from _unlike(config, hidden_act=SILUS)
+    rope = config.rope_parameters
+    if (kind := rope.get("rope_type", "default")) != "default":
         yield f"rope scaling of type {kind}"
-    if any(isinstance(value, dict) for value in rope.values.values()):
+    if any(isinstance(value, dict) for value in rope.values()):
         yield "rope_parameters that differ by layer"
-    if rope.number("partial_rotary_factor", 1) != 1:
-        yield rope.show("partial_rotary_factor")
-    biases = settings.switch("attention_bias", False), settings.switch("mlp_bias", False)
-    if model_type == "llama" and biases[0] != biases[1]:
-        yield "attention_bias without mlp_bias" if biases[0] else "mlp_bias without attention_bias"
-    for layer_type in settings.items("layer_types"):
+    if (share := rope.get("partial_rotary_factor")) not in (None, 1):
+        yield f"partial_rotary_factor {share}"
+    if config.model_type == "llama" and config.attention_bias != config.mlp_bias:
+        names = ("mlp_bias", "attention_bias")
+        yield " without ".join(names if config.mlp_bias else names[::-1])
+    for layer_type in getattr(config, "layer_types", None) or ():
         if layer_type not in ("full_attention", "sliding_attention"):
             yield f"{layer_type} in layer_types"
 
 
-def _rope(settings: Settings) -> Settings:
-    """transformers 5 gathers in rope_parameters what earlier versions kept in three keys."""
-    rope = settings.table("rope_scaling")
-    rope = rope if rope.values else settings.table("rope_parameters")
-    outer = ("rope_theta", "partial_rotary_factor")
-    return rope.with_defaults(**{key: settings.values.get(key) for key in outer})
-
-
-def _llama(settings: Settings) -> Pretrained:
-    model_type = settings.text("model_type", "")
-    defaults = LLAMA_FAMILY[model_type]
-    width, heads = settings.count("hidden_size", 4096), settings.count("num_attention_heads", 32)
-    layers = settings.count("num_hidden_layers", 32)
-    groups = settings.count("num_key_value_heads", heads)
-    if heads % groups:
-        raise UserError(
-            f"{settings.path}: num_key_value_heads {groups} must divide num_attention_heads "
-            f"{heads}; mend it"
-        )
-    has_biases = model_type == "llama" and settings.switch("attention_bias", False)
+def _llama(config: Any) -> Pretrained:
+    width, heads = config.hidden_size, config.num_attention_heads
+    groups = config.num_key_value_heads
+    if not groups or heads % groups:
+        raise ValueError(f"num_key_value_heads {groups} must divide num_attention_heads {heads}")
+    has_biases = config.model_type == "llama" and config.attention_bias
     flags = {
-        "num_layers": layers,
+        "num_layers": config.num_hidden_layers,
         "hidden_size": width,
         "num_attention_heads": heads,
         "num_query_groups": groups,
-        "kv_channels": settings.count("head_dim", width // heads),
-        "ffn_hidden_size": settings.count("intermediate_size", defaults["intermediate_size"]),
+        "kv_channels": getattr(config, "head_dim", None) or width // heads,
+        "ffn_hidden_size": config.intermediate_size,
         "normalization": "RMSNorm",
-        "norm_epsilon": settings.number("rms_norm_eps", 1e-6),
+        "norm_epsilon": float(config.rms_norm_eps),
         "swiglu": True,
         "openai_gelu": False,
         "disable_bias_linear": not has_biases,
-        "untie_embeddings_and_output_weights": not settings.switch("tie_word_embeddings", False),
+        "untie_embeddings_and_output_weights": not config.tie_word_embeddings,
         "position_embedding_type": "rope",
-        "rotary_base": _rope(settings).number("rope_theta", 10000),
+        "rotary_base": float(config.rope_parameters["rope_theta"]),
         "rotary_percent": 1.0,
     }
     # In the other cases these two switches change nothing, so a launch script may keep them.
     if groups != heads:
         flags["group_query_attention"] = True
     if not has_biases:
-        flags["add_qkv_bias"] = model_type == "qwen2"
-    return Pretrained(
-        model_type,
-        flags,
-        settings.count("vocab_size", defaults["vocab_size"], at_least=2),
-        settings.count("max_position_embeddings", defaults["max_position_embeddings"]),
-        _window(settings, model_type, layers),
+        flags["add_qkv_bias"] = config.model_type == "qwen2"
+    slides = config.model_type == "mistral" or (
+        config.model_type == "qwen2" and "sliding_attention" in config.layer_types
     )
-
-
-def _window(settings: Settings, model_type: str, layers: int) -> int | None:
-    if model_type == "llama" or settings.values["sliding_window"] is None:
-        return None
-    if model_type == "qwen2":
-        slides = settings.count("max_window_layers", 28, at_least=0) < layers
-        if layer_types := settings.items("layer_types"):
-            slides = "sliding_attention" in layer_types
-        if not (slides and settings.switch("use_sliding_window", False)):
-            return None
-    return settings.count("sliding_window", 4096)
+    window, positions = config.sliding_window if slides else None, config.max_position_embeddings
+    defaults = {
+        "hidden_dropout": 0.0,
+        "attention_dropout": config.attention_dropout or 0.0,
+        # Rotary positions have no weights, so their limit is the user's to move.
+        "max_position_embeddings": min(positions, window or positions),
+    }
+    return Pretrained(flags, defaults, config.vocab_size, window)

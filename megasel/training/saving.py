@@ -80,6 +80,7 @@ class Checkpoints:
             global_batch_size=config.global_batch_size,
             data_order=[self._order(progress["consumed_samples"]), self._whole_order],
             text_documents=config.data.text_documents or run.start.text_documents,
+            origin=run.origin,
         )
 
     @cached_property

@@ -8,6 +8,7 @@ import torch
 
 from megasel.checkpoint.claim import claimed
 from megasel.checkpoint.compatibility import check_vocabulary, model_changes, run_changes
+from megasel.checkpoint.inheritance import inherited_tokenizer
 from megasel.config.launch import Launch
 from megasel.config.run import Config
 from megasel.data.corpus import Corpus, Splits, open_corpus
@@ -15,6 +16,7 @@ from megasel.device.kernels import Kernels, choose_kernels
 from megasel.device.memory import MemoryMeter
 from megasel.errors import UserError
 from megasel.huggingface.architectures import choose_architecture
+from megasel.huggingface.origin import Origin, read_origin
 from megasel.model.blueprint import Blueprint
 from megasel.parallel.mesh import Mesh, build_mesh
 from megasel.planning.advice import Advisor
@@ -39,6 +41,7 @@ class Run:
     meter: MemoryMeter
     trainer: Trainer
     start: Start
+    origin: Origin | None
     # Closing it lets another job have the --save folder.
     claim: ExitStack
 
@@ -72,11 +75,18 @@ def set_up(
             claim.enter_context(claimed(Path(config.checkpoint.save).expanduser(), mesh))
             _say_if_not_exportable(config, reporter)
         start = find_start(config, launch, mesh, reporter)
-        config = start.adapt(config)
+        given, config = config, start.adapt(config)
         with mesh.failing_together():
             LearningRate(config)  # Refuses an impossible schedule before the slow steps.
             kernels = kernels or choose_kernels(config, mesh.device)
-            corpus = open_corpus(config.data, config.tokenizer, reporter.say, start.text_documents)
+            found, tokenizer = start.found, None
+            if found:
+                tokenizer = inherited_tokenizer(found, given, start.resumes, reporter.notice)
+            corpus = open_corpus(
+                config.data, config.tokenizer, reporter.say, start.text_documents, tokenizer
+            )
+            origin = found.manifest.origin if found else None
+            origin = origin or read_origin(config, corpus.tokenizer, reporter.warn)
             if start.found:
                 check_vocabulary(start.found, config, corpus, start.resumes)
             splits = _splits(corpus, config)
@@ -97,7 +107,9 @@ def set_up(
             verify = config.recompute.recompute_verify
             recompute = RecomputeManager.agreed(planner.outlook.plan, config.run.seed, mesh, verify)
             trainer = Trainer(config, blueprint, mesh, recompute)
-        return Run(config, mesh, corpus, splits, planner, meter, trainer, start, claim.pop_all())
+        return Run(
+            config, mesh, corpus, splits, planner, meter, trainer, start, origin, claim.pop_all()
+        )
 
 
 def _say_if_not_exportable(config: Config, reporter: Reporter) -> None:

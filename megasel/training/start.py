@@ -15,6 +15,7 @@ from megasel.checkpoint.compatibility import (
 )
 from megasel.checkpoint.finding import Found, candidates, find_checkpoint, on_leader
 from megasel.checkpoint.folder import CHECKPOINT_NAME, checkpoint_path, holds_checkpoints
+from megasel.checkpoint.inheritance import with_imported_defaults
 from megasel.checkpoint.manifest import DamageError, read_manifest
 from megasel.checkpoint.metadata import read_metadata
 from megasel.checkpoint.storage import read_blocks
@@ -47,6 +48,7 @@ class Start:
         if self.found is None:
             return config
         saved, offset = self.found.manifest, 0
+        config = with_imported_defaults(saved, config, self.resumes)
         is_complete = not config.run.train_samples and saved.iteration >= config.train_iters
         if self.resumes and not is_complete:
             offset = saved.progress["consumed_samples"] - saved.iteration * config.global_batch_size
@@ -89,6 +91,7 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
         found = find_checkpoint(folder, reporter.warn, mesh, lambda f: check_shape(f, config.model))
         if found:
             resumes = not flags.finetune
+            recorded = flags_to_record(with_imported_defaults(found.manifest, config, resumes))
             start = Start(recorded, found, resumes, resumes and not flags.no_load_optim)
         else:
             on_leader(mesh, lambda: _refuse_if_one_was_expected(folder, config))
@@ -104,6 +107,7 @@ def _was_saved_with(root: Path, config: Config) -> bool:
             saved = read_manifest(path)
         except DamageError:
             continue
+        config = with_imported_defaults(saved, config, resumes=True)
         return (saved.model, saved.flags) == (model_flags(saved, config), flags_to_record(config))
     return False
 

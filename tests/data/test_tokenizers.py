@@ -1,18 +1,23 @@
+import itertools
 import json
 import pickle
 import shutil
+import subprocess
 import sys
 
 import pytest
 import tokenizers
+import transformers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from megasel.config.data import TokenizerConfig
 from megasel.data.documents import DocumentReader
+from megasel.data.preprocess import write_datasets
 from megasel.data.tokenizers import load_saved_tokenizer, load_tokenizer, training
 from megasel.errors import UserError
-from tests.data.helpers import sentences, write_book
+from tests.data.helpers import read_documents, sentences, write_book, write_jsonl
+from tests.ranks import ROOT
 
 TEXT = "  the café keeps\n\n\t数据 and 😀 "
 
@@ -119,7 +124,7 @@ def test_gpt2_files_give_the_librarys_tokens_even_from_windows(tmp_path, gpt2_fo
     assert ours.eod == theirs.token_to_id("<|endoftext|>")
 
 
-def test_truncation_padding_and_start_tokens_in_the_file_are_off(tmp_path, gpt2_folder):
+def test_truncation_and_padding_in_the_file_are_off(tmp_path, gpt2_folder):
     theirs = tokenizers.Tokenizer.from_file(str(gpt2_folder / "tokenizer.json"))
     expected = [theirs.encode(text).ids for text in (TEXT, "a")]
     theirs.enable_truncation(3)
@@ -128,10 +133,11 @@ def test_truncation_padding_and_start_tokens_in_the_file_are_off(tmp_path, gpt2_
         "<|im_end|> $A", special_tokens=[("<|im_end|>", 1)]
     )
     theirs.save(str(tmp_path / "tuned.json"))
-    assert from_model(tmp_path / "tuned.json").encode_batch([TEXT, "a"]) == expected
+    ours = from_model(tmp_path / "tuned.json")
+    assert (ours.prefix, ours.encode_batch([TEXT, "a"]), ours.suffix) == ((1,), expected, ())
 
 
-@pytest.mark.parametrize("token", ["<|im_end|>", {"content": "<|im_end|>"}])
+@pytest.mark.parametrize("token", ["<|im_end|>", {"__type": "AddedToken", "content": "<|im_end|>"}])
 def test_the_folder_names_the_end_token(tmp_path, gpt2_folder, token):
     shutil.copy(gpt2_folder / "tokenizer.json", tmp_path)
     assert from_model(tmp_path).eod == 0
@@ -140,16 +146,120 @@ def test_the_folder_names_the_end_token(tmp_path, gpt2_folder, token):
 
 
 def test_a_name_that_is_no_path_goes_to_the_hub(gpt2_folder, monkeypatch):
-    def download(name, allow_patterns, revision=None):
-        assert "tokenizer.json" in allow_patterns
-        if name != "some/model":
-            raise OSError("404\nmany more lines")
-        return str(gpt2_folder)
+    load = transformers.AutoTokenizer.from_pretrained
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", download)
-    assert from_model("some/model", tokenizer_type="HuggingFaceTokenizer").vocab_size == 300
-    with pytest.raises(UserError, match=r"some/typo is no local path.*\(404\)"):
+    def download(name, trust_remote_code, **options):
+        assert trust_remote_code is False
+        if name != "some/model":
+            raise OSError("404\nNot found")
+        return load(gpt2_folder, **options)
+
+    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", download)
+    assert from_model("some/model").vocab_size == 300
+    with pytest.raises(UserError, match=r"some/typo \(404 Not found\)"):
         from_model("some/typo", tokenizer_type="HuggingFaceTokenizer")
+
+
+def documents_of(tokenizer, texts, tmp_path, append_eod=False, workers=None):
+    reader = DocumentReader(
+        [write_jsonl(tmp_path / "in.jsonl", [{"text": text} for text in texts])], ["text"], False
+    )
+    prefix = tmp_path / "out"
+    write_datasets(reader, tokenizer, [prefix], append_eod=append_eod, workers=workers, log=print)
+    return [list(itertools.chain(*document)) for document in read_documents(prefix)]
+
+
+def with_template(source, folder, template, **settings):
+    tokenizer = tokenizers.Tokenizer.from_file(str(source / "tokenizer.json"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
+        template, special_tokens=[("<|endoftext|>", 0), ("<|im_end|>", 1)]
+    )
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def start_token(source, folder, _):
+    with_template(source, folder, "<|im_end|> $A")
+
+
+def token_in_config_only(source, folder, _):
+    added = {"300": {"content": "<|turn|>", "special": True, "normalized": False}}
+    with_template(source, folder, "$A", added_tokens_decoder=added)
+
+
+def prefix_space(source, folder, _):
+    with_template(source, folder, "$A", tokenizer_class="GPT2Tokenizer", add_prefix_space=True)
+
+
+def qwen2_vocab_and_merges(source, folder, _):
+    """Unlike GPT-2, Qwen2 keeps a bracket with the word after it."""
+    vocab = json.loads((source / "vocab.json").read_text("utf-8")) | {"(x": 300}
+    (folder / "vocab.json").write_text(json.dumps(vocab))
+    (folder / "merges.txt").write_text("#version: 0.2\n( x\n")
+    (folder / "config.json").write_text(json.dumps({"model_type": "qwen2"}))
+
+
+def llama_pieces(_, folder, pieces):
+    shutil.copy(pieces, folder)
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+@pytest.mark.parametrize(
+    "write", [start_token, token_in_config_only, prefix_space, qwen2_vocab_and_merges, llama_pieces]
+)
+def test_documents_get_the_ids_of_autotokenizer(tmp_path, gpt2_folder, sentencepiece_file, write):
+    folder, texts = tmp_path / "model", [TEXT, "f(x).\nthe<|turn|> rank", *sentences(5)]
+    folder.mkdir()
+    write(gpt2_folder, folder, sentencepiece_file)
+    expected = transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    tokenizer = from_model(folder)
+    saved = load_saved_tokenizer(tmp_path / "saved", tokenizer.save(tmp_path / "saved"))
+    for copy in (tokenizer, saved, pickle.loads(pickle.dumps(tokenizer))):
+        assert documents_of(copy, texts, tmp_path) == expected
+    assert documents_of(from_model(gpt2_folder), texts, tmp_path) != expected
+    # The cache's key does not depend on where the files lie.
+    assert from_model(folder.rename(tmp_path / "moved")).fingerprint() == tokenizer.fingerprint()
+
+
+def test_one_end_token_and_none_for_an_empty_document(tmp_path, gpt2_folder):
+    with_template(gpt2_folder, tmp_path, "<|im_end|> $A <|endoftext|>")
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path)(TEXT).input_ids
+    assert (expected[0], expected[-1]) == (1, 0)
+    assert documents_of(from_model(tmp_path), [TEXT, ""], tmp_path, True) == [expected, []]
+
+
+def test_workers_and_gpt2_files_need_neither_transformers_nor_torch(gpt2_folder):
+    program = (
+        "import pickle, sys; from pathlib import Path; "
+        "tokenizer = pickle.load(sys.stdin.buffer); tokenizer.encode('a'); "
+        "tokenizer.from_gpt2_files(Path(sys.argv[1]), Path(sys.argv[2])); "
+        "sys.exit('transformers' in sys.modules or 'torch' in sys.modules)"
+    )
+    command = [
+        sys.executable,
+        "-c",
+        program,
+        gpt2_folder / "vocab.json",
+        gpt2_folder / "merges.txt",
+    ]
+    subprocess.run(command, input=pickle.dumps(from_model(gpt2_folder)), cwd=ROOT, check=True)
+
+
+def test_a_tokenizers_own_code_is_not_run(tmp_path):
+    (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
+    settings = {"tokenizer_class": "Own", "auto_map": {"AutoTokenizer": ["own.Own", None]}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    with pytest.raises(UserError, match="custom code"):
+        from_model(tmp_path)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_a_models_folder_without_a_tokenizer_is_refused(tmp_path):
+    """transformers makes up an empty one."""
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2"}))
+    with pytest.raises(UserError, match="no vocabulary"):
+        from_model(tmp_path)
 
 
 @pytest.mark.parametrize("name", ["bad.model", "bad.json"])
@@ -167,6 +277,6 @@ def test_swapped_gpt2_files_are_refused(gpt2_folder):
 
 
 def test_a_missing_extra_is_named(gpt2_folder, monkeypatch):
-    monkeypatch.setitem(sys.modules, "tokenizers", None)
+    monkeypatch.setitem(sys.modules, "transformers", None)
     with pytest.raises(UserError, match="install megasel's hf extra"):
         from_model(gpt2_folder)

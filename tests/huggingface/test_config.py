@@ -1,8 +1,6 @@
 """From config.json and the user's flags to a run's configuration."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import transformers
@@ -12,10 +10,19 @@ from megasel.config.run import parse_config
 from megasel.data.corpus import open_corpus, vocab_size_of
 from megasel.errors import UserError
 from megasel.huggingface.config import with_pretrained_shape
+from megasel.huggingface.hub import read_object
 from megasel.huggingface.pretrained import MODEL_TYPES, read_pretrained
 from tests.data.helpers import random_documents, write_book, write_documents
 from tests.huggingface.models import MODELS, VOCAB, save_byte_level_tokenizer, train_pieces
-from tests.ranks import ROOT, words
+from tests.ranks import words
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+}
+LLAMA3_ROPE |= {"original_max_position_embeddings": 16}
 
 
 @pytest.fixture
@@ -36,22 +43,25 @@ def test_nothing_changes_without_the_flag():
     assert with_pretrained_shape(config) is config
 
 
-def test_the_shape_needs_no_torch(configured, tmp_path):
-    configured("llama")
-    program = (
-        "import sys; from megasel.cli.pretrain import parse_run; "
-        "print(parse_run(sys.argv[1:], 1).model.hidden_size, 'torch' in sys.modules)"
-    )
-    command = [sys.executable, "-c", program, "--init-from-hf", tmp_path, "--mock-data"]
-    assert subprocess.check_output(command, cwd=ROOT, text=True) == "32 False\n"
-
-
 @pytest.mark.parametrize("model_type", MODEL_TYPES)
-def test_absent_keys_mean_what_they_mean_to_transformers(tmp_path, model_type):
-    bare, full = tmp_path / "bare.json", tmp_path / "full.json"
-    bare.write_text(json.dumps({"model_type": model_type}))
-    transformers.AutoConfig.for_model(model_type).to_json_file(full, use_diff=False)
-    assert read_pretrained(bare) == read_pretrained(full)
+def test_absent_keys_mean_what_they_mean_to_transformers(model_type):
+    full = transformers.AutoConfig.for_model(model_type).to_dict()
+    assert read_pretrained({"model_type": model_type}, "") == read_pretrained(full, "")
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "flags", "expected"),
+    [
+        ("llama", {}, "", (0, 0, 2e-5)),
+        ("qwen2", {"attention_dropout": 0.2}, "", (0, 0.2, 2e-5)),
+        ("gpt2", {"resid_pdrop": 0.3, "attn_pdrop": 0.0}, "--min-lr 1e-4", (0.3, 0, 1e-4)),
+        ("llama", {}, "--hidden-dropout 0.1 --attention-dropout 0.2 --lr 1e-3", (0.1, 0.2, 1e-3)),
+    ],
+)
+def test_dropout_is_the_models_and_the_rate_gentle(configured, name, changes, flags, expected):
+    config = configured(name, f"--mock-data {flags}", **changes)
+    model = config.model
+    assert (model.hidden_dropout, model.attention_dropout, config.optimizer.lr) == expected
 
 
 @pytest.mark.parametrize(
@@ -69,33 +79,38 @@ def test_both_spellings_of_the_rotary_base(configured, spelling):
 @pytest.mark.parametrize(
     ("name", "changes", "named"),
     [
-        ("llama", {"model_type": "gemma"}, 'model_type "gemma"; give a model of type gpt2, llama'),
+        ("llama", {"model_type": "gemma"}, "model_type gemma; give a model of type gpt2, llama"),
         ("llama", {"model_type": None}, "no model_type"),
-        ("llama", {"rope_scaling": {"rope_type": "llama3"}}, "rope scaling of type llama3"),
+        ("llama", {"rope_scaling": LLAMA3_ROPE}, "rope scaling of type llama3"),
         ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope scaling of type linear"),
-        ("qwen2", {"rope_parameters": {"rope_type": "yarn"}}, "rope scaling of type yarn"),
+        (
+            "qwen2",
+            {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}},
+            "rope scaling of type yarn",
+        ),
         ("qwen2", {"rope_parameters": {"full_attention": {}}}, "differ by layer"),
-        ("qwen2", {"layer_types": ["linear_attention"]}, "linear_attention in layer_types"),
+        ("qwen2", {"layer_types": ["linear_attention"] * 4}, "linear_attention in layer_types"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
-        ("llama", {"hidden_act": "gelu"}, 'hidden_act "gelu"'),
+        ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
         ("llama", {"attention_bias": True}, "attention_bias without mlp_bias"),
         ("llama", {"mlp_bias": True}, "mlp_bias without attention_bias"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", {"auto_map": {"AutoModelForCausalLM": "a.B"}}, "auto_map"),
-        ("llama", {"is_causal": False}, "is_causal false"),
-        ("gpt2", {"activation_function": "relu"}, 'activation_function "relu"'),
-        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights false"),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx true"),
-        ("gpt2", {"add_cross_attention": True}, "add_cross_attention true"),
+        ("llama", {"is_causal": False}, "is_causal False"),
+        ("gpt2", {"activation_function": "relu"}, "activation_function 'relu'"),
+        ("gpt2", {"scale_attn_weights": False}, "scale_attn_weights False"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx True"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention True"),
         ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
         ("gpt2", {"n_head": 5}, "n_head 5 must divide n_embd 32"),
-        ("gpt2", {"n_head": 0}, "n_head 0; it must be a whole number"),
-        ("gpt2", {"n_layer": "4"}, 'n_layer "4"; it must be a whole number'),
-        ("gpt2", {"n_layer": True}, "n_layer true; it must be a whole number"),
+        ("gpt2", {"n_head": 0}, "n_head 0 must divide"),
+        ("gpt2", {"n_layer": "4"}, "not valid .*'n_layer' expected int"),
+        ("gpt2", {"n_layer": True}, "not valid .*'n_layer' expected int"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads 3 must divide"),
-        ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps NaN; it must be a number"),
-        ("llama", {"tie_word_embeddings": "false"}, "it must be true or false"),
-        ("llama", {"rope_scaling": 2}, "rope_scaling 2; it must be a JSON object"),
+        ("llama", {"rms_norm_eps": float("nan")}, "--norm-epsilon nan, which must be a finite"),
+        ("llama", {"tie_word_embeddings": "false"}, "'tie_word_embeddings' expected bool"),
+        ("llama", {"rope_scaling": 2}, "is not valid"),
+        ("qwen2", {"num_hidden_layers": -1}, "--num-layers -1, which must be at least 1"),
     ],
 )
 def test_what_megasel_cannot_reproduce_is_named(configured, name, changes, named):
@@ -166,13 +181,15 @@ def test_the_models_tokenizer_reads_the_text_unless_the_user_names_one(configure
         ("--tokenizer-type GPT2BPETokenizer", 90),
     ):
         assert corpus_of(configured("gpt2", f"{text} {flags}")) == ("huggingface", size, VOCAB)
-    with pytest.raises(UserError, match=r"has 90 tokens, but .* has embeddings for 85"):
-        configured("gpt2", text, vocab_size=85)
+    with pytest.raises(UserError, match=r"85 is less than the 90 tokens .* resize_token_emb"):
+        corpus_of(configured("gpt2", text, vocab_size=85))
 
 
 def test_a_folder_with_only_a_sentencepiece_model(configured, tmp_path):
     train_pieces(model_type="bpe").save(tmp_path)
-    assert corpus_of(configured("llama", vocab_size=640)) == ("sentencepiece", 600, 640)
+    assert corpus_of(configured("llama", vocab_size=640)) == ("huggingface", 600, 640)
+    flags = "--mock-data --tokenizer-type Llama2Tokenizer"
+    assert corpus_of(configured("llama", flags, vocab_size=640)) == ("sentencepiece", 600, 640)
 
 
 def test_a_folder_without_a_tokenizer_takes_ids_but_no_text(configured, tmp_path):
@@ -192,9 +209,9 @@ def test_a_folder_without_a_tokenizer_takes_ids_but_no_text(configured, tmp_path
 def test_config_as_windows_saves_it(configured, tmp_path, encoding):
     configured("llama")
     path = tmp_path / "config.json"
-    expected = read_pretrained(path)
+    expected = read_object(path)
     path.write_bytes(path.read_text().replace(", ", ",\r\n").encode(encoding))
-    assert read_pretrained(path) == expected
+    assert read_object(path) == expected
 
 
 @pytest.mark.parametrize(
@@ -205,7 +222,7 @@ def test_config_as_windows_saves_it(configured, tmp_path, encoding):
 def test_a_config_that_is_no_json_object(tmp_path, text, message):
     (tmp_path / "config.json").write_text(text)
     with pytest.raises(UserError, match=message):
-        read_pretrained(tmp_path / "config.json")
+        read_object(tmp_path / "config.json")
 
 
 def test_a_path_that_is_no_models_folder(tmp_path):

@@ -138,7 +138,7 @@ def test_import_then_export_returns_the_same_bits(saved, tmp_path):
         saved("qwen2"): (TP2 + INTERLEAVED, "--max-shard-size 30KB"),
         save_random_model("mistral", tmp_path / "mistral", torch.bfloat16): (
             INTERLEAVED + SHARDED + "--bf16",
-            "--dtype bfloat16",
+            "",
         ),
     }
     runs = {

@@ -24,34 +24,33 @@ def hub(copied, tmp_path, monkeypatch):
     for unwanted in ("pytorch_model.bin", "consolidated.safetensors"):
         (remote / unwanted).touch()
 
-    def download(name, revision, allow_patterns):
+    def download(name, file, revision):
         if name != "someone/tiny":
-            raise OSError("404 Client Error.\nA long explanation.")
+            raise OSError("404 Client Error.")
+        if not (remote / file).exists():
+            raise huggingface_hub.utils.EntryNotFoundError(file)
         requests.append((revision, huggingface_hub.utils.are_progress_bars_disabled()))
         snapshot.mkdir(exist_ok=True)
-        for file in (file for pattern in allow_patterns for file in remote.glob(pattern)):
-            shutil.copy(file, snapshot)
-        return str(snapshot)
+        return shutil.copy(remote / file, snapshot)
 
     def cached(name, file):
         return str(snapshot / file) if (snapshot / file).exists() else None
 
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
     monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", cached)
     return snapshot, requests
 
 
-def test_weights_come_later_once_and_from_the_same_commit(hub, saved):
+def test_weights_come_later_and_from_the_same_commit(hub, saved):
     snapshot, requests = hub
     bars_were_hidden = huggingface_hub.utils.are_progress_bars_disabled()
     assert parse_run(FLAGS, 1).model.hidden_size == 32
     assert not list(snapshot.glob("*.safetensors"))
 
     shards = sorted(file.name for file in saved("llama").glob("*.safetensors"))
-    for _ in range(2):
-        assert weight_files("someone/tiny") == [snapshot / shard for shard in shards]
+    assert weight_files("someone/tiny") == [snapshot / shard for shard in shards]
     assert sorted(f.name for f in snapshot.iterdir() if f.suffix != ".json") == shards
-    assert requests == [(None, True), (COMMIT, True)]
+    assert requests == [(None, True)] + [(COMMIT, True)] * (1 + len(shards))
     assert huggingface_hub.utils.are_progress_bars_disabled() == bars_were_hidden
 
 
@@ -62,8 +61,9 @@ def test_the_real_client_finds_a_cached_model_offline(saved, tmp_path):
     (model / "refs").mkdir()
     (model / "refs" / "main").write_text(COMMIT)
     program = (
-        "from megasel.huggingface.hub import model_folder, weight_files; "
-        "print(model_folder('someone/tiny'), *weight_files('someone/tiny'))"
+        "from megasel.huggingface.hub import config_file, model_file, weight_files; "
+        "assert model_file('someone/tiny', 'vocab.json') is None; "
+        "print(config_file('someone/tiny').parent, *weight_files('someone/tiny'))"
     )
     environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-c", program]

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
-import torch
 import transformers
 
 from megasel.cli.pretrain import parse_run
 from megasel.data.corpus import open_corpus
+from megasel.huggingface.hub import CONFIG_FILE, GENERATION_FILE, read_object
 from tests.huggingface.models import (
     QUIET,
     export,
@@ -65,12 +65,19 @@ def test_loss_and_round_trip(tmp_path, name, ranks, layout):
     assert loss == pytest.approx(expected, abs=1e-4)
 
     weights = {k: v for k, v in tensors_in(folder).items() if not k.endswith(".attn.bias")}
-    dtype = "bfloat16" if next(iter(weights.values())).dtype == torch.bfloat16 else "float32"
+    changed = (
+        dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0) if name == DISTILGPT2 else {}
+    )
     output = tmp_path / "model"
-    assert export(tmp_path / "run", output, f"--dtype {dtype}") == 0
+    assert export(tmp_path / "run", output) == 0
     assert same_bits(weights, tensors_in(output))
     assert generated(output) == continuation
     templates = [
         transformers.AutoTokenizer.from_pretrained(f).chat_template for f in (folder, output)
     ]
     assert templates[0] == templates[1]
+    assert read_object(output / GENERATION_FILE) == read_object(folder / GENERATION_FILE)
+    assert (
+        read_object(output / CONFIG_FILE).items()
+        >= (read_object(folder / CONFIG_FILE) | changed).items()
+    )

@@ -2,8 +2,6 @@
 
 import json
 import random
-import subprocess
-import sys
 
 import pytest
 import transformers
@@ -17,18 +15,17 @@ from megasel.data.tokenizers.huggingface import HuggingFaceTokenizer
 from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
 from megasel.data.tokenizers.training import train_sentencepiece
 from megasel.errors import UserError
-from megasel.huggingface import sentencepiece as converting
 from megasel.huggingface.tokenizer import export_tokenizer
 from tests.data.helpers import sentences, write_book
 from tests.huggingface.models import (
     PARAGRAPHS,
     QUIET,
+    export,
     load_model,
     save_byte_level_tokenizer,
     train_pieces,
 )
 from tests.huggingface.on_ranks import train_and_save
-from tests.ranks import ROOT
 
 FRAGMENTS = [" ", "  ", " " * 7, " " * 19, "\n", "\t", "\r\n", "the", "ee", "a", "==", "1234", "é"]
 FRAGMENTS += ["数据", "🙂", "<s>", "</s>", "<unk>", "<0x41>", "<sep>", "\N{NO-BREAK SPACE}", "ﬁ"]
@@ -51,7 +48,7 @@ def awkward_texts():
 def like_llama2():
     """Llama 2 has every run of 2 to 16 spaces as a piece, and all have the same, lowest score."""
     proto = ModelProto.FromString(train_pieces(**LLAMA2).files["tokenizer.model"])
-    runs = {converting.SPACE * length for length in range(2, 17)}
+    runs = {"\N{LOWER ONE EIGHTH BLOCK}" * length for length in range(2, 17)}
     for run in sorted(runs - {piece.piece for piece in proto.pieces}):
         proto.pieces.add(piece=run)
     for piece in proto.pieces:
@@ -90,36 +87,39 @@ def test_the_default_tokenizer_under_every_architecture(own, tmp_path, model_typ
     assert (theirs.eos_token_id, len(theirs)) == (own.eod, own.vocab_size)
 
 
-def test_llama2_style(tmp_path):
-    ours, texts = like_llama2(), awkward_texts()
-    theirs = in_transformers(ours, tmp_path, "llama")
-    assert differing(ours, theirs, texts) == []
+def without(parts, texts):
+    return [text for text in texts if not any(part in text for part in parts)]
+
+
+def test_llama2_style_differs_only_in_long_runs_of_spaces_and_says_so(tmp_path):
+    ours, texts, warnings = like_llama2(), awkward_texts(), []
+    theirs = in_transformers(ours, tmp_path, "llama", warnings.append)
+    assert without([" " * 16], differing(ours, theirs, texts)) == []
     assert theirs.batch_decode(ours.encode_batch(texts)) == texts
+    assert [" " * 16 in warning for warning in warnings] == [True]
+
+
+@pytest.mark.parametrize("model_type", ["bpe", "char"])
+def test_models_that_normalize(tmp_path, model_type):
+    ours = train_pieces(model_type=model_type)
+    assert differing(ours, in_transformers(ours, tmp_path), awkward_texts()) == []
 
 
 @pytest.mark.parametrize(
     "options",
     [
-        {"model_type": "bpe"},
         LLAMA2 | {"user_defined_symbols": ["<sep>", "=="], "pad_id": 3},
+        {"model_type": "unigram"},
+        {"model_type": "unigram", "byte_fallback": True, "user_defined_symbols": ["<sep>"]},
     ],
-    ids=["nfkc", "symbols"],
 )
-def test_other_bpe_models(tmp_path, options):
-    ours = train_pieces(**options)
-    assert differing(ours, in_transformers(ours, tmp_path), awkward_texts()) == []
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"byte_fallback": True, "user_defined_symbols": ["<sep>"]}]
-)
-def test_unigram_models_differ_only_in_ties_and_say_so(tmp_path, options):
-    ours, warnings = train_pieces(model_type="unigram", **options), []
+def test_others_differ_only_in_names_of_tokens_and_in_ties_and_say_so(tmp_path, options):
+    ours, warnings = train_pieces(**options), []
     theirs, texts = in_transformers(ours, tmp_path, warn=warnings.append), awkward_texts()
-    ties = differing(ours, theirs, texts)
-    assert len(ties) < len(texts) / 100
+    ties = without(["<s>", "</s>", "<unk>", "<0x41>"], differing(ours, theirs, texts))
+    assert len(ties) < (len(texts) / 100 if options["model_type"] == "unigram" else 1)
     assert all(sorted(ours.encode(text)) == sorted(theirs.encode(text)) for text in ties)
-    assert ["unigram" in warning for warning in warnings] == [True]
+    assert ["other ids" in warning for warning in warnings] == [True]
 
 
 def test_the_comparison_notices_merges_in_another_order(own, tmp_path):
@@ -130,22 +130,10 @@ def test_the_comparison_notices_merges_in_another_order(own, tmp_path):
     assert differing(own, transformers.AutoTokenizer.from_pretrained(tmp_path), awkward_texts())
 
 
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"model_type": "char"}, "is of type char"),
-        (LLAMA2 | {"treat_whitespace_as_suffix": True}, "has treat_whitespace_as_suffix"),
-    ],
-)
-def test_what_cannot_be_converted_is_named(options, message):
-    with pytest.raises(UserError, match=f"{message}.*--no-tokenizer"):
-        export_tokenizer(train_pieces(**options), 128, pytest.fail)
-
-
-def test_a_conversion_that_gives_other_ids_is_refused(own, monkeypatch):
-    monkeypatch.setattr(converting, "_normalizer", lambda spec: None)
-    with pytest.raises(UserError, match="its own way of encoding"):
-        export_tokenizer(own, 128, pytest.fail)
+def test_a_conversion_that_gives_other_ids_for_plain_text_is_refused():
+    ours = train_pieces(**LLAMA2, treat_whitespace_as_suffix=True)
+    with pytest.raises(UserError, match=r"other ids.*--no-tokenizer"):
+        export_tokenizer(ours, 128, pytest.fail)
 
 
 @pytest.mark.parametrize(
@@ -173,15 +161,10 @@ def test_only_qwen2s_own_tokenizer_suits_qwen2(own, tmp_path):
 
 
 def test_raw_text_to_generated_text(tmp_path):
-    """With the default model and tokenizer, in a process that cannot import transformers."""
+    """With the default model and tokenizer."""
     book, run, output = write_book(tmp_path / "book.txt"), tmp_path / "run", tmp_path / "modèle 1"
     train_and_save(1, {run: f"--data-path {book} --num-layers 1 --seq-length 32 {QUIET}"})
-    program = (
-        "import sys; sys.modules['transformers'] = None; "
-        "from megasel.cli.main import main; sys.exit(main())"
-    )
-    command = [sys.executable, "-c", program, "export", "--load", run, "--output", output]
-    subprocess.run(command, cwd=ROOT, check=True)
+    assert export(run, output) == 0
 
     ours = open_checkpoint(run, pytest.fail).tokenizer()
     theirs, model = transformers.AutoTokenizer.from_pretrained(output), load_model(output)

@@ -20,12 +20,15 @@ class Tokenizer(ABC):
     vocab_size: int
     # The token that ends a document, if the tokenizer has one.
     eod: int | None
+    # What it puts before and after each document, such as Llama's start token.
+    prefix: tuple[int, ...] = ()
+    suffix: tuple[int, ...] = ()
     # Held in memory, so a checkpoint gets what the run used even if the originals have changed.
     files: dict[str, bytes]
 
     @abstractmethod
     def encode_batch(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
-        """The tokens of each text, with no start or end token added."""
+        """The tokens of each text, without `prefix`, `suffix` or end token."""
 
     @abstractmethod
     def decode(self, tokens: Iterable[int]) -> str: ...
@@ -37,17 +40,26 @@ class Tokenizer(ABC):
         """Why one of `texts` cannot be encoded, if so."""
         return None
 
+    def vocabulary(self) -> dict[str, int]:
+        return {}
+
+    def vocabulary_id(self) -> str:
+        """Equal for tokenizers with the same tokens and end token, whatever files they came in."""
+        return _digest([self.vocabulary(), self.eod])
+
     def describe(self) -> dict[str, Any]:
         return {
             "version": SAVED_VERSION,
             "kind": self.kind,
             "vocab_size": self.vocab_size,
             "eod": self.eod,
+            "prefix": list(self.prefix),
+            "suffix": list(self.suffix),
             "files": {name: hashlib.sha256(data).hexdigest() for name, data in self.files.items()},
         }
 
     def fingerprint(self) -> str:
-        return hashlib.sha256(json.dumps(self.describe(), sort_keys=True).encode()).hexdigest()
+        return _digest(self.describe())
 
     def save(self, folder: Path) -> dict[str, Any]:
         """Write the tokenizer's files. `load_saved_tokenizer` takes the JSON-able result."""
@@ -55,6 +67,10 @@ class Tokenizer(ABC):
         for name, data in self.files.items():
             (folder / name).write_bytes(data)
         return self.describe()
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
 
 def read_tokenizer_file(path: Path, remedy: str = "check the path") -> bytes:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from megasel.config.data import TokenizerConfig
+from megasel.config.data import TokenizerConfig, TokenizerKind
 from megasel.data.tokenizers.base import SAVED_VERSION, Tokenizer, read_tokenizer_file
 from megasel.data.tokenizers.huggingface import HuggingFaceTokenizer
 from megasel.data.tokenizers.null import NullTokenizer
@@ -24,19 +24,31 @@ def load_tokenizer(config: TokenizerConfig) -> Tokenizer | None:
         tokenizer = HuggingFaceTokenizer.from_gpt2_files(vocab_file, merge_file)
     elif config.tokenizer_model:
         path = Path(config.tokenizer_model).expanduser()
-        implied = "huggingface" if path.suffix == ".json" or path.is_dir() else "sentencepiece"
-        if (config.kind or implied) == "huggingface":
+        if (config.kind or _implied_kind(path)) == "huggingface":
             tokenizer = HuggingFaceTokenizer.from_name(config.tokenizer_model)
         else:
-            tokenizer = SentencePieceTokenizer.from_file(path)
+            model = path / SentencePieceTokenizer.MODEL_FILE if path.is_dir() else path
+            tokenizer = SentencePieceTokenizer.from_file(model)
     else:
         return None
     if config.vocab_size and config.vocab_size < tokenizer.vocab_size:
         raise UserError(
             f"--vocab-size {config.vocab_size} is less than the {tokenizer.vocab_size} tokens of "
-            f"{config.tokenizer_model or config.vocab_file}; raise it or drop it"
+            f"{config.tokenizer_model or config.vocab_file}; raise it or drop it. With "
+            "--init-from-hf it is the model's: give a tokenizer that fits, or call "
+            "resize_token_embeddings() in transformers first"
         )
     return tokenizer
+
+
+def _implied_kind(path: Path) -> TokenizerKind:
+    """A JSON file, a model's folder and a name on the hub are transformers' to read."""
+    if path.is_dir():
+        has_model = (path / SentencePieceTokenizer.MODEL_FILE).exists()
+        is_pieces = has_model and not any(path.glob("*.json"))
+    else:
+        is_pieces = path.suffix == ".model" or (path.exists() and path.suffix != ".json")
+    return "sentencepiece" if is_pieces else "huggingface"
 
 
 def load_saved_tokenizer(folder: Path, description: Mapping[str, Any]) -> Tokenizer:
@@ -59,4 +71,4 @@ def load_saved_tokenizer(folder: Path, description: Mapping[str, Any]) -> Tokeni
         return NullTokenizer(description["vocab_size"])
     if kind == SentencePieceTokenizer.kind:
         return SentencePieceTokenizer(files[SentencePieceTokenizer.MODEL_FILE])
-    return HuggingFaceTokenizer(files, str(folder))
+    return HuggingFaceTokenizer(files, *(description[key] for key in ("eod", "prefix", "suffix")))

@@ -40,3 +40,12 @@ class SentencePieceTokenizer(Tokenizer):
         # A model may have more rows than its tokenizer has pieces.
         known = [int(token) for token in tokens if token < self.vocab_size]
         return self._processor.decode(known) if known else ""
+
+    def vocabulary(self) -> dict[str, int]:
+        return {self._processor.id_to_piece(token): token for token in range(self.vocab_size)}
+
+    def special_tokens(self) -> dict[str, str]:
+        """By transformers' names for their roles."""
+        model = self._processor
+        ids = {role: getattr(model, f"{role}_id")() for role in ("unk", "bos", "eos", "pad")}
+        return {f"{role}_token": model.id_to_piece(i) for role, i in ids.items() if i >= 0}
