@@ -2,12 +2,13 @@
 
 import dataclasses
 import json
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from megasel.checkpoint.finding import Found
 from megasel.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
-from megasel.config.data import TokenizerConfig
+from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.config.flag import flag_name
 from megasel.config.model import ModelConfig
 from megasel.config.run import Config, config_groups
@@ -84,6 +85,21 @@ def model_flags(saved: Manifest, config: Config) -> ModelConfig:
     return dataclasses.replace(config.model, no_bias_gelu_fusion=True)
 
 
+def check_data_is_named(found: Found, data: DataConfig) -> None:
+    """Without a flag for data, a resumed run would go on with the demo corpus."""
+    if data.mock_data or data.paths_by_flag:
+        return
+    saved = found.manifest.flags
+    words = ["--mock-data"] if saved["mock_data"] else []
+    for name in ("data_path", "train_data_path", "valid_data_path", "test_data_path"):
+        words += [flag_name(name), *saved[name]] if saved[name] else []
+    if words:
+        raise UserError(
+            f"{found.path} was trained with {shlex.join(words)}, but this command names no data; "
+            "give that again, or another --data-path"
+        )
+
+
 def tokenizer_flags(found: Found, flags: TokenizerConfig) -> TokenizerConfig:
     """Where the flags name no tokenizer, the checkpoint's: one trained anew would mix up ids."""
     saved, folder = found.manifest.tokenizer, found.path / TOKENIZER_FOLDER
@@ -148,6 +164,15 @@ def model_changes(found: Found, model: ModelConfig, tokenizer: Tokenizer) -> Ite
         yield f"{found.path} was trained with another tokenizer than this run's"
     if saved.tokenizer["files"] and not tokenizer.files:
         yield f"{found.path} holds a tokenizer, and this run's checkpoints will hold none"
+
+
+def has_other_schedule(saved: Manifest, config: Config) -> bool:
+    """Whether the learning rate's decay, or the run, ends elsewhere than it did."""
+    new = flags_to_record(config)
+    names = ("train_iters", "train_samples", "lr_decay_iters", "lr_decay_samples")
+    return saved.global_batch_size != config.global_batch_size or any(
+        saved.flags.get(name) != new[name] for name in (*names, "lr_decay_style", "min_lr")
+    )
 
 
 def run_changes(saved: Manifest, config: Config, samples: Samples) -> Iterator[str]:

@@ -21,7 +21,7 @@ from megasel.errors import UserError
 from megasel.parallel.mesh import Mesh
 
 Value = TypeVar("Value")
-NAMED_FILES = 5
+NAMED_FILES = NAMED_ITERATIONS = 5
 
 
 @dataclass(frozen=True)
@@ -72,6 +72,32 @@ def find_checkpoint(
             "copy, or use another folder"
         )
     return None
+
+
+def checkpoint_at(folder: Path, iteration: int) -> Path:
+    """What --ckpt-step names, whatever the tracker says."""
+    path = checkpoint_path(folder, iteration)
+    if folder.name == path.name:
+        return folder
+    if iteration in (saved := iterations_in(folder)):
+        return path
+    if not saved:
+        raise UserError(
+            f"--ckpt-step {iteration}: there is no {path}; give a run's --save folder to --load, "
+            "or drop --ckpt-step"
+        )
+    nearest = sorted(sorted(saved, key=lambda each: abs(each - iteration))[:NAMED_ITERATIONS])
+    raise UserError(
+        f"--ckpt-step {iteration}: there is no {path}; give an iteration that was saved, such as "
+        f"{', '.join(map(str, nearest))}"
+    )
+
+
+def iterations_in(folder: Path) -> list[int]:
+    try:
+        return saved_iterations(folder)
+    except OSError as error:
+        raise UserError(f"cannot read {folder}: {error.strerror}; check the path") from None
 
 
 def candidates(folder: Path, warn: Warn) -> list[Path]:

@@ -75,7 +75,7 @@ def prune(root: Path, keep: int) -> None:
 
 
 def rewind(root: Path, iteration: int, warn: Warn) -> None:
-    """Leave no checkpoint later than `iteration`, and clear away what killed saves left."""
+    """Leave no checkpoint later than `iteration`. Call this only with a new one to publish."""
     # A run that was loaded from elsewhere has no checkpoint here that the tracker could name.
     latest = next((each for each in saved_iterations(root) if each <= iteration), None)
     tracked = _read_number(root / TRACKER)
@@ -89,6 +89,10 @@ def rewind(root: Path, iteration: int, warn: Warn) -> None:
         names = (root / f"{SET_ASIDE}{later.name}.{n}" for n in itertools.count(1))
         moved = later.rename(next(name for name in names if not name.exists()))
         warn(f"moved {later} to {moved.name}, out of this run's way; delete it when you like")
+
+
+def clear_leftovers(root: Path) -> None:
+    """Remove what killed saves left."""
     for leftover in root.glob(f"{PARTIAL}iter_*"):
         _remove(leftover)
 

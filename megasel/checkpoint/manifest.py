@@ -49,6 +49,7 @@ class SavedProgress(TypedDict):
     loss_scale: float
     clean_iterations: int
     overflows_left: int
+    skipped_in_a_row: int
 
 
 class SavedFlags(TypedDict):
@@ -59,6 +60,11 @@ class SavedFlags(TypedDict):
     init_from_hf: str | None
     fp16: bool
     loss_scale: float | None
+    mock_data: bool
+    data_path: list[str]
+    train_data_path: list[str]
+    valid_data_path: list[str]
+    test_data_path: list[str]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Saving a checkpoint, at once or from a background thread."""
 
 import dataclasses
+import math
 import shutil
 import threading
 import time
@@ -29,20 +30,27 @@ class Snapshot:
     tokenizer: Tokenizer
     # Called on the leader alone and maybe in the background, since it reads from the dataset.
     describe: Callable[[], Manifest]
+    # False while the run may be diverging: the older checkpoints may then be its only good ones.
+    may_prune: bool = True
 
 
 class Saver:
-    """Every rank makes the same calls. With `staging`, saves go on in the background."""
+    """Every rank makes the same calls. With `staging`, saves go on in the background.
+
+    Checkpoints later than iteration `start` are set aside once the first new one is on disk.
+    """
 
     def __init__(
         self,
         root: Path,
+        start: int,
         keep: int | None,
         staging: Staging | None,
         timeout: timedelta,
         say: Callable[[str], None],
     ) -> None:
         self._root, self._keep, self._staging, self._say = root, keep, staging, say
+        self._rewind_to: int | None = start
         # A group of its own: collectives from two threads on one group would cross and hang.
         self._group = dist.new_group(backend="gloo", timeout=timeout)
         self._thread: threading.Thread | None = None
@@ -89,15 +97,22 @@ class Saver:
         start, is_leader = time.perf_counter(), dist.get_rank() == 0
         checkpoint = folder.checkpoint_path(self._root, snapshot.iteration)
         partial, problem = folder.partial_path(checkpoint), None
+        if key := next(filter(None, self._gather(_first_not_finite(snapshot.blocks))), None):
+            raise UserError(
+                f"iteration {snapshot.iteration} was not saved, since {key} holds values that are "
+                "not finite. Earlier checkpoints are untouched; resume from one with a lower --lr"
+            )
         try:
             by_rank = self._gather(write_blocks(partial, snapshot.blocks, self._group))
             files = {name: checksum for own in by_rank for name, checksum in own.items()}
             if is_leader:
                 _complete(partial, snapshot, files)
+                self._make_way()
                 folder.publish(self._root, snapshot.iteration)
                 size = format_size(sum(checksum.size for checksum in files.values()))
                 self._say(f"saved {checkpoint} ({size} in {time.perf_counter() - start:.1f} s)")
-                self._prune()
+                if snapshot.may_prune:
+                    self._prune()
         except (OSError, UserError) as error:
             problem = getattr(error, "strerror", None) or str(error)
             if is_leader:
@@ -114,12 +129,25 @@ class Saver:
         dist.all_gather_object(values, value, group=self._group)
         return values
 
+    def _make_way(self) -> None:
+        if self._rewind_to is not None:
+            folder.rewind(self._root, self._rewind_to, lambda text: self._say(f"warning: {text}"))
+            self._rewind_to = None
+
     def _prune(self) -> None:
         try:
             if self._keep:
                 folder.prune(self._root, self._keep)
         except OSError as error:
             self._say(f"warning: cannot remove the old {error.filename}: {error.strerror}")
+
+
+def _first_not_finite(blocks: Sequence[Block]) -> str | None:
+    for block in blocks:
+        # Both pass a NaN on, and unlike `isfinite` they allocate no mask.
+        if not (math.isfinite(block.tensor.amin()) and math.isfinite(block.tensor.amax())):
+            return block.key
+    return None
 
 
 def _complete(partial: Path, snapshot: Snapshot, tensor_files: dict[str, Checksum]) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Sequence
 
-from megasel.config.launch import detect_launch
+from megasel.config.launch import detect_launch, refuse_srun_shell
 from megasel.config.parser import Parsed, format_help, wants_help
 from megasel.config.run import Config, config_groups, read_config, validated
 from megasel.errors import UserError, raise_problems
@@ -19,6 +19,7 @@ def run(argv: Sequence[str]) -> None:
         if launch.rank == 0:
             print(format_help(USAGE, DESCRIPTION, list(config_groups().values())))
         return
+    refuse_srun_shell(os.environ, launch, os.getpid())
     config = parse_run(argv, launch.world_size)
 
     from megasel.parallel.mesh import process_group

@@ -19,6 +19,9 @@ class CheckpointConfig:
         "Without one, start afresh.",
         metavar="DIR",
     )
+    ckpt_step: int | None = flag(
+        None, "Load this iteration from --load, instead of the newest.", at_least=0
+    )
     save_interval: int | None = flag(None, "Iterations between checkpoints.", at_least=1)
     keep_last_checkpoints: int | None = flag(
         None, "After each save, remove all but this many. Default: keep all.", at_least=1

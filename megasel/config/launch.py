@@ -10,6 +10,7 @@ from megasel.errors import UserError
 FIRST_PORT, PORTS = 20000, 10000
 # From here on, step ids are those of batch scripts and interactive shells.
 FIRST_SPECIAL_STEP = 0xFFFFFFF0
+SHELLS = ("sh", "bash", "zsh", "csh", "tcsh", "ksh", "fish")
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,26 @@ def detect_launch(environ: Mapping[str, str]) -> Launch:
         rendezvous=f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}",
         requeues=requeues,
     )
+
+
+def refuse_srun_shell(environ: Mapping[str, str], launch: Launch, pid: int) -> None:
+    """A command in the shell of `srun -n N --pty bash` looks like rank 0, but has no peers.
+
+    Steps and jobs that start from that shell inherit SLURM_PTY_PORT, so it alone proves nothing.
+    """
+    is_in_shell = (
+        "SLURM_PTY_PORT" in environ
+        and environ.get("SLURM_JOB_NAME") in SHELLS
+        and environ.get("SLURM_STEP_ID") == "0"
+        and environ.get("SLURM_TASK_PID") != str(pid)
+    )
+    if is_in_shell and launch.rank == 0 and launch.rendezvous not in (None, "env://"):
+        raise UserError(
+            f"this is the shell of `srun --pty`, so the other {launch.world_size - 1} of its "
+            f"{launch.world_size} tasks will not join; start the ranks with `torchrun "
+            "--nproc-per-node N` or `srun --overlap`. If every task does run this command, unset "
+            "SLURM_PTY_PORT"
+        )
 
 
 def _is_one_of_srun_tasks(environ: Mapping[str, str]) -> bool:

@@ -165,7 +165,7 @@ class Config:
         elif not self.checkpoint.save_interval:
             yield from self._unused(("async_save",), "--save-interval")
         if not self.checkpoint.load:
-            yield from self._unused(("finetune", "no_load_optim"), "--load")
+            yield from self._unused(("ckpt_step", "finetune", "no_load_optim"), "--load")
         if self.checkpoint.no_load_rng:
             yield "--no-load-rng changes nothing: masks follow from --seed, not from a saved state"
 

@@ -1,7 +1,8 @@
 """The job's ranks, arranged as (pipeline, data, tensor), and how they agree on things."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from megasel.errors import UserError, raise_problems
 from megasel.parallel.group import Group
 from megasel.parallel.network import choose_gloo_interface, raise_open_file_limit
 from megasel.parallel.own_groups import OwnGroups
+from megasel.parallel.watchdog import Watchdog
 
 Value = TypeVar("Value")
 
@@ -105,51 +107,61 @@ def process_group(config: Config, launch: Launch) -> Iterator[torch.device]:
     raise_open_file_limit()
     device = choose_device(config.parallel.distributed_backend, launch.local_rank)
     timeout = timedelta(minutes=config.parallel.distributed_timeout_minutes)
-    store: dist.Store = dist.HashStore()
-    try:
-        if launch.rendezvous:
-            store = next(
-                dist.rendezvous(launch.rendezvous, launch.rank, launch.world_size, timeout=timeout)
-            )[0]
-        # torchrun's store outlives a restart, and the dead ranks' keys would hang the new ones.
-        store = dist.PrefixStore(f"attempt-{launch.restarts}", store)
-        choose_gloo_interface(store, launch)
-        # No `device_id`: each new group would then split this one, which takes every rank.
-        dist.init_process_group(
-            "nccl" if device.type == "cuda" else "gloo",
-            store=store,
-            rank=launch.rank,
-            world_size=launch.world_size,
-            timeout=timeout,
-        )
-    except RuntimeError as error:
-        raise UserError(
-            f"rank {launch.rank} of {launch.world_size} could not join the job "
-            f"({_first_sentence(error)}); check that all ranks started, and that they can reach "
-            "MASTER_ADDR at a free MASTER_PORT"
-        ) from None
-    try:
-        yield device
-    except UserError:
-        if launch.world_size == 1:
-            dist.destroy_process_group()  # So that the calling script can train again.
-        raise
-    except RuntimeError as error:
-        # gloo has no exception type of its own, but names its source file.
-        if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error):
-            raise
-        if "Last error:" in str(error):
+    with closing(Watchdog(launch)) as watchdog:
+        try:
+            _join(launch, device, timeout, watchdog)
+        except RuntimeError as error:
             raise UserError(
-                f"NCCL failed on rank {launch.rank} ({_first_sentence(error)}); start again with "
-                "NCCL_DEBUG=INFO to see more"
+                f"rank {launch.rank} of {launch.world_size} could not join the job "
+                f"({_cause(error, watchdog)}); check that all ranks started, and that they can "
+                "reach MASTER_ADDR at a free MASTER_PORT"
             ) from None
-        raise UserError(
-            f"rank {launch.rank} lost contact with another rank ({_first_sentence(error)}); look "
-            "for that rank's own error, or raise --distributed-timeout-minutes if it was only "
-            "slow. With --load, the next start resumes from the last checkpoint"
-        ) from None
+        try:
+            yield device
+        except UserError:
+            if launch.world_size == 1:
+                dist.destroy_process_group()  # So that the calling script can train again.
+            raise
+        except RuntimeError as error:
+            # gloo has no exception type of its own, but names its source file.
+            if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error):
+                raise
+            if "Last error:" in str(error):
+                raise UserError(
+                    f"NCCL failed on rank {launch.rank} ({_first_sentence(error)}); start again "
+                    "with NCCL_DEBUG=INFO to see more"
+                ) from None
+            raise UserError(
+                f"rank {launch.rank} lost contact with another rank ({_cause(error, watchdog)}); "
+                "look for that rank's own error, or raise --distributed-timeout-minutes if it was "
+                "only slow. With --load, the next start resumes from the last checkpoint"
+            ) from None
     # After an error, other ranks may be stuck in a collective, and this would wait for them.
     dist.destroy_process_group()
+
+
+def _join(launch: Launch, device: torch.device, timeout: timedelta, watchdog: Watchdog) -> None:
+    store: dist.Store = dist.HashStore()
+    if launch.rendezvous:
+        # Told the job's size, rank 0 would wait here for all, before it can ask who is missing.
+        store = next(dist.rendezvous(launch.rendezvous, launch.rank, 1, timeout=timeout))[0]
+    # torchrun's store outlives a restart, and the dead ranks' keys would hang the new ones.
+    store = dist.PrefixStore(f"attempt-{launch.restarts}", store)
+    watchdog.connect(dist.PrefixStore("roll-call", store))
+    choose_gloo_interface(store, launch)
+    # No `device_id`: each new group would then split this one, which takes every rank.
+    dist.init_process_group(
+        "nccl" if device.type == "cuda" else "gloo",
+        store=store,
+        rank=launch.rank,
+        world_size=launch.world_size,
+        timeout=timeout,
+    )
+
+
+def _cause(error: RuntimeError, watchdog: Watchdog) -> str:
+    ranks = watchdog.blame(has_timed_out=bool(re.search("timed out|timeout", str(error), re.I)))
+    return f"timed out waiting for {ranks}" if ranks else _first_sentence(error)
 
 
 def _first_sentence(error: Exception) -> str:

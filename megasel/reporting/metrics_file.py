@@ -3,12 +3,13 @@
 import json
 import math
 import os
+import shutil
 from pathlib import Path
 
-from megasel.config.textfile import set_aside
 from megasel.errors import UserError
 from megasel.reporting.console import say
 from megasel.reporting.records import IterationRecord
+from megasel.reporting.tails import move_tail, numbered
 
 KEYS = (
     "iteration",
@@ -33,21 +34,62 @@ ROW_START = b'{"iteration"'
 
 
 class MetricsFile:
-    def __init__(self, path: str, resumed_at: int) -> None:
-        """Keeps the rows up to iteration `resumed_at`, and goes on from there."""
-        file = Path(path).expanduser()
+    """Goes on after iteration `resumed_at`. Later rows move to a numbered file, never away.
+
+    They move at the first new row. If the run `goes_back` and this is its file, they belong to
+    stored checkpoints, so the new rows wait in a numbered file until `take_over`.
+    """
+
+    def __init__(self, path: str, resumed_at: int, goes_back: bool) -> None:
+        self._path = file = Path(path).expanduser()
+        self._resumed_at, self._goes_back = resumed_at, goes_back
+        self._has_begun = False
+        self._waiting: Path | None = None
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
             if file.is_file():
-                _spare_other_contents(file, resumed_at)
+                _refuse_other_contents(file)
             self._file = file.open("ab")
             self._is_regular = file.is_file()
-            if self._is_regular:
-                self._file.truncate(_length_through(file, resumed_at))
+            self._kept_bytes = _length_through(file, resumed_at) if self._is_regular else 0
         except OSError as error:
             raise UserError(f"cannot write --metrics-file {path}: {error.strerror}") from None
 
+    def take_over(self) -> None:
+        if self._waiting is None:
+            return
+        self._file.close()
+        self._move_later_rows()
+        self._file = self._path.open("ab")
+        with self._waiting.open("rb") as rows:
+            shutil.copyfileobj(rows, self._file)
+        self._file.flush()
+        self.flush()
+        self._waiting.unlink()
+        self._waiting = None
+
+    def _begin(self) -> None:
+        self._has_begun = True
+        if not self._is_regular or os.fstat(self._file.fileno()).st_size <= self._kept_bytes:
+            return
+        if not (self._goes_back and self._kept_bytes):
+            self._move_later_rows()
+            return
+        self._file.close()
+        self._waiting = numbered(self._path.with_name(f"{self._path.name}.unsaved"))
+        self._file = self._waiting.open("xb")
+        say(f"notice: {self._path} stays as it is until a save; new rows go to {self._waiting}")
+
+    def _move_later_rows(self) -> None:
+        target = numbered(self._path)
+        move_tail(self._path, self._kept_bytes, target)
+        start = self._resumed_at
+        what = f"the rows after iteration {start} of" if start else "an earlier run's"
+        say(f"notice: kept {what} {self._path} as {target.name}")
+
     def write(self, record: IterationRecord) -> None:
+        if not self._has_begun:
+            self._begin()
         values = {key: value for key in KEYS if (value := getattr(record, key)) is not None}
         # JSON has no NaN, which is what an fp16 overflow leaves.
         broken = [k for k, v in values.items() if isinstance(v, float) and not math.isfinite(v)]
@@ -62,15 +104,13 @@ class MetricsFile:
         self._file.close()
 
 
-def _spare_other_contents(file: Path, resumed_at: int) -> None:
+def _refuse_other_contents(file: Path) -> None:
     with file.open("rb") as contents:
         start = contents.read(len(ROW_START))
     if not ROW_START.startswith(start):
         raise UserError(
             f"--metrics-file {file} holds something other than metrics; give a new file"
         )
-    if start and not resumed_at:
-        say(f"notice: kept an earlier run's {file} as {set_aside(file).name}")
 
 
 def _length_through(file: Path, iteration: int) -> int:

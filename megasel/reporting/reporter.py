@@ -41,8 +41,11 @@ class Reporter:
         self._overrun = text
         self.warn(f"{text}. {remedy}")
 
-    def open(self, config: Config, outlook: Outlook, resumed_at: int) -> None:
-        """Show the plan and open the files. Until now a failed start has overwritten nothing."""
+    def open(self, config: Config, outlook: Outlook, resumed_at: int, goes_back: bool) -> None:
+        """Show the plan and open the files, which stay as they are until the first record.
+
+        If the run `goes_back` from later checkpoints, they stay so until `take_over`.
+        """
         if not self._is_leader:
             return
         # Here, since only the leader need spend a second on TensorBoard and matplotlib.
@@ -51,11 +54,11 @@ class Reporter:
         # A checkpoint may have changed the length of the run.
         self._config, self._console, logging = config, Console(config), config.logging
         self._board = TensorBoard(
-            self._tensorboard_dir, logging.tensorboard_log_interval, resumed_at
+            self._tensorboard_dir, logging.tensorboard_log_interval, resumed_at, goes_back
         )
         self._files.append(self._board)
         if logging.metrics_file:
-            self._files.append(MetricsFile(logging.metrics_file, resumed_at))
+            self._files.append(MetricsFile(logging.metrics_file, resumed_at, goes_back))
         for stall in outlook.graphs.stalls:
             self.warn(stall_text(stall))
         self._show_plan(outlook, resumed_at, plan_text(outlook))
@@ -89,6 +92,12 @@ class Reporter:
         with _writing_logs():
             for file in self._files:
                 file.flush()
+
+    def take_over(self) -> None:
+        """Put this job's records in place of the later ones, now that it has a checkpoint."""
+        with _writing_logs():
+            for file in self._files:
+                file.take_over()
 
     def summarize(self, outlook: Outlook) -> None:
         self._console.summarize(outlook, self._tensorboard_dir)

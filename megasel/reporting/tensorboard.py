@@ -13,11 +13,11 @@ from megasel.reporting.records import IterationRecord
 
 
 class TensorBoard:
-    def __init__(self, folder: Path, interval: int, resumed_at: int) -> None:
+    def __init__(self, folder: Path, interval: int, resumed_at: int, goes_back: bool) -> None:
         """Keeps the events up to iteration `resumed_at`, and goes on from there."""
         self._interval = interval
         try:
-            self._events = EventFile(folder, resumed_at)
+            self._events = EventFile(folder, resumed_at, goes_back)
         except OSError as error:
             raise UserError(f"cannot write --tensorboard-dir {folder}: {error.strerror}") from None
 
@@ -63,6 +63,9 @@ class TensorBoard:
         self._by_stage("predicted-peak-bytes", record.predicted_peak_bytes, step)
         if record.memory_budget_bytes:
             self._scalar("memory/budget-bytes", record.memory_budget_bytes, step)
+
+    def take_over(self) -> None:
+        self._events.take_over()
 
     def flush(self) -> None:
         self._events.sync()

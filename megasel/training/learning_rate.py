@@ -33,6 +33,13 @@ class LearningRate:
                 f"schedule has {self.decay_end}; lower --lr-warmup-iters or --lr-wsd-decay-iters, "
                 "or raise --lr-decay-iters"
             )
+        if not flags.lr_decay_samples and (flags.lr_decay_iters or not config.run.train_samples):
+            # The decay ends at the iteration that was named, also if the batch size has changed.
+            self.decay_end = max(self.decay_end + config.sample_offset, math.ceil(ramps), 1)
+
+    def has_run_out(self, samples: int) -> bool:
+        """Whether a rate above 0 has decayed to 0 for good."""
+        return self.flags.lr > 0 and samples >= self.decay_end and self.at(samples) == 0
 
     def at(self, samples: int) -> float:
         """The rate of the step that follows `samples` trained samples."""

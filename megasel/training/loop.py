@@ -1,11 +1,13 @@
 """The training loop."""
 
 import gc
+import math
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import torch
 
+from megasel.checkpoint.finding import on_leader
 from megasel.config.launch import Launch
 from megasel.config.run import Config
 from megasel.data.samples import Samples
@@ -16,6 +18,7 @@ from megasel.reporting.reporter import Reporter
 from megasel.training.batches import BatchReader
 from megasel.training.budget import MEASURING_ITERATIONS, BudgetGuard, measuring
 from megasel.training.early_exit import EarlyExit
+from megasel.training.health import check_final_loss, check_last_iteration
 from megasel.training.measurement import MeasuredSteps
 from megasel.training.out_of_memory import explaining_out_of_memory
 from megasel.training.saving import Checkpoints
@@ -53,9 +56,12 @@ def _run(run: Run, guard: BudgetGuard, early_exit: EarlyExit, reporter: Reporter
             root = Path(config.checkpoint.save).expanduser()
             checkpoints = stack.enter_context(closing(Checkpoints(run, root, reporter)))
         with run.mesh.failing_together():
-            reporter.open(config, run.outlook, progress.iteration)
+            reporter.open(config, run.outlook, progress.iteration, run.start.goes_back)
         if progress.iteration >= config.train_iters:
             reporter.notice("the run is already complete; to train on, raise its length")
+            if checkpoints and not on_leader(run.mesh, lambda: run.start.is_in(root)):
+                with guard.watching("saving"):
+                    checkpoints.save(in_background=False)
         elif run.outlook.memory_budget:
             reporter.notice(
                 f"this is the leanest plan; the fastest that fits follows after "
@@ -71,6 +77,12 @@ def _run(run: Run, guard: BudgetGuard, early_exit: EarlyExit, reporter: Reporter
         with guard.watching("evaluation"):
             loss = _evaluate(run, run.splits.test, 0)
         reporter.say(evaluation_line(f"iteration {progress.iteration} on test set", loss))
+        check_final_loss("test", loss)
+    if progress.skipped_in_a_row == progress.iteration and not config.precision.loss_scale:
+        reporter.notice(
+            "every iteration so far overflowed, so the weights are unchanged; train for longer, "
+            "or lower --initial-loss-scale"
+        )
     with run.mesh.failing_together():
         reporter.flush()
     reporter.summarize(run.outlook)
@@ -108,11 +120,11 @@ def _iterate(
                 gc.collect()
                 gc.freeze()
             evaluates = run.splits.valid and (iteration % interval == 0 or is_complete)
+            valid_loss = 0.0
             if run.splits.valid and evaluates:
                 with guard.watching("evaluation"):
-                    steps.add_valid_loss(
-                        _evaluate(run, run.splits.valid, (iteration - 1) // interval)
-                    )
+                    valid_loss = _evaluate(run, run.splits.valid, (iteration - 1) // interval)
+                steps.add_valid_loss(valid_loss)
 
             # Between log lines, an iteration's record waits for the next iteration's poll.
             logs_now = (
@@ -132,8 +144,12 @@ def _iterate(
             exit_reason = None if is_complete else early_exit.reason(iteration)
             is_last = is_complete or exit_reason is not None
             if checkpoints and (is_last or checkpoints.is_due):
+                is_healthy = not progress.skipped_in_a_row and math.isfinite(valid_loss)
                 with guard.watching("saving"):
-                    checkpoints.save(in_background=not is_last)
+                    checkpoints.save(in_background=not is_last, may_prune=is_healthy)
+            if is_complete:
+                check_last_iteration(config.precision, progress, steps.loss)
+                check_final_loss("validation", valid_loss)
     return exit_reason
 
 

@@ -44,6 +44,8 @@ class MeasuredSteps:
         self._first_measured = min(trainer.progress.iteration + 2, config.train_iters)
         self._peak_flops = peak_flops_of(trainer.mesh.device)
         self._own = _Measurement()
+        # Of the latest iteration.
+        self.loss = 0.0
         self._everyones = trainer.poll.ask(lambda: self._own)
         # By iteration: the fields of its record that this rank knows by itself.
         self._waiting: dict[int, dict[str, Any]] = {}
@@ -66,6 +68,7 @@ class MeasuredSteps:
             result = trainer.step(batch)
             synchronize(mesh.device)
             seconds = time.perf_counter() - start
+        self.loss = result.loss
         self._complete_record()
         if memory.peak_bytes:
             reserved = meter.reserved_bytes()

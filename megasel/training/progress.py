@@ -18,6 +18,7 @@ class Progress:
     # Dynamic loss scaling: clean iterations in a row, and overflows left before the scale halves.
     clean_iterations: int = 0
     overflows_left: int = 0
+    skipped_in_a_row: int = 0
 
     @classmethod
     def at_start(cls, precision: PrecisionConfig) -> "Progress":
@@ -28,7 +29,7 @@ class Progress:
         """As in Megatron, the learning rate and the loss scale go with the optimizer."""
         names = ["iteration", "consumed_samples"]
         if with_optimizer:
-            names += ["optimizer_steps", "trained_samples"]
+            names += ["optimizer_steps", "trained_samples", "skipped_in_a_row"]
         if with_optimizer and with_scale:
             names += ["loss_scale", "clean_iterations", "overflows_left"]
         for name in names:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from megasel.checkpoint.blocks import Block, blocks_of
-from megasel.checkpoint.folder import rewind
+from megasel.checkpoint.folder import clear_leftovers
 from megasel.checkpoint.manifest import Manifest
 from megasel.checkpoint.saver import Saver, Snapshot
 from megasel.checkpoint.staging import Staging
@@ -29,13 +29,15 @@ class Checkpoints:
         with mesh.failing_together():
             try:
                 if mesh.is_leader:
-                    rewind(root, iteration, reporter.warn)
+                    clear_leftovers(root)
             except OSError as error:
                 raise UserError(
                     f"cannot tidy --save {root}: {error.strerror}; make {error.filename} writable"
                 ) from None
         timeout = timedelta(minutes=run.config.parallel.distributed_timeout_minutes)
-        self._saver = Saver(root, flags.keep_last_checkpoints, staging, timeout, reporter.say)
+        keep = flags.keep_last_checkpoints
+        self._saver = Saver(root, iteration, keep, staging, timeout, reporter.say)
+        self._is_going_back = run.start.goes_back
         self._failures = run.trainer.poll.ask(lambda: [self._saver.has_failed])
 
     def blocks(self) -> list[Block]:
@@ -51,7 +53,7 @@ class Checkpoints:
         )
         return self._failures.any_said_yes or bool(interval and iteration % interval == 0)
 
-    def save(self, in_background: bool) -> None:
+    def save(self, in_background: bool, may_prune: bool = True) -> None:
         """Unless `in_background`, wait until it is done. Raises what stopped an earlier save."""
         run = self._run
         # A checkpoint must never be ahead of the logs, or a resume would leave a gap in them.
@@ -59,8 +61,14 @@ class Checkpoints:
             self._reporter.flush()
         progress = dataclasses.asdict(run.trainer.progress)
         describe = partial(self._describe, progress)
-        snapshot = Snapshot(progress["iteration"], self.blocks(), run.corpus.tokenizer, describe)
-        self._saver.save(snapshot, in_background)
+        snapshot = Snapshot(
+            progress["iteration"], self.blocks(), run.corpus.tokenizer, describe, may_prune
+        )
+        self._saver.save(snapshot, in_background and not self._is_going_back)
+        if self._is_going_back:
+            self._is_going_back = False
+            with run.mesh.failing_together():
+                self._reporter.take_over()
 
     def wait(self) -> None:
         self._saver.wait()
@@ -78,10 +86,17 @@ class Checkpoints:
             progress=progress,
             flags=run.start.flags,
             global_batch_size=config.global_batch_size,
-            data_order=[self._order(progress["consumed_samples"]), self._whole_order],
+            data_order=self._data_order(progress),
             text_documents=config.data.text_documents or run.start.text_documents,
             origin=run.origin,
         )
+
+    def _data_order(self, progress: dict[str, Any]) -> list[list[Any]]:
+        found, resumes = self._run.start.found, self._run.start.resumes
+        if found and resumes and found.manifest.iteration == progress["iteration"]:
+            # A copy of a complete run, which may have consumed more than these flags ask for.
+            return found.manifest.data_order
+        return [self._order(progress["consumed_samples"]), self._whole_order]
 
     @cached_property
     def _whole_order(self) -> list[Any]:

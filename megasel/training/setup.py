@@ -1,5 +1,6 @@
 """Setting a run up: data, plan, model. Every rank takes the same steps."""
 
+import bisect
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,12 @@ from pathlib import Path
 import torch
 
 from megasel.checkpoint.claim import claimed
-from megasel.checkpoint.compatibility import check_vocabulary, model_changes, run_changes
+from megasel.checkpoint.compatibility import (
+    check_vocabulary,
+    has_other_schedule,
+    model_changes,
+    run_changes,
+)
 from megasel.checkpoint.inheritance import inherited_tokenizer
 from megasel.config.launch import Launch
 from megasel.config.run import Config
@@ -77,7 +83,7 @@ def set_up(
         start = find_start(config, launch, mesh, reporter)
         given, config = config, start.adapt(config)
         with mesh.failing_together():
-            LearningRate(config)  # Refuses an impossible schedule before the slow steps.
+            _check_schedule(start, config, reporter)
             kernels = kernels or choose_kernels(config, mesh.device)
             found, tokenizer = start.found, None
             if found:
@@ -117,6 +123,27 @@ def _say_if_not_exportable(config: Config, reporter: Reporter) -> None:
         choose_architecture(config.model, may_be_qwen2=True)
     except UserError as error:
         reporter.notice(f"`megasel export` will refuse this run's checkpoints: {error}")
+
+
+def _check_schedule(start: Start, config: Config, reporter: Reporter) -> None:
+    """Before the slow steps, refuse a schedule that is impossible or leaves nothing to learn."""
+    rate, batch = LearningRate(config), config.global_batch_size
+    saved = start.found.manifest if start.found and start.resumes else None
+    done = saved.iteration if saved else 0
+    trained = saved.progress["trained_samples"] if saved and start.loads_optimizer else 0
+    left = range(trained, trained + (config.train_iters - done) * batch, batch)
+    useful = bisect.bisect_left(left, True, key=rate.has_run_out)
+    if useful == len(left):
+        return
+    problem = (
+        f"the learning rate is 0 from iteration {done + useful + 1} to {config.train_iters}, "
+        f"since its decay ends after {rate.decay_end} samples; raise --lr-decay-iters or "
+        "--lr-decay-samples, or give a --min-lr"
+    )
+    # A run that planned such an end, and is only started again, may finish.
+    if saved and not useful and has_other_schedule(saved, config):
+        raise UserError(f"{problem}. To train with frozen weights, give --lr 0")
+    reporter.warn(problem)
 
 
 def _warn_of_changes(

@@ -8,12 +8,20 @@ from typing import Any
 
 from megasel.checkpoint.blocks import blocks_of
 from megasel.checkpoint.compatibility import (
+    check_data_is_named,
     check_shape,
     flags_to_record,
     model_flags,
     tokenizer_flags,
 )
-from megasel.checkpoint.finding import Found, candidates, find_checkpoint, on_leader
+from megasel.checkpoint.finding import (
+    Found,
+    candidates,
+    checkpoint_at,
+    find_checkpoint,
+    iterations_in,
+    on_leader,
+)
 from megasel.checkpoint.folder import CHECKPOINT_NAME, checkpoint_path, holds_checkpoints
 from megasel.checkpoint.inheritance import with_imported_defaults
 from megasel.checkpoint.manifest import DamageError, read_manifest
@@ -37,6 +45,12 @@ class Start:
     # False for --finetune, which takes the weights alone.
     resumes: bool = False
     loads_optimizer: bool = False
+    # Whether the run that is resumed has checkpoints later than `found`.
+    goes_back: bool = False
+
+    def is_in(self, root: Path) -> bool:
+        """Whether the checkpoint that the run starts from is one of this folder's."""
+        return self.found is not None and self.found.path.parent.samefile(root)
 
     @property
     def text_documents(self) -> TextDocuments:
@@ -88,17 +102,30 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
     start = Start(recorded)
     if flags.load:
         folder = Path(flags.load).expanduser()
-        found = find_checkpoint(folder, reporter.warn, mesh, lambda f: check_shape(f, config.model))
+        if step := flags.ckpt_step:  # As in Megatron, 0 means the newest.
+            folder = on_leader(mesh, lambda: checkpoint_at(folder, step))
+        resumes = not flags.finetune
+        found = find_checkpoint(folder, reporter.warn, mesh, lambda f: _check(f, config, resumes))
         if found:
-            resumes = not flags.finetune
             recorded = flags_to_record(with_imported_defaults(found.manifest, config, resumes))
-            start = Start(recorded, found, resumes, resumes and not flags.no_load_optim)
+            goes_back = resumes and on_leader(mesh, lambda: _has_later_checkpoints(found))
+            start = Start(recorded, found, resumes, resumes and not flags.no_load_optim, goes_back)
         else:
             on_leader(mesh, lambda: _refuse_if_one_was_expected(folder, config))
     on_leader(mesh, lambda: _refuse_to_overwrite(flags, start))
     if flags.load and not start.found:
         reporter.notice(f"--load {flags.load} holds no checkpoint, so this is a new run")
     return start
+
+
+def _check(found: Found, config: Config, resumes: bool) -> None:
+    check_shape(found, config.model)
+    if resumes:
+        check_data_is_named(found, config.data)
+
+
+def _has_later_checkpoints(found: Found) -> bool:
+    return any(each > found.manifest.iteration for each in iterations_in(found.path.parent))
 
 
 def _was_saved_with(root: Path, config: Config) -> bool:
@@ -134,7 +161,7 @@ def _refuse_to_overwrite(flags: CheckpointConfig, start: Start) -> None:
     try:
         if not holds_checkpoints(root):
             return
-        if start.found and start.resumes and start.found.path.parent.samefile(root):
+        if start.found and start.resumes and start.is_in(root):
             _refuse_if_renamed(start.found)
             return
     except OSError as error:

@@ -8,7 +8,6 @@ import torch
 
 from megasel.config.run import Config
 from megasel.device.kernels import master_dtype
-from megasel.errors import UserError
 from megasel.huggingface.load import load_pretrained
 from megasel.model.blueprint import Blueprint
 from megasel.model.gpt import WORDS, GPTChunk, Microbatch
@@ -22,6 +21,7 @@ from megasel.parallel.poll import Poll
 from megasel.parallel.schedule import layer_ranges
 from megasel.recompute.manager import RecomputeManager
 from megasel.training.batches import Batch
+from megasel.training.health import check_overflow
 from megasel.training.learning_rate import LearningRate
 from megasel.training.optimizer import Optimizer
 from megasel.training.progress import Progress
@@ -105,7 +105,7 @@ class Trainer:
         scale, lr = progress.loss_scale, self.learning_rate.at(progress.trained_samples)
         overflowed = not (math.isfinite(loss) and math.isfinite(grad_norm))
         if overflowed:
-            self._refuse_unless_scaling_helps(loss, grad_norm)
+            check_overflow(config.precision, progress, loss, grad_norm)
         else:
             limit = config.optimizer.clip_grad
             clipping = min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0
@@ -115,20 +115,9 @@ class Trainer:
         self.optimizer.drop_gradients()
         progress.iteration += 1
         progress.consumed_samples += config.global_batch_size
+        progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if overflowed else 0
         progress.adjust_loss_scale(config.precision, overflowed)
         return StepResult(loss, grad_norm, lr, scale, overflowed)
-
-    def _refuse_unless_scaling_helps(self, loss: float, grad_norm: float) -> None:
-        precision = self.config.precision
-        remedy = "lower --lr or lengthen the warm-up"
-        if precision.fp16:
-            if precision.loss_scale or self.progress.loss_scale > precision.min_loss_scale:
-                return
-            remedy = f"the loss scale is already at --min-loss-scale, so use --bf16, {remedy}"
-        raise UserError(
-            f"iteration {self.progress.iteration + 1} is not finite (loss {loss}, gradient norm "
-            f"{grad_norm}), and was stopped before it reached the weights; {remedy}"
-        )
 
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """The mean token loss, without dropout."""

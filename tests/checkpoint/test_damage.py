@@ -16,7 +16,7 @@ import torch
 from megasel.checkpoint.checksums import THREADED_BYTES, SummedFile, damage_to, write_file
 from megasel.checkpoint.finding import find_checkpoint
 from megasel.checkpoint.folder import TRACKER
-from megasel.checkpoint.manifest import MANIFEST, DamageError, read_manifest
+from megasel.checkpoint.manifest import FORMAT_VERSION, MANIFEST, DamageError, read_manifest
 from megasel.checkpoint.metadata import read_metadata
 from tests.checkpoint.runs import (
     MOCK,
@@ -149,11 +149,11 @@ def test_a_file_that_may_be_whole_is_not_passed_over(run):
 
 def test_a_newer_format_is_refused_and_not_passed_over(run):
     path = checkpoint(run, 4) / MANIFEST
-    content = json.loads(path.read_text()) | {"format_version": 2}
+    content = json.loads(path.read_text()) | {"format_version": FORMAT_VERSION + 1}
     del content["crc32"]
     path.write_text(json.dumps(content))
     before, message = contents(run), refusal(MOCK + into(run))
-    assert "format version 2" in message
+    assert f"format version {FORMAT_VERSION + 1}" in message
     assert "upgrade megasel" in message
     assert contents(run) == before
 

@@ -17,7 +17,7 @@ import pytest
 from megasel.checkpoint import saver
 from megasel.checkpoint.checksums import SummedFile
 from megasel.checkpoint.finding import find_checkpoint
-from megasel.checkpoint.folder import TRACKER, rewind
+from megasel.checkpoint.folder import TRACKER, clear_leftovers, rewind
 from megasel.training.trainer import Trainer
 from tests.checkpoint.runs import (
     MOCK,
@@ -87,7 +87,10 @@ def test_a_rank_is_killed_at_each_phase_of_a_save(tmp_path):
         assert seen.output.startswith(f"the last is {expected}\n")
     assert "warning" not in succeeded(last).output
     assert_same_run(run, whole)
-    assert {path.name for path in run.iterdir()} == {path.name for path in whole.iterdir()}
+    kept_rows = set(run.glob("metrics.jsonl.*"))
+    assert kept_rows
+    names = {path.name for path in set(run.iterdir()) - kept_rows}
+    assert names == {path.name for path in whole.iterdir()}
 
 
 @contextmanager
@@ -137,6 +140,7 @@ def test_every_moment_of_saving_and_pruning_can_be_resumed(history, unbroken, tm
         found = find_checkpoint(copy, warnings.append)
         iterations.append(found.manifest.iteration if found else 0)
         assert history == "falling-back" or not warnings
+        clear_leftovers(copy)
         rewind(copy, iterations[-1], warnings.append)
         assert not list(copy.glob("partial_*")) + list(copy.glob("*.next"))
         if found:

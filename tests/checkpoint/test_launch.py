@@ -2,7 +2,7 @@
 
 import pytest
 
-from megasel.config.launch import Launch, detect_launch
+from megasel.config.launch import Launch, detect_launch, refuse_srun_shell
 from megasel.errors import UserError
 
 TORCHRUN = {
@@ -60,6 +60,22 @@ def test_an_srun_task_is_a_rank():
 )
 def test_the_rendezvous_of_srun_tasks(variables, address):
     assert detect_launch(SRUN | variables).rendezvous == f"tcp://{address}"
+
+
+def test_only_the_shell_of_srun_pty_is_refused():
+    shell = SRUN | {"SLURM_PROCID": "0", "SLURM_STEP_ID": "0", "SLURM_JOB_NAME": "bash"}
+    shell |= {"SLURM_PTY_PORT": "40000", "SLURM_TASK_PID": "100"}
+    with pytest.raises(UserError, match="the other 27 of its 28 tasks will not join"):
+        refuse_srun_shell(shell, detect_launch(shell), pid=101)
+    others = {
+        "torchrun in that shell": TORCHRUN | {"RANK": "0"},
+        "srun in that shell": {"SLURM_STEP_ID": "1"},
+        "sbatch in that shell": {"SLURM_JOB_NAME": "megasel"},
+        "the trainer is the task": {"SLURM_TASK_PID": "101"},
+        "a shell with one task": {"SLURM_STEP_NUM_TASKS": "1"},
+    }
+    for change in others.values():
+        refuse_srun_shell(shell | change, detect_launch(shell | change), pid=101)
 
 
 def test_restarts_and_requeues_are_noticed():

@@ -37,7 +37,7 @@ def epochs(tmp_path_factory):
     path.write_text("\n\n".join(" ".join(map(str, draw.sample(range(100), 5))) for _ in range(20)))
     return (
         f"{SMALL} --tokenizer-type NullTokenizer --vocab-size 100 --train-data-path {path} "
-        f"--valid-data-path {path} --eval-interval 3 --eval-iters 1 "
+        f"--valid-data-path {path} --eval-interval 3 --eval-iters 1 --text-documents paragraph "
     )
 
 

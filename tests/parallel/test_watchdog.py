@@ -1,0 +1,112 @@
+"""A rank that waits says for whom, and a time-out names the ranks that did not answer."""
+
+import io
+import os
+import signal
+import sys
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+from unittest.mock import Mock
+
+import psutil
+import torch.distributed as dist
+
+from megasel.config.launch import detect_launch
+from megasel.config.run import parse_config
+from megasel.errors import UserError
+from megasel.parallel import roll_call, watchdog
+from megasel.parallel.mesh import process_group
+from megasel.parallel.roll_call import WAITING, RollCall, awaited
+from tests.ranks import on_ranks, words
+
+
+def hurry():
+    watchdog.TICK_SECONDS, watchdog.QUIET_SECONDS, roll_call.ANSWER_SECONDS = 0.05, 0.5, 1.0
+    sys.stderr = io.StringIO()
+
+
+def joined(minutes):
+    launch = detect_launch(os.environ)
+    flags = f"--distributed-backend gloo --distributed-timeout-minutes {minutes}"
+    return process_group(parse_config(words(flags), launch.world_size), launch)
+
+
+def until(condition):
+    while not condition():
+        time.sleep(0.02)
+
+
+def once_said(text, path):
+    """Make the file when this rank has printed `text`."""
+
+    def watch():
+        until(lambda: text in sys.stderr.getvalue())
+        Path(path).touch()
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def late_and_then_slow(late):
+    """Rank `late` goes on only after another has named it."""
+    hurry()
+    is_late = int(os.environ["RANK"]) == late
+    once_said(f"waiting for rank {late}, which did not answer", "missed")
+    once_said(f"waiting for rank 1, busy in {__name__}.until", "awaited")
+    until(lambda: not is_late or Path("missed").exists())
+    with joined(1):
+        until(lambda: dist.get_rank() != 1 or Path("awaited").exists())
+        dist.barrier()
+    return sys.stderr.getvalue()
+
+
+def test_a_late_rank_and_a_slow_one_are_named_while_the_others_wait():
+    first, *_ = on_ranks(3, late_and_then_slow, 2, timeout=60)
+    assert "notice: the job is waiting for rank 2, which did not answer" in first
+    _, second = on_ranks(2, late_and_then_slow, 0, timeout=60)
+    assert "notice: rank 1 is waiting for rank 0, which did not answer at 127.0.0.1:" in second
+
+
+def stopped(victim):
+    hurry()
+    try:
+        with joined(1):
+            pids = [None, None]
+            dist.all_gather_object(pids, os.getpid())
+            if dist.get_rank() == victim:
+                os.kill(os.getpid(), signal.SIGSTOP)
+                raise UserError("woken")
+            until(lambda: psutil.Process(pids[victim]).status() == psutil.STATUS_STOPPED)
+            dist.group.WORLD.set_timeout(timedelta(seconds=0.2))
+            dist.all_gather_object(pids.copy(), None)
+    except UserError as error:
+        os.kill(pids[victim], signal.SIGCONT)
+        until(lambda: not any(t.name == "megasel-watchdog" for t in threading.enumerate()))
+        return str(error)
+
+
+def test_a_time_out_names_the_stopped_rank_even_if_it_holds_the_store():
+    for victim in (0, 1):
+        message = on_ranks(2, stopped, victim, timeout=60)[1 - victim]
+        assert f"timed out waiting for rank {victim}, which did not answer" in message
+
+
+def test_a_roll_call_of_1024_ranks_costs_each_the_same_few_requests():
+    requests = []
+    for size in (4, 1024):
+        store = Mock(wraps=dist.HashStore())
+        for rank in range(size):
+            RollCall(store, rank, size).answer("call", "reading" if rank == 3 else WAITING)
+        answers = RollCall(store, 0, size).collect("call")
+        assert awaited(answers, size) == "rank 3, busy in reading"
+        requests.append(len(store.method_calls) - 2 * size)
+    assert requests == [2, 2]
+
+
+def test_ranks_are_named_briefly_and_only_if_some_wait():
+    answers = dict.fromkeys(set(range(1024)) - {5, *range(8, 16)}, WAITING)
+    assert awaited(answers, 1024) == "ranks 5, 8-15, which did not answer"
+    assert "30 and 496 more" in awaited(dict.fromkeys(range(1, 1024, 2), WAITING), 1024)
+    assert awaited({0: "compiling", 1: "compiling"}, 2) is None
+    assert awaited({0: WAITING, 1: WAITING}, 2) is None
