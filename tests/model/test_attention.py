@@ -54,3 +54,15 @@ def test_seeding_repeats_and_leaves_the_generator_as_it_was():
     assert torch.equal(draws[0], draws[1])
     assert not torch.equal(draws[0], draws[2])
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_seeding_one_gpu_touches_no_other(monkeypatch):
+    own = torch.Generator().manual_seed(1)
+    generators, state = {2: own}, own.get_state()
+    monkeypatch.setattr(torch.cuda, "default_generators", generators)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda i: generators[i].get_state())
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda s, i: generators[i].set_state(s))
+    with seeded(torch.device("cuda", 2), 7):
+        assert own.initial_seed() == 7 != torch.initial_seed()
+    assert torch.equal(own.get_state(), state)
