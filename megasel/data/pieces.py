@@ -1,10 +1,9 @@
 """Tokenizing a long text piece by piece, with the tokens that it has as a whole."""
 
-import operator
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, takewhile
+from itertools import chain
 from typing import NamedTuple
 
 from megasel.data.tokenizers import Tokenizer
@@ -50,7 +49,7 @@ def _end_of_piece(text: str, start: int) -> int | None:
 
 @dataclass(frozen=True)
 class PieceTokenizer:
-    """Keeps what a tokenizer puts around a text, such as <s> or a space, out of the middle."""
+    """Keeps the space that a tokenizer may put before a text out of the middle."""
 
     tokenizer: Tokenizer
     threads: int
@@ -58,22 +57,12 @@ class PieceTokenizer:
     def encode(self, pieces: Sequence[Piece]) -> list[list[int]]:
         texts = [piece.text if piece.starts_document else WORD + piece.text for piece in pieces]
         encoded = self.tokenizer.encode_batch(texts, self.threads)
-        if all(piece.starts_document and piece.ends_document for piece in pieces):
+        if all(piece.starts_document for piece in pieces):
             return encoded
-        empty, word = self.tokenizer.encode_batch(["", WORD])
-        closing = empty[_shared(empty, word) :]
-        opening = word[: len(word) - len(closing)]
+        opening = self.tokenizer.encode(WORD)
         for piece, tokens in zip(pieces, encoded, strict=True):
             if not piece.starts_document and tokens[: len(opening)] == opening:
                 del tokens[: len(opening)]
             elif not piece.starts_document:  # Cut inside a word, which WORD has joined.
-                alone = self.tokenizer.encode(piece.text)
-                tokens[:] = alone[_shared(alone, empty) :]
-            if closing and not piece.ends_document:
-                del tokens[-len(closing) :]
+                tokens[:] = self.tokenizer.encode(piece.text)
         return encoded
-
-
-def _shared(first: list[int], second: list[int]) -> int:
-    """How many tokens the two start with in common."""
-    return sum(takewhile(bool, map(operator.eq, first, second)))

@@ -23,8 +23,10 @@ EOD = 999
 class Library(Tokenizer):
     vocab_size, eod = 1000, EOD
 
-    def __init__(self, encode):
-        self._encode = encode
+    def __init__(self, encode, adds=((), ())):
+        """`encode` gives its own tokens between the two lists of `adds`."""
+        self.prefix, self.suffix = adds
+        self._encode = lambda text: encode(text)[len(self.prefix) : -len(self.suffix) or None]
         self.longest = 0
 
     def encode_batch(self, texts, threads=1):
@@ -71,7 +73,8 @@ def documents_of(path, tokenizer):
 
 @pytest.mark.parametrize("kind", ["adds a space", "adds nothing", "adds start and end"])
 def test_a_file_and_a_long_record_have_the_tokens_of_the_whole_text(tmp_path, libraries, kind):
-    tokenizer, whole = Library(libraries[kind]), [*libraries[kind](TEXT), EOD]
+    adds = ((900,), (901,)) if kind == "adds start and end" else ((), ())
+    tokenizer, whole = Library(libraries[kind], adds), [*libraries[kind](TEXT), EOD]
     (tmp_path / "book.txt").write_text(TEXT, "utf-8")
     (tmp_path / "long.jsonl").write_text(json.dumps({"text": TEXT}))
     first, second = documents_of(tmp_path / "book.txt", tokenizer)
@@ -89,7 +92,7 @@ def test_text_without_word_ends_is_cut_anywhere_and_loses_nothing(tmp_path):
         return [900] + [int("1" + text[k : k + 2]) for k in range(0, len(text), 2)]
 
     (tmp_path / "digits.txt").write_text(digits := "0123456789" * 33)
-    tokenizer = Library(in_pairs)
+    tokenizer = Library(in_pairs, ((900,), ()))
     document, _ = documents_of(tmp_path / "digits.txt", tokenizer)
     assert [token for sequence in document for token in sequence] == [*in_pairs(digits), EOD]
 
