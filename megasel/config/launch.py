@@ -83,8 +83,8 @@ def refuse_srun_shell(environ: Mapping[str, str], launch: Launch, pid: int) -> N
     )
     if is_in_shell and launch.rank == 0 and launch.rendezvous not in (None, "env://"):
         raise UserError(
-            f"this is the shell of `srun --pty`, so the other {launch.world_size - 1} of its "
-            f"{launch.world_size} tasks will not join; start the ranks with `torchrun "
+            f"this is the shell of `srun --pty`, so only one of its {launch.world_size} tasks "
+            "would train; start the ranks with `torchrun "
             "--nproc-per-node N` or `srun --overlap`. If every task does run this command, unset "
             "SLURM_PTY_PORT"
         )

@@ -11,7 +11,6 @@ from collections.abc import Iterable, Mapping
 
 import torch.distributed as dist
 
-ANSWER_SECONDS = 4.0
 NAMED_RANGES, NAMED_PLACES = 16, 3
 # A rank's answer is this, or the place in the code where it is busy.
 WAITING = ""
@@ -34,13 +33,10 @@ class RollCall:
         self._store.append(f"{call}/answers", json.dumps([self._rank, place]) + "\n")
         self._store.add(f"{call}/count", 1)
 
-    def collect(self, call: str) -> dict[int, str]:
-        """The answers that come in time, by rank. Give this rank's own first."""
-        deadline = time.monotonic() + ANSWER_SECONDS
-        while self._store.add(f"{call}/count", 0) < self._world_size:
-            if time.monotonic() > deadline:
-                break
-            time.sleep(ANSWER_SECONDS / 10)
+    def collect(self, call: str, deadline: float) -> dict[int, str] | None:
+        """The answers by rank, once all are in or the time is up. Give this rank's own first."""
+        if self._store.add(f"{call}/count", 0) < self._world_size and time.monotonic() < deadline:
+            return None
         return dict(map(json.loads, self._store.get(f"{call}/answers").splitlines()))
 
 

@@ -14,11 +14,11 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from megasel.config.launch import Launch
-from megasel.parallel import roll_call
 from megasel.parallel.roll_call import WAITING, RollCall, awaited
 
 TICK_SECONDS = 1.0
 QUIET_SECONDS = 10.0
+ANSWER_SECONDS = 4.0
 # A thread that stands still in one of these waits for other ranks.
 WAITING_MODULES = ("torch.distributed.", "megasel.parallel.")
 LAST_CALL = "last"
@@ -51,15 +51,14 @@ class Watchdog:
             return self._store_host if has_timed_out and self._launch.rank else None
         self._has_timed_out = has_timed_out
         self._stopped.set()
-        # It may have to finish another roll call first.
-        self._attending.join(3 * roll_call.ANSWER_SECONDS)
+        self._attending.join(2 * ANSWER_SECONDS)
         return self._store_host if self._attending.is_alive() else self._verdict
 
     def close(self) -> None:
         self._closed.set()
         self._stopped.set()
         if self._attending:
-            self._attending.join(2 * roll_call.ANSWER_SECONDS)
+            self._attending.join(ANSWER_SECONDS)
 
     @property
     def _store_host(self) -> str:
@@ -88,8 +87,10 @@ class Watchdog:
             roll.open(LAST_CALL)
             if not has_answered:
                 roll.answer(LAST_CALL, WAITING)
-            answers = roll.collect(LAST_CALL) | {launch.rank: WAITING}
-            self._verdict = awaited(answers, launch.world_size)
+            deadline = time.monotonic() + ANSWER_SECONDS
+            while not (answers := roll.collect(LAST_CALL, deadline)):
+                time.sleep(TICK_SECONDS / 4)
+            self._verdict = awaited(answers | {launch.rank: WAITING}, launch.world_size)
 
     def _answer_calls(self, roll: RollCall) -> bool:
         """Until training ends or fails. Returns whether the last call has been answered."""
@@ -97,6 +98,8 @@ class Watchdog:
         while roll.is_open(str(number)):
             number += 1  # These were before this rank's time.
         position, since = None, time.monotonic()
+        # The call whose answers this rank is to report, and their deadline.
+        pending: tuple[str, float] | None = None
         # Each call doubles the patience with a line, so that a wait that recurs is said rarely.
         calls_at: Counter[tuple] = Counter()
         while not self._stopped.wait(TICK_SECONDS):
@@ -109,12 +112,16 @@ class Watchdog:
             if roll.is_open(str(number)):
                 roll.answer(str(number), self._place())
                 if is_caller or self._launch.rank == 0:
-                    self._report(roll.collect(str(number)))
+                    pending = str(number), time.monotonic() + ANSWER_SECONDS
                 calls_at[stack] += bool(stack)
                 number, since = number + 1, time.monotonic()
             if not has_answered and roll.is_open(LAST_CALL):
                 roll.answer(LAST_CALL, self._place())
                 has_answered = True
+            # Ranks that have timed out answer no other call, and would pass for silent.
+            if pending and not has_answered and (answers := roll.collect(*pending)):
+                self._report(answers)
+                pending = None
         return has_answered
 
     def _report(self, answers: dict[int, str]) -> None:

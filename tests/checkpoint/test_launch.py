@@ -65,7 +65,7 @@ def test_the_rendezvous_of_srun_tasks(variables, address):
 def test_only_the_shell_of_srun_pty_is_refused():
     shell = SRUN | {"SLURM_PROCID": "0", "SLURM_STEP_ID": "0", "SLURM_JOB_NAME": "bash"}
     shell |= {"SLURM_PTY_PORT": "40000", "SLURM_TASK_PID": "100"}
-    with pytest.raises(UserError, match="the other 27 of its 28 tasks will not join"):
+    with pytest.raises(UserError, match="only one of its 28 tasks would train"):
         refuse_srun_shell(shell, detect_launch(shell), pid=101)
     others = {
         "torchrun in that shell": TORCHRUN | {"RANK": "0"},

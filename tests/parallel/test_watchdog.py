@@ -1,6 +1,7 @@
 """A rank that waits says for whom, and a time-out names the ranks that did not answer."""
 
 import io
+import math
 import os
 import signal
 import sys
@@ -16,14 +17,14 @@ import torch.distributed as dist
 from megasel.config.launch import detect_launch
 from megasel.config.run import parse_config
 from megasel.errors import UserError
-from megasel.parallel import roll_call, watchdog
+from megasel.parallel import watchdog
 from megasel.parallel.mesh import process_group
 from megasel.parallel.roll_call import WAITING, RollCall, awaited
 from tests.ranks import on_ranks, words
 
 
 def hurry():
-    watchdog.TICK_SECONDS, watchdog.QUIET_SECONDS, roll_call.ANSWER_SECONDS = 0.05, 0.5, 1.0
+    watchdog.TICK_SECONDS, watchdog.QUIET_SECONDS, watchdog.ANSWER_SECONDS = 0.05, 0.5, 1.0
     sys.stderr = io.StringIO()
 
 
@@ -98,7 +99,7 @@ def test_a_roll_call_of_1024_ranks_costs_each_the_same_few_requests():
         store = Mock(wraps=dist.HashStore())
         for rank in range(size):
             RollCall(store, rank, size).answer("call", "reading" if rank == 3 else WAITING)
-        answers = RollCall(store, 0, size).collect("call")
+        answers = RollCall(store, 0, size).collect("call", deadline=math.inf)
         assert awaited(answers, size) == "rank 3, busy in reading"
         requests.append(len(store.method_calls) - 2 * size)
     assert requests == [2, 2]
