@@ -65,7 +65,8 @@ class DocumentReader:
         for path in self.files:
             self._lines = LineReader(path, self.bad_lines)
             yield from self._read(path, iter(self._lines), refusal)
-            self._finished_bytes += path.stat().st_size
+            self._finished_bytes += self._lines.bytes_read
+            self._lines = None
 
     def nothing_to_read(self) -> UserError:
         others = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""

@@ -115,7 +115,9 @@ class LineReader:
     @property
     def bytes_read(self) -> int:
         """How far reading has come in the file on disk."""
-        return self._file.tell() if self._file and not self._file.closed else 0
+        if self._file and self._file.closed:
+            return self.path.stat().st_size
+        return self._file.tell() if self._file else 0
 
     def __iter__(self) -> Iterator[tuple[int, str]]:
         number = 0

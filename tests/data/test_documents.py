@@ -210,3 +210,10 @@ def test_only_characters_outside_strings_count_towards_their_limit(tmp_path, mon
     assert read(tmp_path / "data", json.dumps({"text": text}).encode())[0] == [text]
     with pytest.raises(UserError, match="line 1: over the limit of 50 characters outside strings"):
         read(tmp_path / "data", json.dumps({"text": "a", "ids": [0] * 20}).encode())
+
+
+def test_progress_counts_a_file_that_was_read_ahead_once(tmp_path):
+    (path := tmp_path / "data.jsonl").write_text('{"text": "a"}\n')
+    reader = DocumentReader([path, path], ["text"], False)
+    assert [reader.bytes_read for _ in reader.passages()] == [14, 28]
+    assert reader.bytes_read == 28
