@@ -29,6 +29,10 @@ TOTAL_LIMITS = {
         1 << 16,
         "lower --global-batch-size, or raise --micro-batch-size or the number of ranks",
     ),
+    "microbatches times pipeline chunks": (
+        1 << 21,
+        "lower --global-batch-size or --pipeline-model-parallel-size",
+    ),
     "tokens in a microbatch": (1 << 26, "lower --micro-batch-size or --seq-length"),
     "training tokens": (10**18, "lower --train-iters or --train-samples"),
     "validation tokens": (10**18, "lower --eval-iters, or raise --eval-interval"),

@@ -100,9 +100,10 @@ class Config:
             yield "--recompute-plan brings its own split; drop --pipeline-layer-split auto"
 
     def _limit_problems(self) -> Iterator[str]:
-        tokens = self.model.seq_length
+        tokens, chunks = self.model.seq_length, self.parallel.pp * self.chunks_per_stage
         totals = {
             "microbatches per rank and iteration": self.microbatches,
+            "microbatches times pipeline chunks": self.microbatches * chunks,
             "tokens in a microbatch": self.run.micro_batch_size * tokens,
             "training tokens": self.train_samples * tokens,
             "validation tokens": self.valid_samples * tokens,

@@ -24,6 +24,7 @@ REFUSED = {
     f"--lr-decay-iters {10**400}": "must be at most",
     f"--memory-budget {10**400}GiB": "and at most",
     "--global-batch-size 8000000": "1,000,000 microbatches per rank .*--global-batch-size",
+    "--global-batch-size 65536 --pipeline-model-parallel-size 1024": "times pipeline chunks",
     "--seq-length 1000000 --micro-batch-size 1000": "1,000,000,000 tokens in a microbatch",
     f"--train-samples {10**17}": "training tokens are over",
     f"--train-iters {10**9} --eval-iters {10**9} --eval-interval 1": "validation tokens are over",
