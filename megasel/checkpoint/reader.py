@@ -48,7 +48,7 @@ class Checkpoint:
 
 def open_checkpoint(folder: str | Path, warn: Callable[[str], None]) -> Checkpoint:
     """The newest whole checkpoint in a --save folder, or one `iter_*` folder, verified."""
-    found = find_checkpoint(Path(folder).expanduser(), warn)
+    found = find_checkpoint(Path(folder), warn)
     if found is None:
         raise UserError(
             f"{folder} holds no checkpoint; give a run's --save folder, or an iter_* folder in it"

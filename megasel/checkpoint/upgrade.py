@@ -3,6 +3,7 @@
 Where a default has changed, the upgrade records the value that the old run had.
 """
 
+from os.path import expanduser
 from typing import Any
 
 
@@ -22,6 +23,15 @@ def _from_format_1(content: dict[str, Any]) -> None:
     # Format 1 ended a document of plain text at each blank line, and had no flag for it.
     content["text_documents"] = "paragraph"
     content["flags"] |= {"text_documents": None, "data_cache_size": None}
+    # Paths were recorded with their ~, and a restarted job compares them with its own.
+    for name, value in content["flags"].items():
+        content["flags"][name] = _expanded(value)
     # No tokenizer added tokens around a document, and nothing was kept of an imported model.
     content["tokenizer"] |= {"prefix": [], "suffix": []}
     content["origin"] = None
+
+
+def _expanded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_expanded, value))
+    return expanduser(value) if isinstance(value, str) else value  # noqa: PTH111

@@ -48,7 +48,7 @@ def _preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig) -> 
     files = find_text_files(config.input, log)
     reader = DocumentReader(files, config.json_keys, config.skip_bad_lines, config.text_documents)
     tokenizer = load_tokenizer(tokenizer_config)
-    output = Path(config.output_prefix).expanduser()
+    output = Path(config.output_prefix)
     output.parent.mkdir(parents=True, exist_ok=True)
     prefixes = [Path(f"{output}_{key}_document") for key in config.json_keys]
     must_train = tokenizer is None

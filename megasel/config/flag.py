@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 # For every whole number and size: it fits in 64 bits.
 MAX_INTEGER = 10**18
-PATH_METAVARS = ("DIR", "FILE", "PATH", "PREFIX", "NAME_OR_DIR", "F.png")
+PATH_METAVARS = ("DIR", "FILE", "PATH", "PREFIX", "NAME", "NAME_OR_DIR", "F.png")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,19 @@ class Bounds:
 
 def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
+
+
+def expand_path(word: str) -> str:
+    """The one place where ~ becomes the home folder. Raises ValueError."""
+    path = os.path.expanduser(word)  # noqa: PTH111 (Path would drop a final slash)
+    if path.startswith("~"):
+        raise ValueError("names the home folder of an unknown user; or put ./ in front")
+    try:
+        if b"\0" in os.fsencode(path):
+            raise ValueError("holds a NUL character, which no path can")
+    except UnicodeEncodeError:
+        raise ValueError("cannot be a path in this locale; set LC_ALL=C.UTF-8") from None
+    return path
 
 
 def flag(
@@ -76,6 +89,10 @@ class Flag:
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
     @property
+    def is_path(self) -> bool:
+        return (self.metavar or "").rpartition(" ")[2] in PATH_METAVARS
+
+    @property
     def syntax(self) -> str:
         """The flag as help shows it, such as `--num-layers N`."""
         if self.kind is bool:
@@ -85,7 +102,7 @@ class Flag:
 
     def check_types(self, values: Sequence[Any]) -> None:
         """Refuse values from a TOML file that would only pass by being turned into words."""
-        is_path = self.kind is str and self.metavar in PATH_METAVARS
+        is_path = self.metavar in PATH_METAVARS  # A blend's weights are numbers.
         for value in values:
             is_stray_switch = isinstance(value, bool) and self.kind is not bool
             if is_stray_switch or (is_path and not isinstance(value, str)):
@@ -117,8 +134,8 @@ class Flag:
             return self.parse(word)
         if self.choices and word not in self.choices:
             raise ValueError(f"must be one of {', '.join(self.choices)}")
-        if word.startswith("~") and os.path.expanduser(word) == word:  # noqa: PTH111
-            raise ValueError("names the home folder of an unknown user; or put ./ in front")
+        if self.is_path:
+            return expand_path(word)
         if self.kind not in (int, float):
             return word
         try:

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from megasel.config.flag import Flag, flag_name, flags_of
+from megasel.config.flag import Flag, expand_path, flag_name, flags_of
 from megasel.config.textfile import read_toml
 from megasel.errors import UserError
 
@@ -59,7 +59,10 @@ def read_arguments(argv: Sequence[str], problems: list[str]) -> list[Argument]:
             problems.append("--config takes one file; repeat the flag for several")
             continue
         try:
-            arguments += _file_arguments(read_toml(words[0], "config file"), words[0], problems)
+            file = expand_path(words[0])
+            arguments += _file_arguments(read_toml(file, "config file"), file, problems)
+        except ValueError as error:
+            problems.append(f"--config {words[0]}: {error}")
         except UserError as error:
             problems.append(str(error))
     return arguments + [Argument(name, tuple(w)) for name, w in given if name != "--config"]

@@ -16,7 +16,7 @@ MAX_SETTINGS_BYTES = 16 << 20
 def read_settings_text(path: str | Path, what: str) -> str:
     """The text of a config, plan or similar file, with Unix line ends. `what` names it."""
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with Path(path).open("rb") as file:
             raw = file.read(MAX_SETTINGS_BYTES + 1)
     except OSError as error:
         raise UserError(f"cannot read {what} {path}: {error.strerror}; check the path") from None

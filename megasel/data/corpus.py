@@ -163,7 +163,7 @@ def open_corpus(
         shares = parse_shares(data.split)
         return MockCorpus(loaded or NullTokenizer(vocab_size), vocab_size, description, shares)
 
-    cache = Cache(Path(data.data_cache_path or default_cache_folder()).expanduser(), log)
+    cache = Cache(Path(data.data_cache_path or default_cache_folder()), log)
     blends = find_blends(replace(data, text_documents=data.text_documents or text_documents), cache)
     sources = list(dict.fromkeys(source for blend in blends.values() for source in blend.sources))
     reads_own_text = data.paths_by_flag and any(isinstance(s, TextSource) for s in sources)

@@ -96,7 +96,7 @@ def join_texts(texts: list[TextSource]) -> TextSource:
 
 
 def _find_source(name: str, data: DataConfig, log: Log) -> Source:
-    path = Path(name).expanduser()
+    path = Path(name)
     # Megatron keeps its own cache in a folder named like the prefix, so the pair comes first.
     if any(map(os.path.exists, pair_paths(path))):
         return TokenizedSource(name, path)

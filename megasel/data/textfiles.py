@@ -58,7 +58,7 @@ def format_suffix(path: Path) -> str:
 def find_text_files(names: Sequence[str], log: Callable[[str], None]) -> list[Path]:
     """The named files in the given order, with each folder's text files in order of name."""
     files = []
-    for path in (Path(name).expanduser() for name in names):
+    for path in map(Path, names):
         if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where this says no)
             files += _files_in(path, log)
         elif os.path.isfile(path):  # noqa: PTH113

@@ -52,7 +52,7 @@ def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
     # Without this file, transformers takes an imported model's defaults from its config.json.
     documents |= {} if generation is None else {GENERATION_FILE: generation | ids}
 
-    output, max_bytes = Path(config.output).expanduser(), config.max_shard_size
+    output, max_bytes = Path(config.output), config.max_shard_size
     with staged(output) as folder:
         size = write_shards(
             folder, tensors, converter.values_of, converter.dtype, max_bytes or DEFAULT_SHARD_BYTES

@@ -97,7 +97,7 @@ def _is_shard_name(name: object) -> bool:
 def _local_folder(name: str) -> Path | None:
     """None for what may be a name on the hub."""
     try:
-        path = Path(name).expanduser()
+        path = Path(name)
         if path.is_dir():
             return path
         is_file = path.exists()

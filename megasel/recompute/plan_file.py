@@ -50,7 +50,7 @@ def write_plan(path: str, plan: Plan, ops: Sequence[str], shape: Mapping[str, ob
     lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
     text = "\n".join(["{", *lines, '  "layers": [', ",\n".join(entries), "  ]", "}", ""])
     try:
-        file = Path(path).expanduser()
+        file = Path(path)
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text(text, encoding="utf-8")
     except OSError as error:

@@ -41,7 +41,7 @@ class MetricsFile:
     """
 
     def __init__(self, path: str, resumed_at: int, goes_back: bool) -> None:
-        self._path = file = Path(path).expanduser()
+        self._path = file = Path(path)
         self._resumed_at, self._goes_back = resumed_at, goes_back
         self._has_begun = False
         self._waiting: Path | None = None

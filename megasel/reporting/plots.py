@@ -54,7 +54,7 @@ def save_tradeoff(
     axes.grid(alpha=0.3)
     axes.legend()
     try:
-        file = Path(path).expanduser()
+        file = Path(path)
         file.parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(file)
     except (OSError, ValueError) as error:

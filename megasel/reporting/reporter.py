@@ -24,7 +24,7 @@ class Reporter:
         default = f"runs/{datetime.now():%Y-%m-%d-%H%M%S}"
         if config.checkpoint.save:
             default = f"{config.checkpoint.save}/tensorboard"
-        self._tensorboard_dir = Path(config.logging.tensorboard_dir or default).expanduser()
+        self._tensorboard_dir = Path(config.logging.tensorboard_dir or default)
 
     def say(self, text: str) -> None:
         if self._is_leader:

@@ -37,7 +37,7 @@ class EarlyExit:
 
         def answer() -> list[float]:
             # Unlike Path.exists, this raises nothing, so it cannot part the leader from the rest.
-            has_file = bool(file and is_leader and os.access(Path(file).expanduser(), os.F_OK))
+            has_file = bool(file and is_leader and os.access(Path(file), os.F_OK))
             is_late = bool(minutes and time.monotonic() - self._start > 60 * minutes)
             return [self._signal, has_file, is_late]
 
@@ -66,7 +66,7 @@ class EarlyExit:
         """On the leader, once the checkpoint is published."""
         if not (self._is_interrupted and self._flags.requeue_file):
             return
-        path = Path(self._flags.requeue_file).expanduser()
+        path = Path(self._flags.requeue_file)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(reason + "\n")

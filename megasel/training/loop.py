@@ -53,7 +53,7 @@ def _run(run: Run, guard: BudgetGuard, early_exit: EarlyExit, reporter: Reporter
         stack.callback(gc.unfreeze)
         checkpoints = None
         if config.checkpoint.save:
-            root = Path(config.checkpoint.save).expanduser()
+            root = Path(config.checkpoint.save)
             checkpoints = stack.enter_context(closing(Checkpoints(run, root, reporter)))
         with run.mesh.failing_together():
             reporter.open(config, run.outlook, progress.iteration, run.start.goes_back)

@@ -78,7 +78,7 @@ def set_up(
     with ExitStack() as claim:
         # First, since a job that is being pre-empted may still add a checkpoint or remove one.
         if config.checkpoint.save:
-            claim.enter_context(claimed(Path(config.checkpoint.save).expanduser(), mesh))
+            claim.enter_context(claimed(Path(config.checkpoint.save), mesh))
             _say_if_not_exportable(config, reporter)
         start = find_start(config, launch, mesh, reporter)
         given, config = config, start.adapt(config)

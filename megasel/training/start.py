@@ -95,13 +95,13 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
     """Every rank calls this and gets the same answer, or the same refusal. It writes nothing."""
     flags, recorded = config.checkpoint, flags_to_record(config)
     if launch.is_restart and flags.save:
-        own = Path(flags.save).expanduser()
+        own = Path(flags.save)
         if on_leader(mesh, lambda: _was_saved_with(own, config)):
             # Whatever told the first attempt how to begin, this one goes on with its work.
             flags = CheckpointConfig(save=flags.save, load=flags.save)
     start = Start(recorded)
     if flags.load:
-        folder = Path(flags.load).expanduser()
+        folder = Path(flags.load)
         if step := flags.ckpt_step:  # As in Megatron, 0 means the newest.
             folder = on_leader(mesh, lambda: checkpoint_at(folder, step))
         resumes = not flags.finetune
@@ -157,7 +157,7 @@ def _refuse_if_one_was_expected(folder: Path, config: Config) -> None:
 def _refuse_to_overwrite(flags: CheckpointConfig, start: Start) -> None:
     if not flags.save:
         return
-    root = Path(flags.save).expanduser()
+    root = Path(flags.save)
     try:
         if not holds_checkpoints(root):
             return

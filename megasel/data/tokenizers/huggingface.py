@@ -49,7 +49,7 @@ class HuggingFaceTokenizer(Tokenizer):
     @classmethod
     def from_name(cls, name: str, **settings: Any) -> Self:
         """From a tokenizer.json, a model's folder, or a model's name on the hub."""
-        path, transformers = Path(name).expanduser(), require("transformers")
+        path, transformers = Path(name), require("transformers")
         loader, source = transformers.AutoTokenizer, str(path) if path.exists() else name
         if path.is_file():
             source, settings["tokenizer_file"] = str(path.parent), str(path)

@@ -23,7 +23,7 @@ def load_tokenizer(config: TokenizerConfig) -> Tokenizer | None:
         vocab_file, merge_file = Path(config.vocab_file), Path(config.merge_file)
         tokenizer = HuggingFaceTokenizer.from_gpt2_files(vocab_file, merge_file)
     elif config.tokenizer_model:
-        path = Path(config.tokenizer_model).expanduser()
+        path = Path(config.tokenizer_model)
         if (config.kind or _implied_kind(path)) == "huggingface":
             tokenizer = HuggingFaceTokenizer.from_name(config.tokenizer_model)
         else:
