@@ -16,6 +16,7 @@ def upgrade(content: dict[str, Any]) -> None:
 def _from_format_1(content: dict[str, Any]) -> None:
     content["format_version"] = 2
     content["flags"]["ckpt_step"] = None  # It was ignored.
+    content["flags"].setdefault("apex_norms", False)
     content["progress"]["skipped_in_a_row"] = 0
     # GELU was exact unless --openai-gelu was given, and a warm-up started at 0.
     content["model"]["no_bias_gelu_fusion"] = True

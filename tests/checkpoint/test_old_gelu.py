@@ -7,6 +7,8 @@ from pathlib import Path
 import pytest
 
 from megasel.cli.main import main
+from megasel.config.run import parse_config
+from megasel.training.start import _was_saved_with
 from tests.checkpoint.runs import checkpoint, train
 from tests.ranks import read_metrics
 
@@ -34,3 +36,10 @@ def test_an_old_run_keeps_its_gelu_through_new_checkpoints_and_export(tmp_path):
     control = train(f"{FLAGS} --load {checkpoint(run, 2)} --no-bias-gelu-fusion false")
     assert "GELU had the exact form" in control.output
     assert control.column("loss") != pytest.approx(losses[2:], rel=1e-8)
+
+
+def test_a_restarted_job_knows_its_old_checkpoint():
+    """So the upgrade must record every flag that is newer than format 1."""
+    flags = f"{FLAGS} --save run --save-interval 2 --metrics-file run/metrics.jsonl"
+    assert _was_saved_with(OLD, parse_config(flags.split()))
+    assert not _was_saved_with(OLD, parse_config(f"{flags} --lr 0.01".split()))
