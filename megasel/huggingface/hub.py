@@ -1,9 +1,6 @@
 """Finding a model's files: in a folder, or on the hub by way of its cache."""
 
 import json
-import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -38,7 +35,7 @@ def config_file(name: str) -> Path:
     return path
 
 
-def model_file(name: str, file: str, show_progress: bool = False) -> Path | None:
+def model_file(name: str, file: str) -> Path | None:
     """Downloaded if need be. None if the model has no such file."""
     if local := _local_folder(name):
         return local / file if (local / file).is_file() else None
@@ -46,12 +43,12 @@ def model_file(name: str, file: str, show_progress: bool = False) -> Path | None
     # A snapshot's folder is named after its commit. Every rank asks for every file, so all wait
     # on the cache's locks for as long as it takes, and none in a collective.
     snapshot = (Path(cached) if isinstance(cached, str) else config_file(name)).parent
-    return _download(name, file, snapshot.name, show_progress)
+    return _download(name, file, snapshot.name)
 
 
-def weight_files(name: str, show_progress: bool = False) -> list[Path]:
+def weight_files(name: str) -> list[Path]:
     # Given both, transformers too takes the single file.
-    if single := model_file(name, WEIGHTS_FILE, show_progress):
+    if single := model_file(name, WEIGHTS_FILE):
         return [single]
     index = model_file(name, INDEX_FILE)
     if index is None:
@@ -68,7 +65,7 @@ def weight_files(name: str, show_progress: bool = False) -> list[Path]:
         )
     paths = []
     for shard in sorted(set(shards)):
-        if (path := model_file(name, shard, show_progress)) is None:
+        if (path := model_file(name, shard)) is None:
             raise UserError(
                 f"--init-from-hf {name} lacks {shard}, which its {INDEX_FILE} lists; "
                 "copy or download the model again"
@@ -110,37 +107,15 @@ def _local_folder(name: str) -> Path | None:
     return None
 
 
-def _download(
-    name: str, file: str, revision: str | None = None, show_progress: bool = False
-) -> Path | None:
+def _download(name: str, file: str, revision: str | None = None) -> Path | None:
     """One file at a time, as transformers does, so that a cache it has filled serves offline."""
-    hub = require("huggingface_hub", "--init-from-hf")
-    # The package loads its modules lazily, so this one may not be an attribute of it yet.
-    utils = require("huggingface_hub.utils", "--init-from-hf")
+    hub, errors = (require(f"huggingface_hub{part}", "--init-from-hf") for part in ("", ".errors"))
     try:
-        with _quiet(utils, show_progress):
-            return Path(hub.hf_hub_download(name, file, revision=revision))
-    except utils.EntryNotFoundError:
+        return Path(hub.hf_hub_download(name, file, revision=revision))
+    except errors.EntryNotFoundError:
         return None
     except Exception as error:  # Its errors differ by version and by HTTP library.
         raise UserError(
             f"--init-from-hf {name} is no local folder, and the Hugging Face hub did not give its "
             f"{file} ({summary(error)}); {HUB_REMEDY}"
         ) from None
-
-
-@contextmanager
-def _quiet(utils: Any, show_progress: bool) -> Iterator[None]:
-    """Otherwise every rank draws its own bars and repeats the hub's advice."""
-    logger = logging.getLogger("huggingface_hub")
-    level = logger.level
-    hides_bars = not show_progress and not utils.are_progress_bars_disabled()
-    logger.setLevel(logging.ERROR)
-    if hides_bars:
-        utils.disable_progress_bars()
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
-        if hides_bars:
-            utils.enable_progress_bars()

@@ -39,16 +39,12 @@ class Entry:
 
 
 def load_pretrained(
-    weights: Iterable[Weight],
-    name: str,
-    model: ModelConfig,
-    vocab_size: int,
-    show_progress: bool = False,
+    weights: Iterable[Weight], name: str, model: ModelConfig, vocab_size: int
 ) -> None:
     """Fill `weights`, in any layout, from the model that `with_pretrained_shape` described."""
     naming = LLAMA if model.rotary_size else GPT2
     tensors = stored_tensors(naming, model, vocab_size)
-    entries = _read_headers(weight_files(name, show_progress), naming.prefix)
+    entries = _read_headers(weight_files(name), naming.prefix)
     # Either name may stand for a tied pair, and some files hold both.
     tied_output = entries.pop(OUTPUT, None) if model.tied_embeddings else None
     if tied_output and entries.setdefault(tensors[0].name, tied_output) is tied_output:

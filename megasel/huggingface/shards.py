@@ -2,16 +2,16 @@
 
 import json
 import math
-import shutil
-import tempfile
+import os
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from megasel.data.tokenizers.huggingface import require
-from megasel.huggingface.hub import INDEX_FILE, WEIGHTS_FILE
+from megasel.huggingface.hub import INDEX_FILE
 from megasel.huggingface.names import Stored
 
 
@@ -23,41 +23,42 @@ def write_shards(
     max_bytes: int,
 ) -> int:
     """Returns the tensors' size in bytes. One above `max_bytes` gets a file of its own."""
-    sizes = [math.prod(stored.shape) * dtype.itemsize for stored in tensors]
-    shards: list[list[Stored]] = []
-    room = 0
-    for stored, size in zip(tensors, sizes, strict=True):
-        if size > room:
-            shards.append([])
-            room = max_bytes
-        shards[-1].append(stored)
-        room -= size
-    weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_file(folder / (name if len(shards) > 1 else WEIGHTS_FILE), shard, values_of)
-        weight_map |= {stored.name: name for stored in shard}
-    if len(shards) > 1:
-        index = {"metadata": {"total_size": sum(sizes)}, "weight_map": weight_map}
+    by_name = {stored.name: stored for stored in tensors}
+    split = require("huggingface_hub", "megasel export").split_state_dict_into_shards_factory(
+        by_name,
+        get_storage_size=lambda stored: math.prod(stored.shape) * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_bytes,
+    )
+    for file, names in split.filename_to_tensors.items():
+        places = _write_blank(folder / file, [by_name[name] for name in names], dtype)
+        with (folder / file).open("r+b") as shard:
+            for name in names:
+                values = values_of(by_name[name])
+                assert (values.shape, values.dtype) == (by_name[name].shape, dtype), name
+                shard.seek(places[name], os.SEEK_END)
+                shard.write(values.reshape(-1).contiguous().view(torch.uint8).numpy().data)
+                del values
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
         (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
-    return sum(sizes)
+    return split.metadata["total_size"]
 
 
-def _write_file(path: Path, shard: Sequence[Stored], values_of: Callable[[Stored], Tensor]) -> None:
-    """The library takes all of a file's tensors at once, so they wait for it on the disk."""
-    library = require("safetensors.torch", "megasel export")
-    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-        mapped = {t.name: _on_disk(values_of(t), Path(scratch, t.name)) for t in shard}
-        try:
-            library.save_file(mapped, path, {"format": "pt"})
-        except require("safetensors").SafetensorError as error:
-            raise OSError(str(error)) from None
-        del mapped  # NFS cannot remove a folder whose files are mapped.
-        # The library's file is private to its owner, whatever the umask.
-        shutil.copymode(Path(scratch, shard[0].name), path)
+def _write_blank(path: Path, tensors: Sequence[Stored], dtype: torch.dtype) -> dict[str, int]:
+    """Returns where each tensor starts, counted from the file's end.
 
-
-def _on_disk(values: Tensor, path: Path) -> Tensor:
-    path.write_bytes(values.reshape(-1).contiguous().view(torch.uint8).numpy().data)
-    mapped = torch.from_file(str(path), shared=True, size=values.numel(), dtype=values.dtype)
-    return mapped.view(values.shape)
+    The library wants all of a file's tensors at once. Empty ones take no memory until written to.
+    """
+    library = require("safetensors", "megasel export")
+    blanks = {stored.name: torch.empty(stored.shape, dtype=dtype) for stored in tensors}
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        require("safetensors.torch").save_file(blanks, path, {"format": "pt"})
+    except library.SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(mode)  # The library's file is private to its owner, whatever the umask.
+    with library.safe_open(path, "np") as file:
+        names = file.offset_keys()[::-1]
+    return dict(zip(names, accumulate(-blanks[name].nbytes for name in names), strict=True))

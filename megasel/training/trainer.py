@@ -82,7 +82,7 @@ class Trainer:
             return
         vocab_size = self.chunks[self.mesh.pp.rank].blueprint.vocab_size
         with self.mesh.failing_together():
-            load_pretrained(self.weights, name, model, vocab_size, self.mesh.is_leader)
+            load_pretrained(self.weights, name, model, vocab_size)
 
     def step(self, batch: Batch) -> StepResult:
         return self.update(*self.compute_gradients(batch))

@@ -1,10 +1,16 @@
 """What the tests run on ranks. It leaves transformers out, which takes seconds to import."""
 
 import os
+import resource
+from pathlib import Path
+
+import torch
 
 from megasel.cli.pretrain import parse_run
 from megasel.config.launch import detect_launch
 from megasel.errors import UserError
+from megasel.huggingface.names import Stored
+from megasel.huggingface.shards import write_shards
 from megasel.parallel.mesh import process_group
 from megasel.training.loop import train
 from tests.ranks import on_ranks, read_metrics, words
@@ -53,3 +59,17 @@ def train_and_save(ranks, runs):
     """One iteration of each `{folder: flags}`, in one launch. Returns its metrics by folder."""
     on_ranks(ranks, _train_and_save, runs)
     return {folder: read_metrics(f"{folder}.jsonl")[0] for folder in runs}
+
+
+def growth_while_writing():
+    """Bytes by which the peak grows for a shard of 256 MiB, and then for holding as much."""
+    tensors = [Stored(f"t{i}", "w", range(1024), 1024) for i in range(64)]
+    peaks = []
+    for work in (
+        lambda: write_shards(Path(), tensors[:1], lambda t: torch.ones(t.shape), torch.float32, 1),
+        lambda: write_shards(Path(), tensors, lambda t: torch.ones(t.shape), torch.float32, 10**9),
+        lambda: [torch.ones(t.shape) for t in tensors],
+    ):
+        work()
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10)
+    return peaks[1] - peaks[0], peaks[2] - peaks[0]

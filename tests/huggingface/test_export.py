@@ -25,8 +25,8 @@ from tests.huggingface.models import (
     tensors_in,
     train_pieces,
 )
-from tests.huggingface.on_ranks import first_losses, train_and_save
-from tests.ranks import words
+from tests.huggingface.on_ranks import first_losses, growth_while_writing, train_and_save
+from tests.ranks import on_ranks, words
 from tests.steps import INTERLEAVED, SHARDED, SP, TP2
 
 TOLERANCE = 2e-6
@@ -168,6 +168,11 @@ def test_shards_keep_to_their_size(trained, tmp_path):
     assert sum(map(sum, sizes.values())) == index["metadata"]["total_size"]
     assert len(sizes) <= 2 * math.ceil(index["metadata"]["total_size"] / 8000)
     assert validation_loss(tmp_path) == pytest.approx(loss, abs=TOLERANCE)
+
+
+def test_a_shard_is_never_whole_in_memory():
+    ((writing, holding),) = on_ranks(1, growth_while_writing)
+    assert writing < 64 << 20 < holding
 
 
 def test_float16_that_overflows_is_refused(trained, tmp_path, monkeypatch, capsys):

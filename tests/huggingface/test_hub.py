@@ -19,7 +19,7 @@ COMMIT = "c0ffee00" * 5
 
 @pytest.fixture
 def hub(copied, tmp_path, monkeypatch):
-    """The snapshot's folder, and each request's revision and whether bars were hidden."""
+    """The snapshot's folder, and each request's revision."""
     remote, snapshot, requests = copied("llama"), tmp_path / COMMIT, []
     for unwanted in ("pytorch_model.bin", "consolidated.safetensors"):
         (remote / unwanted).touch()
@@ -29,7 +29,7 @@ def hub(copied, tmp_path, monkeypatch):
             raise OSError("404 Client Error.")
         if not (remote / file).exists():
             raise huggingface_hub.utils.EntryNotFoundError(file)
-        requests.append((revision, huggingface_hub.utils.are_progress_bars_disabled()))
+        requests.append(revision)
         snapshot.mkdir(exist_ok=True)
         return shutil.copy(remote / file, snapshot)
 
@@ -43,15 +43,13 @@ def hub(copied, tmp_path, monkeypatch):
 
 def test_weights_come_later_and_from_the_same_commit(hub, saved):
     snapshot, requests = hub
-    bars_were_hidden = huggingface_hub.utils.are_progress_bars_disabled()
     assert parse_run(FLAGS, 1).model.hidden_size == 32
     assert not list(snapshot.glob("*.safetensors"))
 
     shards = sorted(file.name for file in saved("llama").glob("*.safetensors"))
     assert weight_files("someone/tiny") == [snapshot / shard for shard in shards]
     assert sorted(f.name for f in snapshot.iterdir() if f.suffix != ".json") == shards
-    assert requests == [(None, True)] + [(COMMIT, True)] * (1 + len(shards))
-    assert huggingface_hub.utils.are_progress_bars_disabled() == bars_were_hidden
+    assert requests == [None] + [COMMIT] * (1 + len(shards))
 
 
 def test_the_real_client_finds_a_cached_model_offline(saved, tmp_path):
