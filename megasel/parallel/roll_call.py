@@ -30,7 +30,8 @@ class RollCall:
         return self._store.add(f"{call}/callers", 1) == 1
 
     def answer(self, call: str, place: str) -> None:
-        self._store.append(f"{call}/answers", json.dumps([self._rank, place]) + "\n")
+        line = json.dumps([self._rank, place]) + "\n"
+        self._store.append(f"{call}/answers", line)  # type: ignore[attr-defined]
         self._store.add(f"{call}/count", 1)
 
     def collect(self, call: str, deadline: float) -> dict[int, str] | None:

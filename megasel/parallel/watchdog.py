@@ -80,7 +80,8 @@ class Watchdog:
         # A store that is gone has ended with rank 0, and the next collective reports that.
         with suppress(RuntimeError):
             # A connection of its own, since the training thread may be waiting on the other.
-            roll = RollCall(store.clone(), launch.rank, launch.world_size)
+            own = store.clone()  # type: ignore[attr-defined]
+            roll = RollCall(own, launch.rank, launch.world_size)
             has_answered = self._answer_calls(roll)
             if self._closed.is_set() or not (self._has_timed_out or roll.is_open(LAST_CALL)):
                 return
