@@ -211,3 +211,13 @@ def test_split_cuts_where_megatron_does(shares, sequences):
         for edges in their_config.convert_split_vector_to_split_matrix(vector)
     ]
     assert order.split_ranges(parse_shares(text), sequences) == theirs
+
+
+def test_megatron_reads_a_plain_text_file_as_one_document(tmp_path):
+    (tmp_path / "ids.txt").write_text("".join(f"{number}\n\n" for number in range(200)))
+    null = TokenizerConfig("NullTokenizer", vocab_size=VOCAB_SIZE)
+    (ours,) = corpus_of(tmp_path, tmp_path / "ids.txt", tokenizer=null).datasets.values()
+    assert ours.keeps_documents_whole
+    theirs = their_indexed.IndexedDataset(str(ours.idx_path.with_suffix("")))
+    assert theirs.document_indices.tolist() == [0, len(theirs)]
+    assert np.concatenate(theirs[:]).tolist() == [*range(200), VOCAB_SIZE]
