@@ -2,19 +2,20 @@
 
 import dataclasses
 import json
+import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from megasel.checkpoint.finding import Found
 from megasel.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
-from megasel.config.data import TokenizerConfig
+from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.config.flag import flag_name
 from megasel.config.model import ModelConfig
 from megasel.config.run import Config, config_groups
 from megasel.config.training import OptimizerConfig
 from megasel.data.corpus import Corpus
 from megasel.data.samples import Samples
-from megasel.data.tokenizers import Tokenizer
+from megasel.data.tokenizers import Tokenizer, load_saved_tokenizer
 from megasel.errors import UserError
 
 # These change the numbers, but leave the weights their meaning.
@@ -23,7 +24,6 @@ ADJUSTABLE_MODEL_FIELDS = (
     "hidden_dropout",
     "attention_dropout",
     "norm_epsilon",
-    "openai_gelu",
     "rotary_base",
     "rotary_percent",
 )
@@ -78,6 +78,28 @@ def check_shape(found: Found, model: ModelConfig) -> None:
         )
 
 
+def model_flags(saved: Manifest, config: Config) -> ModelConfig:
+    """Weights keep their exact GELU unless told otherwise: it once needed no flag."""
+    if "no_bias_gelu_fusion" in config.given or not saved.model.no_bias_gelu_fusion:
+        return config.model
+    return dataclasses.replace(config.model, no_bias_gelu_fusion=True)
+
+
+def check_data_is_named(found: Found, data: DataConfig) -> None:
+    """Without a flag for data, a resumed run would go on with the demo corpus."""
+    if data.mock_data or data.paths_by_flag:
+        return
+    saved = found.manifest.flags
+    words = ["--mock-data"] if saved["mock_data"] else []
+    for name in ("data_path", "train_data_path", "valid_data_path", "test_data_path"):
+        words += [flag_name(name), *saved[name]] if saved[name] else []
+    if words:
+        raise UserError(
+            f"{found.path} was trained with {shlex.join(words)}, but this command names no data; "
+            "give that again, or another --data-path"
+        )
+
+
 def tokenizer_flags(found: Found, flags: TokenizerConfig) -> TokenizerConfig:
     """Where the flags name no tokenizer, the checkpoint's: one trained anew would mix up ids."""
     saved, folder = found.manifest.tokenizer, found.path / TOKENIZER_FOLDER
@@ -102,17 +124,24 @@ def check_vocabulary(found: Found, config: Config, corpus: Corpus, resumes: bool
             f"{found.path} holds no tokenizer for this text, and the ids of a new one would mean "
             "nothing to its weights; give --tokenizer-model, or the data that it was trained on"
         )
-    if resumes and _has_other_tokenizer(saved, corpus.tokenizer):
+    if resumes and _has_other_tokenizer(found, corpus.tokenizer, exactly=True):
         raise UserError(
             f"{found.path} was trained with another tokenizer; drop --tokenizer-model, "
             "--vocab-file and --merge-file to use its own, or start a new run with --finetune"
         )
 
 
-def _has_other_tokenizer(saved: Manifest, tokenizer: Tokenizer) -> bool:
-    """Bare ids may stand for any tokenizer."""
-    old, new = saved.tokenizer["files"], tokenizer.describe()["files"]
-    return bool(old and new and old != new)
+def saved_tokenizer(found: Found) -> Tokenizer:
+    return load_saved_tokenizer(found.path / TOKENIZER_FOLDER, found.manifest.tokenizer)
+
+
+def _has_other_tokenizer(found: Found, tokenizer: Tokenizer, exactly: bool) -> bool:
+    """Bare ids may stand for any tokenizer. Unless `exactly`, only the tokens count."""
+    old, new = found.manifest.tokenizer["files"], tokenizer.describe()["files"]
+    if not (old and new) or old == new:
+        return False
+    pair = saved_tokenizer(found), tokenizer
+    return exactly or len({(each.vocabulary_id(), each.prefix, each.suffix) for each in pair}) > 1
 
 
 def _changed(old: dict[str, Any], new: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
@@ -125,10 +154,25 @@ def model_changes(found: Found, model: ModelConfig, tokenizer: Tokenizer) -> Ite
     """Why the loaded weights will not compute what they did."""
     saved = found.manifest
     yield from _changed(vars(saved.model), vars(model), ADJUSTABLE_MODEL_FIELDS)
-    if _has_other_tokenizer(saved, tokenizer):
+    if saved.model.tanh_gelu != model.tanh_gelu:
+        forms = ("tanh", "exact") if saved.model.tanh_gelu else ("exact", "tanh")
+        yield (
+            f"changed since the checkpoint: GELU had the {forms[0]} form and now has the "
+            f"{forms[1]} form, through --openai-gelu or --no-bias-gelu-fusion"
+        )
+    if _has_other_tokenizer(found, tokenizer, exactly=False):
         yield f"{found.path} was trained with another tokenizer than this run's"
     if saved.tokenizer["files"] and not tokenizer.files:
         yield f"{found.path} holds a tokenizer, and this run's checkpoints will hold none"
+
+
+def has_other_schedule(saved: Manifest, config: Config) -> bool:
+    """Whether the learning rate's decay, or the run, ends elsewhere than it did."""
+    new = flags_to_record(config)
+    names = ("train_iters", "train_samples", "lr_decay_iters", "lr_decay_samples")
+    return saved.global_batch_size != config.global_batch_size or any(
+        saved.flags.get(name) != new[name] for name in (*names, "lr_decay_style", "min_lr")
+    )
 
 
 def run_changes(saved: Manifest, config: Config, samples: Samples) -> Iterator[str]:

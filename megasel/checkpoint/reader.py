@@ -24,6 +24,7 @@ class Checkpoint:
         self.model = found.manifest.model
         self.vocab_size = found.manifest.vocab_size
         self.dtype_name = found.manifest.dtype_name
+        self.origin = found.manifest.origin
         self.weight_names = [
             key.removeprefix(WEIGHT_PREFIX)
             for key in self._metadata.state_dict_metadata
@@ -47,7 +48,7 @@ class Checkpoint:
 
 def open_checkpoint(folder: str | Path, warn: Callable[[str], None]) -> Checkpoint:
     """The newest whole checkpoint in a --save folder, or one `iter_*` folder, verified."""
-    found = find_checkpoint(Path(folder).expanduser(), warn)
+    found = find_checkpoint(Path(folder), warn)
     if found is None:
         raise UserError(
             f"{folder} holds no checkpoint; give a run's --save folder, or an iter_* folder in it"

@@ -7,11 +7,15 @@ from dataclasses import dataclass
 from typing import Literal
 
 from megasel.config.flag import flag
+from megasel.config.sizes import parse_size
 
 SPLIT_NAMES = ("train", "valid", "test")
 DEFAULT_SPLIT = "969,30,1"
+DEFAULT_CACHE_BYTES = 20 << 30
 DEFAULT_TRAINED_VOCAB_SIZE = 2000
 SKIP_BAD_LINES_HELP = "Skip and count lines of raw text that cannot be read, instead of stopping."
+TEXT_DOCUMENTS_HELP = "Where a document of plain text ends: with its file, or at each blank line."
+TextDocuments = Literal["file", "paragraph"]
 
 TokenizerKind = Literal["sentencepiece", "gpt2", "huggingface", "null"]
 TOKENIZER_KINDS: dict[str, TokenizerKind] = {
@@ -71,6 +75,7 @@ class DataConfig:
         DEFAULT_SPLIT,
         "Shares of --data-path for training, validation and test.",
         metavar="N,N,N",
+        commas=True,
     )
     train_data_path: tuple[str, ...] = flag(
         (), "Training data, instead of --data-path and --split.", metavar="[WEIGHT] PATH"
@@ -87,8 +92,18 @@ class DataConfig:
         "~/.cache/megasel.",
         metavar="DIR",
     )
+    data_cache_size: int | None = flag(
+        None,
+        "A run that adds to the cache evicts the least recently used entries beyond this size, but "
+        f"none that is in use. Default: {DEFAULT_CACHE_BYTES >> 30}GiB.",
+        metavar="SIZE",
+        parse=parse_size,
+    )
     mock_data: bool = flag(False, "Train on made-up tokens; needs --vocab-size or a tokenizer.")
     json_key: str = flag("text", "The field of JSON Lines data that holds the text.", metavar="KEY")
+    text_documents: Literal["file", "paragraph"] | None = flag(
+        None, f"{TEXT_DOCUMENTS_HELP} Default: file, or what a resumed run had."
+    )
     skip_bad_lines: bool = flag(False, SKIP_BAD_LINES_HELP)
 
     @property
@@ -143,8 +158,7 @@ class TokenizerConfig:
     )
     tokenizer_model: str | None = flag(
         None,
-        "A SentencePiece model; or, for HuggingFaceTokenizer, a tokenizer.json, its folder or a "
-        "name on the hub.",
+        "A SentencePiece model, or a tokenizer.json, its folder or a name on the hub.",
         metavar="PATH",
     )
     vocab_file: str | None = flag(None, "GPT2BPETokenizer's vocab.json.", metavar="FILE")

@@ -9,6 +9,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+# For every whole number and size: it fits in 64 bits.
+MAX_INTEGER = 10**18
+PATH_METAVARS = ("DIR", "FILE", "PATH", "PREFIX", "NAME", "NAME_OR_DIR", "F.png")
+
 
 @dataclass(frozen=True)
 class Bounds:
@@ -32,21 +36,36 @@ def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
+def expand_path(word: str) -> str:
+    """The one place where ~ becomes the home folder. Raises ValueError."""
+    path = os.path.expanduser(word)  # noqa: PTH111 (Path would drop a final slash)
+    if path.startswith("~"):
+        raise ValueError("names the home folder of an unknown user; or put ./ in front")
+    try:
+        if b"\0" in os.fsencode(path):
+            raise ValueError("holds a NUL character, which no path can")
+    except UnicodeEncodeError:
+        raise ValueError("cannot be a path in this locale; set LC_ALL=C.UTF-8") from None
+    return path
+
+
 def flag(
     default: Any,
     help: str,
     *,
     metavar: str | None = None,
     parse: Callable[[str], Any] | None = None,
+    commas: bool = False,
     **bounds: float,
 ) -> Any:
     """A field that is also the flag `--field-name`.
 
     The annotation gives the syntax: `bool` is a switch, `Literal` a choice, `tuple[T, ...]` a
-    list. `parse` replaces that for one word, and raises ValueError. `bounds` go to `Bounds`.
+    list. `parse` replaces that for one word, and raises ValueError. With `commas`, several words,
+    or a config file's list, are joined into one. `bounds` go to `Bounds`.
     """
     metadata = {"help": help, "metavar": metavar, "parse": parse, "bounds": Bounds(**bounds)}
-    return dataclasses.field(default=default, metadata=metadata)
+    return dataclasses.field(default=default, metadata=metadata | {"commas": commas})
 
 
 @dataclass(frozen=True)
@@ -59,6 +78,7 @@ class Flag:
     metavar: str | None
     parse: Callable[[str], Any] | None
     bounds: Bounds
+    commas: bool
 
     @property
     def name(self) -> str:
@@ -69,6 +89,10 @@ class Flag:
         return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
     @property
+    def is_path(self) -> bool:
+        return (self.metavar or "").rpartition(" ")[2] in PATH_METAVARS
+
+    @property
     def syntax(self) -> str:
         """The flag as help shows it, such as `--num-layers N`."""
         if self.kind is bool:
@@ -76,7 +100,16 @@ class Flag:
         value = self.metavar or "|".join(self.choices) or {int: "N", float: "X"}.get(self.kind)
         return f"{self.name} {value or 'TEXT'}{' ...' if self.is_list else ''}"
 
-    def convert(self, words: Sequence[str]) -> Any:
+    def check_types(self, values: Sequence[Any]) -> None:
+        """Refuse values from a TOML file that would only pass by being turned into words."""
+        is_path = self.metavar in PATH_METAVARS  # A blend's weights are numbers.
+        for value in values:
+            is_stray_switch = isinstance(value, bool) and self.kind is not bool
+            if is_stray_switch or (is_path and not isinstance(value, str)):
+                remedy = "put it in quotes" if is_path else "give what the flag takes"
+                raise ValueError(f"has the wrong type; {remedy}: {self.syntax}")
+
+    def convert(self, words: Sequence[str], in_file: bool = False) -> Any:
         """The flag's value. Raises ValueError with a phrase that follows the flag's name."""
         if self.kind is bool:
             if [word.lower() for word in words] not in ([], ["true"], ["false"]):
@@ -86,8 +119,12 @@ class Flag:
             raise ValueError(f"needs a value: {self.syntax}")
         if self.is_list:
             return tuple(self._convert_word(word) for word in words)
+        if len(words) > 1 and self.commas:
+            return self._convert_word(",".join(word.strip(",") for word in words))
         if len(words) > 1:
-            raise ValueError("takes one value (quote a value that holds spaces)")
+            may_hold_spaces = not (in_file or self.choices or self.kind in (int, float))
+            hint = "; quote a value that holds spaces" if may_hold_spaces else ""
+            raise ValueError(f"takes one value, not {len(words)}{hint}")
         return self._convert_word(words[0])
 
     def _convert_word(self, word: str) -> Any:
@@ -97,8 +134,8 @@ class Flag:
             return self.parse(word)
         if self.choices and word not in self.choices:
             raise ValueError(f"must be one of {', '.join(self.choices)}")
-        if word.startswith("~") and os.path.expanduser(word) == word:  # noqa: PTH111
-            raise ValueError("names the home folder of an unknown user; or put ./ in front")
+        if self.is_path:
+            return expand_path(word)
         if self.kind not in (int, float):
             return word
         try:
@@ -108,6 +145,8 @@ class Flag:
         if self.kind is float and not math.isfinite(number):
             raise ValueError("must be a finite number")
         self.bounds.check(number)
+        if self.kind is int:
+            Bounds(at_most=MAX_INTEGER).check(number)
         return number
 
 

@@ -8,6 +8,7 @@ from megasel.config import megatron
 from megasel.config.checkpoint import CheckpointConfig, ExitConfig
 from megasel.config.data import DataConfig, TokenizerConfig, data_problems
 from megasel.config.flag import flag_name, flags_of
+from megasel.config.limits import limit_problems
 from megasel.config.model import ModelConfig
 from megasel.config.parallel import ParallelConfig
 from megasel.config.parser import Argument, Parsed, convert_arguments, read_arguments
@@ -67,6 +68,11 @@ class Config:
         return self.run.train_samples or whole_batches + self.sample_offset
 
     @property
+    def valid_samples(self) -> int:
+        evaluations = self.train_iters // self.run.eval_interval + 1
+        return evaluations * self.run.eval_iters * self.global_batch_size
+
+    @property
     def chunks_per_stage(self) -> int:
         return self.parallel.chunks_per_stage(self.model.num_layers)
 
@@ -80,6 +86,7 @@ class Config:
         return self.dp if self.parallel.use_distributed_optimizer else 1
 
     def problems(self) -> Iterator[str]:
+        yield from self._limit_problems()
         yield from self.model.problems()
         yield from self.recompute.problems(self.model)
         yield from self.parallel.problems(self.model)
@@ -91,6 +98,18 @@ class Config:
         yield from self._batch_problems()
         if self.recompute.recompute_plan and self.parallel.pipeline_layer_split == "auto":
             yield "--recompute-plan brings its own split; drop --pipeline-layer-split auto"
+
+    def _limit_problems(self) -> Iterator[str]:
+        tokens, chunks = self.model.seq_length, self.parallel.pp * self.chunks_per_stage
+        totals = {
+            "microbatches per rank and iteration": self.microbatches,
+            "microbatches times pipeline chunks": self.microbatches * chunks,
+            "tokens in a microbatch": self.run.micro_batch_size * tokens,
+            "training tokens": self.train_samples * tokens,
+            "validation tokens": self.valid_samples * tokens,
+        }
+        flags = vars(self) | vars(self.model) | vars(self.parallel) | vars(self.run)
+        return limit_problems(flags, totals)
 
     def _batch_problems(self) -> Iterator[str]:
         tp, pp, micro = self.parallel.tp, self.parallel.pp, self.run.micro_batch_size
@@ -130,7 +149,11 @@ class Config:
             yield from self._unused(scaling, "--fp16 with a dynamic loss scale")
         if not self.model.rotary_size:
             yield from self._unused(("rotary_base", "rotary_percent"), "rotary positions")
-        if self.optimizer.lr_decay_style != "WSD":
+        rates = self.optimizer
+        warmup = rates.lr_warmup_iters or rates.lr_warmup_samples or rates.lr_warmup_fraction
+        if rates.lr_warmup_init and not warmup:
+            yield from self._unused(("lr_warmup_init",), "a warm-up, such as --lr-warmup-iters")
+        if rates.lr_decay_style != "WSD":
             yield from self._unused(("lr_wsd_decay_style",), "--lr-decay-style WSD")
         yield from self._checkpoint_notices()
 
@@ -143,7 +166,7 @@ class Config:
         elif not self.checkpoint.save_interval:
             yield from self._unused(("async_save",), "--save-interval")
         if not self.checkpoint.load:
-            yield from self._unused(("finetune", "no_load_optim"), "--load")
+            yield from self._unused(("ckpt_step", "finetune", "no_load_optim"), "--load")
         if self.checkpoint.no_load_rng:
             yield "--no-load-rng changes nothing: masks follow from --seed, not from a saved state"
 
@@ -184,7 +207,7 @@ def read_config(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple
         else:
             own.append(argument)
     groups = config_groups()
-    suggestions = [name for name in megatron.IGNORED if not set(name) & set("*?")]
+    suggestions = list(megatron.IGNORED_NAMES)
     parsed = convert_arguments(own, [*groups.values(), *extra_groups], problems, suggestions)
     config = Config(
         **{name: parsed.build(group) for name, group in groups.items()},
@@ -209,14 +232,23 @@ def _without_overruled(arguments: list[Argument]) -> list[Argument]:
     Otherwise `--recompute-granularity full` would clash with a recipe's `--memory-budget`.
     """
     latest = {argument.name: argument for argument in arguments}
-    typed = {name: argument.words for name, argument in latest.items() if argument.file is None}
-    filed = {argument.name: argument.words for argument in arguments if argument.file}
-    choosers = {"--recompute-granularity", "--recompute-plan"}
-    choosers |= {"--recompute-modules", "--recompute-policy"}
-    if all(typed[name] == filed.get(name) for name in choosers & set(typed)):
-        return list(latest.values())
+    typed = {a.name: a.words for a in latest.values() if a.file is None}
+    filed = {a.name: a.words for a in arguments if a.file}
+    mode, plan = "--recompute-granularity", "--recompute-plan"
+    rules = {"--recompute-modules", "--recompute-policy"}
+    budgets = {"--activation-budget", "--memory-budget"}
+    if filed.keys() & budgets and not filed.keys() & {mode, "--recompute-activations"}:
+        filed[mode] = ("selective",)
+        latest.setdefault(mode, Argument(mode, filed[mode], "the config file"))
     overruled = {flag.name for flag in flags_of(RecomputeConfig)}
     overruled -= {"--save-recompute-plan", "--recompute-verify"}
-    if not {"--recompute-granularity", "--recompute-plan"} & set(typed):
-        overruled -= {"--recompute-granularity", "--recompute-activations"}
+    if any(typed[name] != filed.get(name) for name in {mode, plan, *rules} & typed.keys()):
+        if not {mode, plan} & typed.keys():
+            overruled -= {mode, "--recompute-activations"}
+    elif budgets & typed.keys():
+        # A budget chooses the planner, so only what suits the planner stays.
+        overruled -= {*budgets, "--recompute-activations"}
+        overruled -= {mode} if filed.get(mode) == ("selective",) else set()
+    else:
+        return list(latest.values())
     return [a for a in latest.values() if a.file is None or a.name not in overruled]

@@ -3,13 +3,15 @@
 import resource
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megasel.config.data import (
+    DEFAULT_CACHE_BYTES,
     DEFAULT_TRAINED_VOCAB_SIZE,
     SPLIT_NAMES,
     DataConfig,
+    TextDocuments,
     TokenizerConfig,
     data_problems,
     parse_shares,
@@ -36,7 +38,8 @@ from megasel.errors import UserError, raise_problems
 __all__ = ["Corpus", "Samples", "Splits", "open_corpus", "vocab_size_of"]
 
 # Each mapping holds a descriptor: two for a dataset, and three for each split's order.
-FILES_PER_DATASET = 11
+# So does the lock on each of the four cache entries.
+FILES_PER_DATASET = 15
 SPARE_FILES = 512
 
 
@@ -61,7 +64,11 @@ class Corpus(ABC):
             self._split(split, count, seq_length, seed, notices) if count else None
             for split, count in enumerate((train_samples, valid_samples, test_samples))
         )
+        self._tidy()
         return Splits(train, valid, test, notices)
+
+    def _tidy(self) -> None:  # noqa: B027
+        """Called when all that the run needs is open."""
 
     @abstractmethod
     def _split(
@@ -87,6 +94,9 @@ class FileCorpus(Corpus):
     blends: dict[str, Blend]
     datasets: dict[Source, IndexedDataset]
     cache: Cache
+
+    def _tidy(self) -> None:
+        self.cache.evict(self.data.data_cache_size or DEFAULT_CACHE_BYTES)
 
     def _split(
         self, split: int, count: int, seq_length: int, seed: int, notices: list[str]
@@ -134,22 +144,32 @@ class FileCorpus(Corpus):
         return samples
 
 
-def open_corpus(data: DataConfig, tokenizer: TokenizerConfig, log: Log) -> Corpus:
-    """Open the data, building what the cache lacks. Any number of ranks may do so at once."""
+def open_corpus(
+    data: DataConfig,
+    tokenizer: TokenizerConfig,
+    log: Log,
+    text_documents: TextDocuments = "file",
+    loaded: Tokenizer | None = None,
+) -> Corpus:
+    """Open the data, building what the cache lacks. Any number of ranks may do so at once.
+
+    `text_documents` applies where the flags give none. `loaded` stands in for their tokenizer.
+    """
     raise_problems(data_problems(data, tokenizer))
-    loaded = load_tokenizer(tokenizer)
+    loaded = loaded or load_tokenizer(tokenizer)
     vocab_size = _vocab_size(tokenizer, loaded)
     if data.mock_data:
         description = f"mock data, vocabulary of {vocab_size:,}"
         shares = parse_shares(data.split)
         return MockCorpus(loaded or NullTokenizer(vocab_size), vocab_size, description, shares)
 
-    cache = Cache(Path(data.data_cache_path or default_cache_folder()).expanduser(), log)
-    blends = find_blends(data, cache)
+    cache = Cache(Path(data.data_cache_path or default_cache_folder()), log)
+    blends = find_blends(replace(data, text_documents=data.text_documents or text_documents), cache)
     sources = list(dict.fromkeys(source for blend in blends.values() for source in blend.sources))
     reads_own_text = data.paths_by_flag and any(isinstance(s, TextSource) for s in sources)
-    if not reads_own_text and (data.skip_bad_lines or data.json_key != DataConfig.json_key):
-        log("ignoring --json-key and --skip-bad-lines: no path names raw text")
+    has_text_flag = data.skip_bad_lines or data.text_documents or data.json_key != "text"
+    if has_text_flag and not reads_own_text:
+        log("ignoring --json-key, --text-documents and --skip-bad-lines: no path names raw text")
     loaded = loaded or _implied_tokenizer(tokenizer, blends, sources, cache)
     _allow_open_files(len(sources))
     datasets = {source: open_dataset(source, loaded, cache) for source in sources}

@@ -1,28 +1,18 @@
-"""Writing safetensors files one tensor at a time.
-
-The library's writer wants a whole file's tensors in memory. The format is a JSON header and then
-the tensors end to end, and all shapes are known beforehand, so it can be streamed instead.
-"""
+"""Writing a model's safetensors files, with one tensor in memory at a time."""
 
 import json
 import math
+import os
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from megasel.huggingface.hub import INDEX_FILE, WEIGHTS_FILE
+from megasel.data.tokenizers.huggingface import require
+from megasel.huggingface.hub import INDEX_FILE
 from megasel.huggingface.names import Stored
-
-DTYPE_CODES = {
-    torch.float64: "F64",
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-}
-ALIGNMENT = 8
 
 
 def write_shards(
@@ -33,50 +23,42 @@ def write_shards(
     max_bytes: int,
 ) -> int:
     """Returns the tensors' size in bytes. One above `max_bytes` gets a file of its own."""
-    shards: list[list[Stored]] = []
-    room = 0
-    for stored in tensors:
-        if _size(stored, dtype) > room:
-            shards.append([])
-            room = max_bytes
-        shards[-1].append(stored)
-        room -= _size(stored, dtype)
-    total = sum(_size(stored, dtype) for stored in tensors)
-    if len(shards) == 1:
-        _write_file(folder / WEIGHTS_FILE, tensors, values_of, dtype)
-        return total
-    weight_map: dict[str, str] = {}
-    for number, shard in enumerate(shards, 1):
-        name = f"model-{number:05}-of-{len(shards):05}.safetensors"
-        _write_file(folder / name, shard, values_of, dtype)
-        weight_map |= {stored.name: name for stored in shard}
-    index = {"metadata": {"total_size": total}, "weight_map": weight_map}
-    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
-    return total
+    by_name = {stored.name: stored for stored in tensors}
+    split = require("huggingface_hub", "megasel export").split_state_dict_into_shards_factory(
+        by_name,
+        get_storage_size=lambda stored: math.prod(stored.shape) * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_bytes,
+    )
+    for file, names in split.filename_to_tensors.items():
+        places = _write_blank(folder / file, [by_name[name] for name in names], dtype)
+        with (folder / file).open("r+b") as shard:
+            for name in names:
+                values = values_of(by_name[name])
+                assert (values.shape, values.dtype) == (by_name[name].shape, dtype), name
+                shard.seek(places[name], os.SEEK_END)
+                shard.write(values.reshape(-1).contiguous().view(torch.uint8).numpy().data)
+                del values
+    if split.is_sharded:
+        index = {"metadata": split.metadata, "weight_map": split.tensor_to_filename}
+        (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+    return split.metadata["total_size"]
 
 
-def _write_file(
-    path: Path, tensors: Sequence[Stored], values_of: Callable[[Stored], Tensor], dtype: torch.dtype
-) -> None:
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for stored in tensors:
-        start, end = end, end + _size(stored, dtype)
-        header[stored.name] = {
-            "dtype": DTYPE_CODES[dtype],
-            "shape": stored.shape,
-            "data_offsets": [start, end],
-        }
-    text = json.dumps(header, separators=(",", ":")).encode()
-    text += b" " * (-len(text) % ALIGNMENT)
-    with path.open("wb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
-        for stored in tensors:
-            values = values_of(stored)
-            assert (values.shape, values.dtype) == (stored.shape, dtype), stored
-            file.write(values.reshape(-1).contiguous().view(torch.uint8).numpy().data)
-            del values
+def _write_blank(path: Path, tensors: Sequence[Stored], dtype: torch.dtype) -> dict[str, int]:
+    """Returns where each tensor starts, counted from the file's end.
 
-
-def _size(stored: Stored, dtype: torch.dtype) -> int:
-    return math.prod(stored.shape) * dtype.itemsize
+    The library wants all of a file's tensors at once. Empty ones take no memory until written to.
+    """
+    library = require("safetensors", "megasel export")
+    blanks = {stored.name: torch.empty(stored.shape, dtype=dtype) for stored in tensors}
+    path.touch()
+    mode = path.stat().st_mode
+    try:
+        require("safetensors.torch").save_file(blanks, path, {"format": "pt"})
+    except library.SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(mode)  # The library's file is private to its owner, whatever the umask.
+    with library.safe_open(path, "np") as file:
+        names = file.offset_keys()[::-1]
+    return dict(zip(names, accumulate(-blanks[name].nbytes for name in names), strict=True))

@@ -6,17 +6,18 @@ from pathlib import Path
 from torch.utils.tensorboard import summary
 
 from megasel.errors import UserError
+from megasel.reporting.console import perplexity
 from megasel.reporting.event_files import VS_SAMPLES, EventFile
 from megasel.reporting.plots import timeline_image
 from megasel.reporting.records import IterationRecord
 
 
 class TensorBoard:
-    def __init__(self, folder: Path, interval: int, resumed_at: int) -> None:
+    def __init__(self, folder: Path, interval: int, resumed_at: int, goes_back: bool) -> None:
         """Keeps the events up to iteration `resumed_at`, and goes on from there."""
         self._interval = interval
         try:
-            self._events = EventFile(folder, resumed_at)
+            self._events = EventFile(folder, resumed_at, goes_back)
         except OSError as error:
             raise UserError(f"cannot write --tensorboard-dir {folder}: {error.strerror}") from None
 
@@ -32,6 +33,7 @@ class TensorBoard:
         step = record.iteration
         if record.valid_loss is not None:
             self._against_both("lm loss validation", record.valid_loss, record)
+            self._against_both("lm loss validation ppl", perplexity(record.valid_loss), record)
         if record.peak_bytes and record.live_bytes and record.reserved_bytes:
             self._by_stage("peak-bytes", record.peak_bytes, step)
             # As in Megatron, these three show the last stage.
@@ -61,6 +63,9 @@ class TensorBoard:
         self._by_stage("predicted-peak-bytes", record.predicted_peak_bytes, step)
         if record.memory_budget_bytes:
             self._scalar("memory/budget-bytes", record.memory_budget_bytes, step)
+
+    def take_over(self) -> None:
+        self._events.take_over()
 
     def flush(self) -> None:
         self._events.sync()

@@ -1,5 +1,6 @@
 """Setting a run up: data, plan, model. Every rank takes the same steps."""
 
+import bisect
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,7 +8,13 @@ from pathlib import Path
 import torch
 
 from megasel.checkpoint.claim import claimed
-from megasel.checkpoint.compatibility import check_vocabulary, model_changes, run_changes
+from megasel.checkpoint.compatibility import (
+    check_vocabulary,
+    has_other_schedule,
+    model_changes,
+    run_changes,
+)
+from megasel.checkpoint.inheritance import inherited_tokenizer
 from megasel.config.launch import Launch
 from megasel.config.run import Config
 from megasel.data.corpus import Corpus, Splits, open_corpus
@@ -15,13 +22,16 @@ from megasel.device.kernels import Kernels, choose_kernels
 from megasel.device.memory import MemoryMeter
 from megasel.errors import UserError
 from megasel.huggingface.architectures import choose_architecture
+from megasel.huggingface.origin import Origin, read_origin
 from megasel.model.blueprint import Blueprint
 from megasel.parallel.mesh import Mesh, build_mesh
+from megasel.planning.advice import Advisor
 from megasel.planning.outlook import Outlook
 from megasel.recompute.manager import RecomputeManager
 from megasel.reporting.console import FLOP_CONVENTION
 from megasel.reporting.reporter import Reporter
 from megasel.training.learning_rate import LearningRate
+from megasel.training.out_of_memory import explaining_out_of_memory
 from megasel.training.profiling import RunPlanner
 from megasel.training.start import Start, find_start
 from megasel.training.trainer import Trainer
@@ -37,6 +47,7 @@ class Run:
     meter: MemoryMeter
     trainer: Trainer
     start: Start
+    origin: Origin | None
     # Closing it lets another job have the --save folder.
     claim: ExitStack
 
@@ -44,6 +55,10 @@ class Run:
     def outlook(self) -> Outlook:
         """Of the plan that is in force."""
         return self.planner.outlook
+
+    def advisor(self) -> Advisor:
+        graphs = self.outlook.graphs
+        return Advisor(self.config, self.corpus.vocab_size, self.mesh.device.type, graphs)
 
 
 def set_up(
@@ -63,14 +78,21 @@ def set_up(
     with ExitStack() as claim:
         # First, since a job that is being pre-empted may still add a checkpoint or remove one.
         if config.checkpoint.save:
-            claim.enter_context(claimed(Path(config.checkpoint.save).expanduser(), mesh))
+            claim.enter_context(claimed(Path(config.checkpoint.save), mesh))
             _say_if_not_exportable(config, reporter)
         start = find_start(config, launch, mesh, reporter)
-        config = start.adapt(config)
+        given, config = config, start.adapt(config)
         with mesh.failing_together():
-            LearningRate(config)  # Refuses an impossible schedule before the slow steps.
+            _check_schedule(start, config, reporter)
             kernels = kernels or choose_kernels(config, mesh.device)
-            corpus = open_corpus(config.data, config.tokenizer, reporter.say)
+            found, tokenizer = start.found, None
+            if found:
+                tokenizer = inherited_tokenizer(found, given, start.resumes, reporter.notice)
+            corpus = open_corpus(
+                config.data, config.tokenizer, reporter.say, start.text_documents, tokenizer
+            )
+            origin = found.manifest.origin if found else None
+            origin = origin or read_origin(config, corpus.tokenizer, reporter.warn)
             if start.found:
                 check_vocabulary(start.found, config, corpus, start.resumes)
             splits = _splits(corpus, config)
@@ -85,11 +107,15 @@ def set_up(
             reporter.say(FLOP_CONVENTION)
 
         blueprint = Blueprint.of(config, corpus.vocab_size, mesh.tp, kernels)
-        planner = RunPlanner(config, blueprint, mesh, launch)
-        verify = config.recompute.recompute_verify
-        recompute = RecomputeManager.agreed(planner.outlook.plan, config.run.seed, mesh, verify)
-        trainer = Trainer(config, blueprint, mesh, recompute)
-        return Run(config, mesh, corpus, splits, planner, meter, trainer, start, claim.pop_all())
+        advisor = Advisor(config, corpus.vocab_size, mesh.device.type)
+        with explaining_out_of_memory(launch.rank, advisor.after_out_of_memory):
+            planner = RunPlanner(config, blueprint, mesh, launch)
+            verify = config.recompute.recompute_verify
+            recompute = RecomputeManager.agreed(planner.outlook.plan, config.run.seed, mesh, verify)
+            trainer = Trainer(config, blueprint, mesh, recompute)
+        return Run(
+            config, mesh, corpus, splits, planner, meter, trainer, start, origin, claim.pop_all()
+        )
 
 
 def _say_if_not_exportable(config: Config, reporter: Reporter) -> None:
@@ -97,6 +123,27 @@ def _say_if_not_exportable(config: Config, reporter: Reporter) -> None:
         choose_architecture(config.model, may_be_qwen2=True)
     except UserError as error:
         reporter.notice(f"`megasel export` will refuse this run's checkpoints: {error}")
+
+
+def _check_schedule(start: Start, config: Config, reporter: Reporter) -> None:
+    """Before the slow steps, refuse a schedule that is impossible or leaves nothing to learn."""
+    rate, batch = LearningRate(config), config.global_batch_size
+    saved = start.found.manifest if start.found and start.resumes else None
+    done = saved.iteration if saved else 0
+    trained = saved.progress["trained_samples"] if saved and start.loads_optimizer else 0
+    left = range(trained, trained + (config.train_iters - done) * batch, batch)
+    useful = bisect.bisect_left(left, True, key=rate.has_run_out)
+    if useful == len(left):
+        return
+    problem = (
+        f"the learning rate is 0 from iteration {done + useful + 1} to {config.train_iters}, "
+        f"since its decay ends after {rate.decay_end} samples; raise --lr-decay-iters or "
+        "--lr-decay-samples, or give a --min-lr"
+    )
+    # A run that planned such an end, and is only started again, may finish.
+    if saved and not useful and has_other_schedule(saved, config):
+        raise UserError(f"{problem}. To train with frozen weights, give --lr 0")
+    reporter.warn(problem)
 
 
 def _warn_of_changes(
@@ -115,13 +162,12 @@ def _warn_of_changes(
 def _splits(corpus: Corpus, config: Config) -> Splits:
     """The counts are Megatron's, since the order of the samples depends on them."""
     run, batch = config.run, config.global_batch_size
-    per_evaluation = run.eval_iters * batch
     splits = corpus.splits(
         seq_length=config.model.seq_length,
         seed=run.seed,
         train_samples=config.train_samples,
-        valid_samples=(config.train_iters // run.eval_interval + 1) * per_evaluation,
-        test_samples=per_evaluation,
+        valid_samples=config.valid_samples,
+        test_samples=run.eval_iters * batch,
     )
     if splits.train is None:
         raise UserError(

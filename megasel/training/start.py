@@ -7,13 +7,28 @@ from pathlib import Path
 from typing import Any
 
 from megasel.checkpoint.blocks import blocks_of
-from megasel.checkpoint.compatibility import check_shape, flags_to_record, tokenizer_flags
-from megasel.checkpoint.finding import Found, candidates, find_checkpoint, on_leader
+from megasel.checkpoint.compatibility import (
+    check_data_is_named,
+    check_shape,
+    flags_to_record,
+    model_flags,
+    tokenizer_flags,
+)
+from megasel.checkpoint.finding import (
+    Found,
+    candidates,
+    checkpoint_at,
+    find_checkpoint,
+    iterations_in,
+    on_leader,
+)
 from megasel.checkpoint.folder import CHECKPOINT_NAME, checkpoint_path, holds_checkpoints
+from megasel.checkpoint.inheritance import with_imported_defaults
 from megasel.checkpoint.manifest import DamageError, read_manifest
 from megasel.checkpoint.metadata import read_metadata
 from megasel.checkpoint.storage import read_blocks
 from megasel.config.checkpoint import CheckpointConfig
+from megasel.config.data import TextDocuments
 from megasel.config.launch import Launch
 from megasel.config.run import Config
 from megasel.errors import UserError
@@ -30,15 +45,28 @@ class Start:
     # False for --finetune, which takes the weights alone.
     resumes: bool = False
     loads_optimizer: bool = False
+    # Whether the run that is resumed has checkpoints later than `found`.
+    goes_back: bool = False
+
+    def is_in(self, root: Path) -> bool:
+        """Whether the checkpoint that the run starts from is one of this folder's."""
+        return self.found is not None and self.found.path.parent.samefile(root)
+
+    @property
+    def text_documents(self) -> TextDocuments:
+        """The default of --text-documents: a resumed run keeps its data."""
+        return self.found.manifest.text_documents if self.found and self.resumes else "file"
 
     def adapt(self, config: Config) -> Config:
         """`config` with what only the checkpoint can tell."""
         if self.found is None:
             return config
         saved, offset = self.found.manifest, 0
+        config = with_imported_defaults(saved, config, self.resumes)
         is_complete = not config.run.train_samples and saved.iteration >= config.train_iters
         if self.resumes and not is_complete:
             offset = saved.progress["consumed_samples"] - saved.iteration * config.global_batch_size
+        config = dataclasses.replace(config, model=model_flags(saved, config))
         tokenizer = tokenizer_flags(self.found, config.tokenizer)
         return dataclasses.replace(config, tokenizer=tokenizer, sample_offset=offset)
 
@@ -67,17 +95,21 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
     """Every rank calls this and gets the same answer, or the same refusal. It writes nothing."""
     flags, recorded = config.checkpoint, flags_to_record(config)
     if launch.is_restart and flags.save:
-        own = Path(flags.save).expanduser()
+        own = Path(flags.save)
         if on_leader(mesh, lambda: _was_saved_with(own, config)):
             # Whatever told the first attempt how to begin, this one goes on with its work.
             flags = CheckpointConfig(save=flags.save, load=flags.save)
     start = Start(recorded)
     if flags.load:
-        folder = Path(flags.load).expanduser()
-        found = find_checkpoint(folder, reporter.warn, mesh, lambda f: check_shape(f, config.model))
+        folder = Path(flags.load)
+        if step := flags.ckpt_step:  # As in Megatron, 0 means the newest.
+            folder = on_leader(mesh, lambda: checkpoint_at(folder, step))
+        resumes = not flags.finetune
+        found = find_checkpoint(folder, reporter.warn, mesh, lambda f: _check(f, config, resumes))
         if found:
-            resumes = not flags.finetune
-            start = Start(recorded, found, resumes, resumes and not flags.no_load_optim)
+            recorded = flags_to_record(with_imported_defaults(found.manifest, config, resumes))
+            goes_back = resumes and on_leader(mesh, lambda: _has_later_checkpoints(found))
+            start = Start(recorded, found, resumes, resumes and not flags.no_load_optim, goes_back)
         else:
             on_leader(mesh, lambda: _refuse_if_one_was_expected(folder, config))
     on_leader(mesh, lambda: _refuse_to_overwrite(flags, start))
@@ -86,13 +118,24 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
     return start
 
 
+def _check(found: Found, config: Config, resumes: bool) -> None:
+    check_shape(found, config.model)
+    if resumes:
+        check_data_is_named(found, config.data)
+
+
+def _has_later_checkpoints(found: Found) -> bool:
+    return any(each > found.manifest.iteration for each in iterations_in(found.path.parent))
+
+
 def _was_saved_with(root: Path, config: Config) -> bool:
     for path in candidates(root, warn=lambda _: None):
         try:
             saved = read_manifest(path)
         except DamageError:
             continue
-        return (saved.model, saved.flags) == (config.model, flags_to_record(config))
+        config = with_imported_defaults(saved, config, resumes=True)
+        return (saved.model, saved.flags) == (model_flags(saved, config), flags_to_record(config))
     return False
 
 
@@ -114,11 +157,11 @@ def _refuse_if_one_was_expected(folder: Path, config: Config) -> None:
 def _refuse_to_overwrite(flags: CheckpointConfig, start: Start) -> None:
     if not flags.save:
         return
-    root = Path(flags.save).expanduser()
+    root = Path(flags.save)
     try:
         if not holds_checkpoints(root):
             return
-        if start.found and start.resumes and start.found.path.parent.samefile(root):
+        if start.found and start.resumes and start.is_in(root):
             _refuse_if_renamed(start.found)
             return
     except OSError as error:

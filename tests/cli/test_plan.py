@@ -101,6 +101,7 @@ def test_the_tables_and_the_plot_for_a_device_that_is_too_small(tmp_path, capsys
     assert "NO" in rows["core_attn"]
     assert "yes" in rows["full"]
     assert "does not fit. What would help: --recompute-granularity selective" in text
+    assert f"instead of {rows['none'].split()[3]} GiB" in text
     assert "are estimates" in text
     assert imread(picture).std() > 0.05
 
@@ -110,5 +111,5 @@ def test_mistakes_in_the_hardware_are_named(plan, tmp_path):
     device = tmp_path / "device.toml"
     device.write_text(HARDWARE + "efficiency = 70\nflops = 1")
     message = plan("--hardware", device)
-    for problem in ("link-bandwidth is missing", "at most 1", "flops is unknown"):
+    for problem in ("link-bandwidth is missing", "at most 1", "unknown key 'flops'"):
         assert problem in message

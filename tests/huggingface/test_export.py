@@ -25,8 +25,8 @@ from tests.huggingface.models import (
     tensors_in,
     train_pieces,
 )
-from tests.huggingface.on_ranks import first_losses, train_and_save
-from tests.ranks import words
+from tests.huggingface.on_ranks import first_losses, growth_while_writing, train_and_save
+from tests.ranks import on_ranks, words
 from tests.steps import INTERLEAVED, SHARDED, SP, TP2
 
 TOLERANCE = 2e-6
@@ -52,7 +52,7 @@ EXPORTABLE = {
     "phi3": RMS + SWIGLU + PARTIAL + NO_BIAS + GROUPS + WIDE_HEADS,
     "arcee": RMS + TANH + ROPE + QKV_BIAS + GROUPS + WIDE_HEADS,
     "stablelm": SWIGLU + PARTIAL + QKV_BIAS + GROUPS + UNTIED,
-    "starcoder2": ROPE + GROUPS + ODD_WIDTH,
+    "starcoder2": ROPE + GROUPS + ODD_WIDTH + "--no-bias-gelu-fusion",
     "nemotron": PARTIAL + GROUPS + ODD_WIDTH,
 }
 
@@ -86,7 +86,7 @@ def test_loss_is_that_of_megasel(trained, tmp_path, name):
 @pytest.mark.parametrize(
     ("name", "settings", "stored"),
     [
-        ("gpt2", {"activation_function": "gelu_new"}, {}),
+        ("gpt2", {"activation_function": "gelu"}, {}),
         ("gpt2-adapted", {}, {"apply_layernorm_1p": True}),
         ("starcoder2", {"rope_parameters": {"rope_theta": 400.0}}, {}),
     ],
@@ -138,7 +138,7 @@ def test_import_then_export_returns_the_same_bits(saved, tmp_path):
         saved("qwen2"): (TP2 + INTERLEAVED, "--max-shard-size 30KB"),
         save_random_model("mistral", tmp_path / "mistral", torch.bfloat16): (
             INTERLEAVED + SHARDED + "--bf16",
-            "--dtype bfloat16",
+            "",
         ),
     }
     runs = {
@@ -168,6 +168,11 @@ def test_shards_keep_to_their_size(trained, tmp_path):
     assert sum(map(sum, sizes.values())) == index["metadata"]["total_size"]
     assert len(sizes) <= 2 * math.ceil(index["metadata"]["total_size"] / 8000)
     assert validation_loss(tmp_path) == pytest.approx(loss, abs=TOLERANCE)
+
+
+def test_a_shard_is_never_whole_in_memory():
+    ((writing, holding),) = on_ranks(1, growth_while_writing)
+    assert writing < 64 << 20 < holding
 
 
 def test_float16_that_overflows_is_refused(trained, tmp_path, monkeypatch, capsys):

@@ -1,0 +1,38 @@
+"""Reading an older manifest as today's, so that an old run resumes as the run that it was.
+
+Where a default has changed, the upgrade records the value that the old run had.
+"""
+
+from os.path import expanduser
+from typing import Any
+
+
+def upgrade(content: dict[str, Any]) -> None:
+    """Change the JSON of `checkpoint.json` in place. The file stays as it is."""
+    if content["format_version"] == 1:
+        _from_format_1(content)
+
+
+def _from_format_1(content: dict[str, Any]) -> None:
+    content["format_version"] = 2
+    content["flags"]["ckpt_step"] = None  # It was ignored.
+    content["flags"].setdefault("apex_norms", False)
+    content["progress"]["skipped_in_a_row"] = 0
+    # GELU was exact unless --openai-gelu was given, and a warm-up started at 0.
+    content["model"]["no_bias_gelu_fusion"] = True
+    content["flags"]["lr_warmup_init"] = 0.0
+    # Format 1 ended a document of plain text at each blank line, and had no flag for it.
+    content["text_documents"] = "paragraph"
+    content["flags"] |= {"text_documents": None, "data_cache_size": None}
+    # Paths were recorded with their ~, and a restarted job compares them with its own.
+    for name, value in content["flags"].items():
+        content["flags"][name] = _expanded(value)
+    # No tokenizer added tokens around a document, and nothing was kept of an imported model.
+    content["tokenizer"] |= {"prefix": [], "suffix": []}
+    content["origin"] = None
+
+
+def _expanded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(_expanded, value))
+    return expanduser(value) if isinstance(value, str) else value  # noqa: PTH111
