@@ -38,7 +38,7 @@ subprocess.run(sys.argv[1:], check=True, stdout=subprocess.DEVNULL)
 print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
 """
 
-Row = tuple[str, str, str]
+Row = tuple[str, str]
 Encode = Callable[[list[str]], object]
 
 
@@ -73,8 +73,8 @@ def index_rows(folder: Path, documents: int) -> Iterator[Row]:
     samples = (write_sparse_dataset(prefix, documents) - 1) // SEQ_LENGTH
     data = DataConfig((str(prefix),), split="1", data_cache_path=str(folder / "cache"))
     what = f"Index {documents:,} documents ({samples:,} samples)"
-    yield what, f"{time_first_sample(data, samples):.1f} s", "under 30 s"
-    yield "The same, from the cache", f"{time_first_sample(data, samples):.2f} s", ""
+    yield what, f"{time_first_sample(data, samples):.1f} s"
+    yield "The same, from the cache", f"{time_first_sample(data, samples):.2f} s"
 
 
 def write_text(path: Path, size: int, pool: list[str]) -> list[str]:
@@ -133,12 +133,12 @@ def preprocess_rows(folder: Path, scale: float, model: Path | None) -> Iterator[
     bare_seconds = time_bare(encode, large_texts, batch_size)
 
     small_mb, large_mb = small.stat().st_size / 1e6, large.stat().st_size / 1e6
-    yield f"Peak memory of a process, {small_mb:.3g} MB of input", f"{small_peak:.0f} MiB", ""
-    yield f"Peak memory of a process, {large_mb:.3g} MB of input", f"{large_peak:.0f} MiB", "flat"
+    yield f"Peak memory of a process, {small_mb:.3g} MB of input", f"{small_peak:.0f} MiB"
+    yield f"Peak memory of a process, {large_mb:.3g} MB of input", f"{large_peak:.0f} MiB"
     bare = f"Bare tokenizer, {WORKERS} threads, text in memory, batches of {batch_size}"
-    yield bare, f"{large_mb / bare_seconds:.2f} MB/s", ""
+    yield bare, f"{large_mb / bare_seconds:.2f} MB/s"
     speed = f"{large_mb / seconds:.2f} MB/s ({bare_seconds / seconds:.0%})"
-    yield f"`megasel preprocess --workers {WORKERS}`, whole command", speed, "80% or more"
+    yield f"`megasel preprocess --workers {WORKERS}`, whole command", speed
 
 
 def main() -> None:
@@ -158,7 +158,7 @@ def main() -> None:
             *preprocess_rows(Path(name), options.scale, options.tokenizer_model),
         ]
     print(f"{platform.machine()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
-    for row in [("What", "Measured", "Goal"), ("---",) * 3, *rows]:
+    for row in [("What", "Measured"), ("---",) * 2, *rows]:
         print(f"| {' | '.join(row)} |")
 
 
