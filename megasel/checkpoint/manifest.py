@@ -83,6 +83,8 @@ class Manifest:
     data_order: Annotated[list[list[Any]], tuple[tuple[int, str], tuple[int, str]]]
     # Where the run ends a document of plain text, whether or not its flags say so.
     text_documents: TextDocuments
+    # The part of Config.sample_offset that does not move the end of the learning rate's decay.
+    unscheduled_samples: int = 0
     # Of the Hugging Face model that the weights came from, if any: see huggingface/origin.py.
     origin: Annotated[dict[str, Any] | None, SavedOrigin | None] = None
     files: Annotated[dict[str, Checksum], dict[str, tuple[int, int]]] = field(default_factory=dict)

@@ -18,6 +18,9 @@ def _from_format_1(content: dict[str, Any]) -> None:
     content["flags"]["ckpt_step"] = None  # It was ignored.
     content["flags"].setdefault("apex_norms", False)
     content["progress"]["skipped_in_a_row"] = 0
+    # A change of batch size did not move the end of the learning rate's decay.
+    iteration, consumed = (content["progress"][key] for key in ("iteration", "consumed_samples"))
+    content["unscheduled_samples"] = consumed - iteration * content["global_batch_size"]
     # GELU was exact unless --openai-gelu was given, and a warm-up started at 0.
     content["model"]["no_bias_gelu_fusion"] = True
     content["flags"]["lr_warmup_init"] = 0.0

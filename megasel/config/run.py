@@ -39,6 +39,8 @@ class Config:
     world_size: int = 1
     # Samples consumed beyond iterations x batch size, in a run resumed with another batch size.
     sample_offset: int = 0
+    # Those of them that the learning rate's schedule does not count: see checkpoint/upgrade.py.
+    unscheduled_samples: int = 0
     # Field names of the flags that the user set, as opposed to defaults.
     given: frozenset[str] = frozenset()
     ignored_flags: tuple[str, ...] = ()

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.pipelining import Schedule1F1B, ScheduleInterleaved1F1B
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
@@ -41,6 +42,12 @@ def scale_in_place(tensors: Sequence[Tensor], factor: float) -> None:
 def assert_on_device(condition: Tensor, message: str) -> None:
     """An assertion that does not wait for the device."""
     torch._assert_async(condition, message)
+
+
+def world_collectives() -> int:
+    """How many collectives this rank has started on the default group."""
+    world = dist.group.WORLD
+    return world._get_sequence_number_for_group() if world else 0  # type: ignore[attr-defined]
 
 
 def keep_gpu_busy(cycles: int) -> None:

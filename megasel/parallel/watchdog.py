@@ -14,6 +14,7 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from megasel.config.launch import Launch
+from megasel.device.torch_private import world_collectives
 from megasel.parallel.roll_call import WAITING, RollCall, awaited
 
 TICK_SECONDS = 1.0
@@ -68,11 +69,11 @@ class Watchdog:
 
     def _watch_store(self) -> None:
         """A thread of its own, since a request to a store that hangs does not return."""
-        reported = None
+        # It counts ticks, not time: while another thread holds the GIL, no request is made.
+        contact, ticks = self._last_contact, 0
         while not self._closed.wait(TICK_SECONDS):
-            contact = self._last_contact
-            if contact != reported and time.monotonic() - contact > QUIET_SECONDS:
-                reported = contact
+            ticks = ticks + 1 if contact == (contact := self._last_contact) else 0
+            if ticks == round(QUIET_SECONDS / TICK_SECONDS):
                 _notice(f"rank {self._launch.rank} is waiting for {self._store_host}")
 
     def _attend(self, store: dist.Store) -> None:
@@ -131,10 +132,13 @@ class Watchdog:
         if ranks and not self._stopped.is_set() and (self._launch.rank == 0 or 0 not in answers):
             _notice(f"the job is waiting for {ranks}")
 
-    def _position(self) -> tuple[int, int]:
-        """Not the frame itself, which would keep its tensors alive."""
+    def _position(self) -> tuple[int, int, int]:
+        """Not the frame itself, which would keep its tensors alive.
+
+        Every iteration has a world-wide collective, so waits in different iterations differ.
+        """
         frame = sys._current_frames()[self._watched]
-        return id(frame.f_code), frame.f_lasti
+        return id(frame.f_code), frame.f_lasti, world_collectives()
 
     def _stack(self) -> tuple[tuple[str, str, int], ...]:
         """(module, function, line), innermost first."""

@@ -35,7 +35,8 @@ class LearningRate:
             )
         if not flags.lr_decay_samples and (flags.lr_decay_iters or not config.run.train_samples):
             # The decay ends at the iteration that was named, also if the batch size has changed.
-            self.decay_end = max(self.decay_end + config.sample_offset, math.ceil(ramps), 1)
+            moved = config.sample_offset - config.unscheduled_samples
+            self.decay_end = max(self.decay_end + moved, math.ceil(ramps), 1)
 
     def has_run_out(self, samples: int) -> bool:
         """Whether a rate above 0 has decayed to 0 for good."""

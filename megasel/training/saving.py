@@ -88,6 +88,7 @@ class Checkpoints:
             global_batch_size=config.global_batch_size,
             data_order=self._data_order(progress),
             text_documents=config.data.text_documents or run.start.text_documents,
+            unscheduled_samples=config.unscheduled_samples,
             origin=run.origin,
         )
 

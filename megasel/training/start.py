@@ -36,6 +36,8 @@ from megasel.parallel.mesh import Mesh
 from megasel.reporting.reporter import Reporter
 from megasel.training.trainer import Trainer
 
+TOKENIZER_FIELDS = {"tokenizer_type", "tokenizer_model", "vocab_file", "merge_file"}
+
 
 @dataclass(frozen=True)
 class Start:
@@ -66,6 +68,7 @@ class Start:
         is_complete = not config.run.train_samples and saved.iteration >= config.train_iters
         if self.resumes and not is_complete:
             offset = saved.progress["consumed_samples"] - saved.iteration * config.global_batch_size
+            config = dataclasses.replace(config, unscheduled_samples=saved.unscheduled_samples)
         config = dataclasses.replace(config, model=model_flags(saved, config))
         tokenizer = tokenizer_flags(self.found, config.tokenizer)
         return dataclasses.replace(config, tokenizer=tokenizer, sample_offset=offset)
@@ -113,6 +116,11 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
         else:
             on_leader(mesh, lambda: _refuse_if_one_was_expected(folder, config))
     on_leader(mesh, lambda: _refuse_to_overwrite(flags, start))
+    if start.goes_back and flags.ckpt_step and flags.save:
+        reporter.warn(
+            f"--ckpt-step {flags.ckpt_step} goes back behind later checkpoints; once this job has "
+            "saved, drop the flag, or the next start goes back again"
+        )
     if flags.load and not start.found:
         reporter.notice(f"--load {flags.load} holds no checkpoint, so this is a new run")
     return start
@@ -135,7 +143,11 @@ def _was_saved_with(root: Path, config: Config) -> bool:
         except DamageError:
             continue
         config = with_imported_defaults(saved, config, resumes=True)
-        return (saved.model, saved.flags) == (model_flags(saved, config), flags_to_record(config))
+        flags = flags_to_record(config)
+        if config.run.init_from_hf:
+            # The model implies these, and format 1 spelled them in another way.
+            flags |= {name: saved.flags[name] for name in TOKENIZER_FIELDS - config.given}
+        return (saved.model, saved.flags) == (model_flags(saved, config), flags)
     return False
 
 

@@ -43,3 +43,15 @@ def test_it_resumes_as_the_run_that_wrote_it_went_on(version, tmp_path):
     assert checkpoint(run, 5).exists()
     control = train(f"{FLAGS} --load {checkpoint(run, 2)} --no-load-optim")
     assert control.column("loss") != pytest.approx(expected, abs=1e-4, rel=0)
+
+
+def test_a_format_1_run_that_changed_its_batch_size_keeps_its_learning_rates(tmp_path):
+    """Four iterations of 2 samples and one of 8, with the metrics of the whole run."""
+    run = shutil.copytree(FORMATS / "v1-batch-change", tmp_path / "run")
+    flags = (
+        "--num-layers 1 --hidden-size 4 --num-attention-heads 2 --ffn-hidden-size 8 --seq-length 8 "
+        "--micro-batch-size 2 --global-batch-size 8 --mock-data --vocab-size 16 --train-iters 8 "
+        f"--eval-iters 0 --distributed-backend gloo --load {run} --save {run} "
+    )
+    rates = train(flags + "--exit-interval 1").column("lr") + train(flags).column("lr")
+    assert rates == [row["lr"] for row in read_metrics(run / "metrics.jsonl")[5:]]

@@ -67,7 +67,7 @@ def test_going_back_keeps_every_checkpoint_row_and_event(run, unbroken):
     rows = (run / "metrics.jsonl").read_text().splitlines()
     (events,) = (path.read_bytes() for path in run.glob("tensorboard/*"))
     flags = MOCK + into(run) + "--lr 0.02 --async-save --save-interval 1 "
-    train(flags + "--ckpt-step 4 --exit-interval 6")
+    assert "drop the flag" in train(flags + "--ckpt-step 4 --exit-interval 6").output
     assert saved(run) == [2, 4, 5, 6]
     assert same_tensors(run / "set_aside_iter_0000006.1", checkpoint(unbroken, 6))
     assert not same_tensors(checkpoint(run, 6), checkpoint(unbroken, 6))

@@ -9,8 +9,10 @@ import torch
 import transformers
 
 from megasel.checkpoint.manifest import read_manifest
+from megasel.cli.pretrain import parse_run
 from megasel.huggingface.hub import read_object
-from tests.checkpoint.runs import checkpoint, refusal, train
+from megasel.training.start import _was_saved_with
+from tests.checkpoint.runs import checkpoint, edit_manifest, refusal, train
 from tests.huggingface.models import (
     edit_json,
     export,
@@ -110,6 +112,21 @@ def test_an_old_run_keeps_its_ids_dropout_and_rate_also_once_saved_again(old, tm
     assert saved.origin["config"] == read_object(root / "model" / "config.json")
     assert export(root / "run", tmp_path / "model") == 0
     assert load_model(tmp_path / "model").config.attention_dropout == 0.1
+
+
+def test_a_restarted_job_knows_its_old_checkpoint_however_that_named_the_tokenizer(
+    old, monkeypatch
+):
+    monkeypatch.chdir(old[0])
+    saved = read_manifest(checkpoint(Path("run"), 2))
+    # Format 1 recorded the folder that the model's name led to.
+    edit_manifest(checkpoint(Path("run"), 2), flags=saved.flags | {"tokenizer_model": "snapshot"})
+    flags = f"{OLD_FLAGS} --init-from-hf model --data-path text.jsonl --save run --save-interval 2 "
+    flags += "--metrics-file run/metrics.jsonl --distributed-backend gloo "
+    assert _was_saved_with(Path("run"), parse_run(flags.split(), 1))
+    assert not _was_saved_with(
+        Path("run"), parse_run([*flags.split(), "--tokenizer-model=model"], 1)
+    )
 
 
 def test_a_new_run_gets_new_ids_from_the_cache_that_an_old_run_filled(old):

@@ -1,5 +1,6 @@
 """A rank that waits says for whom, and a time-out names the ranks that did not answer."""
 
+import ctypes
 import io
 import math
 import os
@@ -12,10 +13,12 @@ from pathlib import Path
 from unittest.mock import Mock
 
 import psutil
+import torch
 import torch.distributed as dist
 
 from megasel.config.launch import detect_launch
 from megasel.config.run import parse_config
+from megasel.device.torch_private import world_collectives
 from megasel.errors import UserError
 from megasel.parallel import watchdog
 from megasel.parallel.mesh import process_group
@@ -67,6 +70,27 @@ def test_a_late_rank_and_a_slow_one_are_named_while_the_others_wait():
     assert "notice: the job is waiting for rank 2, which did not answer" in first
     _, second = on_ranks(2, late_and_then_slow, 0, timeout=60)
     assert "notice: rank 1 is waiting for rank 0, which did not answer at 127.0.0.1:" in second
+
+
+def healthy():
+    """Rank 0 spends nearly all its time waiting, and later rank 1 holds the GIL."""
+    hurry()
+    with joined(1):
+        for _ in range(20):
+            time.sleep(0.08 * dist.get_rank())
+            dist.all_reduce(torch.ones(1))
+        in_steps = sys.stderr.getvalue()
+        ctypes.PyDLL(None).sleep(dist.get_rank())
+        time.sleep(0.2)
+        dist.barrier()
+        return in_steps, sys.stderr.getvalue(), world_collectives()
+
+
+def test_steps_that_move_are_no_wait_and_a_busy_rank_does_not_blame_the_store():
+    (in_steps, _, count), (_, busy, _) = on_ranks(2, healthy, timeout=60)
+    assert in_steps == ""
+    assert "waiting for rank 0" not in busy
+    assert count >= 20
 
 
 def stopped(victim):
