@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from harness import markdown
-
 from megasel.config.export import ExportConfig
 from megasel.config.flag import MAX_INTEGER, flag_name, flags_of
 from megasel.config.limits import FLAG_LIMITS, TOTAL_LIMITS
@@ -26,6 +24,12 @@ over the file, and of a repeated flag the last. A switch that the file turns on 
 `--swiglu false`. A recompute mode on the command line replaces all of the file's recompute flags,
 and a budget those that the planner cannot use. Flags are never abbreviated.\
 """
+
+
+def markdown(rows: list[list[str]]) -> str:
+    return "\n".join(
+        f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    )
 
 
 def table(group: type) -> str:

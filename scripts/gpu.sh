@@ -13,5 +13,5 @@ if ! "$python" -c "import sys, torch; sys.exit(not torch.cuda.is_available())"; 
 fi
 status=0
 "$python" -m pytest -q tests/gpu || status=$?
-"$python" scripts/benchmark.py --gpu --rounds 3 "$@"
+"$python" -m benchmarks.tradeoff --gpu --rounds 3 "$@"
 exit "$status"

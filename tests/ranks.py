@@ -22,6 +22,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 TIMEOUT_SECONDS = 240
 PRELOADED = ["megasel.training.loop", "megasel.reporting.tensorboard", "torch._dynamo", "pytest"]
+PRELOADED += ["scipy.optimize"]
 
 
 def free_port():

@@ -12,7 +12,7 @@ from megasel.data.samples import MockSamples
 from megasel.device.kernels import choose_kernels
 from megasel.model.blueprint import Blueprint
 from megasel.parallel.mesh import build_mesh, process_group
-from megasel.parallel.schedule import even_split
+from megasel.pipeline.schedule import even_split
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import LayerPlan, Plan
 from megasel.training.batches import BatchReader
@@ -69,14 +69,16 @@ def build_trainer(config, device, layers=None, kernels=None):
     kernels = kernels() if kernels else choose_kernels(config, device)
     blueprint = Blueprint.of(config, config.tokenizer.vocab_size, mesh.tp, kernels)
     count, chunks = config.model.num_layers, mesh.pp.size * config.chunks_per_stage
+    partial_gradients = ()
     if layers or (config.recompute.mode == "none" and not config.parallel.pipeline_layer_split):
         plan = Plan(tuple(layers or [LayerPlan()] * count), even_split(count, chunks))
     else:
-        plan = RunPlanner(config, blueprint, mesh, detect_launch(os.environ)).outlook.plan
+        prediction = RunPlanner(config, blueprint, mesh, detect_launch(os.environ)).prediction
+        plan, partial_gradients = prediction.plan, prediction.graphs.partial_gradients
     recompute = RecomputeManager.agreed(
         plan, config.run.seed, mesh, config.recompute.recompute_verify
     )
-    trainer = Trainer(config, blueprint, mesh, recompute)
+    trainer = Trainer(config, blueprint, mesh, recompute, partial_gradients)
     trainer.initialize()
     return trainer
 

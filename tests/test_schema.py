@@ -10,7 +10,7 @@ import pytest
 from megasel.checkpoint.manifest import read_manifest
 from megasel.errors import UserError
 from megasel.planning.hardware import Hardware, find_hardware
-from megasel.recompute.plan_file import read_plan
+from megasel.planning.plan_file import read_plan
 
 TESTS = Path(__file__).parent
 HARDWARE = {"memory": '"24GiB"', "tflops": 160, "memory_bandwidth": 900, "link-bandwidth": 32.5}
@@ -51,7 +51,7 @@ def test_in_a_plan(tmp_path):
     for _, wrong in with_each_value_mistyped(document):
         path.write_text(json.dumps(wrong))
         with pytest.raises(UserError, match=str(path)):
-            read_plan(str(path), 4, document["ops"], document["shape"])
+            read_plan(str(path), [document["ops"]] * 4, document["shape"])
 
 
 def hardware(folder, changes):

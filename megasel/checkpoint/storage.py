@@ -16,8 +16,8 @@ from megasel.checkpoint.blocks import Block
 from megasel.checkpoint.checksums import Checksum, SummedFile
 from megasel.checkpoint.planners import BlockSavePlanner, plan_reads
 from megasel.checkpoint.stored import StoredBlock
-from megasel.device.torch_private import place_in_checkpoint
 from megasel.errors import UserError
+from megasel.torch_private import place_in_checkpoint
 
 
 class _SummingFileSystem(FileSystem):

@@ -26,26 +26,26 @@ def run(argv: Sequence[str]) -> None:
         print(f"notice: {notice}", file=sys.stderr)
 
     from megasel.data.corpus import vocab_size_of
-    from megasel.planning.forecast import Forecast
+    from megasel.planning.dry_run import DryRun
     from megasel.planning.hardware import find_hardware
-    from megasel.planning.outlook import save_plan
-    from megasel.reporting.forecast import device_name, forecast_json, forecast_text
+    from megasel.planning.job import save_plan
+    from megasel.reporting.dry_run import as_json, as_text, device_name
     from megasel.reporting.tables import stall_text
 
     hardware = find_hardware(flags.hardware) if flags.hardware else None
-    forecast = Forecast(config, vocab_size_of(config.data, config.tokenizer), hardware)
-    for stall in forecast.outlook.graphs.stalls:
+    dry_run = DryRun(config, vocab_size_of(config.data, config.tokenizer), hardware)
+    for stall in dry_run.chosen.graphs.stalls:
         print(f"warning: {stall_text(stall)}", file=sys.stderr)
-    save_plan(config, forecast.outlook)
-    print(json.dumps(forecast_json(forecast)) if flags.json else forecast_text(forecast))
+    save_plan(config, dry_run.chosen)
+    print(json.dumps(as_json(dry_run)) if flags.json else as_text(dry_run))
     if flags.plot:
         from megasel.reporting.plots import save_tradeoff
 
-        marks = {"these flags": forecast.chosen} | forecast.alternatives
+        marks = {"these flags": dry_run.chosen} | dry_run.alternatives
         save_tradeoff(
             flags.plot,
-            f"{world_size} x {device_name(forecast)}, estimated",
-            [(each.peak_bytes, each.step_seconds) for each in forecast.curve()],
-            {name: (each.peak_bytes, each.step_seconds) for name, each in marks.items()},
-            forecast.available_bytes,
+            f"{world_size} x {device_name(dry_run)}, estimated",
+            [(max(each.peak_bytes), each.step_seconds) for each in dry_run.curve()],
+            {name: (max(each.peak_bytes), each.step_seconds) for name, each in marks.items()},
+            dry_run.available_bytes,
         )

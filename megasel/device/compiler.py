@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from megasel.device.torch_private import compile_with_inductor
+from megasel.torch_private import compile_with_inductor
 
 Kernel = Callable[..., Any]
 # Makes a kernel from a graph and example inputs.

@@ -11,7 +11,9 @@ from pathlib import Path
 import torch
 from torch.nn.attention import SDPBackend
 
+from megasel.config.model import ModelConfig
 from megasel.config.run import Config
+from megasel.config.training import PrecisionConfig
 from megasel.device.apex import Apex, find_apex
 from megasel.device.compiler import Compiler, Kernel, eager
 from megasel.device.matmul import add_weight_gradient
@@ -57,13 +59,12 @@ class Kernels:
         )
         return [*cudnn, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
-    def describe(self, config: Config) -> str:
-        model = config.model
-        backends = self.sdpa_backends(compute_dtype(config), model.attention_dropout)
+    def describe(self, model: ModelConfig, precision: PrecisionConfig) -> str:
+        backends = self.sdpa_backends(compute_dtype(precision), model.attention_dropout)
         attention = "blocked" if model.fused_attention else "unfused"
         if model.fused_attention and backends:
             # On CUDA only the last one takes fp32.
-            backends = backends if config.precision.mixed else backends[-1:]
+            backends = backends if precision.mixed else backends[-1:]
             attention = f"SDPA ({', else '.join(BACKEND_NAMES[each] for each in backends)})"
         norm = model.normalization
         return (
@@ -75,13 +76,13 @@ class Kernels:
         )
 
 
-def compute_dtype(config: Config) -> torch.dtype:
-    return getattr(torch, config.precision.dtype_name)
+def compute_dtype(precision: PrecisionConfig) -> torch.dtype:
+    return getattr(torch, precision.dtype_name)
 
 
-def master_dtype(config: Config) -> torch.dtype:
+def master_dtype(precision: PrecisionConfig) -> torch.dtype:
     """The type of master weights, gradients and optimizer state."""
-    return torch.float64 if config.precision.fp64 else torch.float32
+    return torch.float64 if precision.fp64 else torch.float32
 
 
 def choose_kernels(config: Config, device: torch.device) -> Kernels:

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from megasel.device.torch_private import count_cpu_allocations, cpu_allocator_totals
 from megasel.errors import UserError
+from megasel.torch_private import count_cpu_allocations, cpu_allocator_totals
 
 TIMELINE_POINTS = 1000
 

@@ -8,6 +8,7 @@ from torch import Tensor
 from megasel.model.blocked_attention import blocked_attention
 from megasel.model.blueprint import Blueprint
 from megasel.model.heads import Heads
+from megasel.model.microbatch import Microbatch
 from megasel.model.pointwise import Dropout
 from megasel.model.sdpa import sdpa_attention
 from megasel.recompute.tape import Tape
@@ -29,9 +30,11 @@ class FusedAttention:
                 sdpa_attention, backends=backends, deterministic=kernels.deterministic
             )
 
-    def __call__(self, tape: Tape, qkv: Tensor, training: bool) -> Tensor:
+    def __call__(self, tape: Tape, qkv: Tensor, batch: Microbatch, training: bool) -> Tensor:
         rate = self.rate if training else DropoutRate(0)
-        core = partial(self.kernel, heads=self.heads, rate=rate, site=tape.site(SITE))
+        core = partial(
+            self.kernel, heads=self.heads, rate=rate, site=tape.site(SITE, batch.samples)
+        )
         return tape.op("attn.core", core, qkv)
 
 
@@ -44,12 +47,13 @@ class UnfusedAttention:
         self.wide_softmax = blueprint.model.attention_softmax_in_fp32
         self.query_rows = self.heads.heads // self.heads.groups * self.heads.length
 
-    def __call__(self, tape: Tape, qkv: Tensor, training: bool) -> Tensor:
+    def __call__(self, tape: Tape, qkv: Tensor, batch: Microbatch, training: bool) -> Tensor:
         qkv = tape.op("attn.heads", self._by_group, qkv)
         weights = tape.op("attn.scores", self._scores, qkv)
         weights = tape.op("attn.softmax", self._softmax, weights)
         if training and self.dropout.rate:
-            mask = tape.op("attn.weights_mask", partial(self._mask, tape.site(SITE), qkv.device))
+            site = tape.site(SITE, batch.samples)
+            mask = tape.op("attn.weights_mask", partial(self._mask, site, qkv.device))
             weights = tape.op("attn.dropout", self.dropout, weights, mask)
             del mask
         return tape.op("attn.context", self._context, weights, qkv)

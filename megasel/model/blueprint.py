@@ -22,7 +22,7 @@ class Blueprint:
 
     @classmethod
     def of(cls, config: Config, vocab_size: int, group: Group, kernels: Kernels) -> "Blueprint":
-        micro_batch_size, dtype = config.run.micro_batch_size, compute_dtype(config)
+        micro_batch_size, dtype = config.run.micro_batch_size, compute_dtype(config.precision)
         parallel = TensorParallel.for_tokens(
             micro_batch_size * config.model.seq_length,
             group,

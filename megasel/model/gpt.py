@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from megasel.model.blueprint import Blueprint
 from megasel.model.heads import Rotary
 from megasel.model.layer import ParallelTransformerLayer
+from megasel.model.microbatch import Microbatch
 from megasel.model.norms import make_norm
 from megasel.model.pointwise import HiddenDropout
 from megasel.parallel.vocabulary import VocabParallelTable
@@ -21,17 +21,6 @@ from megasel.recompute.tape import Tape
 # With tied embeddings, the first and the last chunk both have a weight of this name.
 WORDS = "words.weight"
 EMBEDDING_LAYER = -1
-
-
-@dataclass(frozen=True)
-class Microbatch:
-    # Each sample's index among all that the run consumes, which keys its dropout masks.
-    samples: tuple[int, ...]
-    # The samples end to end. Middle stages get neither.
-    tokens: Tensor | None
-    labels: Tensor | None
-    # What one token's loss counts for.
-    loss_weight: float
 
 
 class GPTChunk(nn.Module):
@@ -78,17 +67,17 @@ class GPTChunk(nn.Module):
     ) -> Tensor:
         """Each layer runs through `call`, so that data parallelism can fetch its weights."""
         # Recomputation is for the layers; the ends of the model run on a plain tape.
-        tape = Tape(self.recompute.tracker, batch.samples, EMBEDDING_LAYER)
+        tape = Tape(self.recompute.tracker, EMBEDDING_LAYER)
         if hidden is None:
             hidden = self.embed(tape, batch)
         for layer in self.layers.values():
-            hidden = call(layer, hidden, batch.samples)
+            hidden = call(layer, hidden, batch)
         self.recompute.count_kept()
         return self.loss(tape, hidden, batch) if self.is_last else hidden
 
     def embed(self, tape: Tape, batch: Microbatch) -> Tensor:
         hidden = tape.op("embedding", partial(self._look_up, batch))
-        for mask in self.dropout.draw(tape, "embedding.mask", hidden.device, self.training):
+        for mask in self.dropout.draw(tape, "embedding.mask", batch, hidden.device, self.training):
             hidden = tape.op("embedding.dropout", self.dropout, hidden, mask)
         return hidden
 

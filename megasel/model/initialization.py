@@ -22,5 +22,10 @@ def initialize(weights: Iterable[Weight], model: ModelConfig, tracker: RNGTracke
         if weight.name.endswith(RESIDUAL_WEIGHTS):
             std /= math.sqrt(2 * model.num_layers)
         key = tracker.key("weights", weight.name)
-        for offset, piece in weight.pieces(local):
-            fill_normal(piece, key, offset, weight.layout.shape[1], std)
+        # Further dimensions, which are never cut, count as more columns.
+        _, columns, *further = weight.layout.shape
+        depth = math.prod(further)
+        for (row, column, *_), piece in weight.pieces(local):
+            fill_normal(
+                piece.view(len(piece), -1), key, (row, column * depth), columns * depth, std
+            )

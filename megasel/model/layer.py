@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from megasel.model.attention import FusedAttention, UnfusedAttention
 from megasel.model.blueprint import Blueprint
 from megasel.model.heads import Rotary
+from megasel.model.microbatch import Microbatch
 from megasel.model.norms import make_norm
 from megasel.model.pointwise import Activation, HiddenDropout
 from megasel.parallel.linear import ColumnParallelLinear, RowParallelLinear
@@ -47,25 +48,25 @@ class ParallelTransformerLayer(nn.Module):
         self.activation = Activation(blueprint)
         self.fc2 = RowParallelLinear(ffn, width, parallel, kernels, bias)
 
-    def forward(self, x: Tensor, samples: tuple[int, ...]) -> Tensor:
-        return self.run(self.recompute.tape(self, self.index, samples), x)
+    def forward(self, x: Tensor, batch: Microbatch) -> Tensor:
+        return self.run(self.recompute.tape(self, self.index), x, batch)
 
-    def run(self, tape: Tape, x: Tensor) -> Tensor:
+    def run(self, tape: Tape, x: Tensor, batch: Microbatch) -> Tensor:
+        """Let go of each tensor after its last use, as the planner assumes."""
         h = tape.op("attn.norm", self.attn_norm, x)
         h = tape.op("attn.qkv", self.qkv, h)
         if self.rotary is not None:
             h = tape.op("attn.rotary", self.rotary, h)
-        h = self.attention(tape, h, self.training)
+        h = self.attention(tape, h, batch, self.training)
         h = tape.op("attn.proj", self.proj, h)
-        x = self._residual(tape, "attn", x, h, self.proj.bias)
+        mask = self.dropout.draw(tape, "attn.mask", batch, x.device, self.training)
+        x = tape.op("attn.residual", partial(self.dropout.add, self.proj.bias), x, h, *mask)
+        del mask
 
         h = tape.op("mlp.norm", self.mlp_norm, x)
         h = tape.op("mlp.fc1", self.fc1, h)
         bias = None if self.fc1.adds_bias else self.fc1.bias
         h = tape.op("mlp.act", partial(self.activation, bias=bias), h)
         h = tape.op("mlp.fc2", self.fc2, h)
-        return self._residual(tape, "mlp", x, h, self.fc2.bias)
-
-    def _residual(self, tape: Tape, half: str, x: Tensor, h: Tensor, bias: Tensor | None) -> Tensor:
-        mask = self.dropout.draw(tape, f"{half}.mask", x.device, self.training)
-        return tape.op(f"{half}.residual", partial(self.dropout.add, bias), x, h, *mask)
+        mask = self.dropout.draw(tape, "mlp.mask", batch, x.device, self.training)
+        return tape.op("mlp.residual", partial(self.dropout.add, self.fc2.bias), x, h, *mask)

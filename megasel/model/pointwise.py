@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megasel.model.blueprint import Blueprint
+from megasel.model.microbatch import Microbatch
 from megasel.recompute.tape import Tape
 from megasel.rng.masks import DropoutRate, Span, keep_mask, spans_across
 from megasel.rng.tracker import RandomSite
@@ -128,11 +129,13 @@ class HiddenDropout(Dropout):
             for span in spans_across(samples, per_sample, tokens.start * width, len(tokens) * width)
         ]
 
-    def draw(self, tape: Tape, name: str, device: torch.device, training: bool) -> list[Tensor]:
+    def draw(
+        self, tape: Tape, name: str, batch: Microbatch, device: torch.device, training: bool
+    ) -> list[Tensor]:
         """The mask as an op of its own; an empty list where nothing is dropped."""
         if not (training and self.rate):
             return []
-        return [tape.op(name, partial(self._mask, tape.site(name), device))]
+        return [tape.op(name, partial(self._mask, tape.site(name, batch.samples), device))]
 
     def add(
         self, bias: Tensor | None, residual: Tensor, x: Tensor, mask: Tensor | None = None

@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from megasel.device.torch_private import flash_attention_on_meta
 from megasel.errors import UserError
 from megasel.model.heads import Heads
 from megasel.rng.masks import DropoutRate
 from megasel.rng.tracker import RandomSite
+from megasel.torch_private import flash_attention_on_meta
 
 # An H100's. To be deterministic, flash's backward gives each a sum of its own.
 MULTIPROCESSORS = 132

@@ -10,11 +10,10 @@ from megasel.parallel.mesh import Mesh
 
 
 def complete_gradients(
-    weights: Sequence[Weight], mesh: Mesh, shards_sequence: bool, tied_name: str | None
+    weights: Sequence[Weight], partial_weights: Sequence[Weight], mesh: Mesh, tied_name: str | None
 ) -> None:
     """Sum the gradients of weights whose copies each saw only part of the work."""
-    if shards_sequence:
-        partial = [weight.local_gradient for weight in weights if weight.layout.dim is None]
+    if partial := [weight.local_gradient for weight in partial_weights]:
         total = mesh.tp.all_reduce(torch.cat([grad.flatten() for grad in partial]))()
         for grad, summed in zip(partial, total.split([g.numel() for g in partial]), strict=True):
             grad.copy_(summed.view_as(grad))

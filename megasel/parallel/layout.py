@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from megasel.device.torch_private import shard_of
 from megasel.parallel.group import Group
+from megasel.torch_private import shard_of
 
 
 class Piece(NamedTuple):
@@ -35,6 +35,8 @@ class Layout:
     @classmethod
     def cut(cls, shape: Sequence[int], dim: int, sections: Sequence[int], group: Group) -> "Layout":
         """Give each rank an equal part of every section, such as queries, keys and values."""
+        if dim > 1 or (dim == 1 and len(sections) > 1):
+            raise ValueError("a weight can be cut into rows, or as one section into columns")
         spans, start = [], 0
         for section in sections:
             length = section // group.size
@@ -52,7 +54,7 @@ class Layout:
         if self.dim == 1:
             ((column, _),) = self.spans
             if local.numel():
-                yield Piece((first_row, column), local)
+                yield Piece((first_row, column) + (0,) * (local.dim() - 2), local)
             return
         row = 0
         for start, length in self.spans or ((0, self.shape[0]),):

@@ -31,7 +31,7 @@ class Mesh:
     tp: Group
     dp: Group
     pp: Group
-    # With interleaving, copies of `pp`: see `link`.
+    # Copies of `pp`: see `link`.
     links: tuple[Group, ...]
     # The first and last stage, which each hold a copy of tied embeddings.
     embedding: Group
@@ -47,11 +47,9 @@ class Mesh:
     def link(self, sender: int, forwards: bool) -> Group:
         """The group for what stage `sender` sends its neighbour.
 
-        NCCL runs a group's transfers in order, and a receive may wait for its sender. An
-        interleaved stage therefore has another group for each of its four kinds of transfer.
+        NCCL runs a group's transfers in order, and a receive may wait for its sender. A stage
+        therefore has another group for each of its four kinds of transfer.
         """
-        if not self.links:
-            return self.pp
         closes_odd_ring = self.pp.size % 2 and sender == self.pp.size - 1
         return self.links[2 * (2 if closes_odd_ring else sender % 2) + forwards]
 
@@ -194,10 +192,8 @@ def build_mesh(config: Config, device: torch.device) -> Mesh:
 
     # Other ranks wait for these transfers, so their kernels go ahead of queued matmuls.
     tensor = along(grid, 2, high_priority=True)
-    pipeline = along(grid, 0, even_alone=True, high_priority=True)
-    copies = (4 + 2 * (pp % 2)) if config.chunks_per_stage > 1 else 0
-    links = tuple(along(grid, 0, high_priority=True) for _ in range(copies))
-    # Under NCCL a collective on the pipeline's own group would queue behind its sends.
+    links = tuple(along(grid, 0, high_priority=True) for _ in range(4 + 2 * (pp % 2)))
+    pipeline = links[0]
     embedding = along(grid[sorted({0, pp - 1})], 0)
     data, fsdp = Group(), None
     if config.uses_fsdp:

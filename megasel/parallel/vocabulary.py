@@ -11,9 +11,9 @@ from torch import Tensor
 
 from megasel.device.kernels import Kernels
 from megasel.device.matmul import WIDENED_BLOCKS
-from megasel.device.torch_private import assert_on_device
 from megasel.parallel.layout import Layout, ShardedModule
 from megasel.parallel.tokens import TensorParallel
+from megasel.torch_private import assert_on_device
 
 # The loss holds the logits of one slice of the tokens at a time. Thinner slices than
 # MIN_SLICE_TOKENS would leave the matmuls waiting for memory.

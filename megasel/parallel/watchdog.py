@@ -14,8 +14,8 @@ from contextlib import suppress
 import torch.distributed as dist
 
 from megasel.config.launch import Launch
-from megasel.device.torch_private import world_collectives
 from megasel.parallel.roll_call import WAITING, RollCall, awaited
+from megasel.torch_private import world_collectives
 
 TICK_SECONDS = 1.0
 QUIET_SECONDS = 10.0

@@ -11,16 +11,14 @@ from megasel.config.recompute import RecomputeConfig
 from megasel.config.run import Config
 from megasel.config.sizes import format_size, size_argument
 from megasel.errors import UserError
-from megasel.planning.builder import StageBuilder
-from megasel.planning.parts import ModelGraphs, trace_model
-from megasel.planning.planner import MemoryBudgetError, Planner
+from megasel.planning.job import make_planner, trace_model
+from megasel.planning.parts import ModelGraphs
+from megasel.planning.planner import MemoryBudgetError
 
 # A remedy must save this share.
 MIN_GAIN = 0.01
 # No further remedy is tried after this much processor time, so that a refusal stays quick.
 MAX_SECONDS = 4.0
-# After this many microbatches per stage, a schedule only repeats itself.
-MICROBATCHES_PER_STAGE = 4
 Change = tuple[str, Config]
 
 
@@ -86,12 +84,7 @@ class Advisor:
         key = _what_is_traced(config)
         if key not in self._graphs:
             self._graphs[key] = trace_model(config, self._vocab_size, self._device_type)
-        microbatches, stages = config.microbatches, config.parallel.pp
-        # An interleaved schedule's rounds depend on what is left over.
-        if config.chunks_per_stage == 1 or microbatches % stages == 0:
-            microbatches = min(microbatches, MICROBATCHES_PER_STAGE * stages)
-        builder = StageBuilder(config, self._graphs[key], self._device_type, microbatches)
-        return Planner(config, builder, memory_budget=1).smallest_budget()[0]
+        return make_planner(config, self._graphs[key], self._device_type).smallest_budget()[0]
 
 
 def _what_is_traced(config: Config) -> tuple:

@@ -11,13 +11,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from megasel.config.run import Config
-from megasel.device.kernels import choose_kernels, compute_dtype, synchronize
+from megasel.device.kernels import synchronize
 from megasel.model.blueprint import Blueprint
-from megasel.parallel.group import StandInGroup, let_gloo_release
+from megasel.parallel.group import let_gloo_release
 from megasel.planning.hardware import KNOWN, recognize
-from megasel.planning.parts import ModelGraphs, time_model
-from megasel.planning.rates import Rates, with_estimated_times
+from megasel.planning.parts import ModelGraphs, time_parts
+from megasel.planning.rates import Rates
 from megasel.recompute.profiler import ROUNDS
 
 # Beyond these, a layer's times follow from the measured rates instead of from running it.
@@ -33,10 +32,10 @@ def match_launcher_threads(world_size: int) -> None:
         torch.set_num_threads(1)
 
 
-def measure_rates(config: Config, device: torch.device) -> Rates:
+def measure_rates(device: torch.device, dtype: torch.dtype, world_size: int) -> Rates:
     on_gpu = device.type == "cuda"
     side, elements = (8192, 4 * PROBE_ELEMENTS) if on_gpu else (768, PROBE_ELEMENTS)
-    matrix = torch.randn(side, side, device=device).to(compute_dtype(config))
+    matrix = torch.randn(side, side, device=device).to(dtype)
     flops = 2 * side**3 / _fastest(lambda: matrix @ matrix, device)
 
     weight = torch.randn(elements, device=device)
@@ -47,38 +46,31 @@ def measure_rates(config: Config, device: torch.device) -> Rates:
 
     if on_gpu:
         # One process cannot measure the links; these are a known device's, or else an A100's.
-        like = Rates.of(recognize(device) or KNOWN["A100"], config)
+        like = Rates.of(recognize(device) or KNOWN["A100"], dtype.itemsize == 2)
         link, network, latency = like.link, like.network, like.latency
     else:
-        latency, link = _gloo_between_threads() if config.world_size > 1 else (0.0, memory)
+        latency, link = _gloo_between_threads() if world_size > 1 else (0.0, memory)
         network = link
     return Rates(flops, memory, link, network, latency, weight.nbytes / update)
 
 
 def time_locally(
-    config: Config,
-    vocab_size: int,
-    graphs: ModelGraphs,
-    rates: Rates,
-    device: torch.device,
-    free: int,
-) -> tuple[ModelGraphs, bool]:
-    """`graphs` with this machine's times, and whether its ops were really run."""
-    estimated = with_estimated_times(graphs, rates, was_timed=False)
+    graphs: ModelGraphs, blueprint: Blueprint, rates: Rates, device: torch.device, free: int
+) -> ModelGraphs | None:
+    """`graphs` with their ops timed here; None if that would take too much time or memory."""
+    estimated = [rates.estimate(graph, was_timed=False) for graph in graphs.distinct.values()]
     seconds = ROUNDS * sum(graph.forward_seconds + graph.backward_seconds for graph in estimated)
     size = max(
         sum(graph.value_bytes)
         + max(op.running_bytes for op in graph.ops)
-        + 2 * sum(graph.weight_elements) * compute_dtype(config).itemsize
-        for graph in graphs
+        + 2 * sum(graph.weight_elements) * blueprint.dtype.itemsize
+        for graph in estimated
     )
     room = free if device.type == "cuda" else min(free, MAX_TIMED_CPU_BYTES)
     if seconds > MAX_TIMED_SECONDS or size > room:
-        return estimated, False
-    group, kernels = StandInGroup(config.parallel.tp), choose_kernels(config, device)
+        return None
     # A step is thousands of ops, so it takes their typical time and not their best.
-    timings = time_model(Blueprint.of(config, vocab_size, group, kernels), device, median)
-    return with_estimated_times(graphs.timed(timings), rates, was_timed=True), True
+    return graphs.timed(time_parts(graphs.distinct, blueprint, device, median))
 
 
 def _fastest(work: Callable[[], object], device: torch.device) -> float:

@@ -1,113 +1,142 @@
-"""The GPT's three kinds of part, built alone so that they can be traced and timed."""
+"""The GPT's parts (the embedding, the layers and the loss), built alone to be traced and timed."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from megasel.config.run import Config
 from megasel.device.compiler import eager
 from megasel.device.kernels import Kernels
 from megasel.device.matmul import add_weight_gradient, widen_gradients
 from megasel.model.blueprint import Blueprint
-from megasel.model.gpt import GPTChunk, Microbatch
+from megasel.model.gpt import GPTChunk
 from megasel.model.layer import ParallelTransformerLayer
-from megasel.parallel.group import StandInGroup
+from megasel.model.microbatch import Microbatch
+from megasel.model.replicated import partial_gradients
 from megasel.recompute.allocations import Allocations
+from megasel.recompute.checks import Checker
 from megasel.recompute.graph import Graph
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import Plan
 from megasel.recompute.profiler import ROUNDS, Stopwatch, time_ops
+from megasel.recompute.tape import Part
 from megasel.recompute.timings import Stall, with_times, without_stalls
-from megasel.recompute.tracer import Part, trace
+from megasel.recompute.tracer import trace
 from megasel.rng.tracker import RNGTracker
 
-KINDS = ("embedding", "layer", "head")
-Timings = dict[str, dict[str, float]]
+# "embedding", "head", or the index of a layer.
+PartName = str | int
+Timings = dict[PartName, dict[str, float]]
 
 
 @dataclass(frozen=True)
 class ModelGraphs:
     embedding: Graph
-    layer: Graph
+    # Layers with the same ops and the same shapes of weights share one graph.
+    layers: tuple[Graph, ...]
     head: Graph
+    # Replicated weights of whose gradient each tensor-parallel rank computes only a part.
+    partial_gradients: frozenset[str] = frozenset()
     # Timings that were set aside.
     stalls: tuple[Stall, ...] = ()
 
-    def __iter__(self) -> Iterator[Graph]:
-        return iter((self.embedding, self.layer, self.head))
+    @property
+    def distinct(self) -> dict[PartName, Graph]:
+        """Each graph once, under the name of the first part that has it."""
+        layers = ((self.layers.index(graph), graph) for graph in dict.fromkeys(self.layers))
+        return dict([("embedding", self.embedding), *layers, ("head", self.head)])
+
+    @property
+    def op_names(self) -> list[str]:
+        """Of all layers."""
+        return list(dict.fromkeys(name for graph in self.layers for name in graph.op_names))
+
+    def map(self, change: Callable[[PartName, Graph], Graph]) -> "ModelGraphs":
+        new = {graph: change(name, graph) for name, graph in self.distinct.items()}
+        layers = tuple(new[graph] for graph in self.layers)
+        return replace(self, embedding=new[self.embedding], layers=layers, head=new[self.head])
 
     def timed(self, timings: Timings) -> "ModelGraphs":
-        """The layer's times choose the plan, so they are checked against each other."""
-        seconds, stalls = without_stalls(self.layer, timings["layer"])
-        return ModelGraphs(
-            with_times(self.embedding, timings["embedding"]),
-            with_times(self.layer, seconds),
-            with_times(self.head, timings["head"]),
-            tuple(stalls),
-        )
+        """A layer's times choose the plan, so they are checked against each other."""
+        mended, stalls = dict(timings), []
+        for name, graph in self.distinct.items():
+            if graph.can_recompute:
+                mended[name], found = without_stalls(graph, timings[name])
+                stalls += found
+        timed = self.map(lambda name, graph: with_times(graph, mended[name]))
+        return replace(timed, stalls=tuple(stalls))
 
 
-def build_part(kind: str, blueprint: Blueprint, device: torch.device) -> Part:
+def build_part(name: PartName, blueprint: Blueprint, device: torch.device) -> Part:
     unused = RecomputeManager(Plan((), ()), RNGTracker(0))
     with torch.device("meta"):
-        layers = range(1 if kind == "layer" else 0)
-        chunk = GPTChunk(blueprint, layers, unused, kind == "embedding", kind == "head")
+        layers = range(name, name + 1) if isinstance(name, int) else range(0)
+        chunk = GPTChunk(blueprint, layers, unused, name == "embedding", name == "head")
     chunk.to(blueprint.dtype).allocate(device)
     widen_gradients(chunk)
     if device.type != "meta":
         for weight in chunk.parameters():
             # Uninitialised memory could hold denormals or NaNs, which time differently.
             weight.detach().uniform_(-0.02, 0.02)
-    samples = tuple(range(blueprint.micro_batch_size))
-    count = len(samples) * blueprint.model.seq_length
+    count = blueprint.micro_batch_size * blueprint.model.seq_length
     tokens = torch.arange(count, device=device) % blueprint.vocab_size
-    batch = Microbatch(samples, tokens, tokens, loss_weight=1 / count)
+    batch = Microbatch(tuple(range(blueprint.micro_batch_size)), tokens, tokens, 1 / count)
 
     def new_input() -> Tensor:
-        shape = (0,) if kind == "embedding" else blueprint.hidden_shape
+        shape = (0,) if name == "embedding" else blueprint.hidden_shape
         return torch.empty(shape, dtype=blueprint.dtype, device=device).uniform_(-1, 1)
 
-    if kind == "embedding":
-        return Part(chunk, lambda tape, _: chunk.embed(tape, batch), new_input, samples)
-    if kind == "head":
-        return Part(chunk, lambda tape, hidden: chunk.loss(tape, hidden, batch), new_input, samples)
-    layer = chunk.layers["0"]
+    if name == "embedding":
+        return Part(chunk, lambda tape, _: chunk.embed(tape, batch), new_input)
+    if name == "head":
+        return Part(chunk, partial(chunk.loss, batch=batch), new_input)
+    layer = chunk.layers[str(name)]
     assert isinstance(layer, ParallelTransformerLayer)
-    return Part(layer, layer.run, new_input, samples)
+    return Part(layer, partial(layer.run, batch=batch), new_input)
 
 
-def trace_model(config: Config, vocab_size: int, device_type: str) -> ModelGraphs:
-    """Sizes and FLOPs on one rank of a run on `device_type`, which need not be at hand."""
-    group = StandInGroup(config.parallel.tp, like_gloo=device_type == "cpu")
-    allocations = Allocations(group.traffic)
+def tracing_kernels(allocations: Allocations, device_type: str, deterministic: bool) -> Kernels:
+    """On meta tensors, they allocate what the kernels for `device_type` would."""
     fuse = allocations.as_one_kernel if device_type == "cuda" else eager
-    kernels = Kernels(
-        device_type,
-        fuse,
-        deterministic=config.run.deterministic_mode,
-        add_weight_gradient=fuse(add_weight_gradient),
-    )
-    blueprint = Blueprint.of(config, vocab_size, group, kernels)
-    parts = (build_part(kind, blueprint, torch.device("meta")) for kind in KINDS)
-    embedding, layer, head = (trace(part, allocations) for part in parts)
-    return ModelGraphs(embedding, layer, head)
+    gradient = fuse(add_weight_gradient)
+    return Kernels(device_type, fuse, deterministic=deterministic, add_weight_gradient=gradient)
 
 
-def time_model(
-    blueprint: Blueprint, device: torch.device, summary: Callable[[list[float]], float] = min
+def trace_parts(blueprint: Blueprint, allocations: Allocations) -> ModelGraphs:
+    """Raises UserError if an op breaks one of the tape's rules."""
+    checker, meta, graphs = Checker(), torch.device("meta"), []
+    traced: dict[tuple, Graph] = {}
+    partial_names: set[str] = set()
+    for name in ("embedding", *range(blueprint.model.num_layers), "head"):
+        part, is_layer = build_part(name, blueprint, meta), isinstance(name, int)
+        calls = checker.calls(part)
+        key = calls, tuple(weight.shape for weight in part.module.parameters())
+        if key not in traced:
+            traced[key] = replace(trace(part, allocations), can_recompute=is_layer)
+        graphs.append(traced[key])
+        if is_layer and blueprint.parallel.group.size > 1:
+            partial_names |= {f"layers.{name}.{w}" for w in partial_gradients(part.module, calls)}
+    return ModelGraphs(graphs[0], tuple(graphs[1:-1]), graphs[-1], frozenset(partial_names))
+
+
+def time_parts(
+    names: Iterable[PartName],
+    blueprint: Blueprint,
+    device: torch.device,
+    summary: Callable[[list[float]], float] = min,
 ) -> Timings:
     """Every rank of the blueprint's tensor-parallel group must call this.
 
     The fastest round ranks the ops best, since noise and compilation only ever add time.
     """
-    stopwatches = {kind: Stopwatch(device) for kind in KINDS}
+    stopwatches = {name: Stopwatch(device) for name in names}
     # In turns, or a slow moment of the machine would make one part look slow and move the split.
     for _ in range(ROUNDS):
-        for kind in KINDS:
-            time_ops(build_part(kind, blueprint, device), stopwatches[kind])
+        for name, stopwatch in stopwatches.items():
+            time_ops(build_part(name, blueprint, device), stopwatch)
     return {
-        kind: {name: summary(laps) for name, laps in stopwatch.laps().items()}
-        for kind, stopwatch in stopwatches.items()
+        name: {op: summary(laps) for op, laps in stopwatch.laps().items()}
+        for name, stopwatch in stopwatches.items()
     }

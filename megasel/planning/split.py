@@ -1,25 +1,30 @@
 """Dividing the layers among the stages so that the worst stage is as good as it can be."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+from megasel.pipeline.schedule import layer_ranges
 
-def balance(split: Sequence[int], cost: Callable[[int, int], Any]) -> tuple[int, ...]:
-    """Improve `split` until it minimises the largest `cost(stage, layers)`.
 
-    Costs must not fall as a stage gets more layers. Any better split then takes a layer from
-    the worst stage and gives one to another, so it suffices to try that.
+def balance(split: tuple[int, ...], cost: Callable[[int, range], Any]) -> tuple[int, ...]:
+    """Move layers from the stage with the highest `cost(stage, layers)` for as long as that helps.
+
+    If all layers are alike, this finds the best split: any better one takes a layer from there.
     """
     known = cache(cost)
-    counts = list(split)
+
+    def costs(split: tuple[int, ...]) -> list:
+        return [known(*stage) for stage in enumerate(layer_ranges(split))]
+
     while True:
-        worst = max(range(len(counts)), key=lambda stage: known(stage, counts[stage]))
-        others = [stage for stage in range(len(counts)) if stage != worst]
-        if counts[worst] == 1 or not others:
-            return tuple(counts)
-        taker = min(others, key=lambda stage: known(stage, counts[stage] + 1))
-        if known(taker, counts[taker] + 1) >= known(worst, counts[worst]):
-            return tuple(counts)
-        counts[worst] -= 1
-        counts[taker] += 1
+        worst = costs(split).index(max(costs(split)))
+        moves = [
+            tuple(count + (stage == taker) - (stage == worst) for stage, count in enumerate(split))
+            for taker in range(len(split))
+            if split[worst] > 1
+        ]
+        best = min([split, *moves], key=lambda each: sorted(costs(each), reverse=True))
+        if best == split:
+            return split
+        split = best

@@ -1,24 +1,34 @@
-"""The memory of weights, gradients and optimizer state through an iteration."""
+"""The memory of weights, gradients and optimizer state through an iteration.
+
+FSDP2's buffers are not on the tape, so no trace shows them. The memory benchmark holds this
+account of them to the allocator.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
 
 from megasel.parallel.data_parallel import layers_per_bucket
-from megasel.planning.moments import Phase
+from megasel.recompute.graph import Graph
 
 Shape = tuple[int, ...]
 
 
-class Level(NamedTuple):
-    """Bytes that a chunk has beyond `static`, around one part's backward pass."""
+class Phase(Enum):
+    """How far a chunk has come in the iteration."""
 
-    at_start: int
-    fresh_gradients: bool
-    # The highest while FSDP2 reduces the gradients afterwards.
-    at_exit: int
+    IDLE = auto()
+    HAS_WEIGHTS = auto()
+    HAS_GRADIENTS = auto()
+    FINISHED = auto()
+
+    @classmethod
+    def after(cls, forwards: int, backwards: int, microbatches: int) -> "Phase":
+        if backwards:
+            return cls.FINISHED if backwards == microbatches else cls.HAS_GRADIENTS
+        return cls.HAS_WEIGHTS if forwards else cls.IDLE
 
 
 @dataclass(frozen=True)
@@ -28,8 +38,13 @@ class ChunkWeights:
     parts: Sequence[Sequence[Shape]]
     has_embedding: bool
     has_head: bool
-    # The table is then the first weight of both.
+    # The word table is then the first weight of both.
     shares_table: bool
+
+    @classmethod
+    def of(cls, parts: Sequence[Graph], is_tied: bool) -> "ChunkWeights":
+        ends = not parts[0].can_recompute, not parts[-1].can_recompute
+        return cls([part.weight_shapes for part in parts], *ends, is_tied and all(ends))
 
     @cached_property
     def part_elements(self) -> list[int]:
@@ -71,6 +86,8 @@ class WeightMemory:
     compute: int
     master: int
     fsdp: bool
+    # The data-parallel ranks, and how many of them divide one set of masters and moments.
+    ranks: int
     shards: int
     on_cpu: bool
 
@@ -78,53 +95,57 @@ class WeightMemory:
         return elements * self.master // self.shards
 
     def static(self, elements: int) -> int:
+        """Masters and moments, which are always there. The methods below give what comes on top."""
         return 3 * self.masters(elements)
 
     def copies(self, elements: int) -> int:
         return elements * self.compute if self.fsdp else 0
 
     def resting(self, elements: int, phase: Phase) -> int:
-        """A chunk's bytes beyond `static` while it is not running backward."""
+        """A chunk's bytes between its passes."""
         if phase == Phase.FINISHED:
             return self.masters(elements)
         gradients = elements * self.master if phase == Phase.HAS_GRADIENTS else 0
         return 0 if phase == Phase.IDLE else self.copies(elements) + gradients
 
-    def forward_levels(self, chunk: ChunkWeights, phase: Phase, is_first: bool) -> list[int]:
-        """By part, the chunk's bytes beyond `static` during a forward pass."""
-        levels = [self.resting(chunk.elements, phase)] * len(chunk.parts)
-        if is_first and self.shards > 1:
+    def during_forward(self, chunk: ChunkWeights, phase: Phase) -> list[int]:
+        """The chunk's bytes while a forward pass is in each of its parts."""
+        running = Phase.HAS_WEIGHTS if phase == Phase.IDLE else phase
+        sizes = [self.resting(chunk.elements, running)] * len(chunk.parts)
+        if phase == Phase.IDLE and self.shards > 1:
             # The next bucket is on its way, in a buffer that stands for its copies. gloo stages it
             # in another, and it is then copied out.
             arriving = self.copies(max(map(_elements, chunk.buckets.values())))
             for index in range(max(chunk.buckets)):
-                levels[index] += arriving
-        if phase == Phase.STARTED:
-            levels[-1] += chunk.table * self.master  # The loss makes its table's gradient.
-        return levels
+                sizes[index] += arriving
+        if phase != Phase.HAS_GRADIENTS:
+            sizes[-1] += chunk.table * self.master  # The loss makes its table's gradient.
+        return sizes
 
-    def backward_levels(self, chunk: ChunkWeights, phase: Phase, is_last: bool) -> list[Level]:
-        fresh = phase == Phase.STARTED
-        level, flat_buffer, levels = self.resting(chunk.elements, phase), 0, []
+    def around_backward(
+        self, chunk: ChunkWeights, is_first: bool, is_last: bool
+    ) -> tuple[list[int], list[int]]:
+        """The chunk's bytes when backward enters each part, and their peak when it has left."""
+        live = self.resting(chunk.elements, Phase.HAS_WEIGHTS if is_first else Phase.HAS_GRADIENTS)
+        before, after, flat_buffer = [], [], 0
         for index in reversed(range(len(chunk.parts))):
-            if fresh and index == 0 and chunk.shares_table:
-                level -= chunk.table * self.master  # The embedding's trace counts it again.
-            at_start = level
-            level += chunk.part_elements[index] * self.master * fresh
-            at_exit = level
+            if is_first and index == 0 and chunk.shares_table:
+                live -= chunk.table * self.master  # The embedding's trace counts it again.
+            before.append(live)
+            live += chunk.part_elements[index] * self.master * is_first
+            after.append(live)
             # FSDP2 reduces a bucket after its first layer, and the ends last of all.
             buckets = [chunk.buckets.get(index), None if index else chunk.ends]
             for bucket in filter(None, buckets if self.fsdp and is_last else ()):
-                peak, level = self._reduce(level - flat_buffer, bucket)
-                at_exit, flat_buffer = max(at_exit, peak), _elements(bucket) * self.master
-            levels.append(Level(at_start, fresh, at_exit))
-        return levels[::-1]
+                peak, live = self._reduce(live - flat_buffer, bucket)
+                after[-1], flat_buffer = max(after[-1], peak), _elements(bucket) * self.master
+        return before[::-1], after[::-1]
 
-    def _reduce(self, level: int, bucket: Sequence[Shape]) -> tuple[int, int]:
-        """(peak, level after) when gradients are reduced through a flat buffer, which stays."""
+    def _reduce(self, live: int, bucket: Sequence[Shape]) -> tuple[int, int]:
+        """(peak, live after) when gradients are reduced through a flat buffer, which stays."""
         elements = _elements(bucket)
         flat = elements * self.master
-        filled = level - self.copies(elements) + flat
+        filled = live - self.copies(elements) + flat
         after = filled - flat + self.masters(elements)
         if self.shards == 1:
             return max(filled, after), after

@@ -1,1 +1,1 @@
-"""Selective recomputation. Nothing here knows what a GPT is."""
+"""Recomputation as a library: from each layer's graph and a budget to a plan, and its replay."""

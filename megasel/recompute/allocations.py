@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from megasel.device.torch_private import TorchDispatchMode, flops_of, touches_data
 from megasel.recompute.graph import Work
+from megasel.torch_private import TorchDispatchMode, flops_of, touches_data
 
 # Inductor may split a reduction, and keep an fp32 partial sum for at least this many elements.
-# scripts/lower_kernels.py checks this, and that it makes no other buffer.
+# benchmarks/lower_kernels.py checks this, and that it makes no other buffer.
 ELEMENTS_PER_PARTIAL_SUM = 64
 
 
@@ -36,8 +36,8 @@ class Allocations(TorchDispatchMode):
             self._moved += 0 if flops else _bytes_in([args, result])
         if torch.Tag.reduction in func.tags:
             self._reduced += args[0].numel()
-        given = {t.untyped_storage() for t in _tensors([args, list((kwargs or {}).values())])}
-        for storage in (tensor.untyped_storage() for tensor in _tensors(result)):
+        given = {t.untyped_storage() for t in tensors_in([args, list((kwargs or {}).values())])}
+        for storage in (tensor.untyped_storage() for tensor in tensors_in(result)):
             if storage not in given and storage not in self._finalizers:
                 self._finalizers[storage] = weakref.finalize(storage, self._add, -storage.nbytes())
                 self._add(storage.nbytes())
@@ -77,13 +77,13 @@ class Allocations(TorchDispatchMode):
         return fused
 
 
-def _tensors(nested: Any) -> Iterator[Tensor]:
+def tensors_in(nested: Any) -> Iterator[Tensor]:
     if isinstance(nested, Tensor):
         yield nested
     elif isinstance(nested, list | tuple):
         for item in nested:
-            yield from _tensors(item)
+            yield from tensors_in(item)
 
 
 def _bytes_in(nested: Any) -> int:
-    return sum(tensor.nbytes for tensor in _tensors(nested))
+    return sum(tensor.nbytes for tensor in tensors_in(nested))

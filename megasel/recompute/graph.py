@@ -1,6 +1,6 @@
-"""What the planner knows about one part of a model: its ops, their sizes and their times.
+"""What the solver knows about a layer: its ops, their sizes and their times.
 
-Values are numbered: 0 is the part's input, 2i + 1 whatever op i saves from inside itself (such
+Values are numbered: 0 is the layer's input, 2i + 1 whatever op i saves from inside itself (such
 as a norm's statistics), and 2i + 2 the output of op i.
 """
 
@@ -16,10 +16,6 @@ def internals_of(op: int) -> int:
 
 def output_of(op: int) -> int:
     return 2 * op + 2
-
-
-def producer_of(value: int) -> int:
-    return (value - 1) // 2
 
 
 class Work(NamedTuple):
@@ -48,34 +44,24 @@ class Op:
     seconds: float = 0.0
 
 
-class Variant(NamedTuple):
-    """The circumstances that change how much a backward pass allocates."""
-
-    # Weight gradients stay where they were made, instead of being added to earlier ones.
-    fresh_gradients: bool
-    # The pipeline holds the incoming gradient until the pass is over.
-    pinned_gradient: bool
-
-
-VARIANTS = tuple(Variant(fresh, pinned) for fresh in (False, True) for pinned in (False, True))
-
-
 @dataclass(frozen=True)
 class BackwardStep:
-    """A stretch of the backward pass: read `needs`, compute, then let go of `releases`.
+    """A stretch of the backward pass: it reads saved values, computes, and releases some.
 
-    `before` and `peak` give, for each of VARIANTS, the bytes of gradients and scratch space at
-    its start and at its fullest. They are the same under every plan.
+    The sizes are those of gradients and scratch space, which no plan changes. Each is a pair: for
+    a pass that adds to the weights' gradients, and for the first pass, which allocates them.
     """
 
-    needs: tuple[int, ...]
-    before: tuple[int, ...]
-    peak: tuple[int, ...]
+    reads: tuple[int, ...]
+    start_bytes: tuple[int, int]
+    peak_bytes: tuple[int, int]
     releases: tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Graph:
+    """Layers that are alike share one Graph object, and are then analysed once."""
+
     input_bytes: int
     ops: tuple[Op, ...]
     # The values that autograd saves.
@@ -84,16 +70,13 @@ class Graph:
     weight_shapes: tuple[tuple[int, ...], ...] = ()
     backward_work: Work = field(default_factory=Work)
     backward_seconds: float = 0.0
+    # False for a part that only takes up memory, such as the embedding.
+    can_recompute: bool = True
 
     @cached_property
     def value_bytes(self) -> tuple[int, ...]:
         sizes = (size for op in self.ops for size in (op.internal_bytes, op.output_bytes))
         return (self.input_bytes, *sizes)
-
-    @cached_property
-    def last_use(self) -> dict[int, int]:
-        """For each value, the last op that reads it."""
-        return {value: index for index, op in enumerate(self.ops) for value in op.inputs}
 
     @cached_property
     def weight_elements(self) -> tuple[int, ...]:
@@ -103,6 +86,6 @@ class Graph:
     def op_names(self) -> list[str]:
         return [op.name for op in self.ops]
 
-    @property
+    @cached_property
     def forward_seconds(self) -> float:
         return sum(op.seconds for op in self.ops)

@@ -2,15 +2,22 @@
 
 import weakref
 from itertools import chain
+from typing import Any, Protocol
 
 import torch
 from torch import UntypedStorage, nn
 
 from megasel.errors import UserError, raise_problems
-from megasel.parallel.mesh import Mesh
 from megasel.recompute.plan import Plan
 from megasel.recompute.tape import Ledger, PlannedTape, Tape
 from megasel.rng.tracker import RNGTracker
+
+
+class Ranks(Protocol):
+    """How the processes of a job talk to each other."""
+
+    def gather(self, value: Any) -> list: ...
+    def broadcast(self, value: Any) -> Any: ...
 
 
 class RecomputeManager:
@@ -24,16 +31,16 @@ class RecomputeManager:
         self.follow(plan)
 
     @classmethod
-    def agreed(cls, plan: Plan, seed: int, mesh: Mesh, verify: bool) -> "RecomputeManager":
+    def agreed(cls, plan: Plan, seed: int, ranks: Ranks, verify: bool) -> "RecomputeManager":
         """A manager with the leader's plan on every rank.
 
         Replay repeats collectives, so ranks with different plans would deadlock; with different
         seeds, replicated tensors would get different masks.
         """
-        seeds = sorted(set(mesh.gather(seed)))
+        seeds = sorted(set(ranks.gather(seed)))
         if len(seeds) > 1:
             raise UserError(f"ranks were started with different seeds, {seeds}; give one --seed")
-        return cls(mesh.broadcast(plan), RNGTracker(seed), verify)
+        return cls(ranks.broadcast(plan), RNGTracker(seed), verify)
 
     def follow(self, plan: Plan) -> None:
         """Use `plan` from the next iteration on. Every rank must be given the same."""
@@ -43,13 +50,9 @@ class RecomputeManager:
         self.activation_bytes = 0
         self._ledger.kept = weakref.WeakSet()
 
-    def tape(self, owner: nn.Module, layer: int, samples: tuple[int, ...]) -> Tape:
+    def tape(self, owner: nn.Module, layer: int) -> Tape:
         """The tape for one microbatch's forward pass through `owner`, which is layer `layer`."""
-        tape, plan, ledger = (
-            Tape(self.tracker, samples, layer),
-            self.plan.layers[layer],
-            self._ledger,
-        )
+        tape, plan, ledger = Tape(self.tracker, layer), self.plan.layers[layer], self._ledger
         has_work = plan.recompute or ledger.dropped or ledger.kept is not None
         if not (has_work and torch.is_grad_enabled()):
             return tape
@@ -63,13 +66,13 @@ class RecomputeManager:
         """Call after a forward pass through a chunk's layers, when they hold the most."""
         self.activation_bytes = max(self.activation_bytes, self._ledger.kept_bytes())
 
-    def finish_iteration(self, mesh: Mesh) -> None:
+    def finish_iteration(self, ranks: Ranks) -> None:
         """With `verify`, stop every rank if a replay on any of them differed."""
         self._ledger.kept = None
         if self._ledger.on_mismatch:
             raise_problems(
                 f"--recompute-verify: {where} gave a different result when it was recomputed; "
                 "on a GPU add --deterministic-mode, or else keep that op in the plan"
-                for firsts in mesh.gather(self._mismatches[:1])
+                for firsts in ranks.gather(self._mismatches[:1])
                 for where in firsts
             )

@@ -23,21 +23,21 @@ class Plan:
     split: tuple[int, ...]
 
 
-def uniform_layers(ops: Sequence[str], layers: int, group: int) -> list[LayerPlan]:
-    """Keep the input of every `group`-th of a chunk's layers. The last group may be shorter."""
-    ends = {*range(group - 1, layers, group), layers - 1}
-    return [LayerPlan.of(ops[:-1] if layer in ends else ops) for layer in range(layers)]
+def uniform_layers(layers: Sequence[Sequence[str]], group: int) -> list[LayerPlan]:
+    """Keep the input of every `group`-th of a chunk's layers, given as their ops' names."""
+    ends = {*range(group - 1, len(layers), group), len(layers) - 1}
+    return [LayerPlan.of(ops[:-1] if at in ends else ops) for at, ops in enumerate(layers)]
 
 
-def block_layers(ops: Sequence[str], layers: int, count: int) -> list[LayerPlan]:
+def block_layers(layers: Sequence[Sequence[str]], count: int) -> list[LayerPlan]:
     """The first `count` of a chunk's layers keep only their input, the others everything."""
-    return [LayerPlan.of(ops[:-1] if layer < count else ()) for layer in range(layers)]
+    return [LayerPlan.of(ops[:-1] if at < count else ()) for at, ops in enumerate(layers)]
 
 
-def equal_runs(layers: Sequence[LayerPlan], first: int = 0) -> list[tuple[range, LayerPlan]]:
-    """Neighbouring layers with the same plan, numbered from `first`."""
+def equal_runs(layers: Sequence[LayerPlan]) -> list[tuple[range, LayerPlan]]:
+    """Neighbouring layers with the same plan."""
     runs: list[tuple[range, LayerPlan]] = []
-    for index, layer in enumerate(layers, first):
+    for index, layer in enumerate(layers):
         start = runs.pop()[0].start if runs and runs[-1][1] == layer else index
         runs.append((range(start, index + 1), layer))
     return runs

@@ -9,11 +9,10 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from megasel.device.kernels import synchronize
-from megasel.device.torch_private import keep_gpu_busy
-from megasel.recompute.tape import Tape
-from megasel.recompute.tracer import Boundary, Part
+from megasel.recompute.boundary import graph_input
+from megasel.recompute.tape import Part, Tape
 from megasel.rng.tracker import RNGTracker
+from megasel.torch_private import keep_gpu_busy
 
 # A fixed count, since the ranks of a tensor-parallel group must run their collectives in step.
 ROUNDS = 4
@@ -46,7 +45,7 @@ class Stopwatch:
         return result
 
     def laps(self) -> dict[str, list[float]]:
-        synchronize(self.device)
+        torch.get_device_module(self.device).synchronize(self.device)
         seconds: dict[str, list[float]] = {}
         for name, read in self._laps:
             seconds.setdefault(name, []).append(read())
@@ -63,8 +62,8 @@ class _Call(NamedTuple):
 class _TimingTape(Tape):
     """Times the forward pass, and keeps nothing but how to call each op again."""
 
-    def __init__(self, part: Part, stopwatch: Stopwatch) -> None:
-        super().__init__(RNGTracker(0), part.samples, 0)
+    def __init__(self, stopwatch: Stopwatch) -> None:
+        super().__init__(RNGTracker(0), 0)
         self.stopwatch = stopwatch
         self.calls: list[_Call] = []
 
@@ -76,7 +75,7 @@ class _TimingTape(Tape):
 
 def time_ops(part: Part, stopwatch: Stopwatch) -> None:
     """One round, for a part whose weights are on the stopwatch's device."""
-    tape = _TimingTape(part, stopwatch)
+    tape = _TimingTape(stopwatch)
     part.run(tape, part.new_input())
     for call in tape.calls:
         part.module.zero_grad()
@@ -85,13 +84,12 @@ def time_ops(part: Part, stopwatch: Stopwatch) -> None:
 
 def _time_alone(call: _Call, stopwatch: Stopwatch) -> None:
     """Both passes. Backward holds only what the op saved, so training would hold no less."""
-    anchor = torch.empty(0, device=stopwatch.device, requires_grad=True)
 
     def random_like(like: Tensor) -> Tensor:
         tensor = torch.empty_like(like, device=stopwatch.device)
         return tensor.uniform_(-1, 1) if like.is_floating_point() else tensor.fill_(1)
 
-    inputs = [Boundary.apply(anchor, partial(random_like, t), lambda: None) for t in call.inputs]
+    inputs = [graph_input(partial(random_like, like), stopwatch.device) for like in call.inputs]
     output = stopwatch.time(call.name, partial(call.function, *inputs))
     if not output.requires_grad:
         return

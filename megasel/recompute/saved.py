@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
-from megasel.device.torch_private import version_of
+from megasel.torch_private import version_of
 
 OUTPUT = -1
 
@@ -49,19 +49,11 @@ class Dropped:
         recipe.results.append((position, weakref.ref(self)))
 
     def get(self) -> Tensor:
-        if self.tensor is not None:
-            return self.tensor
-        # A loop, since recursion through a long uniform group would overflow the stack.
-        stack = [self]
-        while stack:
-            recipe = stack[-1].recipe
-            if recipe is None:
-                stack.pop()
-            elif missing := recipe.first_missing_input():
-                stack.append(missing)
-            else:
-                recipe.replay()
-            recipe = missing = None
+        if self.recipe is not None:
+            # Popping a recipe lets go of its inputs before the next one runs.
+            recipes = self.recipe.with_missing_inputs()
+            while recipes:
+                recipes.pop().replay()
         assert self.tensor is not None
         return self.tensor
 
@@ -82,10 +74,11 @@ class View:
 class Recipe:
     """How to run an op again."""
 
-    __slots__ = ("function", "inputs", "on_mismatch", "results", "where")
+    __slots__ = ("function", "inputs", "number", "on_mismatch", "results", "where")
 
     def __init__(
         self,
+        number: int,
         where: str,
         function: Callable[..., Tensor],
         inputs: Sequence[tuple[Kept | View, bool]],
@@ -93,12 +86,19 @@ class Recipe:
     ) -> None:
         """`inputs` come with their `requires_grad`, which decides what a kernel saves."""
         self.where, self.function, self.inputs = where, function, inputs
-        self.on_mismatch = on_mismatch
+        self.number, self.on_mismatch = number, on_mismatch
         self.results: list[tuple[int, weakref.ref[Dropped]]] = []
 
-    def first_missing_input(self) -> Dropped | None:
-        bases = (source.base for source, _ in self.inputs if isinstance(source, View))
-        return next((base for base in bases if base.recipe is not None), None)
+    def with_missing_inputs(self) -> list["Recipe"]:
+        """This recipe and all that must run before it, from the last op to the first."""
+        found, unvisited = {self.number: self}, [self]
+        while unvisited:
+            for source, _ in unvisited.pop().inputs:
+                recipe = source.base.recipe if isinstance(source, View) else None
+                if recipe and recipe.number not in found:
+                    found[recipe.number] = recipe
+                    unvisited.append(recipe)
+        return [found[number] for number in sorted(found, reverse=True)]
 
     def replay(self) -> None:
         inputs = [source.get().detach().requires_grad_(flag) for source, flag in self.inputs]

@@ -1,152 +1,153 @@
-"""Choosing an option for each part of a stage, by dynamic programming over the parts.
+"""Choosing a candidate for each layer: the least time, with all live bytes within their limits."""
 
-A gauge is a quantity with a limit, such as the memory at one moment of the schedule. It reads
-
-    sum of hold[j] over all parts  +  max over parts j of (sum of before[i] for i < j) + spike[j]
-
-The search is exhaustive while there are at most EXHAUSTIVE_STATES partial choices. Beyond that it
-keeps those that no other beats in both time and room left, thinned to FRONTIER_STATES. With one
-gauge that is a plain sum, only the thinning can lose the optimum. Limits always hold exactly.
-"""
-
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-EXHAUSTIVE_STATES = 4096
-FRONTIER_STATES = 512
+from megasel.recompute.candidates import fast_candidates, lean_candidates, undominated
+from megasel.recompute.costs import Candidate, Peak
+from megasel.recompute.graph import Graph
+
+# HiGHS stops this close to the optimum. A limit on nodes, unlike one on time, is deterministic.
+MILP_OPTIONS = {"mip_rel_gap": 0.002, "node_limit": 2000}
 
 
-@dataclass(frozen=True)
-class Choice:
-    """The options of one part. All but `seconds` are indexed [option, gauge]."""
+class Constraint(NamedTuple):
+    """The live bytes during one microbatch's pass through some layers must stay within `limit`.
 
-    seconds: NDArray
-    hold: NDArray
-    before: NDArray
-    # -inf where the gauge does not look at this part.
-    spike: NDArray
+    While the pass is in a layer, these are live: that layer's `peak`, what the pass's earlier
+    layers keep, what the other microbatches in flight keep, and `other_bytes`.
+    """
+
+    peak: Peak
+    # By layer: the other microbatches that wait for their backward pass.
+    in_flight: NDArray
+    # By layer: weights, gradients and the like; -inf for a layer that the pass does not visit.
+    other_bytes: NDArray
+    limit: float = np.inf
 
     @classmethod
-    def joined(cls, choices: Sequence["Choice"]) -> "Choice":
-        """The same options under the gauges of all `choices`."""
-        arrays = zip(*((c.hold, c.before, c.spike) for c in choices), strict=True)
-        return cls(choices[0].seconds, *(np.hstack(alike) for alike in arrays))
-
-    def for_gauges(self, gauges: Sequence[int] | NDArray) -> "Choice":
-        return Choice(self.seconds, *(a[:, gauges] for a in (self.hold, self.before, self.spike)))
+    def alone(cls, peak: Peak, layers: int, limit: float) -> "Constraint":
+        """For a single microbatch that passes all layers, with nothing else in memory."""
+        return cls(peak, np.zeros(layers), np.zeros(layers), limit)
 
 
-def readings(choices: Sequence[Choice], picks: Sequence[int]) -> NDArray:
-    """What each gauge reads when part j takes option picks[j]."""
-    hold, before, spike = (
-        np.array([getattr(choice, name)[pick] for choice, pick in zip(choices, picks, strict=True)])
-        for name in ("hold", "before", "spike")
+def live_bytes(constraints: Sequence[Constraint], layers: Sequence[Candidate]) -> NDArray:
+    """As [constraint, the layer that its pass is in]."""
+    peaks, in_flight, other_bytes, _ = map(np.array, zip(*constraints, strict=True))
+    sizes = np.array([layer.live_bytes for layer in layers], float).T
+    own = sizes[Peak.KEPT] * np.isfinite(other_bytes)
+    waiting = in_flight @ sizes[Peak.KEPT]
+    return waiting[:, None] + own.cumsum(1) - own + sizes[peaks] + other_bytes
+
+
+def fullness(constraints: Sequence[Constraint], layers: Sequence[Candidate]) -> NDArray:
+    """`live_bytes` as shares of their limits."""
+    return live_bytes(constraints, layers) / [[constraint.limit] for constraint in constraints]
+
+
+class Solver:
+    """Remembers each graph's candidates, which take most of the time to find."""
+
+    def __init__(self) -> None:
+        self._lean: dict[Graph, list[Candidate]] = {}
+        self._fast: dict[tuple[Graph, bool], list[Candidate]] = {}
+
+    def fastest(
+        self, graphs: Sequence[Graph], constraints: Sequence[Constraint]
+    ) -> list[Candidate] | None:
+        """The candidates that meet all constraints in the least time, if any do."""
+        peaks_matter = any(constraint.peak != Peak.KEPT for constraint in constraints)
+        for graph in {graph for graph in graphs if (graph, peaks_matter) not in self._fast}:
+            lean = self._lean_candidates(graph)
+            self._fast[graph, peaks_matter] = fast_candidates(graph, lean, peaks_matter)
+        options = [self._fast[graph, peaks_matter] for graph in graphs]
+        # Within HiGHS's tolerance of the least memory, only the leanest candidates are sure to fit.
+        chosen = _choose(options, constraints, timed=True) or self.leanest(graphs, constraints)
+        return chosen if fullness(constraints, chosen).max() <= 1 else None
+
+    def leanest(
+        self, graphs: Sequence[Graph], constraints: Sequence[Constraint]
+    ) -> list[Candidate]:
+        """The candidates with the least `fullness`, however long they take."""
+        chosen = _choose([self._lean_candidates(g) for g in graphs], constraints, timed=False)
+        assert chosen is not None
+        return chosen
+
+    def _lean_candidates(self, graph: Graph) -> list[Candidate]:
+        if graph not in self._lean:
+            self._lean[graph] = lean_candidates(graph)
+        return self._lean[graph]
+
+
+def _choose(
+    options: Sequence[list[Candidate]], constraints: Sequence[Constraint], timed: bool
+) -> list[Candidate] | None:
+    """Few of the thousands of (constraint, layer) points bind, so add the fullest one at a time.
+
+    Each layer's `options` are sorted by time, or else by kept bytes.
+    """
+    chosen: list[Candidate] | None = [own[0] for own in options]
+    # Each point that binds, and the share of its limit that may be used.
+    points: dict[tuple[int, int], float] = {}
+    while chosen:
+        shares = fullness(constraints, chosen)
+        fullest = divmod(int(shares.argmax()), len(options))
+        if shares[fullest] <= (1 if timed else max((shares[p] for p in points), default=0)):
+            break
+        # A point that comes again was exceeded within HiGHS's tolerance.
+        points[fullest] = points[fullest] - 1e-6 if fullest in points else 1
+        rows = [(constraints[index], layer, share) for (index, layer), share in points.items()]
+        chosen = _solve_milp(options, rows, timed)
+    return chosen
+
+
+def _solve_milp(
+    options: Sequence[list[Candidate]], points: list[tuple[Constraint, int, float]], timed: bool
+) -> list[Candidate] | None:
+    """Layers that count alike at every point are pooled. A variable says how many of a pool's
+    layers take one candidate; the last variable is the fullness.
+    """
+    from scipy.optimize import LinearConstraint, milp  # Slow to import, and one rank needs it.
+
+    # How often a layer's bytes at each Peak count at each point.
+    counts = np.zeros((len(options), len(points), len(Peak)))
+    for row, (constraint, layer, _) in enumerate(points):
+        is_earlier = np.isfinite(constraint.other_bytes) & (np.arange(len(options)) < layer)
+        counts[:, row, Peak.KEPT] = constraint.in_flight + is_earlier
+        counts[layer, row, constraint.peak] += 1
+    pools = defaultdict(list)
+    for layer, own in enumerate(options):
+        pools[id(own), counts[layer].tobytes()].append(layer)
+
+    columns: list[tuple[int, Candidate, NDArray]] = []
+    for pool, (first, *_) in enumerate(pools.values()):
+        own = options[first]
+        sizes = np.array([each.live_bytes for each in own]) @ counts[first].T
+        useful = undominated(np.column_stack([[each.seconds * timed for each in own], sizes]))
+        columns += [(pool, own[index], sizes[index]) for index in useful]
+    pool_of, candidates, sizes = zip(*columns, strict=True)
+    seconds = np.array([each.seconds for each in candidates])
+    limits, other = np.array([(c.limit * share, c.other_bytes[at]) for c, at, share in points]).T
+    members, scale = [len(layers) for layers in pools.values()], np.max(sizes) + 1
+    is_in_pool = np.equal.outer(range(len(pools)), [*pool_of, -1])
+    found = milp(
+        [*seconds / (seconds.max() or 1), 0] if timed else [*0 * seconds, 1],
+        integrality=[1] * len(columns) + [0],
+        bounds=(0, [np.inf] * len(columns) + [1 if timed else np.inf]),
+        constraints=[
+            LinearConstraint(np.column_stack([*sizes, -limits]) / scale, ub=-other / scale),
+            LinearConstraint(is_in_pool, members, members),
+        ],
+        options=MILP_OPTIONS | ({} if timed else {"mip_rel_gap": 0}),
     )
-    return hold.sum(0) + (before.cumsum(0) - before + spike).max(0)
-
-
-def fastest(choices: Sequence[Choice], limits: NDArray) -> list[int] | None:
-    """The quickest picks that keep every gauge within its limit, if any do."""
-    quickest = [int(choice.seconds.argmin()) for choice in choices]
-    if (readings(choices, quickest) <= limits).all():
-        return quickest
-    if found := _search(choices, limits, timed=True):
-        return found
-    # What `leanest` reports to the user as feasible must be feasible here too.
-    picks = leanest(choices, limits)
-    return picks if (readings(choices, picks) <= limits).all() else None
-
-
-def leanest(choices: Sequence[Choice], limits: NDArray) -> list[int]:
-    """The picks whose fullest gauge, relative to its limit, is the least full."""
-    picks = _search(choices, limits, timed=False)
-    assert picks is not None
-    return picks
-
-
-def _search(choices: Sequence[Choice], limits: NDArray, timed: bool) -> list[int] | None:
-    gauges = _binding_gauges(choices, limits)
-    choices, limits = [choice.for_gauges(gauges) for choice in choices], limits[gauges]
-    # A state is a choice for the parts so far: its time, and per gauge the sum that later parts
-    # build on and the highest reading yet.
-    seconds, base, top = np.zeros(1), np.zeros((1, len(limits))), np.full((1, len(limits)), -np.inf)
-    trail: list[tuple[NDArray, NDArray]] = []
-    exhaustive = True
-    for choice, (rest_hold, rest_top) in zip(choices, _best_cases(choices), strict=True):
-        options = _useful_options(choice, timed)
-        hold, before, spike = choice.hold[options], choice.before[options], choice.spike[options]
-        top = (np.maximum(top[:, None], base[:, None] + spike) + hold).reshape(-1, len(limits))
-        base = (base[:, None] + (hold + before)).reshape(-1, len(limits))
-        bound = np.maximum(top + rest_hold, base + rest_top)
-        fullness = (bound / limits).max(1)
-        if timed:
-            seconds = (seconds[:, None] + choice.seconds[options]).ravel()
-            alive = np.flatnonzero((bound <= limits).all(1))
-        else:
-            # In place of time, prefer what leaves later parts the most room.
-            seconds, alive = (base / limits).max(1), np.arange(len(base))
-        if not alive.size:
-            return None
-        if len(trail) == len(choices) - 1:
-            first, second = (seconds, fullness) if timed else (fullness, seconds)
-            alive = alive[np.lexsort((second[alive], first[alive]))[:1]]
-        elif not exhaustive or alive.size > EXHAUSTIVE_STATES:
-            exhaustive = False
-            alive = alive[_frontier(fullness[alive], seconds[alive])]
-        seconds, base, top = seconds[alive], base[alive], top[alive]
-        trail.append((alive // len(options), options[alive % len(options)]))
-    state, picks = 0, []
-    for parents, picked in reversed(trail):
-        picks.append(int(picked[state]))
-        state = parents[state]
-    return picks[::-1]
-
-
-def _best_cases(choices: Sequence[Choice]) -> list[tuple[NDArray, NDArray]]:
-    """After each part, the least that the remaining ones add to old readings and to new ones."""
-    hold = np.zeros(choices[0].hold.shape[1])
-    top = np.full_like(hold, -np.inf)
-    cases = []
-    for choice in reversed(choices):
-        cases.append((hold, top))
-        here = (choice.hold + choice.spike).min(0) + hold
-        top = np.maximum(here, (choice.hold + choice.before).min(0) + top)
-        hold = hold + choice.hold.min(0)
-    return cases[::-1]
-
-
-def _binding_gauges(choices: Sequence[Choice], limits: NDArray) -> NDArray:
-    """Leave out each gauge that never reads nearer its limit than some other."""
-    terms = [(choice.hold, choice.before, choice.spike - limits) for choice in choices]
-    return undominated(-np.concatenate([array for term in terms for array in term]).T)
-
-
-def _useful_options(choice: Choice, timed: bool) -> NDArray:
-    columns = [choice.hold, choice.hold + choice.before, choice.hold + choice.spike]
-    return undominated(np.column_stack([choice.seconds, *columns] if timed else columns))
-
-
-def undominated(costs: NDArray) -> NDArray:
-    """Indices of the rows that no other row matches or beats in every column; one per tie."""
-    remaining = np.argsort(np.where(np.isfinite(costs), costs, 0).sum(1), kind="stable")
-    kept: list[int] = []
-    while remaining.size:
-        best = costs[remaining[0]]
-        kept.append(remaining[0])
-        remaining = remaining[(costs[remaining] < best).any(1)]
-    return np.sort(kept)
-
-
-def _frontier(fullness: NDArray, seconds: NDArray) -> NDArray:
-    order = np.argsort(fullness)
-    ordered = seconds[order]
-    front = order[np.concatenate([[True], ordered[1:] < np.minimum.accumulate(ordered)[:-1]])]
-    # Of equally full states, the last is the quickest.
-    front = front[np.append(np.diff(fullness[front]) > 0, True)]
-    if len(front) > FRONTIER_STATES:
-        marks = np.linspace(fullness[front[0]], fullness[front[-1]], FRONTIER_STATES)
-        front = front[np.unique(np.searchsorted(fullness[front], marks, side="right") - 1)]
-    return front
+    if found.x is None:
+        return None
+    picks = np.repeat(range(len(columns)), found.x[:-1].round().astype(int)).tolist()
+    # Within a pool the leanest go first, which lowers the peaks of the layers in between.
+    picks.sort(key=lambda pick: (pool_of[pick], candidates[pick].kept_bytes))
+    layers = [layer for pool in pools.values() for layer in pool]
+    return [candidates[pick] for _, pick in sorted(zip(layers, picks, strict=True))]

@@ -1,33 +1,44 @@
 """The one mechanism behind every recompute mode: a layer runs its ops through a tape."""
 
+import itertools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from torch import Tensor, UntypedStorage
+from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from megasel.device.torch_private import version_of
 from megasel.recompute.plan import LayerPlan
 from megasel.recompute.saved import OUTPUT, Dropped, Handle, Kept, Recipe, View
 from megasel.rng.tracker import RandomSite, RNGTracker
+from megasel.torch_private import version_of
 
 
 class Tape:
     """Runs ops and leaves autograd to save what it likes.
 
     An op is a function from tensors to one new tensor. It changes no input, and gets its
-    randomness from a `site`, so running it again gives the same bits.
+    randomness from a `site`, so running it again gives the same bits. checks.py enforces this.
     """
 
-    def __init__(self, tracker: RNGTracker, samples: tuple[int, ...], layer: int) -> None:
-        self.tracker, self.samples, self.layer = tracker, samples, layer
+    def __init__(self, tracker: RNGTracker, layer: int) -> None:
+        self.tracker, self.layer = tracker, layer
 
     def op(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
         return function(*inputs)
 
-    def site(self, name: str) -> RandomSite:
-        return RandomSite(self.tracker, self.samples, self.layer, name)
+    def site(self, name: str, samples: tuple[int, ...]) -> RandomSite:
+        """The keys for one random draw of this layer."""
+        return RandomSite(self.tracker, samples, self.layer, name)
+
+
+@dataclass(frozen=True)
+class Part:
+    """A piece of a model that can be traced and timed alone: a layer, the embedding or the loss."""
+
+    module: nn.Module
+    run: Callable[[Tape, Tensor], Tensor]
+    new_input: Callable[[], Tensor]
 
 
 @dataclass
@@ -43,6 +54,8 @@ class Ledger:
     kept: weakref.WeakSet[Kept] | None = None
     # Called with the layer and op whose replay differed; None turns the comparison off.
     on_mismatch: Callable[[str], None] | None = None
+    # Numbers the recipes in the order of the forward pass.
+    recipes: Iterator[int] = field(default_factory=itertools.count)
 
     def kept_bytes(self) -> int:
         """Counted by storage, since a view pins all that it is a view of."""
@@ -56,7 +69,7 @@ class PlannedTape(Tape):
     def __init__(
         self, tape: Tape, plan: LayerPlan, weights: frozenset[UntypedStorage], ledger: Ledger
     ) -> None:
-        super().__init__(tape.tracker, tape.samples, tape.layer)
+        super().__init__(tape.tracker, tape.layer)
         self.plan, self.weights, self.ledger = plan, weights, ledger
 
     def op(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
@@ -71,7 +84,7 @@ class PlannedTape(Tape):
                 (self._source(tensor, version_of(tensor), storage, where), tensor.requires_grad)
                 for tensor, storage in zip(inputs, storages, strict=True)
             ]
-            recipe = Recipe(where, function, sources, ledger.on_mismatch)
+            recipe = Recipe(next(ledger.recipes), where, function, sources, ledger.on_mismatch)
         saved: list[tuple[Handle, Tensor, int]] = []
 
         def pack(tensor: Tensor) -> Handle:
@@ -87,9 +100,7 @@ class PlannedTape(Tape):
         drops_internals = name not in self.plan.keep_internals
         for position, (handle, tensor, version) in enumerate(saved):
             storage = tensor.untyped_storage()
-            if storage in self.weights:
-                handle.source = Kept(tensor, version, where)
-            elif recipe and drops_internals and storage not in storages:
+            if recipe and drops_internals and not (storage in storages or storage in self.weights):
                 handle.source = Dropped(Kept(tensor, version, where).get(), recipe, position)
             else:
                 handle.source = self._source(tensor, version, storage, where)
@@ -103,7 +114,7 @@ class PlannedTape(Tape):
         dropped = self.ledger.dropped.get(storage)
         if dropped is None:
             kept = Kept(tensor, version, where)
-            if self.ledger.kept is not None:
+            if self.ledger.kept is not None and storage not in self.weights:
                 self.ledger.kept.add(kept)
             return kept
         if dropped.version != version_of(tensor):

@@ -2,40 +2,23 @@
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
 
 from megasel.recompute.allocations import Allocations
-from megasel.recompute.graph import (
-    VARIANTS,
-    BackwardStep,
-    Graph,
-    Op,
-    Variant,
-    internals_of,
-    output_of,
-)
-from megasel.recompute.tape import Tape
+from megasel.recompute.boundary import graph_input, graph_output
+from megasel.recompute.graph import BackwardStep, Graph, Op, internals_of, output_of
+from megasel.recompute.tape import Part, Tape
 from megasel.rng.tracker import RNGTracker
 
 
-@dataclass(frozen=True)
-class Part:
-    """A piece of a model that can run alone: a layer, the embedding or the loss."""
-
-    module: nn.Module
-    run: Callable[[Tape, Tensor], Tensor]
-    new_input: Callable[[], Tensor]
-    samples: tuple[int, ...]
-
-
 class _TracingTape(Tape):
-    def __init__(self, part: Part, allocations: Allocations) -> None:
-        super().__init__(RNGTracker(0), part.samples, 0)
+    def __init__(self, allocations: Allocations) -> None:
+        super().__init__(RNGTracker(0), 0)
         self.allocations = allocations
         self.ops: list[Op] = []
         self.values: weakref.WeakKeyDictionary[UntypedStorage, int] = weakref.WeakKeyDictionary()
@@ -54,18 +37,17 @@ class _TracingTape(Tape):
 
         with saved_tensors_hooks(pack, self._unpack):
             output = function(*inputs)
-        if output.untyped_storage() in self.values:
-            raise ValueError(f"op {name} must return a new tensor, not a view of an earlier one")
         self.values[output.untyped_storage()] = output_of(index)
         activations = {storage for storage in saved if allocations.owns(storage)}
         saved.clear()
         internals = [storage for storage in activations if storage not in self.values]
         self.values.update(dict.fromkeys(internals, internals_of(index)))
         self.saved.update(self.values[storage] for storage in activations)
+        storages = (tensor.untyped_storage() for tensor in inputs)
         self.ops.append(
             Op(
                 name,
-                tuple(self.values[tensor.untyped_storage()] for tensor in inputs),
+                tuple(self.values[storage] for storage in storages if storage in self.values),
                 output_bytes=output.untyped_storage().nbytes(),
                 internal_bytes=sum(storage.nbytes() for storage in internals),
                 running_bytes=allocations.take_peak() - live,
@@ -82,9 +64,9 @@ class _TracingTape(Tape):
 
 @dataclass
 class _Step:
-    before: int
-    peak: int = 0
-    needs: list[int] = field(default_factory=list)
+    start_bytes: int
+    peak_bytes: int = 0
+    reads: list[int] = field(default_factory=list)
     releases: list[int] = field(default_factory=list)
 
 
@@ -95,7 +77,7 @@ class _BackwardLog:
         self.allocations = tape.allocations
         self.storages_left = dict.fromkeys(tape.saved, 0)
         self.finalizers = []
-        # The simulator places the saved values, so they are left out of these levels.
+        # A plan decides how long the saved values live, so they are left out of these sizes.
         for storage, value in tape.values.items():
             if value in tape.saved:
                 self.allocations.disown(storage)
@@ -107,12 +89,12 @@ class _BackwardLog:
         tape.on_unpack = self._read
 
     def _next_step(self) -> None:
-        self.steps[-1].peak = self.allocations.take_peak()
+        self.steps[-1].peak_bytes = self.allocations.take_peak()
         self.steps.append(_Step(self.allocations.live))
 
     def _read(self, value: int) -> None:
         self._next_step()
-        self.steps[-1].needs.append(value)
+        self.steps[-1].reads.append(value)
 
     def _freed(self, value: int) -> None:
         self.storages_left[value] -= 1
@@ -127,74 +109,42 @@ class _BackwardLog:
         return self.steps[:-1]
 
 
-class Boundary(torch.autograd.Function):
-    """Stands for the neighbouring part: hands over a new tensor that nobody else holds."""
-
-    @staticmethod
-    def forward(ctx: Any, _: Tensor, make: Callable, make_gradient: Callable) -> Tensor:
-        ctx.make_gradient = make_gradient
-        return make()
-
-    @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, None, None]:
-        return ctx.make_gradient(), None, None
-
-
 def trace(part: Part, allocations: Allocations) -> Graph:
     """The graph of `part`, without times."""
-    # A saved value may live on as a weight's gradient. So that all variants have the same steps,
-    # the one that holds on to the most goes first, and the others follow only what it released.
-    _, holding = _trace_variant(part, allocations, VARIANTS[-1], None)
-    released = {value for step in holding for value in step.releases}
-    graphs, others = zip(
-        *(_trace_variant(part, allocations, v, released) for v in VARIANTS[:-1]), strict=True
-    )
-    steps = []
-    for alike in zip(*others, holding, strict=True):
-        before, peak = tuple(s.before for s in alike), tuple(s.peak for s in alike)
-        steps.append(BackwardStep(tuple(alike[0].needs), before, peak, tuple(alike[0].releases)))
-    # The first variant has its gradients already, so they are not in its forward pass.
-    return Graph(**graphs[0], backward=tuple(steps))
-
-
-def _trace_variant(
-    part: Part,
-    allocations: Allocations,
-    variant: Variant,
-    followed: set[int] | None,
-) -> tuple[dict[str, Any], list[_Step]]:
-    weights = list(part.module.parameters())
-    for weight in weights:
-        weight.grad = (
-            None if variant.fresh_gradients else torch.empty_like(weight, dtype=weight.grad_dtype)
+    # In the first pass, a saved value may live on as a weight's gradient. So that both passes
+    # have the same steps, the later one follows only the values that the first released.
+    _, first = _trace_pass(part, allocations, None)
+    graph, later = _trace_pass(part, allocations, {v for step in first for v in step.releases})
+    steps = (
+        BackwardStep(
+            tuple(a.reads),
+            (a.start_bytes, b.start_bytes),
+            (a.peak_bytes, b.peak_bytes),
+            tuple(a.releases),
         )
-    anchor = torch.empty(0, device="meta", requires_grad=True)
-    tape = _TracingTape(part, allocations)
-    pinned = []
+        for a, b in zip(later, first, strict=True)
+    )
+    return replace(graph, backward=tuple(steps))
+
+
+def _trace_pass(
+    part: Part, allocations: Allocations, followed: set[int] | None
+) -> tuple[Graph, list[_Step]]:
+    """Without `followed` it is the first pass, in which the weights have no gradients yet."""
+    weights, tape = list(part.module.parameters()), _TracingTape(allocations)
+    for weight in weights if followed is not None else ():
+        weight.grad = torch.empty_like(weight, dtype=weight.grad_dtype)
     with allocations:
-        hidden = Boundary.apply(anchor, part.new_input, lambda: None)
+        hidden = graph_input(part.new_input, torch.device("meta"))
         tape.values[hidden.untyped_storage()] = 0
-        input_bytes = hidden.nbytes
-        output = part.run(tape, hidden)
-        shape, dtype = output.shape, output.dtype
-
-        def incoming_gradient() -> Tensor:
-            gradient = torch.empty(shape, dtype=dtype, device="meta")
-            pinned.append(gradient if variant.pinned_gradient else None)
-            return gradient
-
-        end = Boundary.apply(output, lambda: anchor.new_empty(0), incoming_gradient)
+        input_bytes, output = hidden.nbytes, part.run(tape, hidden)
+        gradient = partial(torch.empty, output.shape, dtype=output.dtype, device="meta")
+        end = graph_output(output, gradient)
         del hidden, output
         work = allocations.work
         log = _BackwardLog(tape, tape.saved if followed is None else followed)
         end.backward(torch.empty_like(end))
         steps = log.finish()
     part.module.zero_grad()
-    pinned.clear()
-    return {
-        "input_bytes": input_bytes,
-        "ops": tuple(tape.ops),
-        "saved": frozenset(tape.saved),
-        "weight_shapes": tuple(tuple(weight.shape) for weight in weights),
-        "backward_work": allocations.work.since(work),
-    }, steps
+    shapes, work = tuple(tuple(weight.shape) for weight in weights), allocations.work.since(work)
+    return Graph(input_bytes, tuple(tape.ops), frozenset(tape.saved), (), shapes, work), steps

@@ -8,7 +8,7 @@ from statistics import fmean
 
 from megasel.config.run import Config
 from megasel.config.sizes import format_size
-from megasel.planning.outlook import Outlook
+from megasel.planning.prediction import Prediction
 from megasel.reporting.records import IterationRecord
 
 FLOP_CONVENTION = (
@@ -79,23 +79,25 @@ class Console:
             fields.append(f"MFU: {record.mfu * to_mean:.1%}")
         return f" [{datetime.now():%Y-%m-%d %H:%M:%S.%f}] {' | '.join(fields)} |"
 
-    def summarize(self, outlook: Outlook, tensorboard_dir: Path) -> None:
+    def summarize(self, prediction: Prediction, tensorboard_dir: Path) -> None:
         if self._latest is None:
             return
         lines = ["", "Summary"]
-        for index, plain in enumerate(outlook.baseline):
+        for index, plain in enumerate((prediction.baseline or prediction).activation_bytes):
             held = self._latest.activation_bytes[index]
             line = f"  stage {index}: activations {format_size(held)}"
-            if held < plain.activation_bytes:
-                saved = 1 - held / plain.activation_bytes
-                line += f" instead of {format_size(plain.activation_bytes)} ({saved:.0%} saved)"
+            if held < plain:
+                saved = 1 - held / plain
+                line += f" instead of {format_size(plain)} ({saved:.0%} saved)"
             if self._peak_bytes:
                 line += f"; peak {format_size(self._peak_bytes[index])}"
                 line += f", predicted {format_size(self._latest.predicted_peak_bytes[index])}"
             lines.append(line)
         cost = "nothing was recomputed"
-        if outlook.slowdown > 0:
-            cost = f"recomputation adds {outlook.slowdown:.1%} to forward and backward, as profiled"
+        if prediction.slowdown > 0:
+            cost = (
+                f"recomputation adds {prediction.slowdown:.1%} to forward and backward, as profiled"
+            )
         lines.append(f"  cost: {cost}; {self._tokens / self._seconds:,.0f} tokens per second")
         lines.append(f"  curves: tensorboard --logdir {shlex.quote(str(tensorboard_dir))}")
         say("\n".join(lines))

@@ -8,7 +8,8 @@ from typing import Any
 
 from megasel.config.run import Config
 from megasel.errors import UserError
-from megasel.planning.outlook import Outlook, save_plan
+from megasel.planning.job import save_plan
+from megasel.planning.prediction import Prediction
 from megasel.reporting.console import Console, say
 from megasel.reporting.metrics_file import MetricsFile
 from megasel.reporting.records import IterationRecord
@@ -41,7 +42,9 @@ class Reporter:
         self._overrun = text
         self.warn(f"{text}. {remedy}")
 
-    def open(self, config: Config, outlook: Outlook, resumed_at: int, goes_back: bool) -> None:
+    def open(
+        self, config: Config, prediction: Prediction, resumed_at: int, goes_back: bool
+    ) -> None:
         """Show the plan and open the files, which stay as they are until the first record.
 
         If the run `goes_back` from later checkpoints, they stay so until `take_over`.
@@ -59,22 +62,24 @@ class Reporter:
         self._files.append(self._board)
         if logging.metrics_file:
             self._files.append(MetricsFile(logging.metrics_file, resumed_at, goes_back))
-        for stall in outlook.graphs.stalls:
+        for stall in prediction.graphs.stalls:
             self.warn(stall_text(stall))
-        self._show_plan(outlook, resumed_at, plan_text(outlook))
+        self._show_plan(prediction, resumed_at, plan_text(prediction))
 
-    def change_plan(self, outlook: Outlook, iteration: int) -> None:
+    def change_plan(self, prediction: Prediction, iteration: int) -> None:
         """Another plan comes into force after `iteration`."""
         if self._is_leader:
             self._show_plan(
-                outlook, iteration, f"{recomputed_table(outlook)}\n\n{stage_table(outlook)}"
+                prediction,
+                iteration,
+                f"{recomputed_table(prediction)}\n\n{stage_table(prediction)}",
             )
 
-    def _show_plan(self, outlook: Outlook, iteration: int, on_console: str) -> None:
-        save_plan(self._config, outlook)
+    def _show_plan(self, prediction: Prediction, iteration: int, on_console: str) -> None:
+        save_plan(self._config, prediction)
         with _writing_logs():
             say(f"\n{on_console}\n")
-            text = f"{plan_text(outlook)}\n\nLayers:\n{recomputed_table(outlook)}"
+            text = f"{plan_text(prediction)}\n\nLayers:\n{recomputed_table(prediction)}"
             self._board.write_plan(text, iteration)
 
     def write(self, records: Sequence[IterationRecord]) -> None:
@@ -99,8 +104,8 @@ class Reporter:
             for file in self._files:
                 file.take_over()
 
-    def summarize(self, outlook: Outlook) -> None:
-        self._console.summarize(outlook, self._tensorboard_dir)
+    def summarize(self, prediction: Prediction) -> None:
+        self._console.summarize(prediction, self._tensorboard_dir)
         if self._overrun:
             self.warn(self._overrun)
 

@@ -1,12 +1,11 @@
-"""Plans and estimates as text."""
+"""Predictions as text."""
 
 from collections.abc import Sequence
 
 from megasel.config.sizes import format_size
-from megasel.planning.outlook import Outlook
-from megasel.recompute.graph import internals_of, output_of
+from megasel.planning.prediction import Prediction
+from megasel.recompute.graph import Graph, internals_of, output_of
 from megasel.recompute.plan import LayerPlan, equal_runs, range_text
-from megasel.recompute.simulator import Footprint
 from megasel.recompute.timings import Stall
 
 
@@ -49,28 +48,35 @@ def layers_text(layers: Sequence[int]) -> str:
     return ",".join(map(range_text, runs))
 
 
-def layer_footprints(outlook: Outlook) -> dict[int, Footprint]:
-    return dict(sorted(item for stage in outlook.stages for item in stage.layers.items()))
+def op_tables(prediction: Prediction) -> str:
+    """A table for each kind of layer."""
+    layers, tables = prediction.graphs.layers, []
+    for graph in dict.fromkeys(layers):
+        replayed = {n: prediction.layers[n].replayed for n, g in enumerate(layers) if g is graph}
+        which = "" if len(replayed) == len(layers) else f" (of {layers_text(list(replayed))})"
+        title = f"Ops of one layer{which}, for one microbatch on one rank:"
+        tables.append(f"{title}\n{_op_table(graph, replayed)}")
+    return "\n\n".join(tables)
 
 
-def op_table(outlook: Outlook) -> str:
-    graph, footprints = outlook.graphs.layer, layer_footprints(outlook)
+def _op_table(graph: Graph, replayed: dict[int, frozenset[str]]) -> str:
+    """`replayed` has the ops that run again in each layer with this graph."""
     rows = [["op", "FLOPs", "time", "bytes", "time/MiB", "decision"]]
     for index, op in enumerate(graph.ops):
-        again = [layer for layer, footprint in footprints.items() if op.name in footprint.replayed]
+        again = [layer for layer, names in replayed.items() if op.name in names]
         is_read = not graph.saved.isdisjoint((internals_of(index), output_of(index)))
         otherwise = "save" if is_read else "save if a recomputed op reads it"
         if index == len(graph.ops) - 1:
             otherwise = "save, as the next layer's input"
         elif not is_read and not any(
-            reader.name in footprint.replayed and op.name not in footprint.replayed
+            reader.name in names and op.name not in names
             for reader in graph.ops
             if output_of(index) in reader.inputs
-            for footprint in footprints.values()
+            for names in replayed.values()
         ):
             otherwise = "not needed"
         decision = otherwise
-        if len(again) == len(footprints):
+        if len(again) == len(replayed):
             decision = "recompute"
         elif again:
             decision = f"recompute in layers {layers_text(again)}; elsewhere {otherwise}"
@@ -82,29 +88,26 @@ def op_table(outlook: Outlook) -> str:
     return format_table(rows, left=(0, 5))
 
 
-def stage_table(outlook: Outlook) -> str:
+def stage_table(prediction: Prediction) -> str:
     rows = [["stage", "layers", "activations", "without recomputation", "predicted peak"]]
-    for index, (stage, plain) in enumerate(zip(outlook.stages, outlook.baseline, strict=True)):
-        sizes = (stage.activation_bytes, plain.activation_bytes, stage.peak_bytes)
-        rows.append([str(index), layers_text(list(stage.layers)), *map(format_size, sizes)])
+    plain = (prediction.baseline or prediction).activation_bytes
+    for index, layers in enumerate(prediction.layer_indices):
+        sizes = prediction.activation_bytes[index], plain[index], prediction.peak_bytes[index]
+        rows.append([str(index), layers_text(layers), *map(format_size, sizes)])
     return format_table(rows, left=(0, 1))
 
 
-def recomputed_table(outlook: Outlook) -> str:
+def recomputed_table(prediction: Prediction) -> str:
     """What runs again, for each run of layers with the same plan."""
-    footprints = layer_footprints(outlook)
-    rows = [["layers", "kept each", "recomputed"]]
-    for layers, plan in equal_runs([LayerPlan(f.replayed) for f in footprints.values()]):
-        names = [name for name in outlook.graphs.layer.op_names if name in plan.recompute]
-        kept = format_size(max(footprints[layer].kept_bytes for layer in layers))
+    rows, ops = [["layers", "kept each", "recomputed"]], prediction.graphs.op_names
+    for layers, plan in equal_runs([LayerPlan(layer.replayed) for layer in prediction.layers]):
+        names = [name for name in ops if name in plan.recompute]
+        kept = format_size(max(prediction.layers[layer].kept_bytes for layer in layers))
         rows.append([range_text(layers), kept, " ".join(names) or "nothing"])
     return format_table(rows, left=(0, 2))
 
 
-def plan_text(outlook: Outlook) -> str:
-    budget = outlook.memory_budget
+def plan_text(prediction: Prediction) -> str:
+    budget = prediction.memory_budget
     stages = f"Stages{f', within {format_size(budget)} each' if budget else ''}:"
-    return (
-        f"Ops of one layer, for one microbatch on one rank:\n{op_table(outlook)}\n\n"
-        f"{stages}\n{stage_table(outlook)}"
-    )
+    return f"{op_tables(prediction)}\n\n{stages}\n{stage_table(prediction)}"

@@ -38,7 +38,7 @@ class BudgetGuard:
 
     def __init__(self, run: Run, reporter: Reporter, start_up: MemoryRecord) -> None:
         self._run, self._reporter = run, reporter
-        self._budget = run.outlook.memory_budget or 0
+        self._budget = run.prediction.memory_budget or 0
         self._iterations = 0
         if not self._budget:
             return
@@ -97,7 +97,7 @@ class BudgetGuard:
 
     @property
     def _predicted(self) -> list[int]:
-        return [stage.peak_bytes for stage in self._run.outlook.stages]
+        return self._run.prediction.peak_bytes
 
     def _is_tight(self, peak: int) -> bool:
         """A plan leaves HEADROOM. Waiting until half is used keeps noise from changing the plan."""
@@ -131,17 +131,17 @@ class BudgetGuard:
             self._tight_after = self._tight_after or phase
 
     def _move(self, what: str, charges: Sequence[int]) -> bool:
-        run, before = self._run, self._run.outlook.plan
+        run, before = self._run, self._run.prediction.plan
         self._refit(charges)
-        if run.outlook.plan == before:
+        if run.prediction.plan == before:
             return False
         sizes = ", ".join(format_size(each.bytes) for each in self._missed)
         self._reporter.notice(f"{what}; held beyond the prediction, by stage: {sizes}")
         with run.mesh.failing_together():
-            self._reporter.change_plan(run.outlook, run.trainer.progress.iteration)
+            self._reporter.change_plan(run.prediction, run.trainer.progress.iteration)
         return True
 
     def _refit(self, missed: Sequence[float]) -> None:
         self._run.planner.refit(self._budget, missed)
-        self._run.trainer.recompute.follow(self._run.outlook.plan)
+        self._run.trainer.recompute.follow(self._run.prediction.plan)
         self._run.meter.release_cache()

@@ -43,7 +43,7 @@ def train(config: Config, launch: Launch, device: torch.device) -> None:
 
 
 def _advice(run: Run) -> str:
-    peak = max(stage.peak_bytes for stage in run.outlook.stages)
+    peak = max(run.prediction.peak_bytes)
     return run.advisor().after_out_of_memory(peak)
 
 
@@ -56,13 +56,13 @@ def _run(run: Run, guard: BudgetGuard, early_exit: EarlyExit, reporter: Reporter
             root = Path(config.checkpoint.save)
             checkpoints = stack.enter_context(closing(Checkpoints(run, root, reporter)))
         with run.mesh.failing_together():
-            reporter.open(config, run.outlook, progress.iteration, run.start.goes_back)
+            reporter.open(config, run.prediction, progress.iteration, run.start.goes_back)
         if progress.iteration >= config.train_iters:
             reporter.notice("the run is already complete; to train on, raise its length")
             if checkpoints and not on_leader(run.mesh, lambda: run.start.is_in(root)):
                 with guard.watching("saving"):
                     checkpoints.save(in_background=False)
-        elif run.outlook.memory_budget:
+        elif run.prediction.memory_budget:
             reporter.notice(
                 f"this is the leanest plan; the fastest that fits follows after "
                 f"{MEASURING_ITERATIONS} iterations of measuring memory"
@@ -85,7 +85,7 @@ def _run(run: Run, guard: BudgetGuard, early_exit: EarlyExit, reporter: Reporter
         )
     with run.mesh.failing_together():
         reporter.flush()
-    reporter.summarize(run.outlook)
+    reporter.summarize(run.prediction)
 
 
 def _iterate(
@@ -106,7 +106,7 @@ def _iterate(
             has_new_plan = guard.before_iteration()
             try:
                 memory = steps.step(
-                    reader.read(progress.consumed_samples), run.outlook, has_new_plan
+                    reader.read(progress.consumed_samples), run.prediction, has_new_plan
                 )
             except UserError:
                 with suppress(UserError):

@@ -15,7 +15,7 @@ from megasel.device.kernels import synchronize
 from megasel.device.memory import MemoryMeter, MemoryRecord
 from megasel.model.flops import flops_per_sample
 from megasel.planning.hardware import peak_flops_of
-from megasel.planning.outlook import Outlook
+from megasel.planning.prediction import Prediction
 from megasel.reporting.records import IterationRecord
 from megasel.training.batches import Batch
 from megasel.training.trainer import Trainer
@@ -51,7 +51,9 @@ class MeasuredSteps:
         self._waiting: dict[int, dict[str, Any]] = {}
         self._records: list[IterationRecord] = []
 
-    def step(self, batch: Batch, outlook: Outlook, wants_timeline: bool = False) -> MemoryRecord:
+    def step(
+        self, batch: Batch, prediction: Prediction, wants_timeline: bool = False
+    ) -> MemoryRecord:
         """Returns this rank's memory, which is always measured under a memory budget."""
         trainer, meter = self._trainer, self._meter
         config, mesh = trainer.config, trainer.mesh
@@ -60,7 +62,7 @@ class MeasuredSteps:
         wants_timeline |= iteration % config.logging.log_memory_interval == 0
         memory, reserved = MemoryRecord(), 0
         with ExitStack() as stack:
-            if wants_timeline or meter.is_cheap or outlook.memory_budget:
+            if wants_timeline or meter.is_cheap or prediction.memory_budget:
                 memory = stack.enter_context(meter.record(wants_timeline))
             if wants_timeline and mesh.device.type == "cuda":
                 stack.enter_context(self._sampling_layers())
@@ -77,8 +79,8 @@ class MeasuredSteps:
         self._waiting[iteration] = {
             **dataclasses.asdict(result),
             "consumed_samples": trainer.progress.consumed_samples,
-            "predicted_peak_bytes": [stage.peak_bytes for stage in outlook.stages],
-            "memory_budget_bytes": outlook.memory_budget,
+            "predicted_peak_bytes": prediction.peak_bytes,
+            "memory_budget_bytes": prediction.memory_budget,
             "timelines": mesh.from_stages(memory.timeline) if wants_timeline else None,
         }
         return memory

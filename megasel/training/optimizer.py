@@ -7,8 +7,8 @@ from torch import Tensor
 
 from megasel.config.training import OptimizerConfig
 from megasel.device.apex import Apex
-from megasel.device.torch_private import scale_in_place
 from megasel.parallel.layout import Weight
+from megasel.torch_private import scale_in_place
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -31,8 +31,8 @@ class Optimizer:
         self._masters = [(weight, weight.local) for weight in weights if weight.local.numel()]
         groups = [
             {"params": params, "weight_decay": decay, "lr": flags.lr}
-            for dims, decay in ((2, flags.weight_decay), (1, 0.0))
-            if (params := [master for _, master in self._masters if master.dim() == dims])
+            for is_vector, decay in ((False, flags.weight_decay), (True, 0.0))
+            if (params := [each for _, each in self._masters if (each.dim() == 1) == is_vector])
         ]
         betas, self._is_apex = (flags.adam_beta1, flags.adam_beta2), apex is not None
         if apex:

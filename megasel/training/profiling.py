@@ -1,6 +1,7 @@
 """Planning for a run: the leader solves, with its tensor-parallel group's times."""
 
 from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from megasel.config.launch import Launch
 from megasel.config.run import Config
@@ -8,48 +9,42 @@ from megasel.device.memory import usable_bytes
 from megasel.model.blueprint import Blueprint
 from megasel.parallel.mesh import Mesh
 from megasel.planning.advice import Advisor
-from megasel.planning.builder import StageBuilder
-from megasel.planning.outlook import Outlook, make_outlook
-from megasel.planning.parts import time_model, trace_model
-from megasel.planning.planner import Planner
+from megasel.planning.job import make_planner, trace_model
+from megasel.planning.parts import ModelGraphs, time_parts
+from megasel.planning.prediction import Prediction
+
+Result = TypeVar("Result")
 
 
 class RunPlanner:
-    """Every rank makes the same calls, and gets the same `outlook`. Make it before the model."""
+    """Every rank makes the same calls, and gets the same `prediction`. Make it before the model."""
 
     def __init__(self, config: Config, blueprint: Blueprint, mesh: Mesh, launch: Launch) -> None:
         self._mesh, device_type = mesh, mesh.device.type
-        budget = config.recompute.memory_budget
-        if budget == "auto":
-            budget = min(mesh.gather(usable_bytes(mesh.device, launch.local_world_size)))
-        with mesh.failing_together():
-            if mesh.is_leader:
-                graphs = trace_model(config, blueprint.vocab_size, device_type)
-                builder = StageBuilder(config, graphs, device_type)
-                with Advisor(config, blueprint.vocab_size, device_type, graphs).on_refusal():
-                    Planner(config, builder, budget).check_budgets()
+        flag = config.recompute.memory_budget
+        if flag == "auto":
+            flag = min(mesh.gather(usable_bytes(mesh.device, launch.local_world_size)))
+        budget: int | None = flag
+
+        def trace_and_check() -> ModelGraphs:
+            graphs = trace_model(config, blueprint.vocab_size, device_type)
+            with Advisor(config, blueprint.vocab_size, device_type, graphs).on_refusal():
+                make_planner(config, graphs, device_type, budget).check_budgets()
+            return graphs
+
+        graphs = self._from_leader(trace_and_check)
         # On GPUs every rank takes part, to compile its kernels now and not one stage after another.
         if device_type == "cuda" or mesh.pp.rank == mesh.dp.rank == 0:
-            timings = time_model(blueprint, mesh.device)
-        if mesh.is_leader:
-            builder.graphs = graphs.timed(timings)
-            self._planner = Planner(config, builder, budget)
-        self.outlook = self._agree(lambda: make_outlook(self._planner, self._planner.plan()))
+            graphs = graphs.timed(time_parts(graphs.distinct, blueprint, mesh.device))
+        self._planner = make_planner(config, graphs, device_type, budget)
+        self.prediction: Prediction = self._from_leader(self._planner.predict)
 
     def refit(self, budget: int, missed: Sequence[float]) -> None:
         """Plan again, where each stage holds `missed` bytes more than the model says."""
+        planner, split = self._planner.within(budget), self.prediction.plan.split
+        self.prediction = self._from_leader(lambda: planner.predict(planner.refit(split, missed)))
 
-        def solve() -> Outlook:
-            planner = self._planner.within(budget)
-            return make_outlook(planner, planner.refit(self.outlook.plan.split, missed))
-
-        self.outlook = self._agree(solve)
-
-    def _agree(self, solve: Callable[[], Outlook]) -> Outlook:
-        outlook = None
+    def _from_leader(self, work: Callable[[], Result]) -> Result:
         with self._mesh.failing_together():
-            if self._mesh.is_leader:
-                outlook = solve()
-        outlook = self._mesh.broadcast(outlook)
-        assert outlook is not None
-        return outlook
+            result: Any = work() if self._mesh.is_leader else None
+        return self._mesh.broadcast(result)

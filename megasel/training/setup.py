@@ -26,7 +26,7 @@ from megasel.huggingface.origin import Origin, read_origin
 from megasel.model.blueprint import Blueprint
 from megasel.parallel.mesh import Mesh, build_mesh
 from megasel.planning.advice import Advisor
-from megasel.planning.outlook import Outlook
+from megasel.planning.prediction import Prediction
 from megasel.recompute.manager import RecomputeManager
 from megasel.reporting.console import FLOP_CONVENTION
 from megasel.reporting.reporter import Reporter
@@ -52,12 +52,12 @@ class Run:
     claim: ExitStack
 
     @property
-    def outlook(self) -> Outlook:
+    def prediction(self) -> Prediction:
         """Of the plan that is in force."""
-        return self.planner.outlook
+        return self.planner.prediction
 
     def advisor(self) -> Advisor:
-        graphs = self.outlook.graphs
+        graphs = self.prediction.graphs
         return Advisor(self.config, self.corpus.vocab_size, self.mesh.device.type, graphs)
 
 
@@ -101,7 +101,7 @@ def set_up(
         for notice in splits.notices:
             reporter.notice(notice)
         reporter.say(_describe(config, mesh.device))
-        reporter.say(f"kernels: {kernels.describe(config)}")
+        reporter.say(f"kernels: {kernels.describe(config.model, config.precision)}")
         reporter.say(f"data: {corpus.description}")
         if config.logging.log_throughput:
             reporter.say(FLOP_CONVENTION)
@@ -110,9 +110,10 @@ def set_up(
         advisor = Advisor(config, corpus.vocab_size, mesh.device.type)
         with explaining_out_of_memory(launch.rank, advisor.after_out_of_memory):
             planner = RunPlanner(config, blueprint, mesh, launch)
+            plan, graphs = planner.prediction.plan, planner.prediction.graphs
             verify = config.recompute.recompute_verify
-            recompute = RecomputeManager.agreed(planner.outlook.plan, config.run.seed, mesh, verify)
-            trainer = Trainer(config, blueprint, mesh, recompute)
+            recompute = RecomputeManager.agreed(plan, config.run.seed, mesh, verify)
+            trainer = Trainer(config, blueprint, mesh, recompute, graphs.partial_gradients)
         return Run(
             config, mesh, corpus, splits, planner, meter, trainer, start, origin, claim.pop_all()
         )

@@ -1,7 +1,7 @@
 """One rank's model and optimizer, and what an iteration does with them."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -10,15 +10,16 @@ from megasel.config.run import Config
 from megasel.device.kernels import master_dtype
 from megasel.huggingface.load import load_pretrained
 from megasel.model.blueprint import Blueprint
-from megasel.model.gpt import WORDS, GPTChunk, Microbatch
+from megasel.model.gpt import WORDS, GPTChunk
 from megasel.model.initialization import initialize
+from megasel.model.microbatch import Microbatch
 from megasel.parallel.data_parallel import GatheredReplica, Replica
 from megasel.parallel.gradients import complete_gradients, owned_weights, squared_norm
 from megasel.parallel.layout import weights_of
 from megasel.parallel.mesh import Mesh
-from megasel.parallel.pipeline import Pipeline
 from megasel.parallel.poll import Poll
-from megasel.parallel.schedule import layer_ranges
+from megasel.pipeline.schedule import Schedule, layer_ranges
+from megasel.pipeline.stage import Stage
 from megasel.recompute.manager import RecomputeManager
 from megasel.training.batches import Batch
 from megasel.training.health import check_overflow
@@ -41,8 +42,14 @@ class Trainer:
     """The weights start uninitialised: call `initialize`, or load them through `weights`."""
 
     def __init__(
-        self, config: Config, blueprint: Blueprint, mesh: Mesh, recompute: RecomputeManager
+        self,
+        config: Config,
+        blueprint: Blueprint,
+        mesh: Mesh,
+        recompute: RecomputeManager,
+        partial_gradients: Collection[str],
     ) -> None:
+        """`partial_gradients` names replicated weights that work on tensor-parallel shards."""
         self.config, self.mesh, self.recompute = config, mesh, recompute
         self.poll = Poll(mesh)
         self.progress = Progress.at_start(config.precision)
@@ -56,9 +63,15 @@ class Trainer:
         # Over all ranks, these hold every element of the model exactly once.
         self.owned = owned_weights(self.weights, mesh, config.optimizer_shards > 1, self._tied_name)
         self.optimizer = Optimizer(self.weights, config.optimizer, blueprint.kernels.apex)
-        self._pipeline = Pipeline(
-            replicas, mesh, config.microbatches, blueprint.hidden_shape, blueprint.dtype
-        )
+        # With sequence parallelism, every replicated weight sees only its rank's tokens.
+        self._partial = [
+            weight
+            for weight in self.weights
+            if weight.name in partial_gradients
+            or (config.parallel.shards_sequence and weight.layout.dim is None)
+        ]
+        actions = Schedule(mesh.pp.size, len(replicas), config.microbatches).actions(mesh.pp.rank)
+        self._stage = Stage(replicas, actions, mesh, blueprint.hidden_shape, blueprint.dtype)
 
     def _build_chunk(self, blueprint: Blueprint, index: int) -> tuple[GPTChunk, Replica]:
         """Built and sharded on the meta device, so a rank only ever allocates its own part."""
@@ -66,7 +79,7 @@ class Trainer:
         with torch.device("meta"):
             ends = index == 0, index == len(ranges) - 1
             chunk = GPTChunk(blueprint, ranges[index], self.recompute, *ends)
-        chunk.to(master_dtype(self.config))
+        chunk.to(master_dtype(self.config.precision))
         replica = Replica(chunk)
         if self.mesh.fsdp is not None:
             layers = list(chunk.layers.values())
@@ -90,10 +103,8 @@ class Trainer:
     def compute_gradients(self, batch: Batch) -> tuple[float, float]:
         """The global batch's mean loss and gradient norm, the same on every rank."""
         scale, mesh = self.progress.loss_scale, self.mesh
-        loss = self._pipeline.train(self._microbatches(batch, scale))
-        complete_gradients(
-            self.weights, mesh, self.config.parallel.shards_sequence, self._tied_name
-        )
+        loss = self._stage.train(self._microbatches(batch, scale))
+        complete_gradients(self.weights, self._partial, mesh, self._tied_name)
         square = squared_norm(self.owned)
         # The iteration's only wait for the device.
         totals = self.poll.take([0.0 if loss is None else loss.item(), square.item()])
@@ -121,8 +132,8 @@ class Trainer:
 
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """The mean token loss, without dropout."""
-        losses = [self._pipeline.evaluate(self._microbatches(batch, 1.0)) for batch in batches]
-        self._pipeline.finish_evaluation()
+        losses = [self._stage.evaluate(self._microbatches(batch, 1.0)) for batch in batches]
+        self._stage.finish_evaluation()
         own = [loss for loss in losses if loss is not None]
         mean = torch.stack(own).mean().item() if own else 0.0
         return self.mesh.gather_numbers([mean])[-1, :, 0, 0].mean().item()

@@ -19,7 +19,7 @@ import torch.distributed.checkpoint as dcp
 
 from megasel.checkpoint.manifest import read_manifest, write_manifest
 from megasel.config.launch import detect_launch
-from megasel.planning.parts import trace_model
+from megasel.planning.job import trace_model
 from megasel.pretrain import main
 from tests.ranks import Finished, on_ranks, read_metrics, words
 

@@ -63,7 +63,9 @@ def test_the_start_up_line_says_what_is_used(monkeypatch, flags, device, said):
     pytest.importorskip("triton")
     install(monkeypatch, PYTHON_PARTS + EXTENSIONS)
     config = parse_config(flags)
-    assert said in kernels.choose_kernels(config, torch.device(device)).describe(config)
+    assert said in kernels.choose_kernels(config, torch.device(device)).describe(
+        config.model, config.precision
+    )
 
 
 @pytest.mark.parametrize(

@@ -10,17 +10,18 @@ from megasel.config.run import parse_config
 from megasel.device.compiler import Compiler
 from megasel.device.kernels import Kernels, choose_device, choose_kernels, configure_cuda
 from megasel.device.matmul import widen_gradients
-from megasel.device.torch_private import compile_with_inductor
 from megasel.errors import UserError
 from megasel.model.attention import FusedAttention
 from megasel.model.blueprint import Blueprint
-from megasel.model.gpt import GPTChunk, Microbatch
+from megasel.model.gpt import GPTChunk
+from megasel.model.microbatch import Microbatch
 from megasel.parallel.group import StandInGroup
-from megasel.planning.parts import trace_model
+from megasel.planning.job import trace_model
 from megasel.recompute.allocations import Allocations
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import Plan, uniform_layers
 from megasel.rng.tracker import RNGTracker
+from megasel.torch_private import compile_with_inductor
 from megasel.training.trainer import Trainer
 from tests.ranks import on_ranks, pretrain, words
 from tests.steps import (
@@ -84,7 +85,7 @@ def test_a_microbatch_never_reads_a_value_back(model):
     """Meta tensors have no values, so whatever would wait for a GPU raises on them."""
     config, meta = parse_config(words(TINY + model), 2), torch.device("meta")
     blueprint = Blueprint.of(config, 101, StandInGroup(config.parallel.tp), Kernels("cuda"))
-    layers = uniform_layers(trace_model(config, 101, "cuda").layer.op_names, 4, 2)
+    layers = uniform_layers([trace_model(config, 101, "cuda").op_names] * 4, 2)
     manager = RecomputeManager(Plan(tuple(layers), (4,)), RNGTracker(0))
     chunk = GPTChunk(blueprint, range(4), manager, True, True).to(blueprint.dtype)
     chunk.allocate(meta)
@@ -144,8 +145,8 @@ def test_nccls_own_cause_reaches_the_user():
 
 def test_the_trace_counts_flash_attentions_scratch_space():
     def backward_peak(flags):
-        graph = trace_model(parse_config(words(TINY + "--bf16 " + flags)), 101, "cuda").layer
-        return max(step.peak[0] for step in graph.backward)
+        graph = trace_model(parse_config(words(TINY + "--bf16 " + flags)), 101, "cuda").layers[0]
+        return max(step.peak_bytes[0] for step in graph.backward)
 
     query_gradient_in_fp32 = 2 * 72 * 32 * 4
     assert backward_peak("--deterministic-mode") > backward_peak("") + 8 * query_gradient_in_fp32
@@ -175,7 +176,7 @@ def test_deterministic_mode_sets_what_the_user_has_not():
 def test_cudnn_gets_no_dropout_to_round_and_the_start_up_line_knows(flags, said):
     config = parse_config(words(flags))
     kernels = Kernels("cuda", deterministic=config.run.deterministic_mode)
-    assert kernels.describe(config).startswith(f"attention {said}")
+    assert kernels.describe(config.model, config.precision).startswith(f"attention {said}")
     attention = FusedAttention(Blueprint.of(config, 101, StandInGroup(), kernels))
     backends = attention.kernel.keywords.get("backends", [])
     assert (SDPBackend.CUDNN_ATTENTION in backends) == ("cuDNN" in said)

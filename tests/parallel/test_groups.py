@@ -22,8 +22,8 @@ LARGE = MODEL + (
     "--tensor-model-parallel-size 8 --pipeline-model-parallel-size 4 --global-batch-size 1024 "
     "--micro-batch-size 1 --num-layers-per-virtual-pipeline-stage 2 --use-distributed-optimizer"
 )
-# Tensor, pipeline, four links, embedding, data and control.
-GROUPS = 9
+# Tensor, four pipeline links, embedding, data and control.
+GROUPS = 8
 # Of 1,024 ranks: neighbours in every dimension, on the first, a middle and the last stage.
 SAMPLE = [stage * 256 + rest for stage in (0, 1, 3) for rest in (0, 1, 8)]
 
@@ -98,7 +98,7 @@ def test_nccl_groups_are_eager_and_have_the_timeout_and_their_priority():
     assert all(call["device_id"] == GPU and call["use_local_synchronization"] for call in nccl)
     assert [(call["ranks"], call["pg_options"]["is_high_priority_stream"]) for call in nccl] == [
         (list(range(8)), True),
-        *[([0, 256, 512, 768], True)] * 5,
+        *[([0, 256, 512, 768], True)] * 4,
         ([0, 768], False),
         (list(range(0, 256, 8)), False),
     ]

@@ -6,9 +6,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from megasel.device.torch_private import TorchDispatchMode
 from megasel.parallel.group import Group, StandInGroup
 from megasel.parallel.tokens import TensorParallel
+from megasel.torch_private import TorchDispatchMode
 from tests.parallel.test_layouts import assert_same_run
 from tests.steps import LLAMA, SP, TINY, TP2, identical, reader_for, take_steps, with_trainers
 

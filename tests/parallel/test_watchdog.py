@@ -18,11 +18,11 @@ import torch.distributed as dist
 
 from megasel.config.launch import detect_launch
 from megasel.config.run import parse_config
-from megasel.device.torch_private import world_collectives
 from megasel.errors import UserError
 from megasel.parallel import watchdog
 from megasel.parallel.mesh import process_group
 from megasel.parallel.roll_call import WAITING, RollCall, awaited
+from megasel.torch_private import world_collectives
 from tests.ranks import on_ranks, words
 
 

@@ -10,9 +10,7 @@ from megasel.config.sizes import parse_size
 from megasel.errors import UserError
 from megasel.planning import advice
 from megasel.planning.advice import Advisor
-from megasel.planning.builder import StageBuilder
-from megasel.planning.parts import trace_model
-from megasel.planning.planner import Planner
+from megasel.planning.job import make_planner, trace_model
 from tests.checkpoint.runs import refusal
 
 VOCAB = 128
@@ -30,7 +28,7 @@ def _try_every_remedy(monkeypatch):
 
 def planner_for(flags, ranks, budget=None):
     config = parse_config(flags.split(), ranks)
-    return Planner(config, StageBuilder(config, trace_model(config, VOCAB, "cpu"), "cpu"), budget)
+    return make_planner(config, trace_model(config, VOCAB, "cpu"), "cpu", budget)
 
 
 def smallest_budget(flags, ranks=1):
@@ -60,13 +58,6 @@ def test_each_remedy_gains_what_it_says_and_keeps_the_batch():
     assert {changed.global_batch_size for changed in changes.values()} == {16}
 
 
-def test_a_shortened_interleaved_schedule_has_the_same_peak():
-    flags = f"{ACTIVATIONS} --pipeline-model-parallel-size 3 --num-layers 12 "
-    flags += "--num-layers-per-virtual-pipeline-stage 1 --global-batch-size 960"
-    config = parse_config(flags.split(), 3)
-    assert Advisor(config, VOCAB, "cpu").smallest == smallest_budget(flags, 3)
-
-
 @pytest.mark.parametrize("layers", [1, 4])
 def test_uniform_is_advised_only_where_it_keeps_less(layers):
     flags = f"--mock-data --vocab-size {VOCAB} --seq-length 16 --num-layers {layers} "
@@ -76,5 +67,5 @@ def test_uniform_is_advised_only_where_it_keeps_less(layers):
     assert bool(advised) == (layers > 1)
     if advised:
         planners = [planner_for(f"{flags} --recompute-granularity {mode}", 1) for mode in MODES]
-        less, whole = (p.builder.estimate(p.plan())[0].activation_bytes for p in planners)
+        less, whole = (p.predict().activation_bytes[0] for p in planners)
         assert float(advised[1]) == pytest.approx(less / whole, rel=0.01)

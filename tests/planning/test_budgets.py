@@ -1,8 +1,8 @@
-"""A quick part of scripts/benchmark_memory.py: one run in each layout."""
+"""A quick part of benchmarks/memory.py: one run in each layout."""
 
 import pytest
-from benchmark_memory import LAYOUTS, run_cases, sweep, worst_error
 
+from benchmarks.memory import LAYOUTS, run_cases, sweep, worst_error
 from tests.ranks import on_ranks, pretrain
 from tests.steps import PP2, SELECTIVE, TINY
 

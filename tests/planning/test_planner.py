@@ -10,46 +10,53 @@ import pytest
 from megasel.config.run import parse_config
 from megasel.config.sizes import parse_size
 from megasel.errors import UserError
-from megasel.planning.builder import StageBuilder
-from megasel.planning.parts import ModelGraphs, trace_model
-from megasel.planning.planner import HEADROOM, Planner
+from megasel.pipeline.schedule import Schedule
+from megasel.planning.hardware import KNOWN
+from megasel.planning.job import make_planner, trace_model
+from megasel.planning.planner import HEADROOM
+from megasel.planning.rates import Rates
+from megasel.recompute.costs import Peak
 from megasel.recompute.plan import LayerPlan, Plan
-from megasel.recompute.simulator import distinct_plans, simulate
+from megasel.recompute.solver import Constraint
 from megasel.recompute.timings import with_times
 from tests.ranks import words
-from tests.steps import INTERLEAVED, PP2, SELECTIVE, SP, TINY, TP2
+from tests.recompute.test_solver import every_candidate, worst_excess
+from tests.steps import INTERLEAVED, LLAMA, PP2, SELECTIVE, SP, TINY, TP2, UNFUSED
 
 
-def planner_for(flags, ranks=1, budget=None, seed=0):
+def planner_for(flags, ranks=1, budget=None, seed=0, rates=None):
     config, draw = parse_config(words(TINY + SELECTIVE + flags), ranks), random.Random(seed)
     graphs = trace_model(config, config.tokenizer.vocab_size, "cpu")
-    timed = (with_times(g, {name: draw.uniform(1, 9) for name in g.op_names}) for g in graphs)
-    return Planner(config, StageBuilder(config, ModelGraphs(*timed), "cpu"), budget)
+    timed = graphs.map(lambda _, g: with_times(g, {op: draw.uniform(1, 9) for op in g.op_names}))
+    return make_planner(config, timed, "cpu", budget, rates)
 
 
-def test_distinct_plans_cover_every_subset_of_the_ops():
-    graph = planner_for("--hidden-dropout 0").graph
-    names = graph.op_names[:-1]
-    subsets = itertools.chain.from_iterable(itertools.combinations(names, n) for n in range(10))
-    everything = {simulate(graph, [LayerPlan.of(subset)])[0] for subset in subsets}
-    listed = {(plan.recompute, kept) for plan, kept, _ in distinct_plans(graph)}
-    assert listed == {(each.replayed, each.kept_bytes) for each in everything}
+@pytest.mark.parametrize("model", ["", LLAMA + "--bf16", UNFUSED])
+@pytest.mark.parametrize("peak", [Peak.KEPT, Peak.BACKWARD])
+def test_a_real_layer_is_within_a_percent_of_brute_force(model, peak):
+    layer = planner_for(model).simulator.graphs.layers[0]
+    assert worst_excess([layer], [Constraint.alone(peak, 1, 0)]) <= 1.01
 
 
 def peak_and_pace(planner, plan):
-    stages = planner.builder.estimate(plan)
-    return max(s.peak_bytes for s in stages), max(s.microbatch_seconds for s in stages)
+    prediction = planner.predict(plan)
+    return max(prediction.peak_bytes), max(prediction.microbatch_seconds)
 
 
 @pytest.mark.parametrize("seed", range(3))
 def test_plans_and_split_together_equal_brute_force(monkeypatch, seed):
     flags = f"{PP2} --num-layers 3 --pipeline-layer-split auto --memory-budget 1 --vocab-size 600"
     planner = planner_for(flags, 2, seed=seed)
-    offered = random.Random(seed).sample(list(distinct_plans(planner.graph)), 7)
-    monkeypatch.setattr("megasel.planning.planner.distinct_plans", lambda _: offered)
+    offered = random.Random(seed).sample(every_candidate(planner.simulator.graphs.layers[0]), 5)
+    offered.sort(key=lambda each: each.seconds)
+    for name in ("lean_candidates", "fast_candidates"):
+        monkeypatch.setattr(
+            f"megasel.recompute.solver.{name}",
+            lambda graph, *_: offered if graph.can_recompute else every_candidate(graph)[:1],
+        )
     outcomes = [
         peak_and_pace(planner, Plan(layers, split))
-        for layers in itertools.product([plan for plan, _, _ in offered], repeat=3)
+        for layers in itertools.product([each.plan for each in offered], repeat=3)
         for split in [(1, 2), (2, 1)]
     ]
     peaks, paces = sorted({peak for peak, _ in outcomes}), set()
@@ -61,10 +68,24 @@ def test_plans_and_split_together_equal_brute_force(monkeypatch, seed):
     assert len(paces) > 1, "the budgets must matter"
 
 
+@pytest.mark.parametrize("layout", [PP2, INTERLEAVED])
+def test_a_shortened_schedule_predicts_what_the_whole_one_does(monkeypatch, layout):
+    flags = f"{layout} --pipeline-model-parallel-size 3 --num-layers 12 --global-batch-size 120"
+    rates = dataclasses.replace(Rates.of(KNOWN["A100"], False), latency=2.0)
+    short = planner_for(flags, 3, rates=rates)
+    assert short.simulator.schedule.repeats == 16
+    predicted = short.predict()
+    monkeypatch.setattr(Schedule, "repeats", 0)
+    whole = planner_for(flags, 3, rates=rates).predict(predicted.plan)
+    assert predicted.peak_bytes == whole.peak_bytes
+    assert predicted.activation_bytes == whole.activation_bytes
+    assert predicted.step_seconds == pytest.approx(whole.step_seconds, rel=0.005)
+
+
 def test_stages_get_their_own_plans_and_none_where_all_fits():
     planner = planner_for(PP2 + "--memory-budget 1", 2)
-    plain = planner.builder.estimate(Plan((LayerPlan(),) * 4, (2, 2)))
-    first, last = (int(stage.peak_bytes * (1 + HEADROOM)) + 1 for stage in plain)
+    plain = planner.predict(Plan((LayerPlan(),) * 4, (2, 2)))
+    first, last = (int(peak * (1 + HEADROOM)) + 1 for peak in plain.peak_bytes)
     assert set(planner.within(first).plan().layers) == {LayerPlan()}
     layers = planner.within(last).plan().layers
     assert any(layer.recompute for layer in layers[:2])
@@ -78,10 +99,12 @@ def test_layers_with_the_same_plan_stand_together():
 
 def test_the_split_moves_layers_away_from_a_slow_head():
     planner = planner_for(PP2 + "--num-layers 8 --pipeline-layer-split auto", 2)
-    graphs = planner.builder.graphs
-    slow = dataclasses.replace(graphs.head, backward_seconds=4 * graphs.layer.forward_seconds)
-    planner.builder.graphs = dataclasses.replace(graphs, head=slow)
-    assert planner.plan().split == (6, 2)
+    graphs = planner.simulator.graphs
+    slow = dataclasses.replace(graphs.head, backward_seconds=4 * graphs.layers[0].forward_seconds)
+    simulator = dataclasses.replace(
+        planner.simulator, graphs=dataclasses.replace(graphs, head=slow)
+    )
+    assert dataclasses.replace(planner, simulator=simulator).plan().split == (6, 2)
 
 
 @pytest.mark.parametrize(
@@ -103,6 +126,6 @@ def test_a_refusal_names_the_smallest_activation_budget():
         planner_for("--activation-budget 0.01").plan()
     smallest = float(re.search(r"smallest that fits is ([\d.]+\d)", str(error.value))[1])
     planner = planner_for(f"--activation-budget {smallest}")
-    assert planner.builder.estimate(planner.plan())[0].activation_bytes == 4 * 2 * 72 * 32 * 4
+    assert planner.predict().activation_bytes == [4 * 2 * 72 * 32 * 4]
     with pytest.raises(UserError, match="cannot be met"):
         planner_for(f"--activation-budget {smallest - 2e-4}").plan()

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from megasel.config.run import parse_config
-from megasel.planning.parts import trace_model
+from megasel.planning.job import trace_model
 from megasel.recompute.plan import LayerPlan
 from megasel.rng.tracker import RNGTracker
 from tests.ranks import pretrain, words
@@ -45,7 +45,7 @@ SHORT = TINY + "--global-batch-size 4 "
 
 def random_cases(flags, ranks, count):
     config = parse_config(words(flags), ranks)
-    ops = trace_model(config, 101, "cpu").layer.op_names
+    ops = trace_model(config, 101, "cpu").op_names
     per_chunk = 4 // (config.parallel.pp * config.chunks_per_stage)
     draw = random.Random(flags)
 

@@ -8,8 +8,7 @@ from contextlib import closing
 import pytest
 
 from megasel.device.memory import MemoryMeter
-from megasel.planning.builder import StageBuilder
-from megasel.planning.parts import trace_model
+from megasel.planning.job import make_planner, trace_model
 from tests.ranks import pretrain
 from tests.recompute.test_exactness import FULL, MODES, UNFUSED_MODES, random_cases
 from tests.steps import (
@@ -30,7 +29,7 @@ ONE_MICROBATCH = TINY + "--global-batch-size 2 --hidden-size 64 "
 
 
 def measure_kept(trainer, _case):
-    """(activation_bytes, the allocator's growth across the layers, peak growth, the estimate)"""
+    """(activation_bytes, the allocator's growth across the layers, peak growth, the prediction)"""
     (chunk,) = trainer.chunks.values()
     layers, levels = list(chunk.layers.values()), []
     with closing(MemoryMeter(trainer.mesh.device)) as meter, reader_for(trainer) as reader:
@@ -40,11 +39,11 @@ def measure_kept(trainer, _case):
         layers[0].register_forward_pre_hook(lambda *_: levels.append(meter.live_bytes()))
         layers[-1].register_forward_hook(lambda *_: levels.append(meter.live_bytes()))
         trainer.step(reader.read(0))
-    builder = StageBuilder(trainer.config, trace_model(trainer.config, 101, "cpu"), "cpu")
-    (estimate,) = builder.estimate(trainer.recompute.plan)
+    planner = make_planner(trainer.config, trace_model(trainer.config, 101, "cpu"), "cpu")
+    prediction = planner.predict(trainer.recompute.plan)
     static = 3 * sum(weight.local.nbytes for weight in trainer.weights)
     counted = trainer.recompute.activation_bytes
-    return counted, levels[1] - levels[0], static + memory.peak_bytes, estimate
+    return counted, levels[1] - levels[0], static + memory.peak_bytes, prediction
 
 
 @pytest.mark.parametrize(
@@ -53,14 +52,14 @@ def measure_kept(trainer, _case):
 def test_the_count_the_allocator_and_the_simulator_agree(setting, modes):
     flags = ONE_MICROBATCH + setting
     cases = [flags + mode for mode in modes] + random_cases(flags, 1, 4)
-    for case, ((counted, allocated, peak, estimate),) in zip(
+    for case, ((counted, allocated, peak, prediction),) in zip(
         cases, with_trainers(1, measure_kept, cases), strict=True
     ):
-        assert counted == estimate.activation_bytes, case
-        assert peak == pytest.approx(estimate.peak_bytes, rel=0.02), case
+        assert [counted] == prediction.activation_bytes, case
+        assert [peak] == pytest.approx(prediction.peak_bytes, rel=0.02), case
         # Inside a group the last layer's caller also holds that layer's input, for a moment.
         hidden = 2 * 72 * 64 * 4
-        is_grouped = "mlp.residual" in estimate.layers[2].replayed
+        is_grouped = "mlp.residual" in prediction.layers[2].replayed
         assert allocated - hidden * is_grouped == pytest.approx(counted, rel=0.02), case
 
 

@@ -1,94 +1,123 @@
+"""The library on random layers: its costs against the real tape, its plans against brute force."""
+
 import itertools
 import random
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+import torch
 
-from megasel.recompute import solver
-from megasel.recompute.solver import Choice, fastest, leanest, undominated
-
-
-def random_problem(seed):
-    draw = np.random.default_rng(seed)
-    gauges, choices = draw.integers(1, 4), []
-    for part in range(draw.integers(1, 6)):
-        shape = draw.integers(1, 6), gauges
-        hold, before, spike = (draw.integers(0, 20, shape).astype(float) for _ in range(3))
-        spike[:, (draw.random(gauges) < 0.3) & (part > 0)] = -np.inf
-        choices.append(Choice(draw.integers(0, 30, shape[0]).astype(float), hold, before, spike))
-    return choices, draw.integers(10, 25, gauges) * float(len(choices))
+from benchmarks.solver import RandomLayer, budget, lower_bound, random_graph
+from megasel.recompute import candidates
+from megasel.recompute.allocations import Allocations
+from megasel.recompute.boundary import graph_input, graph_output
+from megasel.recompute.candidates import undominated
+from megasel.recompute.costs import Peak, candidate, evaluate, simulate_plans
+from megasel.recompute.manager import RecomputeManager
+from megasel.recompute.plan import LayerPlan, Plan
+from megasel.recompute.solver import Constraint, Solver, fullness, live_bytes
+from megasel.rng.tracker import RNGTracker
 
 
-def reading(choices, picks, gauge):
-    """The definition, written out."""
-    rows = list(zip(choices, picks, strict=True))
-    return sum(c.hold[p, gauge] for c, p in rows) + max(
-        sum(c.before[p, gauge] for c, p in rows[:j]) + choice.spike[pick, gauge]
-        for j, (choice, pick) in enumerate(rows)
-    )
+def measured(layers, plans):
+    """(forward peak, kept bytes, backward peak) of a real first pass, on meta tensors."""
+    manager = RecomputeManager(Plan(tuple(plans), (len(plans),)), RNGTracker(0))
+    with Allocations([]) as allocations:
+        hidden = graph_input(layers[0].part().new_input, torch.device("meta"))
+        shape = hidden.shape
+        for index, layer in enumerate(layers):
+            hidden = layer.run(manager.tape(layer, index), hidden)
+        end = graph_output(hidden, lambda: torch.empty(shape, device="meta"))
+        del hidden
+        forward, kept = allocations.take_peak(), allocations.live
+        end.backward(torch.empty_like(end))
+        return forward, kept, allocations.take_peak()
 
 
-def fullness(choices, picks, limits):
-    return max(reading(choices, picks, gauge) / limit for gauge, limit in enumerate(limits))
+@pytest.mark.parametrize("seed", range(12))
+def test_costs_equal_what_the_tape_allocates(seed):
+    draw, sizes = random.Random(seed), [(14, seed), (9, seed + 100), (11, seed + 200)]
+    graphs, plans = [random_graph(*size) for size in sizes], []
+    for graph in graphs:
+        share, free = draw.random(), graph.op_names[: -1 if graph is graphs[-1] else None]
+        chosen = [op for op in free if draw.random() < share]
+        plans.append(LayerPlan.of(chosen, [op for op in chosen if draw.random() < 0.2]))
+    costs = evaluate(graphs, plans)
+    later_gradients = [4 * sum(sum(g.weight_elements) for g in graphs[n + 1 :]) for n in range(3)]
+    backward = Constraint(Peak.FIRST_BACKWARD, np.zeros(3), np.array(later_gradients))
+    forward, kept = (Constraint.alone(peak, 3, np.inf) for peak in (Peak.FORWARD, Peak.KEPT))
+    predicted = live_bytes([forward, kept, backward], costs).max(1)
+    assert measured([RandomLayer(*size) for size in sizes], plans) == tuple(predicted)
 
 
-def seconds(choices, picks):
-    return sum(choice.seconds[pick] for choice, pick in zip(choices, picks, strict=True))
+def every_candidate(graph):
+    flags = itertools.product([False, True], repeat=len(graph.ops) - 1)
+    runs, sizes = simulate_plans([graph], np.array([(*each, False) for each in flags]))
+    runs, first = np.unique(runs, axis=0, return_index=True)
+    return [candidate(graph, *each) for each in zip(runs, sizes[first, 0], strict=True)]
 
 
-def every_pick(choices):
-    return itertools.product(*(range(len(choice.seconds)) for choice in choices))
+def seconds(layers):
+    return sum(layer.seconds for layer in layers)
 
 
-@settings(max_examples=150)
-@given(st.integers(0, 2**32))
-def test_the_solver_equals_brute_force(seed):
-    choices, limits = random_problem(seed)
-    how_full = {picks: fullness(choices, picks, limits) for picks in every_pick(choices)}
-    assert how_full[tuple(leanest(choices, limits))] == min(how_full.values())
-    feasible = [picks for picks, full in how_full.items() if full <= 1]
-    found = fastest(choices, limits)
-    assert (found is None) == (not feasible)
-    if feasible:
-        assert tuple(found) in feasible
-        assert seconds(choices, found) == min(seconds(choices, picks) for picks in feasible)
+def worst_excess(graphs, constraints):
+    """Over budgets from the smallest up: the solver's time over brute force's, at the worst."""
+    tried = itertools.product(*map(every_candidate, graphs))
+    outcomes = [(live_bytes(constraints, layers).max(), seconds(layers)) for layers in tried]
+    peaks, solver, excess = sorted({peak for peak, _ in outcomes}), Solver(), 1.0
+    for limit in [peaks[0] - 1, *peaks[:: max(1, len(peaks) // 8)]]:
+        limited = [constraint._replace(limit=limit) for constraint in constraints]
+        chosen = solver.fastest(graphs, limited)
+        best = min((time for peak, time in outcomes if peak <= limit), default=None)
+        if (chosen is None) != (best is None):
+            return np.inf
+        if chosen:
+            assert fullness(limited, chosen).max() <= 1
+            excess = max(excess, (seconds(chosen) + 1e-12) / (best + 1e-12))
+    return excess
 
 
-@given(st.integers(0, 2**32))
-def test_limits_hold_however_hard_the_search_is_thinned(seed):
-    choices, limits = random_problem(seed)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(solver, "EXHAUSTIVE_STATES", 1)
-        patch.setattr(solver, "FRONTIER_STATES", 2)
-        found, least = fastest(choices, limits), leanest(choices, limits)
-    assert found is not None or fullness(choices, least, limits) > 1
-    assert found is None or fullness(choices, found, limits) <= 1
+@pytest.mark.parametrize("peak", [Peak.KEPT, Peak.BACKWARD, Peak.FIRST_BACKWARD])
+@pytest.mark.parametrize("seed", range(8))
+def test_one_layer_is_within_a_percent_of_brute_force(seed, peak):
+    assert worst_excess([random_graph(14, seed)], [Constraint.alone(peak, 1, np.inf)]) <= 1.01
 
 
-def test_a_deep_model_is_within_a_hair_of_the_exact_knapsack():
-    draw = random.Random(0)
-    options = [(draw.randint(10, 300), draw.random()) for _ in range(12)]
-    kept = np.array([[size] for size, _ in options], dtype=float)
-    times = np.array([time / size for size, time in options]) + 1 / kept[:, 0]
-    choices, limit = [Choice(times, kept, 0 * kept, 0 * kept)] * 64, 64 * 90
-    best = np.zeros(limit + 1)
-    for _ in choices:
-        padded = np.concatenate([np.full(300, np.inf), best])
-        best = np.min(
-            [
-                padded[300 - s : len(padded) - s] + t
-                for (s, _), t in zip(options, times, strict=True)
-            ],
-            0,
-        )
-    assert (
-        best[-1]
-        <= seconds(choices, fastest(choices, np.array([limit]))) + 1e-12
-        <= 1.002 * best[-1]
-    )
+def test_control_without_the_search_for_low_peaks_it_is_not(monkeypatch):
+    monkeypatch.setattr(candidates, "SEARCH_ROUNDS", 0)
+    constraints = [Constraint.alone(Peak.BACKWARD, 1, np.inf)]
+    assert any(worst_excess([random_graph(14, seed)], constraints) > 1.01 for seed in range(8))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_different_layers_under_several_constraints_are_within_a_percent(seed):
+    draw, (one, other) = np.random.default_rng(seed), (random_graph(6, seed + n) for n in (0, 50))
+    constraints = []
+    for peak in (Peak.BACKWARD, Peak.FIRST_BACKWARD, Peak.DONE):
+        other_bytes = draw.integers(0, 200_000, 3).astype(float)
+        other_bytes[: draw.integers(0, 3)] = -np.inf
+        constraints.append(Constraint(peak, draw.integers(0, 3, 3), other_bytes))
+    assert worst_excess([one, other, one], constraints) <= 1.01
+
+
+@pytest.mark.parametrize(("layers", "sizes"), [(1, [60]), (128, [20, 40, 60])])
+def test_large_models_are_within_a_percent_of_a_lower_bound(layers, sizes):
+    kinds = [random_graph(ops, seed=1) for ops in sizes]
+    graphs = [kinds[layer % len(kinds)] for layer in range(layers)]
+    constraints = budget(graphs, Peak.KEPT, 0.4)
+    chosen, bound = Solver().fastest(graphs, constraints), lower_bound(graphs, constraints[0].limit)
+    assert fullness(constraints, chosen).max() <= 1
+    assert bound * (1 - 1e-6) <= seconds(chosen) <= 1.01 * bound
+
+
+def test_the_same_inputs_give_the_same_plan():
+    def solve():
+        graphs = [random_graph(30, seed=2)] * 12
+        return Solver().fastest(graphs, budget(graphs, Peak.BACKWARD, 0.5))
+
+    assert solve() == solve()
 
 
 def test_undominated_keeps_one_of_each_tie():
-    assert undominated(np.array([[2, 2], [1, 3], [2, 2], [3, 3], [1, 4]])).tolist() == [0, 1]
+    assert undominated(np.array([[2, 2], [1, 3], [2, 2], [3, 3], [1, 4]])).tolist() == [1, 0]

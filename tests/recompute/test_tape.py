@@ -21,7 +21,7 @@ class Toy:
         self.calls, self.outputs = Counter(), {}
 
     def tape(self, layer=0):
-        return self.manager.tape(nn.Module(), layer, (0,))
+        return self.manager.tape(nn.Module(), layer)
 
     def __call__(self, x):
         for layer in range(len(self.manager.plan.layers)):
@@ -80,7 +80,7 @@ def test_a_second_backward_pass_reuses_the_rebuilt_tensor():
 
 
 def test_a_group_deeper_than_the_call_stack():
-    deep = Toy(uniform_layers(OPS, 600, 600))
+    deep = Toy(uniform_layers([OPS] * 600, 600))
     assert torch.equal(gradient(deep), gradient(Toy([LayerPlan()] * 600)))
     assert deep.calls["exp"] == 1200
 

@@ -7,9 +7,7 @@ import pytest
 
 from megasel.config.run import parse_config
 from megasel.model.norms import Norm
-from megasel.planning.builder import StageBuilder
-from megasel.planning.parts import ModelGraphs, trace_model
-from megasel.planning.planner import Planner
+from megasel.planning.job import make_planner, trace_model
 from megasel.recompute.timings import with_times, without_stalls
 from tests.ranks import pretrain, words
 from tests.steps import SELECTIVE, TINY
@@ -40,20 +38,20 @@ def graphs():
 
 def recomputed_flops(graphs, seconds):
     config = parse_config(words(FLAGS))
-    timed = ModelGraphs(graphs.embedding, with_times(graphs.layer, seconds), graphs.head)
-    plan = Planner(config, StageBuilder(config, timed, "cpu"), None).plan()
-    ops = graphs.layer.ops
+    timed = graphs.map(lambda name, graph: with_times(graph, seconds) if name == 0 else graph)
+    plan = make_planner(config, timed, "cpu").plan()
+    ops = graphs.layers[0].ops
     return sum(op.work.flops for layer in plan.layers for op in ops if op.name in layer.recompute)
 
 
 def test_quiet_times_stay_but_twins_share_the_better(graphs):
-    seconds, stalls = without_stalls(graphs.layer, QUIET)
+    seconds, stalls = without_stalls(graphs.layers[0], QUIET)
     assert not stalls
     assert seconds == QUIET | {"attn.norm": 241, "mlp.mask": 491, "attn.residual": 499}
 
 
 def test_a_stalled_twin_is_named(graphs):
-    seconds, stalls = without_stalls(graphs.layer, QUIET | {"attn.norm": 12_000})
+    seconds, stalls = without_stalls(graphs.layers[0], QUIET | {"attn.norm": 12_000})
     assert seconds["attn.norm"] == 241
     assert stalls == [("attn.norm", 12_000, 241)]
 
@@ -66,7 +64,7 @@ def test_no_stalls_make_the_plan_recompute_a_matmul_that_it_need_not(graphs):
         stalled = draw.sample(POINTWISE, draw.randint(1, 5))
         noisy = QUIET | {name: QUIET[name] + draw.uniform(10_000, 80_000) for name in stalled}
         misled += recomputed_flops(graphs, noisy) > 0
-        seconds, stalls = without_stalls(graphs.layer, noisy)
+        seconds, stalls = without_stalls(graphs.layers[0], noisy)
         assert recomputed_flops(graphs, seconds) == 0, stalled
         assert {stall.op for stall in stalls} == set(stalled)
     assert misled > 10

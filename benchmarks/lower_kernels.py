@@ -1,6 +1,6 @@
 """Lower every compiled op for an H100, and report its kernels and temporary buffers.
 
-python scripts/lower_kernels.py [--flags "TRAINING FLAGS"]     under a minute
+python -m benchmarks.lower_kernels [--flags "TRAINING FLAGS"]     under a minute
 
 It needs torch's CUDA wheel, but no GPU and no driver. It fails if an op allocates more than the
 planner allows for. It patches Inductor's internals, and was written for torch 2.11.
@@ -18,18 +18,18 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-from harness import markdown, mebibytes
 from torch import Tensor
 from torch._dynamo.device_interface import CudaInterface
 from torch._inductor.graph import GraphLowering
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from benchmarks.harness import markdown, mebibytes
 from megasel.config.run import parse_config
 from megasel.device.compiler import Kernel, graph_of
 from megasel.device.matmul import add_weight_gradient
-from megasel.device.torch_private import compile_with_inductor
-from megasel.planning.parts import trace_model
+from megasel.planning.job import trace_model
 from megasel.recompute.allocations import Allocations
+from megasel.torch_private import compile_with_inductor
 
 CONFIGS = Path(__file__).parent.parent / "configs"
 # Between them, these use every compiled op.

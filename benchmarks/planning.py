@@ -1,10 +1,11 @@
 """The planner's promises that take real runs: step times, the OS's memory, and scale.
 
-python scripts/benchmark_planning.py [times] [resident] [scale]     two cores, about 8 minutes
+python -m benchmarks.planning [times] [resident] [scale]     two cores, about 8 minutes
 """
 
 import argparse
 import json
+import math
 import os
 import subprocess
 import sys
@@ -14,7 +15,13 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from harness import markdown, mebibytes, plan, train
+from benchmarks.harness import markdown, mebibytes, plan, train
+from megasel.config.run import Config, parse_config
+from megasel.device.memory import less_margin
+from megasel.planning.hardware import KNOWN
+from megasel.planning.job import make_planner, trace_model
+from megasel.planning.rates import Rates
+from megasel.torch_private import PipelineRuntime
 
 COMMON = "--mock-data --eval-iters 0 --distributed-backend gloo"
 SELECTIVE, FULL = "--recompute-granularity selective", "--recompute-granularity full"
@@ -28,8 +35,14 @@ HUGE = (
     "--num-layers 128 --hidden-size 16384 --num-attention-heads 128 --seq-length 4096 --bf16 "
     "--vocab-size 128000 --tensor-model-parallel-size 8 --sequence-parallel "
     "--pipeline-model-parallel-size 16 --use-distributed-optimizer --micro-batch-size 4 "
-    f"--global-batch-size 2048 {SELECTIVE} --memory-budget auto --pipeline-layer-split auto"
+    f"--global-batch-size 2048 {SELECTIVE} --memory-budget auto"
 )
+PIPELINES = {
+    "`auto` split, 128 microbatches": "--pipeline-layer-split auto",
+    "Interleaved in 128 chunks, 2,048 microbatches": (
+        "--num-layers-per-virtual-pipeline-stage 1 --global-batch-size 32768"
+    ),
+}
 
 
 def times() -> str:
@@ -94,23 +107,35 @@ def resident() -> str:
     return markdown(rows)
 
 
-def scale() -> str:
-    from megasel.config.run import parse_config
-    from megasel.planning.forecast import Forecast
-    from megasel.planning.hardware import KNOWN
+def start_job(config: Config) -> None:
+    """All planning before iteration 1, and the lists of actions. Rates stand in for profiling."""
+    rates, budget = Rates.of(KNOWN["H100"], True), less_margin(KNOWN["H100"].memory_bytes)
+    graphs = trace_model(config, config.tokenizer.vocab_size, "cuda")
+    make_planner(config, graphs, "cuda", budget).check_budgets()
+    timed = graphs.map(lambda _, graph: rates.estimate(graph, was_timed=False))
+    planner = make_planner(config, timed, "cuda", budget)
+    split = planner.predict().plan.split
+    planner.predict(planner.refit(split, [math.inf] * config.parallel.pp))
+    actions = planner.simulator.schedule.actions(0)
+    for own in (actions, [action for action in actions if action.kind.endswith("F")]):
+        PipelineRuntime(own, 0, config.parallel.pp)
 
-    start = time.perf_counter()
-    command = f"-m megasel plan {HUGE} --world-size 512 --hardware H100 --json"
-    size, output = largest_resident_set(*command.split())
-    seconds = time.perf_counter() - start
-    recomputing = sum(bool(ops) for s in json.loads(output)["stages"] for ops in s["recompute"])
-    forecast = Forecast(parse_config(HUGE.split(), 512), 128000, KNOWN["H100"])
-    start = time.perf_counter()
-    assert forecast.outlook.plan
-    return (
-        f"128 layers on 512 H100s, {recomputing} of them recomputing: {seconds:.1f} s and "
-        f"{mebibytes(size)} MiB; the solver takes {time.perf_counter() - start:.1f} s"
-    )
+
+def scale() -> str:
+    rows = [["Pipeline", "Layers that recompute", "`megasel plan`", "A job's start"]]
+    for name, flags in PIPELINES.items():
+        start = time.perf_counter()
+        command = f"-m megasel plan {HUGE} {flags} --world-size 512 --hardware H100 --json"
+        size, output = largest_resident_set(*command.split())
+        planned = time.perf_counter()
+        start_job(parse_config(f"{HUGE} {flags}".split(), 512))
+        times = (
+            f"{planned - start:.1f} s, {mebibytes(size)} MiB",
+            f"{time.perf_counter() - planned:.1f} s",
+        )
+        recomputing = sum(bool(ops) for s in json.loads(output)["stages"] for ops in s["recompute"])
+        rows.append([name, recomputing, *times])
+    return markdown(rows)
 
 
 def main() -> None:

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megasel.errors import UserError
+from megasel.planning.plan_file import read_plan, write_plan
 from megasel.recompute.plan import LayerPlan, Plan
-from megasel.recompute.plan_file import read_plan, write_plan
 from tests.ranks import pretrain
 from tests.steps import PP2, SELECTIVE, TINY
 
@@ -26,13 +26,13 @@ def path(tmp_path_factory):
 
 def read(path, document):
     path.write_text(json.dumps(document))
-    return read_plan(str(path), 4, OPS, SHAPE)
+    return read_plan(str(path), [OPS] * 4, SHAPE)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_version_1_opens_however_an_editor_saved_it(path, encoding):
     path.write_text(VERSION_1.read_text(), encoding, newline="\r\n")
-    assert read_plan(str(path), 4, OPS, SHAPE) == EXPECTED
+    assert read_plan(str(path), [OPS] * 4, SHAPE) == EXPECTED
 
 
 names = st.frozensets(st.sampled_from(OPS))
@@ -42,7 +42,7 @@ names = st.frozensets(st.sampled_from(OPS))
 def test_a_plan_survives_the_round_trip(path, layers):
     plan = Plan(tuple(layers), (len(layers),))
     write_plan(str(path), plan, OPS, SHAPE)
-    assert read_plan(str(path), len(layers), OPS, SHAPE) == plan
+    assert read_plan(str(path), [OPS] * len(layers), SHAPE) == plan
 
 
 @pytest.mark.parametrize(

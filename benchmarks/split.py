@@ -1,22 +1,19 @@
 """What per-stage plans and the automatic split gain over Megatron's best fixed setting.
 
-python scripts/benchmark_split.py     two cores, about 4 minutes
+python -m benchmarks.split     two cores, about 4 minutes
 """
 
 import os
 import time
 from contextlib import closing
 
-from benchmark import FULL, SELECTIVE, MegaselTrainer
-from harness import markdown, mebibytes, torchrun
-
+from benchmarks.harness import markdown, mebibytes, torchrun
+from benchmarks.tradeoff import FULL, SELECTIVE, MegaselTrainer
 from megasel.config.launch import Launch, detect_launch
 from megasel.config.run import Config, parse_config
 from megasel.device.memory import MemoryMeter
 from megasel.parallel.mesh import process_group
-from megasel.planning.builder import StageBuilder
-from megasel.planning.parts import trace_model
-from megasel.planning.planner import Planner
+from megasel.planning.job import make_planner, trace_model
 
 SHAPE = (
     "--pipeline-model-parallel-size 2 --num-layers 8 --hidden-size 256 --num-attention-heads 8 "
@@ -32,11 +29,10 @@ def config_of(flags: str) -> Config:
 
 def budget_and_settings() -> tuple[int, dict[str, str]]:
     plain = config_of("")
-    builder = StageBuilder(plain, trace_model(plain, plain.tokenizer.vocab_size, "cpu"), "cpu")
+    graphs = trace_model(plain, plain.tokenizer.vocab_size, "cpu")
 
     def peak(flags: str) -> int:
-        plan = Planner(config_of(flags), builder, None).plan()
-        return max(stage.peak_bytes for stage in builder.estimate(plan))
+        return max(make_planner(config_of(flags), graphs, "cpu").predict().peak_bytes)
 
     budget = (peak("") + peak(FULL)) // 2
     block = f"{FULL} --recompute-method block --recompute-num-layers"
@@ -76,7 +72,7 @@ def compare(launch: Launch) -> str:
 def main() -> None:
     launch = detect_launch(os.environ)
     if not launch.rendezvous:
-        print(torchrun(RANKS, __file__), end="")
+        print(torchrun(RANKS, "-m", "benchmarks.split"), end="")
         return
     table = compare(launch)
     if launch.rank == 0:

@@ -7,7 +7,7 @@ from contextlib import closing
 import pytest
 import torch
 
-from megasel.device import torch_private
+from megasel import torch_private
 from megasel.device.memory import MemoryMeter, less_margin, usable_bytes
 from megasel.recompute.allocations import Allocations
 from tests.ranks import ROOT

@@ -57,15 +57,18 @@ def write_plan(path: str, plan: Plan, ops: Sequence[str], shape: Mapping[str, ob
         raise UserError(f"cannot write the plan to {path}: {error.strerror}") from None
 
 
-def read_plan(path: str, layers: int, ops: Sequence[str], shape: Mapping[str, object]) -> Plan:
-    """Layers that the file leaves out recompute nothing. Without a split it has an empty one."""
-    document = _read_document(path)
+def read_plan(path: str, ops: Sequence[Sequence[str]], shape: Mapping[str, object]) -> Plan:
+    """For layers with these `ops`. Those that the file leaves out recompute nothing.
+
+    Without a split in the file, the plan has an empty one.
+    """
+    document, layers = _read_document(path), len(ops)
     plans: dict[int, LayerPlan] = {}
     problems = list(_header_problems(document, layers, shape))
     # Under another shape, what is wrong with the entries would only be noise.
     for entry in () if problems else document.layers:
         try:
-            covered, plan = _parse_entry(entry, layers, ops)
+            covered, plan = _parse_entry(entry, ops)
         except ValueError as error:
             problems.append(str(error))
             continue
@@ -113,11 +116,13 @@ def _header_problems(document: PlanFile, layers: int, shape: Mapping[str, object
         yield f"it has {len(document.layers)} entries for {layers} layers; list each layer once"
 
 
-def _parse_entry(entry: Entry, layers: int, ops: Sequence[str]) -> tuple[range, LayerPlan]:
+def _parse_entry(entry: Entry, by_layer: Sequence[Sequence[str]]) -> tuple[range, LayerPlan]:
+    layers = len(by_layer)
     match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", str(entry.layers))
     covered = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
     if not covered or covered.stop > layers:
         raise ValueError(f"layers {entry.layers!r} must be one or a range within 0-{layers - 1}")
+    ops = list(dict.fromkeys(name for layer in covered for name in by_layer[layer]))
     for name in (name for name in entry.recompute + entry.keep_internals if name not in ops):
         close = difflib.get_close_matches(name, ops, 1, 0.8)
         remedy = f"did you mean {close[0]}?" if close else f"its ops are {', '.join(ops)}"

@@ -1,6 +1,6 @@
 """The output layer and loss, against plain `linear` and `cross_entropy`, on one CPU thread.
 
-python scripts/benchmark_loss.py     about a minute
+python -m benchmarks.loss     about a minute
 """
 
 import time
@@ -8,8 +8,8 @@ from contextlib import closing
 
 import torch
 import torch.nn.functional as F
-from harness import markdown, mebibytes
 
+from benchmarks.harness import markdown, mebibytes
 from megasel.device.kernels import Kernels
 from megasel.device.memory import MemoryMeter
 from megasel.parallel.tokens import TensorParallel

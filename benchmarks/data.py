@@ -1,7 +1,7 @@
 """Time the sample index, and measure the speed and memory of `megasel preprocess`.
 
-python scripts/benchmark_data.py               # a few minutes on two cores; 1 GB of disk
-python scripts/benchmark_data.py --scale 0.02  # only checks that it runs
+python -m benchmarks.data               # a few minutes on two cores; 1 GB of disk
+python -m benchmarks.data --scale 0.02  # only checks that it runs
 """
 
 import argparse

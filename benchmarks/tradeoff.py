@@ -1,7 +1,7 @@
 """Memory against time for megasel's settings and PyTorch's own, taking turns in one run.
 
-python scripts/benchmark.py --output docs/images       one CPU thread, about 10 minutes
-python scripts/benchmark.py --gpu                      GPT-3 1.3B in bf16 on one GPU
+python -m benchmarks.tradeoff --output docs/images       one CPU thread, about 10 minutes
+python -m benchmarks.tradeoff --gpu                      GPT-3 1.3B in bf16 on one GPU
 """
 
 import argparse
@@ -15,10 +15,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-from harness import markdown, mebibytes
 from matplotlib.figure import Figure
-from peers import Peer, PlainTrainer
 
+from benchmarks.harness import markdown, mebibytes
+from benchmarks.peers import Peer, PlainTrainer
 from megasel.config.launch import Launch, detect_launch
 from megasel.config.run import Config, parse_config
 from megasel.device.apex import find_apex

@@ -1,6 +1,6 @@
 """Measured peaks against budgets and predictions, over a seeded sweep of runs on real ranks.
 
-python scripts/benchmark_memory.py [--cases 52] [--seed 0]
+python -m benchmarks.memory [--cases 52] [--seed 0]
 
 Each run loads a checkpoint whose tensors are whole, and then trains, evaluates and saves.
 """
@@ -19,15 +19,13 @@ from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
-from harness import markdown, mebibytes, torchrun
 
+from benchmarks.harness import markdown, mebibytes, torchrun
 from megasel.config.launch import Launch, detect_launch
 from megasel.config.run import Config, parse_config
 from megasel.device.memory import MemoryMeter
 from megasel.parallel.mesh import process_group
-from megasel.planning.builder import StageBuilder
-from megasel.planning.estimate import StageEstimate
-from megasel.planning.parts import trace_model
+from megasel.planning.job import make_planner, trace_model
 from megasel.planning.planner import HEADROOM, Planner
 from megasel.training.loop import train
 
@@ -108,18 +106,17 @@ def sweep(count: int, seed: int) -> list[Case]:
     return cases
 
 
-def estimate(case: Case, flags: str = "") -> tuple[StageBuilder, list[StageEstimate]]:
-    """Under a plan that needs no timings. A plan file brings its own split."""
+def planner_for(case: Case, flags: str = "") -> Planner:
+    """For a plan that needs no timings. A plan file brings its own split."""
     flags = f"{case.flags.replace(AUTO, '') if flags else case.flags} {flags}"
     config = parse_config(flags.split(), case.ranks)
-    builder = StageBuilder(config, trace_model(config, config.tokenizer.vocab_size, "cpu"), "cpu")
-    return builder, builder.estimate(Planner(config, builder, None).plan())
+    return make_planner(config, trace_model(config, config.tokenizer.vocab_size, "cpu"), "cpu")
 
 
 def budget_for(case: Case) -> int:
-    builder, stages = estimate(case)
-    largest = max(stage.peak_bytes for stage in stages) * (1 + HEADROOM) + 1
-    smallest, _ = Planner(with_budget(case, 1), builder, 1).smallest_budget()
+    planner = planner_for(case)
+    largest = max(planner.predict().peak_bytes) * (1 + HEADROOM) + 1
+    smallest, _ = planner.smallest_budget()
     return int(smallest + case.generosity * max(0, largest - smallest))
 
 
@@ -150,8 +147,8 @@ def run_case(case: Case, budget: int, launch: Launch, device: torch.device, fold
     rows = [json.loads(line) for line in Path(folder, "rows").read_text().splitlines()]
     result = {"budget": budget, "highest": int(highest), "rows": rows}
     if launch.rank == 0:
-        stages = estimate(case, f"--recompute-plan {folder}/plan")[1]
-        result["saved_plans_activations"] = [stage.activation_bytes for stage in stages]
+        prediction = planner_for(case, f"--recompute-plan {folder}/plan").predict()
+        result["saved_plans_activations"] = prediction.activation_bytes
     return result
 
 
@@ -192,7 +189,13 @@ def main() -> None:
     rows = [["Run", "Budget (MiB)", "Highest / budget", "Predicted / measured, worst stage"]]
     shares, errors = [], []
     for ranks in sorted({case.ranks for case in cases}):
-        output = torchrun(ranks, __file__, f"--cases={arguments.cases}", f"--seed={arguments.seed}")
+        output = torchrun(
+            ranks,
+            "-m",
+            "benchmarks.memory",
+            f"--cases={arguments.cases}",
+            f"--seed={arguments.seed}",
+        )
         own = [case for case in cases if case.ranks == ranks]
         for case, result in zip(own, json.loads(output), strict=True):
             shares.append(result["highest"] / result["budget"])

@@ -1,6 +1,6 @@
 """Host time per layer and microbatch, on tensors so small that kernels take none.
 
-python scripts/benchmark_host.py     two cores, about 4 minutes
+python -m benchmarks.host     two cores, about 4 minutes
 
 It is the slope of the step time between a shallow and a deep model. A GPU waits for the host
 wherever a layer's kernels take less than this.
@@ -13,10 +13,10 @@ import time
 from contextlib import closing
 
 import torch
-from benchmark import SELECTIVE, MegaselTrainer
-from harness import markdown, torchrun
-from peers import Peer, PlainTrainer
 
+from benchmarks.harness import markdown, torchrun
+from benchmarks.peers import Peer, PlainTrainer
+from benchmarks.tradeoff import SELECTIVE, MegaselTrainer
 from megasel.config.launch import Launch, detect_launch
 from megasel.config.run import parse_config
 from megasel.device.compiler import Compiler
@@ -92,7 +92,11 @@ def main() -> None:
         for ranks in arguments.ranks:
             print(
                 torchrun(
-                    ranks, __file__, f"--rounds={arguments.rounds}", f"--flags={arguments.flags}"
+                    ranks,
+                    "-m",
+                    "benchmarks.host",
+                    f"--rounds={arguments.rounds}",
+                    f"--flags={arguments.flags}",
                 )
             )
         return

@@ -1,8 +1,8 @@
 """Time a save of about 100M parameters: plain Distributed Checkpoint, blocking, and async.
 
-python scripts/benchmark_checkpoint.py                  # about a minute; 3 GB of disk, 5 of memory
-python scripts/benchmark_checkpoint.py --folder DIR     # on the file system that will be used
-python scripts/benchmark_checkpoint.py --num-layers 1 --hidden-size 64   # only checks that it runs
+python -m benchmarks.checkpoint                  # about a minute; 3 GB of disk, 5 of memory
+python -m benchmarks.checkpoint --folder DIR     # on the file system that will be used
+python -m benchmarks.checkpoint --num-layers 1 --hidden-size 64   # only checks that it runs
 """
 
 import argparse
@@ -17,8 +17,8 @@ from statistics import median
 
 import torch
 import torch.distributed.checkpoint as dcp
-from harness import markdown
 
+from benchmarks.harness import markdown
 from megasel.checkpoint.folder import checkpoint_path
 from megasel.config.launch import Launch
 from megasel.config.run import parse_config

@@ -1,21 +1,20 @@
 """Every private or undocumented torch API that megasel uses.
 
-tests/device/test_torch_private.py fails when one of them changes.
+tests/test_torch_private.py fails when one of them changes.
 """
 
 import ctypes
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partialmethod
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.pipelining import Schedule1F1B, ScheduleInterleaved1F1B
-from torch.distributed.pipelining.schedules import PipelineScheduleSingle
+from torch.distributed.pipelining import schedules
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -81,47 +80,77 @@ def touches_data(operator: Any) -> bool:
     return not operator.is_view and not any(word in str(operator) for word in ("empty", "view"))
 
 
+def draws_random_numbers(operator: Any, args: Any, kwargs: Any) -> bool:
+    """Whether an ATen call advances a generator. Attention does so only for its dropout."""
+    names = [argument.name for argument in operator._schema.arguments]
+    values = dict(zip(names, args, strict=False)) | kwargs
+    has_no_dropout = "dropout_p" in names and not values.get("dropout_p")
+    return torch.Tag.nondeterministic_seeded in operator.tags and not has_no_dropout
+
+
 def flash_attention_on_meta(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """What the flash kernel allocates and saves. SDPA itself takes its unfused path on meta."""
     flash = torch.ops.aten._scaled_dot_product_flash_attention
     return flash(query, key, value, is_causal=True)[0]
 
 
-class AnyCount1F1B(Schedule1F1B):
-    """1F1B without the constructor's demand for a microbatch per stage; its loop needs none."""
+class PipelineRuntime(schedules._PipelineScheduleRuntime):
+    """torch's runtime for one rank's list of (kind, chunk, microbatch) actions.
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        PipelineScheduleSingle.__init__(self, *args, **kwargs)
+    It is given no `PipelineStage`, which would keep buffers and outputs for every microbatch.
+    """
+
+    def __init__(self, actions: Sequence[tuple[str, int, int]], rank: int, ranks: int) -> None:
+        own = sorted({chunk for _, chunk, _ in actions})
+        stages: Any = [_RuntimeStage(chunk, len(own) * ranks, rank, ranks) for chunk in own]
+        super().__init__(stages, max(microbatch for *_, microbatch in actions) + 1)
+        self.pipeline_order_with_comms = {
+            rank: [
+                schedules._Action(chunk, schedules._ComputationType(kind), microbatch)
+                for kind, chunk, microbatch in actions
+            ]
+        }
+        # It would print the whole list above any error, even one that is the user's to fix.
+        schedules.logger.disabled = True
+
+    def run(self, perform: Callable[[str, int, int], None]) -> None:
+        """Call `perform` for each action."""
+        stages: Any = self._stages
+        for stage in stages:
+            stage.perform = perform
+        self.step(return_outputs=False)
+        for stage in stages:
+            del stage.perform  # A reference cycle would keep the model in memory.
+
+    def _initialize_stages(self, *_: Any, **__: Any) -> None:
+        """torch would infer the shapes of what is sent, which the stage knows already."""
 
 
-def interleaved_schedule(stages: int, chunks: int, microbatches: int) -> ScheduleInterleaved1F1B:
-    """One that cannot run, and needs no process group."""
-    stand_ins: list[Any] = [
-        SimpleNamespace(
-            num_stages=stages * chunks,
-            group_size=stages,
-            group_rank=0,
-            stage_index=chunk * stages,
-            submod=None,
-        )
-        for chunk in range(chunks)
-    ]
-    return ScheduleInterleaved1F1B(stand_ins, microbatches)
+class _RuntimeStage:
+    """The part of `PipelineStage` that the runtime calls. It hands every action on."""
 
+    submod = None
+    perform: Callable[[str, int, int], None]
 
-def actions_of(
-    schedule: ScheduleInterleaved1F1B, kinds: Sequence[str]
-) -> list[list[tuple[str, int, int]]]:
-    """Each rank's (kind, global chunk, microbatch) list, in the order that the schedule runs it."""
-    orders = schedule.pipeline_order_with_comms
-    return [
-        [
-            (action.computation_type.value, action.stage_index, action.microbatch_index or 0)
-            for action in orders[rank]
-            if action.computation_type.value in kinds
-        ]
-        for rank in range(len(orders))
-    ]
+    def __init__(self, chunk: int, chunks: int, rank: int, ranks: int) -> None:
+        self.stage_index, self.num_stages = chunk, chunks
+        self.group_rank, self.group_size = rank, ranks
+        self.is_first, self.is_last = chunk == 0, chunk == chunks - 1
+
+    def clear_runtime_states(self) -> None:
+        pass
+
+    def _perform(self, kind: str, microbatch: int, *_: Any, **__: Any) -> list[dist.P2POp]:
+        """The runtime gets no transfers, since it would hold each send until the step ends."""
+        self.perform(kind, self.stage_index, microbatch)
+        return []
+
+    forward_one_chunk = partialmethod(_perform, "F")
+    backward_one_chunk = partialmethod(_perform, "B")
+    get_fwd_recv_ops = partialmethod(_perform, "RECV_F")
+    get_bwd_recv_ops = partialmethod(_perform, "RECV_B")
+    get_fwd_send_ops = partialmethod(_perform, "SEND_F")
+    get_bwd_send_ops = partialmethod(_perform, "SEND_B")
 
 
 def place_in_checkpoint(metadata: Any, index: Any) -> tuple[str, int, int]:

@@ -1,0 +1,1 @@
+"""What maintainers run to measure megasel: `python -m benchmarks.NAME`, from the clone."""

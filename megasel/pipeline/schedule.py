@@ -1,0 +1,113 @@
+"""Which layers each pipeline stage holds, and the list of actions that it runs in an iteration."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from operator import itemgetter
+
+from megasel.pipeline.actions import Action, simulate
+
+# A round is one microbatch for each stage. The third round is past the warm-up and before the
+# cool-down, so a schedule of more than this many rounds only repeats that one.
+DISTINCT_ROUNDS = 4
+
+
+def even_split(layers: int, chunks: int) -> tuple[int, ...]:
+    """Layers per chunk. Spare layers go to the middle first: the ends hold the vocabulary."""
+    share, spare = divmod(layers, chunks)
+    by_preference = [*range(chunks - 2, -1, -1), chunks - 1]
+    return tuple(share + (chunk in by_preference[:spare]) for chunk in range(chunks))
+
+
+def layer_ranges(split: Sequence[int]) -> list[range]:
+    return [range(start, end) for start, end in pairwise(accumulate(split, initial=0))]
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """1F1B: after a warm-up, forward and backward passes alternate.
+
+    With several `chunks` on each stage it is Megatron's interleaved 1F1B.
+    """
+
+    stages: int
+    chunks: int
+    microbatches: int
+
+    def passes(self, stage: int) -> list[Action]:
+        """The order of one stage's forward and backward passes."""
+        own, size = range(stage, self.stages * self.chunks, self.stages), self._round_size
+        rounds = [
+            range(self.microbatches)[at : at + size] for at in range(0, self.microbatches, size)
+        ]
+        forwards = [Action("F", chunk, m) for each in rounds for chunk in own for m in each]
+        backwards = [Action("B", chunk, m) for each in rounds for chunk in own[::-1] for m in each]
+        later_stages = self.stages - 1 - stage
+        warmup = later_stages if self.chunks == 1 else (self.chunks - 1) * size + 2 * later_stages
+        pairs = list(zip(forwards[warmup:], backwards, strict=False))
+        return [*forwards[:warmup], *(a for pair in pairs for a in pair), *backwards[len(pairs) :]]
+
+    @cached_property
+    def orders(self) -> list[list[Action]]:
+        """Every stage's actions: its passes, with the sends and receives between them.
+
+        Both ends of a transfer stand at the time of its send, if backward takes twice as long as
+        forward. An earlier receive would hold its buffer, and under NCCL some SMs, for nothing.
+        """
+        eager = [self._with_eager_transfers(self.passes(stage)) for stage in range(self.stages)]
+        transfers, starts = [], []
+        for own in simulate(eager, lambda action: 1 if action.kind == "F" else 2):
+            for action, start, end, *_ in own:
+                starts.append((start, action))
+                transfers += [(end, each) for each in self._transfer_after(action)]
+        orders: list[list[Action]] = [[] for _ in eager]
+        # No deadlock, even if posting blocks: all stages follow one sequence, in which a transfer's
+        # ends are neighbours. The sort is stable, so at equal times transfers go before passes.
+        for _, action in sorted(transfers + starts, key=itemgetter(0)):
+            orders[action.chunk % self.stages].append(action)
+        return orders
+
+    def actions(self, stage: int) -> list[Action]:
+        """`orders[stage]`, in a time that does not depend on the other stages' actions."""
+        order = self.shortened().orders[stage]
+        if not self.repeats:
+            return order
+
+        def later(actions: Sequence[Action], rounds: int) -> list[Action]:
+            return [Action(kind, chunk, m + rounds * self.stages) for kind, chunk, m in actions]
+
+        start, stop = (order.index(Action("F", stage, n * self.stages)) for n in (2, 3))
+        repeated = (a for n in range(self.repeats) for a in later(order[start:stop], n))
+        return [*order[:start], *repeated, *later(order[start:], self.repeats)]
+
+    @property
+    def repeats(self) -> int:
+        """The rounds that only repeat an earlier one."""
+        is_periodic = self._round_size == self.stages
+        return max(0, self.microbatches // self.stages - DISTINCT_ROUNDS) * is_periodic
+
+    def shortened(self) -> "Schedule":
+        """This schedule without its `repeats`."""
+        return replace(self, microbatches=self.microbatches - self.repeats * self.stages)
+
+    @property
+    def _round_size(self) -> int:
+        """Interleaving needs equal rounds, which may then be larger than the pipeline is deep."""
+        rounds = max(1, self.microbatches // self.stages)
+        return self.microbatches // rounds if self.chunks > 1 else self.stages
+
+    def _transfer_after(self, action: Action) -> list[Action]:
+        """The send and the receive that hand on a pass's result, unless the model ends there."""
+        kind, chunk, microbatch = action
+        to = chunk + action.direction
+        if not 0 <= to < self.stages * self.chunks:
+            return []
+        return [Action(f"SEND_{kind}", chunk, microbatch), Action(f"RECV_{kind}", to, microbatch)]
+
+    def _with_eager_transfers(self, passes: list[Action]) -> list[Action]:
+        """With all receives first, so that a pass waits for nothing but its input."""
+        chunks = range(self.stages * self.chunks)
+        takers = (action for action in passes if action.chunk - action.direction in chunks)
+        receives = [Action(f"RECV_{kind}", chunk, m) for kind, chunk, m in takers]
+        return receives + [a for each in passes for a in (each, *self._transfer_after(each)[:1])]

@@ -1,0 +1,75 @@
+"""From a job's flags to its graphs and its planner. The rest of planning needs no `Config`."""
+
+from megasel.config.run import Config
+from megasel.device.kernels import compute_dtype, master_dtype
+from megasel.model.blueprint import Blueprint
+from megasel.parallel.group import StandInGroup
+from megasel.pipeline.schedule import Schedule
+from megasel.planning.parts import ModelGraphs, trace_parts, tracing_kernels
+from megasel.planning.plan_file import write_plan
+from megasel.planning.planner import Planner
+from megasel.planning.prediction import Prediction
+from megasel.planning.rates import Rates
+from megasel.planning.simulator import Simulator
+from megasel.planning.weight_memory import WeightMemory
+from megasel.recompute.allocations import Allocations
+
+# On Hopper, for each of the forward and backward threads: 32 MiB for cuBLAS, 1 MiB for cuBLASLt.
+CUDA_WORKSPACE_BYTES = 66 << 20
+
+
+def trace_model(config: Config, vocab_size: int, device_type: str) -> ModelGraphs:
+    """Sizes and FLOPs on one rank of a run on `device_type`, which need not be at hand."""
+    group = StandInGroup(config.parallel.tp, like_gloo=device_type == "cpu")
+    allocations = Allocations(group.traffic)
+    kernels = tracing_kernels(allocations, device_type, config.run.deterministic_mode)
+    return trace_parts(Blueprint.of(config, vocab_size, group, kernels), allocations)
+
+
+def make_planner(
+    config: Config,
+    graphs: ModelGraphs,
+    device_type: str,
+    memory_budget: int | None = None,
+    rates: Rates | None = None,
+) -> Planner:
+    model, chunks = config.model, config.chunks_per_stage
+    memory = WeightMemory(
+        compute_dtype(config.precision).itemsize,
+        master_dtype(config.precision).itemsize,
+        config.uses_fsdp,
+        config.dp,
+        config.optimizer_shards,
+        on_cpu=device_type == "cpu",
+    )
+    overhead = model.seq_length * model.rotary_size * memory.master * chunks
+    if device_type == "cuda":
+        tokens_and_labels = 2 * 8 * model.seq_length * config.global_batch_size // config.dp
+        overhead += tokens_and_labels + CUDA_WORKSPACE_BYTES
+    schedule = Schedule(config.parallel.pp, chunks, config.microbatches)
+    simulator = Simulator(graphs, schedule, memory, model.tied_embeddings, overhead, rates)
+    split = config.parallel.pipeline_layer_split
+    return Planner(simulator, config.recompute, memory_budget, split, plan_shape(config))
+
+
+def plan_shape(config: Config) -> dict[str, object]:
+    """What a plan file is made for. The parallel layout may differ."""
+    model = config.model
+    return {
+        "num-layers": model.num_layers,
+        "hidden-size": model.hidden_size,
+        "ffn-hidden-size": model.ffn_size,
+        "num-attention-heads": model.num_attention_heads,
+        "num-query-groups": model.query_groups,
+        "kv-channels": model.head_size,
+        "swiglu": model.swiglu,
+        "attention-backend": "fused" if model.fused_attention else "unfused",
+        "seq-length": model.seq_length,
+        "micro-batch-size": config.run.micro_batch_size,
+    }
+
+
+def save_plan(config: Config, prediction: Prediction) -> None:
+    """Write the plan, if the flags ask for that."""
+    if path := config.recompute.save_recompute_plan:
+        write_plan(path, prediction.plan, prediction.graphs.op_names, plan_shape(config))

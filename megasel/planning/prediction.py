@@ -1,0 +1,31 @@
+"""What a plan is expected to hold and to cost. Every report reads this."""
+
+from dataclasses import dataclass
+
+from megasel.planning.parts import ModelGraphs
+from megasel.recompute.costs import Candidate
+from megasel.recompute.plan import Plan
+
+
+@dataclass(frozen=True)
+class Prediction:
+    plan: Plan
+    graphs: ModelGraphs
+    layers: list[Candidate]
+    # By stage, for one of its ranks.
+    layer_indices: list[list[int]]
+    activation_bytes: list[int]
+    peak_bytes: list[int]
+    # The most of each kind at any time. They do not all peak together.
+    bytes_by_kind: list[dict[str, int]]
+    microbatch_seconds: list[float]
+    step_seconds: float
+    # The same split without recomputation; None if that is this one.
+    baseline: "Prediction | None" = None
+    # What the plan was chosen for, with `auto` resolved.
+    memory_budget: int | None = None
+
+    @property
+    def slowdown(self) -> float:
+        """The share that recomputation adds to a step."""
+        return self.step_seconds / self.baseline.step_seconds - 1 if self.baseline else 0.0

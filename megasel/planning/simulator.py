@@ -1,0 +1,126 @@
+"""Predicting an iteration's bytes and seconds, from the lists of actions that the stages run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from megasel.pipeline.actions import Pass, simulate
+from megasel.pipeline.schedule import Schedule, layer_ranges
+from megasel.planning.parts import ModelGraphs
+from megasel.planning.prediction import Prediction
+from megasel.planning.rates import Rates
+from megasel.planning.stage_memory import StageMemory
+from megasel.planning.weight_memory import ChunkWeights, WeightMemory
+from megasel.recompute.costs import Candidate, evaluate
+from megasel.recompute.graph import Graph
+from megasel.recompute.plan import LayerPlan, Plan
+from megasel.recompute.solver import live_bytes
+
+
+@dataclass(frozen=True)
+class Simulator:
+    graphs: ModelGraphs
+    schedule: Schedule
+    memory: WeightMemory
+    # Whether the embedding and the loss share the word table.
+    is_tied: bool
+    # What a device holds besides weights and activations.
+    overhead_bytes: int
+    # Without them, a step is only its forward and backward passes.
+    rates: Rates | None = None
+    _stages: dict[tuple, StageMemory] = field(default_factory=dict, init=False)
+    _baselines: dict[tuple[int, ...], Prediction] = field(default_factory=dict, init=False)
+
+    def stage(self, index: int, chunks: Sequence[range]) -> StageMemory:
+        """Stage `index`, if its chunks hold these layers."""
+        parts = tuple(map(self._parts, chunks))
+        if (index, parts) not in self._stages:
+            weights = [ChunkWeights.of(chunk, self.is_tied) for chunk in parts]
+            sizes = self.graphs.layers[0].input_bytes, self.overhead_bytes
+            stage = StageMemory(parts, weights, self._passes[index], self.memory, *sizes)
+            self._stages[index, parts] = stage
+        return self._stages[index, parts]
+
+    def predict(self, plan: Plan) -> Prediction:
+        plain = Plan((LayerPlan(),) * len(plan.layers), plan.split)
+        if plan.split not in self._baselines:
+            self._baselines[plan.split] = self._predict(plain, None)
+        baseline = self._baselines[plan.split]
+        return baseline if plan == plain else self._predict(plan, baseline)
+
+    def _predict(self, plan: Plan, baseline: Prediction | None) -> Prediction:
+        count, ranges = self.schedule.stages, layer_ranges(plan.split)
+        graphs = self._parts(range(len(plan.layers)))
+        everything = evaluate(graphs, [LayerPlan(), *plan.layers, LayerPlan()])
+        unused = iter(everything)
+        chunks = [[(graph, next(unused)) for graph in self._parts(layers)] for layers in ranges]
+        forward = np.array([sum(graph.forward_seconds for graph, _ in chunk) for chunk in chunks])
+        backward = np.array(
+            [sum(g.backward_seconds + c.seconds for g, c in chunk) for chunk in chunks]
+        )
+        stages: list[tuple[StageMemory, list[Candidate]]] = [
+            (
+                self.stage(at, ranges[at::count]),
+                [c for chunk in chunks[at::count] for _, c in chunk],
+            )
+            for at in range(count)
+        ]
+        by_kind = [stage.bytes_by_kind(parts) for stage, parts in stages]
+        return Prediction(
+            plan,
+            self.graphs,
+            layers=everything[1:-1],
+            layer_indices=[[n for each in ranges[at::count] for n in each] for at in range(count)],
+            activation_bytes=[sizes["activations"] for sizes in by_kind],
+            peak_bytes=[int(live_bytes(s.peak_constraints, parts).max()) for s, parts in stages],
+            bytes_by_kind=by_kind,
+            microbatch_seconds=(forward + backward).reshape(-1, count).sum(0).tolist(),
+            step_seconds=self._step_seconds([stage for stage, _ in stages], forward, backward),
+            baseline=baseline,
+        )
+
+    def _step_seconds(
+        self, stages: Sequence[StageMemory], forward: np.ndarray, backward: np.ndarray
+    ) -> float:
+        """The passes, given each chunk's seconds; then reducing the gradients, and the update."""
+        rates, seconds = self.rates, {"F": forward.tolist(), "B": backward.tolist()}
+        transfer = rates.transfer_seconds(stages[0].hidden_bytes) if rates else 0.0
+        walks = (
+            simulate(s.orders, lambda a: seconds[a.kind][a.chunk], transfer) for s in self._short
+        )
+        finished = np.array([[passes[-1].end for passes in walk] for walk in walks])
+        # Each further round adds as much as the last one that was simulated.
+        ends = finished[0] + self.schedule.repeats * (finished[0] - finished[-1])
+        if rates is None:
+            return float(ends.max())
+        if self.is_tied and len(stages) > 1:
+            table = self.memory.masters(max(self.graphs.head.weight_elements))
+            ends[[0, -1]] = ends[[0, -1]].max() + rates.transfer_seconds(table)
+        for index, stage in enumerate(stages):
+            last_backward = backward[index :: len(stages)].sum()
+            ends[index] += rates.data_parallel_seconds(stage.weights, self.memory, last_backward)
+        # Clipping needs the global norm, so no stage starts its update before all have theirs.
+        return (
+            float(ends.max()) + max(self.memory.masters(s.elements) for s in stages) / rates.update
+        )
+
+    def _parts(self, layers: range) -> tuple[Graph, ...]:
+        """The graphs of a chunk with these layers."""
+        graphs = self.graphs
+        embedding = (graphs.embedding,) * (layers.start == 0)
+        head = (graphs.head,) * (layers.stop == len(graphs.layers))
+        return embedding + graphs.layers[layers.start : layers.stop] + head
+
+    @cached_property
+    def _short(self) -> list[Schedule]:
+        """The schedule without its repeats and, if it has any, with one round less than that."""
+        short = self.schedule.shortened()
+        shorter = replace(short, microbatches=short.microbatches - short.stages)
+        return [short, shorter] if self.schedule.repeats else [short]
+
+    @cached_property
+    def _passes(self) -> list[list[Pass]]:
+        """What a stage holds follows from its list alone, whatever the passes take."""
+        return simulate(self._short[0].orders, lambda _: 0)

@@ -1,0 +1,113 @@
+"""A pipeline stage's memory through its passes, as constraints for the solver."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from megasel.pipeline.actions import Pass
+from megasel.planning.weight_memory import ChunkWeights, Phase, WeightMemory
+from megasel.recompute.candidates import undominated
+from megasel.recompute.costs import Candidate, Peak
+from megasel.recompute.graph import Graph
+from megasel.recompute.solver import Constraint, live_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class StageMemory:
+    # By chunk: the graphs of its parts, which are its layers and any embedding or loss.
+    chunks: Sequence[Sequence[Graph]]
+    weights: Sequence[ChunkWeights]
+    passes: Sequence[Pass]
+    memory: WeightMemory
+    # The size of a tensor that goes from one stage to the next.
+    hidden_bytes: int
+    # What the device holds besides weights and activations.
+    overhead_bytes: int
+
+    @cached_property
+    def graphs(self) -> list[Graph]:
+        return [graph for chunk in self.chunks for graph in chunk]
+
+    @cached_property
+    def elements(self) -> int:
+        return sum(chunk.elements for chunk in self.weights)
+
+    @cached_property
+    def activation_constraints(self) -> list[Constraint]:
+        """For what the layers keep after a forward pass. The highest is `activation_bytes`."""
+        is_layer, constraints = np.array([graph.can_recompute for graph in self.graphs]), []
+        for chunk in range(len(self.chunks)):
+            visited = np.where(is_layer & (self._chunk_of_part == chunk), 0, -np.inf)
+            for in_flight in _fullest({p.in_flight for p in self.passes if p.own_chunk == chunk}):
+                waiting = in_flight[self._chunk_of_part] * is_layer
+                constraints.append(Constraint(Peak.KEPT, waiting, visited))
+        return constraints
+
+    @cached_property
+    def peak_constraints(self) -> list[Constraint]:
+        """For all live bytes, in each pass that may be the fullest. The highest is `peak_bytes`."""
+        # Passes that treat the weights alike differ only in what the stage holds around them.
+        around, microbatches = defaultdict(set), len(self.passes) // (2 * len(self.chunks))
+        fixed = self.memory.static(self.elements) + self.overhead_bytes
+        for each in self.passes:
+            own, counts = each.own_chunk, zip(each.in_flight, each.done, strict=True)
+            phases = [Phase.after(waiting + done, done, microbatches) for waiting, done in counts]
+            is_last = each.done[own] == microbatches - 1
+            others = (c for c in range(len(phases)) if c != own)
+            resting = sum(self.memory.resting(self.weights[c].elements, phases[c]) for c in others)
+            held = fixed + resting + each.transfers * self.hidden_bytes
+            around[each.action.kind, own, phases[own], is_last].add((held, *each.in_flight))
+        constraints = []
+        for (kind, chunk, phase, is_last), situations in around.items():
+            for peak, weight_bytes in self._weight_bytes(kind, self.weights[chunk], phase, is_last):
+                other = np.full(len(self.graphs), -np.inf)
+                other[self._chunk_of_part == chunk] = weight_bytes
+                for row in _fullest(situations):
+                    held, in_flight = row[0], row[1:]
+                    constraints.append(
+                        Constraint(peak, in_flight[self._chunk_of_part], other + held)
+                    )
+        return constraints
+
+    def _weight_bytes(
+        self, kind: str, chunk: ChunkWeights, phase: Phase, is_last: bool
+    ) -> Iterator[tuple[Peak, list[int]]]:
+        """For each peak of a pass: the running chunk's weights and gradients, part by part."""
+        if kind == "F":
+            yield Peak.FORWARD, self.memory.during_forward(chunk, phase)
+            return
+        is_first = phase != Phase.HAS_GRADIENTS
+        before, after = self.memory.around_backward(chunk, is_first, is_last)
+        yield Peak.FIRST_BACKWARD if is_first else Peak.BACKWARD, before
+        # Each part but the embedding leaves the gradient of its input behind.
+        gradients = (
+            self.hidden_bytes * (at > 0 or not chunk.has_embedding) for at in range(len(after))
+        )
+        yield Peak.DONE, [size + gradient for size, gradient in zip(after, gradients, strict=True)]
+
+    def bytes_by_kind(self, parts: Sequence[Candidate]) -> dict[str, int]:
+        memory, transfers = self.memory, max(each.transfers for each in self.passes)
+        layers = [p for p, graph in zip(parts, self.graphs, strict=True) if graph.can_recompute]
+        ends = [p for p, graph in zip(parts, self.graphs, strict=True) if not graph.can_recompute]
+        return {
+            "weights": memory.masters(self.elements) + memory.copies(self.elements),
+            "gradients": self.elements * memory.master,
+            "optimizer": 2 * memory.masters(self.elements),
+            "activations": int(live_bytes(self.activation_constraints, parts).max()),
+            "backward": max(p.live_bytes[Peak.BACKWARD] - p.kept_bytes for p in layers),
+            "vocabulary": max((max(part.live_bytes) for part in ends), default=0),
+            "buffers": transfers * self.hidden_bytes + self.overhead_bytes,
+        }
+
+    @cached_property
+    def _chunk_of_part(self) -> np.ndarray:
+        return np.repeat(range(len(self.chunks)), list(map(len, self.chunks)))
+
+
+def _fullest(situations: set[tuple[int, ...]]) -> np.ndarray:
+    """Leave out each that holds no more of anything than another."""
+    rows = np.array(list(situations))
+    return rows[undominated(-rows)]

@@ -1,0 +1,124 @@
+"""`megasel plan`'s answer, as text and as JSON."""
+
+from typing import Any
+
+from megasel.config.sizes import format_size, size_argument
+from megasel.planning.dry_run import DryRun
+from megasel.planning.planner import HEADROOM
+from megasel.planning.prediction import Prediction
+from megasel.reporting.tables import (
+    format_seconds,
+    format_table,
+    layers_text,
+    op_tables,
+    recomputed_table,
+)
+
+
+def device_name(run: DryRun) -> str:
+    return run.hardware.name if run.hardware else f"this machine ({run.device_type})"
+
+
+def as_json(run: DryRun) -> dict[str, Any]:
+    chosen, ops = run.chosen, run.chosen.graphs.op_names
+
+    def overall(prediction: Prediction) -> dict[str, Any]:
+        return {
+            "step_seconds": prediction.step_seconds,
+            "fits": run.fits(max(prediction.peak_bytes)),
+            "mfu": run.mfu(prediction),
+            "peak_bytes": max(prediction.peak_bytes),
+        }
+
+    stages = [
+        {
+            "layers": len(layers),
+            "layer_indices": layers,
+            "activation_bytes": chosen.activation_bytes[stage],
+            "peak_bytes": chosen.peak_bytes[stage],
+            "fits": run.fits(chosen.peak_bytes[stage]),
+            "bytes_by_kind": chosen.bytes_by_kind[stage],
+            "microbatch_seconds": chosen.microbatch_seconds[stage],
+            "recompute": [[op for op in ops if op in chosen.layers[n].replayed] for n in layers],
+        }
+        for stage, layers in enumerate(chosen.layer_indices)
+    ]
+    return overall(chosen) | {
+        "hardware": device_name(run),
+        "available_bytes": run.available_bytes,
+        "time_source": "timed ops" if run.was_timed else "rates",
+        "stages": stages,
+        "alternatives": {name: overall(each) for name, each in run.alternatives.items()},
+    }
+
+
+def as_text(run: DryRun) -> str:
+    config = run.config
+    sections = [
+        f"{config.world_size} x {device_name(run)}: TP {config.parallel.tp}, "
+        f"PP {config.parallel.pp}, DP {config.dp}; microbatches per rank: {config.microbatches}; "
+        f"{format_size(run.available_bytes)} available per rank",
+        op_tables(run.chosen),
+        f"Layers:\n{recomputed_table(run.chosen)}",
+        f"Memory per rank (each kind at its most; they do not all peak together):\n"
+        f"{_memory_table(run)}",
+        f"Beside fixed settings:\n{_comparison_table(run)}",
+        _verdict(run),
+        _what_is_estimated(run),
+    ]
+    return "\n\n".join(sections)
+
+
+def _yes_or_no(fits: bool) -> str:
+    return "yes" if fits else "NO"
+
+
+def _memory_table(run: DryRun) -> str:
+    chosen = run.chosen
+    rows = [["stage", "layers", *chosen.bytes_by_kind[0], "peak", "fits"]]
+    for stage, peak in enumerate(chosen.peak_bytes):
+        sizes = map(format_size, (*chosen.bytes_by_kind[stage].values(), peak))
+        layers = layers_text(chosen.layer_indices[stage])
+        rows.append([str(stage), layers, *sizes, _yes_or_no(run.fits(peak))])
+    return format_table(rows, left=(0, 1))
+
+
+def _comparison_table(run: DryRun) -> str:
+    rows = [["setting", "activations", "peak", "fits", "step time", "MFU"]]
+    for name, prediction in ({"these flags": run.chosen} | run.alternatives).items():
+        rows.append(
+            [
+                name,
+                format_size(max(prediction.activation_bytes)),
+                format_size(max(prediction.peak_bytes)),
+                _yes_or_no(run.fits(max(prediction.peak_bytes))),
+                format_seconds(prediction.step_seconds),
+                f"{run.mfu(prediction):.1%}",
+            ]
+        )
+    return format_table(rows)
+
+
+def _verdict(run: DryRun) -> str:
+    if run.fits(max(run.chosen.peak_bytes)):
+        return "This run fits."
+    advisor = run.advisor
+    if advisor.smallest <= run.available_bytes:
+        return f"This run does not fit. {advisor.recomputation(max(run.chosen.peak_bytes))}."
+    return (
+        "This run does not fit, with any recomputation: its smallest budget is "
+        f"{size_argument(advisor.smallest)}. {advisor.other_flags()}."
+    )
+
+
+def _what_is_estimated(run: DryRun) -> str:
+    source = "the device's data-sheet rates"
+    if not run.hardware:
+        source = "ops timed here" if run.was_timed else "rates measured here"
+    peak = f"{run.peak_flops / 1e12:.3g} TFLOP/s"
+    return (
+        "Sizes are traced from the model's code; peaks add a model of the schedule and of FSDP2.\n"
+        f"A peak fits if it leaves {HEADROOM:.0%} to spare.\n"
+        f"All times and MFU are estimates, from {source}. MFU is against {peak}, with\n"
+        "half of attention's square for the causal mask, and nothing that is recomputed."
+    )
