@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from megasel.config.flag import flag
-from megasel.config.parser import convert_arguments, read_arguments
+from megasel.config.parser import Parsed
 from megasel.config.sizes import parse_size
 from megasel.errors import raise_problems
 
@@ -16,8 +16,8 @@ DEFAULT_SHARD_BYTES = 5 * 10**9
 class ExportConfig:
     """Export."""
 
-    load: str | None = flag(None, "The folder that a run was given as --save.", metavar="DIR")
-    output: str | None = flag(None, "A new or empty folder for the model.", metavar="DIR")
+    load: str = flag("", "The folder that a run was given as --save.", metavar="DIR", required=True)
+    output: str = flag("", "A new or empty folder for the model.", metavar="DIR", required=True)
     dtype: Literal["float32", "bfloat16", "float16"] | None = flag(
         None,
         "Type of the exported weights. Default: an imported model's own, else the master weights'.",
@@ -42,11 +42,8 @@ class ExportConfig:
 
 
 def parse_export(argv: Sequence[str]) -> ExportConfig:
-    problems: list[str] = []
-    arguments = read_arguments(argv, problems)
-    given = [argument.name for argument in arguments]
-    problems += [f"{name} DIR is required" for name in ("--load", "--output") if name not in given]
-    parsed = convert_arguments(arguments, [ExportConfig], problems)
+    parsed = Parsed(argv)
+    parsed.convert([ExportConfig])
     config = parsed.build(ExportConfig)
     raise_problems([*parsed.problems, *config.problems()])
     return config

@@ -27,7 +27,7 @@ class Bounds:
         if self.above is not None and number <= self.above:
             raise ValueError(f"must be above {self.above}")
         if self.at_most is not None and number > self.at_most:
-            raise ValueError(f"must be at most {self.at_most}")
+            raise ValueError(f"must be at most {self.at_most:,}")
         if self.below is not None and number >= self.below:
             raise ValueError(f"must be below {self.below}")
 
@@ -49,44 +49,32 @@ def expand_path(word: str) -> str:
     return path
 
 
-def flag(
-    default: Any,
-    help: str,
-    *,
-    metavar: str | None = None,
-    parse: Callable[[str], Any] | None = None,
-    commas: bool = False,
-    **bounds: float,
-) -> Any:
-    """A field that is also the flag `--field-name`.
+def flag(default: Any, help: str, **options: Any) -> Any:
+    """A field that is also the flag `--field-name`. `options` go to `Flag`.
 
-    The annotation gives the syntax: `bool` is a switch, `Literal` a choice, `tuple[T, ...]` a
-    list. `parse` replaces that for one word, and raises ValueError. With `commas`, several words,
-    or a config file's list, are joined into one. `bounds` go to `Bounds`.
+    The annotation gives the syntax: `bool` is a switch, `Literal` a choice, `tuple[T, ...]` a list.
     """
-    metadata = {"help": help, "metavar": metavar, "parse": parse, "bounds": Bounds(**bounds)}
-    return dataclasses.field(default=default, metadata=metadata | {"commas": commas})
+    return dataclasses.field(default=default, metadata={"help": help, **options})
 
 
-@dataclass(frozen=True)
-class Flag:
+@dataclass(frozen=True, kw_only=True)
+class Flag(Bounds):
     field: str
     default: Any
     kind: Any
     is_list: bool
     help: str
-    metavar: str | None
-    parse: Callable[[str], Any] | None
-    bounds: Bounds
-    commas: bool
+    choices: tuple[str, ...]
+    metavar: str | None = None
+    # Converts one word, whatever the annotation says. Raises ValueError.
+    parse: Callable[[str], Any] | None = None
+    # Several words, or a config file's list, are joined into one.
+    commas: bool = False
+    required: bool = False
 
     @property
     def name(self) -> str:
         return flag_name(self.field)
-
-    @property
-    def choices(self) -> tuple[str, ...]:
-        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
 
     @property
     def is_path(self) -> bool:
@@ -144,7 +132,7 @@ class Flag:
             raise ValueError(f"must be a {'whole ' if self.kind is int else ''}number") from None
         if self.kind is float and not math.isfinite(number):
             raise ValueError("must be a finite number")
-        self.bounds.check(number)
+        self.check(number)
         if self.kind is int:
             Bounds(at_most=MAX_INTEGER).check(number)
         return number
@@ -157,7 +145,9 @@ def flags_of(group: type) -> list[Flag]:
         kind: Any = field.type
         if typing.get_origin(kind) in (types.UnionType, typing.Union):
             kind = typing.get_args(kind)[0]
-        is_list = typing.get_origin(kind) is tuple and not field.metadata["parse"]
+        is_list = typing.get_origin(kind) is tuple and "parse" not in field.metadata
         kind = typing.get_args(kind)[0] if is_list else kind
-        flags.append(Flag(field.name, field.default, kind, is_list, **field.metadata))
+        choices = typing.get_args(kind) if typing.get_origin(kind) is Literal else ()
+        options = {"kind": kind, "is_list": is_list, "choices": choices, **field.metadata}
+        flags.append(Flag(field=field.name, default=field.default, **options))
     return flags

@@ -6,7 +6,7 @@ argparse would stop at the first problem, and a long launch script rarely has ju
 import difflib
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from megasel.config.flag import Flag, expand_path, flag_name, flags_of
@@ -30,19 +30,43 @@ class Argument:
         return " ".join((self.name, *self.words)) + (f" (in {self.file})" if self.file else "")
 
 
-@dataclass
 class Parsed:
-    values: dict[str, Any] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)
-    # Flags whose values could not be read, and which therefore have their defaults.
-    unread: set[str] = field(default_factory=set)
+    """A command's `arguments`, and then the `values` that `convert` makes of them."""
+
+    def __init__(self, argv: Sequence[str]) -> None:
+        self.problems: list[str] = []
+        self.arguments = _read_arguments(argv, self.problems)
+        self.values: dict[str, Any] = {}
+        # Flags whose values could not be read, and which therefore have their defaults.
+        self.unread: set[str] = set()
+
+    def convert(self, groups: Sequence[type], also_suggest: Sequence[str] = ()) -> None:
+        flags = {flag.name: flag for group in groups for flag in flags_of(group)}
+        latest = {argument.name: argument for argument in self.arguments}
+        for name in flags:
+            if flags[name].required and name not in latest:
+                self.problems.append(f"{name} is required; give {flags[name].syntax}")
+        for name, argument in latest.items():
+            flag = flags.get(name)
+            if flag is None:
+                known = [*flags, *also_suggest, "--config"]
+                close = difflib.get_close_matches(name.replace("_", "-"), known, 1, 0.7)
+                remedy = f"did you mean {close[0]}?" if close else "see --help"
+                self.problems.append(f"unknown flag {argument}; {remedy}")
+                continue
+            try:
+                flag.check_types(argument.values)
+                self.values[flag.field] = flag.convert(argument.words, argument.file is not None)
+            except ValueError as error:
+                self.problems.append(f"{argument}: {error}")
+                self.unread.add(name)
 
     def build(self, group: type[Group]) -> Group:
         names = [flag.field for flag in flags_of(group)]
         return group(**{name: self.values[name] for name in names if name in self.values})
 
 
-def read_arguments(argv: Sequence[str], problems: list[str]) -> list[Argument]:
+def _read_arguments(argv: Sequence[str], problems: list[str]) -> list[Argument]:
     """The flags of each `--config` file and then of the command line, so later ones win."""
     given: list[tuple[str, list[str]]] = []
     for word in argv:
@@ -83,31 +107,6 @@ def _file_arguments(table: Mapping[str, Any], file: str, problems: list[str]) ->
             continue
         words = tuple(str(item).lower() if isinstance(item, bool) else str(item) for item in items)
         yield Argument(flag_name(key.removeprefix("--")), words, file, tuple(items))
-
-
-def convert_arguments(
-    arguments: Sequence[Argument],
-    groups: Sequence[type],
-    problems: Sequence[str] = (),
-    also_suggest: Sequence[str] = (),
-) -> Parsed:
-    flags = {flag.name: flag for group in groups for flag in flags_of(group)}
-    parsed = Parsed(problems=list(problems))
-    for argument in {argument.name: argument for argument in arguments}.values():
-        flag = flags.get(argument.name)
-        if flag is None:
-            known = [*flags, *also_suggest, "--config"]
-            close = difflib.get_close_matches(argument.name.replace("_", "-"), known, 1, 0.7)
-            remedy = f"did you mean {close[0]}?" if close else "see --help"
-            parsed.problems.append(f"unknown flag {argument}; {remedy}")
-            continue
-        try:
-            flag.check_types(argument.values)
-            parsed.values[flag.field] = flag.convert(argument.words, argument.file is not None)
-        except ValueError as error:
-            parsed.problems.append(f"{argument}: {error}")
-            parsed.unread.add(flag.name)
-    return parsed
 
 
 def wants_help(argv: Sequence[str]) -> bool:

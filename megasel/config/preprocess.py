@@ -4,13 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from megasel.config.data import (
-    SKIP_BAD_LINES_HELP,
-    TEXT_DOCUMENTS_HELP,
-    TokenizerConfig,
-)
+from megasel.config.data import SKIP_BAD_LINES_HELP, TEXT_DOCUMENTS_HELP, TokenizerConfig
 from megasel.config.flag import flag
-from megasel.config.parser import convert_arguments, read_arguments
+from megasel.config.parser import Parsed
 from megasel.errors import raise_problems
 
 # Flags of Megatron's tool that only steer how it works or reports.
@@ -30,10 +26,13 @@ class PreprocessConfig:
     """Input and output."""
 
     input: tuple[str, ...] = flag(
-        (), "Text or JSON Lines files, plain or gzip, or folders of them.", metavar="PATH"
+        (),
+        "Text or JSON Lines files, plain or gzip, or folders of them.",
+        metavar="PATH",
+        required=True,
     )
     output_prefix: str = flag(
-        "", "Write PREFIX_KEY_document.bin and .idx for each key.", metavar="PREFIX"
+        "", "Write PREFIX_KEY_document.bin and .idx for each key.", metavar="PREFIX", required=True
     )
     json_keys: tuple[str, ...] = flag(("text",), "The JSON fields to tokenize.", metavar="KEY")
     append_eod: bool = flag(False, "End each document with the tokenizer's end token.")
@@ -62,19 +61,15 @@ GROUPS = (PreprocessConfig, TokenizerConfig)
 
 def parse_preprocess(argv: Sequence[str]) -> tuple[PreprocessConfig, TokenizerConfig, list[str]]:
     """The two groups of flags, and the names of Megatron's flags that were ignored."""
-    problems: list[str] = []
-    arguments = read_arguments(argv, problems)
-    given = [argument.name for argument in arguments]
-    problems += [
-        f"{name} is required" for name in ("--input", "--output-prefix") if name not in given
-    ]
-    problems += [
+    parsed = Parsed(argv)
+    given = [argument.name for argument in parsed.arguments]
+    parsed.problems += [
         f"{name} is not supported, since a GPT trains on whole documents; drop it"
         for name in given
         if name in REFUSED
     ]
-    own = [argument for argument in arguments if argument.name not in IGNORED + REFUSED]
-    parsed = convert_arguments(own, GROUPS, problems)
+    parsed.arguments = [each for each in parsed.arguments if each.name not in IGNORED + REFUSED]
+    parsed.convert(GROUPS)
     config, tokenizer = parsed.build(PreprocessConfig), parsed.build(TokenizerConfig)
     raise_problems([*parsed.problems, *config.problems(), *tokenizer.problems()])
     return config, tokenizer, [name for name in IGNORED if name in given]

@@ -11,7 +11,7 @@ from megasel.config.flag import flag_name, flags_of
 from megasel.config.limits import limit_problems
 from megasel.config.model import ModelConfig
 from megasel.config.parallel import ParallelConfig
-from megasel.config.parser import Argument, Parsed, convert_arguments, read_arguments
+from megasel.config.parser import Argument, Parsed
 from megasel.config.recompute import RecomputeConfig
 from megasel.config.training import (
     DEFAULT_TRAIN_ITERS,
@@ -180,12 +180,8 @@ class Config:
 
 def config_groups() -> dict[str, type]:
     """The dataclasses of flags inside `Config`, by attribute."""
-    kinds = {field.name: field.type for field in dataclasses.fields(Config)}
-    return {
-        name: kind
-        for name, kind in kinds.items()
-        if isinstance(kind, type) and dataclasses.is_dataclass(kind)
-    }
+    defaults = vars(Config()).items()
+    return {name: type(value) for name, value in defaults if dataclasses.is_dataclass(value)}
 
 
 def parse_config(argv: Sequence[str], world_size: int = 1) -> Config:
@@ -196,9 +192,9 @@ def parse_config(argv: Sequence[str], world_size: int = 1) -> Config:
 
 def read_config(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple[Config, Parsed]:
     """Convert the flags without judging them together; `Parsed` also holds `extra_groups`."""
-    problems: list[str] = []
-    own, ignored = [], []
-    for argument in _without_overruled(read_arguments(argv, problems)):
+    parsed = Parsed(argv)
+    problems, own, ignored = parsed.problems, [], []
+    for argument in _without_overruled(parsed.arguments):
         if megatron.is_ignored(argument):
             ignored.append(argument.name)
             if megatron.has_stray_words(argument):
@@ -208,9 +204,9 @@ def read_config(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple
             problems.append(f"{argument}: {unsupported}")
         else:
             own.append(argument)
+    parsed.arguments = own
     groups = config_groups()
-    suggestions = list(megatron.IGNORED_NAMES)
-    parsed = convert_arguments(own, [*groups.values(), *extra_groups], problems, suggestions)
+    parsed.convert([*groups.values(), *extra_groups], also_suggest=list(megatron.IGNORED_NAMES))
     config = Config(
         **{name: parsed.build(group) for name, group in groups.items()},
         given=frozenset(parsed.values),

@@ -29,8 +29,6 @@ AMPLE_POSITIONS = 512
 
 def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
     """Returns a line that says what was written."""
-    assert config.load is not None
-    assert config.output is not None
     checkpoint = open_checkpoint(config.load, warn)
     model, vocab_size, origin = checkpoint.model, checkpoint.vocab_size, checkpoint.origin
     chosen = _tokenizer(config, checkpoint, warn)

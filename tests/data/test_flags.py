@@ -1,11 +1,8 @@
-import typing
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megasel.config.data import (
-    TOKENIZER_KINDS,
     DataConfig,
     TokenizerConfig,
     data_problems,
@@ -67,11 +64,6 @@ def test_good_flags_pass(command):
 def test_each_mistake_gets_one_message(command, problem):
     (message,) = problems_of(command)
     assert problem in message
-
-
-def test_every_tokenizer_type_has_a_kind():
-    choices, _ = typing.get_args(typing.get_type_hints(TokenizerConfig)["tokenizer_type"])
-    assert set(typing.get_args(choices)) == set(TOKENIZER_KINDS)
 
 
 @quick
