@@ -5,13 +5,12 @@ from pathlib import Path
 from harness import markdown
 
 from megasel.config.export import ExportConfig
-from megasel.config.flag import MAX_INTEGER, flag_name, flags_of
-from megasel.config.limits import FLAG_LIMITS, TOTAL_LIMITS
+from megasel.config.flag import MAX_INTEGER, flags_of
 from megasel.config.megatron import IGNORED, REFUSED
 from megasel.config.parser import default_text, group_title
 from megasel.config.plan import PlanConfig
 from megasel.config.preprocess import PreprocessConfig
-from megasel.config.run import config_groups
+from megasel.config.run import TOTAL_LIMITS, config_groups
 from megasel.config.textfile import MAX_SETTINGS_BYTES
 
 PAGE = Path(__file__).parent.parent / "docs" / "flags.md"
@@ -35,7 +34,9 @@ def table(group: type) -> str:
 
 
 def limits() -> list[str]:
-    rows = [[f"`{flag_name(name)}`", f"{limit:,}"] for name, limit in FLAG_LIMITS.items()]
+    groups = [*config_groups().values(), PlanConfig, PreprocessConfig]
+    sizes = [flag for group in groups for flag in flags_of(group) if (flag.at_most or 0) > 1]
+    rows = [[f"`{flag.name}`", f"{flag.at_most:,}"] for flag in sizes]
     rows += [[name.capitalize(), f"{limit:,}"] for name, (limit, _) in TOTAL_LIMITS.items()]
     rows += [["Any other whole number or size", f"{MAX_INTEGER:,}"]]
     rows += [["A config, plan or hardware file", f"{MAX_SETTINGS_BYTES >> 20} MiB"]]

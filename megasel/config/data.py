@@ -101,7 +101,7 @@ class DataConfig:
     )
     mock_data: bool = flag(False, "Train on made-up tokens; needs --vocab-size or a tokenizer.")
     json_key: str = flag("text", "The field of JSON Lines data that holds the text.", metavar="KEY")
-    text_documents: TextDocuments | None = flag(
+    text_documents: Literal["file", "paragraph"] | None = flag(
         None, f"{TEXT_DOCUMENTS_HELP} Default: file, or what a resumed run had."
     )
     skip_bad_lines: bool = flag(False, SKIP_BAD_LINES_HELP)

@@ -11,16 +11,21 @@ from megasel.config.flag import flag
 class ModelConfig:
     """Model."""
 
-    num_layers: int = flag(4, "Transformer layers.", at_least=1)
-    hidden_size: int = flag(128, "Width of the residual stream.", at_least=1)
-    num_attention_heads: int = flag(4, "Attention heads.", at_least=1)
-    seq_length: int = flag(128, "Tokens per sample.", at_least=1)
+    num_layers: int = flag(4, "Transformer layers.", at_least=1, at_most=2**12)
+    hidden_size: int = flag(128, "Width of the residual stream.", at_least=1, at_most=2**18)
+    num_attention_heads: int = flag(4, "Attention heads.", at_least=1, at_most=2**14)
+    seq_length: int = flag(128, "Tokens per sample.", at_least=1, at_most=2**24)
     max_position_embeddings: int | None = flag(
-        None, "Longest sequence the model takes. Default: --seq-length.", at_least=1
+        None, "Longest sequence the model takes. Default: --seq-length.", at_least=1, at_most=2**27
     )
-    kv_channels: int | None = flag(None, "Width of a head. Default: hidden / heads.", at_least=1)
+    kv_channels: int | None = flag(
+        None, "Width of a head. Default: hidden / heads.", at_least=1, at_most=2**16
+    )
     ffn_hidden_size: int | None = flag(
-        None, "Width of the MLP. Default: 4 x hidden; with --swiglu, 8/3 x hidden.", at_least=1
+        None,
+        "Width of the MLP. Default: 4 x hidden; with --swiglu, 8/3 x hidden.",
+        at_least=1,
+        at_most=2**21,
     )
     hidden_dropout: float = flag(
         0.1, "Dropout after the embedding and before each residual sum.", at_least=0, below=1
@@ -46,7 +51,10 @@ class ModelConfig:
     group_query_attention: bool = flag(False, "Let groups of heads share keys and values.")
     num_query_groups: int = flag(1, "Key-value heads, with --group-query-attention.", at_least=1)
     make_vocab_size_divisible_by: int = flag(
-        128, "Pad each rank's share of the vocabulary to a multiple of this.", at_least=1
+        128,
+        "Pad each rank's share of the vocabulary to a multiple of this.",
+        at_least=1,
+        at_most=2**20,
     )
     attention_backend: Literal["auto", "fused", "unfused", "flash", "local"] = flag(
         "auto", "Fused attention (also auto, flash) holds no s-by-s tensor; unfused (local) does."

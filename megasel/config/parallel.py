@@ -21,8 +21,10 @@ def _parse_split(text: str) -> tuple[int, ...] | str:
 class ParallelConfig:
     """Parallel layout."""
 
-    tensor_model_parallel_size: int = flag(1, "Ranks that share each layer.", at_least=1)
-    pipeline_model_parallel_size: int = flag(1, "Pipeline stages.", at_least=1)
+    tensor_model_parallel_size: int = flag(
+        1, "Ranks that share each layer.", at_least=1, at_most=2**12
+    )
+    pipeline_model_parallel_size: int = flag(1, "Pipeline stages.", at_least=1, at_most=2**10)
     sequence_parallel: bool = flag(
         False, "Also divide norms, dropout and residual sums among the tensor-parallel ranks."
     )
@@ -43,7 +45,9 @@ class ParallelConfig:
     distributed_backend: Literal["nccl", "gloo"] | None = flag(
         None, "nccl trains on CUDA, gloo on the CPU. Default: nccl if there is a GPU."
     )
-    distributed_timeout_minutes: float = flag(10, "How long a rank waits for another.", above=0)
+    distributed_timeout_minutes: float = flag(
+        10, "How long a rank waits for another.", above=0, at_most=10**7
+    )
 
     @property
     def tp(self) -> int:

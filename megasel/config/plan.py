@@ -9,7 +9,9 @@ from megasel.config.flag import flag
 class PlanConfig:
     """Planning."""
 
-    world_size: int | None = flag(None, "Ranks in the job. Default: TP x PP.", at_least=1)
+    world_size: int | None = flag(
+        None, "Ranks in the job. Default: TP x PP.", at_least=1, at_most=2**22
+    )
     hardware: str | None = flag(
         None,
         "A100, H100, H200, or a TOML file that describes a GPU. Default: measure this machine.",

@@ -8,7 +8,6 @@ from megasel.config import megatron
 from megasel.config.checkpoint import CheckpointConfig, ExitConfig
 from megasel.config.data import DataConfig, TokenizerConfig, data_problems
 from megasel.config.flag import flag_name, flags_of
-from megasel.config.limits import limit_problems
 from megasel.config.model import ModelConfig
 from megasel.config.parallel import ParallelConfig
 from megasel.config.parser import Argument, Parsed
@@ -21,6 +20,21 @@ from megasel.config.training import (
     RunConfig,
 )
 from megasel.errors import raise_problems
+
+# Beyond any real run, with the remedy. Refusing them at once spares the user a hang or a crash.
+TOTAL_LIMITS = {
+    "microbatches per rank and iteration": (
+        1 << 16,
+        "lower --global-batch-size, or raise --micro-batch-size or the number of ranks",
+    ),
+    "microbatches times pipeline chunks": (
+        1 << 21,
+        "lower --global-batch-size or --pipeline-model-parallel-size",
+    ),
+    "tokens in a microbatch": (1 << 26, "lower --micro-batch-size or --seq-length"),
+    "training tokens": (10**18, "lower --train-iters or --train-samples"),
+    "validation tokens": (10**18, "lower --eval-iters, or raise --eval-interval"),
+}
 
 
 @dataclass(frozen=True)
@@ -110,8 +124,9 @@ class Config:
             "training tokens": self.train_samples * tokens,
             "validation tokens": self.valid_samples * tokens,
         }
-        flags = vars(self) | vars(self.model) | vars(self.parallel) | vars(self.run)
-        return limit_problems(flags, totals)
+        for name, (limit, remedy) in TOTAL_LIMITS.items():
+            if totals[name] > limit:
+                yield f"{totals[name]:,} {name} are over the limit of {limit:,}; {remedy}"
 
     def _batch_problems(self) -> Iterator[str]:
         tp, pp, micro = self.parallel.tp, self.parallel.pp, self.run.micro_batch_size

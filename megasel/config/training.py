@@ -20,12 +20,17 @@ def _at_most_one(config: object, *fields: str) -> Iterator[str]:
 class RunConfig:
     """Batches, length and evaluation."""
 
-    micro_batch_size: int = flag(8, "Samples per forward pass on one rank.", at_least=1)
+    micro_batch_size: int = flag(
+        8, "Samples per forward pass on one rank.", at_least=1, at_most=2**20
+    )
     global_batch_size: int | None = flag(
-        None, "Samples per iteration. Default: microbatch x data-parallel size.", at_least=1
+        None,
+        "Samples per iteration. Default: microbatch x data-parallel size.",
+        at_least=1,
+        at_most=2**26,
     )
     train_iters: int | None = flag(
-        None, f"Iterations to train. Default: {DEFAULT_TRAIN_ITERS}.", at_least=1
+        None, f"Iterations to train. Default: {DEFAULT_TRAIN_ITERS}.", at_least=1, at_most=10**12
     )
     train_samples: int | None = flag(None, "Samples to train, instead of iterations.", at_least=1)
     seed: int = flag(1234, "Seed of weights, dropout and data order.", at_least=0, below=2**32)
@@ -35,7 +40,9 @@ class RunConfig:
         metavar="NAME_OR_DIR",
     )
     eval_interval: int = flag(100, "Iterations between evaluations.", at_least=1)
-    eval_iters: int = flag(100, "Global batches per evaluation; 0 turns it off.", at_least=0)
+    eval_iters: int = flag(
+        100, "Global batches per evaluation; 0 turns it off.", at_least=0, at_most=10**9
+    )
     deterministic_mode: bool = flag(
         False, "Use deterministic kernels only, which bit-identical results on a GPU need."
     )

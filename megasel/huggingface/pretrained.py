@@ -7,7 +7,6 @@ from typing import Any
 
 from megasel.config.data import TokenizerConfig
 from megasel.config.flag import flags_of
-from megasel.config.limits import FLAG_LIMITS
 from megasel.config.model import ModelConfig
 from megasel.data.tokenizers.huggingface import require, summary
 from megasel.errors import UserError, raise_problems
@@ -35,9 +34,8 @@ def read_pretrained(values: dict[str, Any], origin: str) -> Pretrained:
     if model_type not in MODEL_TYPES:
         found = f"model_type {model_type}" if model_type else "no model_type"
         raise UserError(f"{origin} has {found}; give a model of type {', '.join(MODEL_TYPES)}")
-    layers, most = values.get("num_hidden_layers"), FLAG_LIMITS["num_layers"]
-    if isinstance(layers, int) and layers > most:  # transformers would make a list that long.
-        raise UserError(f"{origin} has {layers} layers, over the limit of {most:,}; mend it")
+    if isinstance(layers := values.get("num_hidden_layers"), int):
+        _check_ranges({"num_layers": layers}, origin)  # transformers would make a list that long.
     transformers = require("transformers", "--init-from-hf")
     refusals, read = (_gpt2_refusals, _gpt2) if model_type == "gpt2" else (_llama_refusals, _llama)
     try:

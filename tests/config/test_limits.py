@@ -14,13 +14,13 @@ from tests.ranks import ROOT
 
 MOCK = "--mock-data --vocab-size 128 "
 REFUSED = {
-    "--num-layers 10000000": "--num-layers 10000000 is over the limit of 4,096",
-    "--seq-length 1000000000": "--seq-length 1000000000 is over",
-    "--hidden-size 10000000000": "--hidden-size 10000000000 is over",
-    "--micro-batch-size 1000000000": "--micro-batch-size 1000000000 is over",
-    "--global-batch-size 1000000000": "--global-batch-size 1000000000 is over",
-    "--distributed-timeout-minutes 1e15": "--distributed-timeout-minutes 1000000000000000.0 is",
-    f"--train-iters {10**13}": "is over the limit of 1,000,000,000,000; lower it",
+    "--num-layers 10000000": "^--num-layers 10000000: must be at most 4,096$",
+    "--seq-length 1000000000": "^--seq-length 1000000000: must be at most 16,777,216$",
+    "--hidden-size 10000000000": "^--hidden-size 10000000000: must be at most 262,144$",
+    "--micro-batch-size 1000000000": "^--micro-batch-size 1000000000: must be at most 1,048,576$",
+    "--global-batch-size 1000000000": "^--global-batch-size 1000000000: must be at most 67,108,864",
+    "--distributed-timeout-minutes 1e15": "-minutes 1e15: must be at most 10,000,000$",
+    f"--train-iters {10**13}": "must be at most 1,000,000,000,000$",
     f"--lr-decay-iters {10**400}": "must be at most",
     f"--memory-budget {10**400}GiB": "and at most",
     "--global-batch-size 8000000": "1,000,000 microbatches per rank .*--global-batch-size",

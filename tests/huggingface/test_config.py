@@ -110,7 +110,7 @@ def test_both_spellings_of_the_rotary_base(configured, spelling):
         ("llama", {"rms_norm_eps": float("nan")}, "--norm-epsilon nan, which must be a finite"),
         ("llama", {"tie_word_embeddings": "false"}, "'tie_word_embeddings' expected bool"),
         ("llama", {"rope_scaling": 2}, "is not valid"),
-        ("qwen2", {"num_hidden_layers": 10**12}, "layers, over the limit"),
+        ("qwen2", {"num_hidden_layers": 10**12}, "--num-layers 10+, which must be at most 4,096"),
         ("llama", {"num_hidden_layers": -1}, "--num-layers -1, which must be at least 1"),
     ],
 )
