@@ -95,7 +95,7 @@ class DataConfig:
     data_cache_size: int | None = flag(
         None,
         "A run that adds to the cache evicts the least recently used entries beyond this size, but "
-        f"none that is in use. Default: {DEFAULT_CACHE_BYTES >> 30}GiB.",
+        f"none that a job may still need. Default: {DEFAULT_CACHE_BYTES >> 30}GiB.",
         metavar="SIZE",
         parse=parse_size,
     )

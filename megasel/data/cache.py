@@ -1,6 +1,5 @@
 """A cache of folders that many ranks, on many machines, may ask for at once."""
 
-import fcntl
 import hashlib
 import json
 import os
@@ -9,11 +8,11 @@ import shutil
 import socket
 import time
 import uuid
-import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
 from filelock import FileLock, Timeout
 
 from megasel.config.sizes import format_size
@@ -24,8 +23,9 @@ MANIFEST = "manifest.json"
 MAX_HASHED_BYTES = 32 << 20
 QUIET_WAIT_SECONDS = 10
 ENTRY_NAME = re.compile(r"[a-z]+-v\d+-[0-9a-f]{24}")
-# Another machine's locks may not show here, so what it opened stays for longer than jobs run.
-OTHER_MACHINE_SECONDS = 30 * 24 * 3600
+# How long an entry stays after it was opened. Once a run has started, it has mapped its files, and
+# only another machine can take them away. So there, an entry stays for longer than jobs run.
+THIS_MACHINE_SECONDS, OTHER_MACHINE_SECONDS = 24 * 3600, 30 * 24 * 3600
 
 
 def default_cache_folder() -> Path:
@@ -48,8 +48,6 @@ def identify_files(paths: Sequence[Path]) -> list[object]:
 
 
 class Cache:
-    """Its entries are safe from eviction for as long as this object lives."""
-
     def __init__(self, folder: Path, log: Log) -> None:
         self.folder, self.log = folder, log
         self._has_grown = False
@@ -63,7 +61,7 @@ class Cache:
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
         entry = self.folder / f"{kind}-v{version}-{digest[:24]}"
         try:
-            while not self._hold(entry):
+            if not _is_whole(entry):
                 self.folder.mkdir(parents=True, exist_ok=True)
                 lock = self._acquire(entry)
                 try:
@@ -77,13 +75,14 @@ class Cache:
                 f"cannot write to the data cache {self.folder}: {error.strerror or error}; "
                 "give --data-cache-path a writable folder with free space"
             ) from None
+        with suppress(OSError):  # The cache may be read-only.
+            _mark_of_this_machine(entry).touch()
         return entry
 
     def evict(self, max_bytes: int) -> None:
         """If this process has added an entry, remove the least recently used beyond `max_bytes`."""
         if not self._has_grown:
             return
-        _remove_abandoned(self.folder)
         entries = []
         for entry in self.folder.iterdir():
             with suppress(OSError):  # Another process may be evicting too.
@@ -93,27 +92,17 @@ class Cache:
                     entries.append((used, sum(stat.st_size for stat in stats), entry))
         total, freed = sum(size for _, size, _ in entries), 0
         for _, size, entry in sorted(entries):
-            if total - freed > max_bytes and _remove_if_unused(entry):
-                freed += size
+            with suppress(OSError):  # Or the entry is another user's.
+                if total - freed > max_bytes and not _may_be_in_use(entry):
+                    # Renamed first, since NFS keeps a folder whose files are open.
+                    shutil.rmtree(entry.rename(_partial_name(entry)), ignore_errors=True)
+                    freed += size
+                    entry.with_suffix(".lock").unlink()
         if freed:
             self.log(
                 f"evicted {format_size(freed)} from {self.folder}, which had outgrown "
                 f"--data-cache-size {format_size(max_bytes)}"
             )
-
-    def _hold(self, entry: Path) -> bool:
-        """Take a shared lock on `entry`, if it is there and whole."""
-        try:
-            descriptor = os.open(entry / MANIFEST, os.O_RDONLY)
-        except (FileNotFoundError, NotADirectoryError):
-            return False
-        weakref.finalize(self, os.close, descriptor)
-        with suppress(OSError):  # Where there are no locks, nothing is evicted either.
-            fcntl.flock(descriptor, fcntl.LOCK_SH)
-        with suppress(OSError):  # The cache may be read-only.
-            _mark_of_this_machine(entry).touch()
-        # An eviction that held the lock first has unlinked this manifest.
-        return _is_whole(entry) and os.fstat(descriptor).st_nlink > 0
 
     def _acquire(self, entry: Path) -> FileLock:
         lock = FileLock(entry.with_suffix(".lock"))
@@ -166,34 +155,19 @@ def _mark_of_this_machine(entry: Path) -> Path:
     return entry / f"used-on-{socket.gethostname()}"
 
 
-def _remove_if_unused(entry: Path) -> bool:
-    try:
-        with (entry / MANIFEST).open("r+b") as manifest:
-            fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            marks = set(entry.glob("used-on-*")) or {entry / MANIFEST}
-            others = (mark.stat().st_mtime for mark in marks - {_mark_of_this_machine(entry)})
-            if max(others, default=0) > time.time() - OTHER_MACHINE_SECONDS:
-                return False
-            removed = entry.rename(_partial_name(entry))
-            (removed / MANIFEST).unlink()
-        shutil.rmtree(removed, ignore_errors=True)
-        entry.with_suffix(".lock").unlink(missing_ok=True)
-    except OSError:
-        return False
-    return True
+def _may_be_in_use(entry: Path) -> bool:
+    own = _mark_of_this_machine(entry)
+    # An older megasel left no marks, and may have built the entry anywhere.
+    for mark in list(entry.glob("used-on-*")) or [entry]:
+        seconds = THIS_MACHINE_SECONDS if mark == own else OTHER_MACHINE_SECONDS
+        if time.time() - mark.stat().st_mtime < seconds:
+            return True
+    return False
 
 
 def _remove_abandoned(folder: Path) -> None:
     """Remove what killed processes on this machine left half built or half removed."""
     name = rf"{ENTRY_NAME.pattern}\.partial-{re.escape(socket.gethostname())}-(\d+)-\w+"
     for partial in folder.glob("*.partial-*"):
-        if (owner := re.fullmatch(name, partial.name)) and not _is_running(int(owner[1])):
+        if (owner := re.fullmatch(name, partial.name)) and not psutil.pid_exists(int(owner[1])):
             shutil.rmtree(partial, ignore_errors=True)
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True

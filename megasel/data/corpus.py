@@ -38,8 +38,7 @@ from megasel.errors import UserError, raise_problems
 __all__ = ["Corpus", "Samples", "Splits", "open_corpus", "vocab_size_of"]
 
 # Each mapping holds a descriptor: two for a dataset, and three for each split's order.
-# So does the lock on each of the four cache entries.
-FILES_PER_DATASET = 15
+FILES_PER_DATASET = 11
 SPARE_FILES = 512
 
 

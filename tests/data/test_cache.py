@@ -132,10 +132,10 @@ def entry_of_age(folder, key, days):
 
 
 def test_the_least_recently_used_entries_go_until_the_rest_fit(tmp_path):
-    entries = [entry_of_age(tmp_path, days, days) for days in (4, 3, 2, 1)]
+    entries = [entry_of_age(tmp_path, days, days) for days in (5, 4, 3, 2)]
     (mine := tmp_path / "my own folder").mkdir()
     (mine / "manifest.json").write_text("x" * 99000)
-    Cache(tmp_path, print).entry("x", 1, 4, fail)
+    Cache(tmp_path, print).entry("x", 1, 5, fail)
     said = []
     cache = Cache(tmp_path, said.append)
     cache.entry("x", 1, "new", fill)
@@ -158,22 +158,17 @@ def test_what_another_machine_may_still_use_is_kept(tmp_path, monkeypatch):
     assert [entry.exists() for entry in entries] == [True, False, True]
 
 
-def test_a_running_job_keeps_its_entries_and_a_killed_one_does_not(tmp_path, pytestconfig):
-    def run_with_no_room(seed):
-        book = write_book(tmp_path / "other.txt", seed=seed)
-        return rows(splits_of(corpus_of(tmp_path, book, data_cache_size=1)).train)
+def test_a_job_keeps_its_entries_for_a_day_and_its_samples_for_good(tmp_path):
+    def samples_with_no_room(seed):
+        book = write_book(tmp_path / "book.txt", seed=seed)
+        return splits_of(corpus_of(tmp_path, book, data_cache_size=1)).train
 
-    write_book(tmp_path / "book.txt")
-    script = RANK + "print('running', flush=True)\nsys.stdin.read()"
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    command = [sys.executable, "-c", script, str(tmp_path)]
-    with subprocess.Popen(command, cwd=pytestconfig.rootpath, **pipes) as job:
-        print(file=job.stdin, flush=True)
-        assert "running\n" in iter(job.stdout.readline, "")
-        its_entries = list(tmp_path.glob("cache/*/manifest.json"))
-        first = run_with_no_room(seed=1)
-        assert [entry.exists() for entry in its_entries] == [True] * 3
-        job.kill()
-    run_with_no_room(seed=2)
+    running = samples_with_no_room(seed=0)
+    its_entries = list(tmp_path.glob("cache/*/manifest.json"))
+    samples_with_no_room(seed=1)
+    assert [entry.exists() for entry in its_entries] == [True] * 3
+    for file in tmp_path.glob("cache/*/*"):
+        os.utime(file, (time.time() - 25 * 3600,) * 2)
+    samples_with_no_room(seed=2)
     assert [entry.exists() for entry in its_entries] == [False] * 3
-    assert run_with_no_room(seed=1) == first
+    assert rows(running) == rows(samples_with_no_room(seed=0))
