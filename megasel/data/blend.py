@@ -20,10 +20,6 @@ LANE_STEPS = 256
 BLOCK_COUNTERS = 1 << 15
 
 
-def share_of(samples: int, weight: float) -> int:
-    return math.ceil(samples * weight)
-
-
 def with_surplus(samples: int) -> int:
     return math.ceil(samples * (1 + SURPLUS))
 

@@ -1,8 +1,6 @@
 """The trainer's way in: from the data flags to a tokenizer and three splits of samples."""
 
 import resource
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,10 +11,10 @@ from megasel.config.data import (
     DataConfig,
     TextDocuments,
     TokenizerConfig,
-    data_problems,
     parse_shares,
 )
 from megasel.data.cache import Cache, Log, default_cache_folder
+from megasel.data.default_corpus import default_source
 from megasel.data.indexed import IndexedDataset
 from megasel.data.order import split_ranges
 from megasel.data.samples import BlendedSamples, MockSamples, Samples
@@ -28,14 +26,14 @@ from megasel.data.sources import (
     find_blends,
     join_texts,
     open_dataset,
+    sources_in,
     trained_tokenizer,
 )
 from megasel.data.splits import Part, SampleBuilder, Splits
+from megasel.data.textfiles import first_few
 from megasel.data.tokenizers import Tokenizer, load_tokenizer
 from megasel.data.tokenizers.null import NullTokenizer
 from megasel.errors import UserError, raise_problems
-
-__all__ = ["Corpus", "Samples", "Splits", "open_corpus", "vocab_size_of"]
 
 # Each mapping holds a descriptor: two for a dataset, and three for each split's order.
 FILES_PER_DATASET = 11
@@ -43,10 +41,26 @@ SPARE_FILES = 512
 
 
 @dataclass(frozen=True)
-class Corpus(ABC):
+class Corpus:
+    data: DataConfig
     tokenizer: Tokenizer
     vocab_size: int
-    description: str
+    cache: Cache
+    # Mock data has none of these.
+    blends: dict[str, Blend]
+    datasets: dict[Source, IndexedDataset]
+
+    @property
+    def description(self) -> str:
+        if self.data.mock_data:
+            return f"mock data, vocabulary of {self.vocab_size:,}"
+        tokens = sum(len(dataset.tokens) for dataset in self.datasets.values())
+        sequences = sum(map(len, self.datasets.values()))
+        return (
+            f"{first_few([source.name for source in self.datasets])}: {tokens:,} tokens in "
+            f"{sequences:,} sequences, {self.tokenizer.name} tokenizer, vocabulary of "
+            f"{self.vocab_size:,}"
+        )
 
     def splits(
         self,
@@ -63,55 +77,27 @@ class Corpus(ABC):
             self._split(split, count, seq_length, seed, notices) if count else None
             for split, count in enumerate((train_samples, valid_samples, test_samples))
         )
-        self._tidy()
+        self.cache.evict(self.data.data_cache_size or DEFAULT_CACHE_BYTES)
         return Splits(train, valid, test, notices)
 
-    def _tidy(self) -> None:  # noqa: B027
-        """Called when all that the run needs is open."""
-
-    @abstractmethod
-    def _split(
-        self, split: int, count: int, seq_length: int, seed: int, notices: list[str]
-    ) -> Samples | None: ...
-
-
-@dataclass(frozen=True)
-class MockCorpus(Corpus):
-    shares: Sequence[float]
-
     def _split(
         self, split: int, count: int, seq_length: int, seed: int, notices: list[str]
     ) -> Samples | None:
-        if not self.shares[split]:
+        name, shares = SPLIT_NAMES[split], parse_shares(self.data.split)
+        is_divided = not self.data.train_data_path
+        if is_divided and not shares[split]:
             return None
-        return MockSamples(count, seq_length, self.vocab_size, seed, split)
-
-
-@dataclass(frozen=True)
-class FileCorpus(Corpus):
-    data: DataConfig
-    blends: dict[str, Blend]
-    datasets: dict[Source, IndexedDataset]
-    cache: Cache
-
-    def _tidy(self) -> None:
-        self.cache.evict(self.data.data_cache_size or DEFAULT_CACHE_BYTES)
-
-    def _split(
-        self, split: int, count: int, seq_length: int, seed: int, notices: list[str]
-    ) -> Samples | None:
-        name = SPLIT_NAMES[split]
-        is_divided = "--data-path" in self.blends
+        if self.data.mock_data:
+            return MockSamples(count, seq_length, self.vocab_size, seed, split)
         blend = self.blends.get("--data-path" if is_divided else f"--{name}-data-path")
-        shares = parse_shares(self.data.split)
-        if blend is None or (is_divided and not shares[split]):
+        if blend is None:
             return None
         parts = []
         for source in blend.sources:
             dataset = self.datasets[source]
             whole = range(len(dataset))
             sequences = split_ranges(shares, len(dataset))[split] if is_divided else whole
-            parts.append(Part(source.name, dataset, sequences))
+            parts.append(Part(source.name, dataset, sequences, dataset.count_tokens(sequences)))
 
         too_small = [
             f"the {name} split of {part.name} has {part.tokens:,} tokens, but one sample takes "
@@ -150,42 +136,37 @@ def open_corpus(
     text_documents: TextDocuments = "file",
     loaded: Tokenizer | None = None,
 ) -> Corpus:
-    """Open the data, building what the cache lacks. Any number of ranks may do so at once.
+    """Open what the valid flags name, building what the cache lacks. Ranks may do so at once.
 
     `text_documents` applies where the flags give none. `loaded` stands in for their tokenizer.
     """
-    raise_problems(data_problems(data, tokenizer))
     loaded = loaded or load_tokenizer(tokenizer)
     vocab_size = _vocab_size(tokenizer, loaded)
-    if data.mock_data:
-        description = f"mock data, vocabulary of {vocab_size:,}"
-        shares = parse_shares(data.split)
-        return MockCorpus(loaded or NullTokenizer(vocab_size), vocab_size, description, shares)
-
     cache = Cache(Path(data.data_cache_path or default_cache_folder()), log)
-    blends = find_blends(replace(data, text_documents=data.text_documents or text_documents), cache)
-    sources = list(dict.fromkeys(source for blend in blends.values() for source in blend.sources))
-    reads_own_text = data.paths_by_flag and any(isinstance(s, TextSource) for s in sources)
+    if data.mock_data:
+        return Corpus(data, loaded or NullTokenizer(vocab_size), vocab_size, cache, {}, {})
+
+    blends = find_blends(replace(data, text_documents=data.text_documents or text_documents), log)
+    reads_own_text = any(isinstance(source, TextSource) for source in sources_in(blends))
     has_text_flag = data.skip_bad_lines or data.text_documents or data.json_key != "text"
     if has_text_flag and not reads_own_text:
         log("ignoring --json-key, --text-documents and --skip-bad-lines: no path names raw text")
+    blends = blends or {"--data-path": Blend((default_source(cache),))}
+    sources = sources_in(blends)
     loaded = loaded or _implied_tokenizer(tokenizer, blends, sources, cache)
     _allow_open_files(len(sources))
     datasets = {source: open_dataset(source, loaded, cache) for source in sources}
     for dataset in datasets.values():
         dataset.spot_check_tokens(vocab_size)
-    description = _describe(datasets, loaded, vocab_size)
-    return FileCorpus(loaded, vocab_size, description, data, blends, datasets, cache)
+    return Corpus(data, loaded, vocab_size, cache, blends, datasets)
 
 
 def vocab_size_of(data: DataConfig, tokenizer: TokenizerConfig) -> int:
     """The `vocab_size` that `open_corpus` would give. It reads the tokenizer, but no data."""
-    raise_problems(data_problems(data, tokenizer))
     loaded = load_tokenizer(tokenizer)
-    if loaded is None and tokenizer.vocab_size is None and data.paths_by_flag:
+    if loaded is None and tokenizer.vocab_size is None:
         # The default size is right for raw text only, so see what the paths name.
-        blends = find_blends(data, Cache(default_cache_folder(), log=lambda _: None))
-        _refuse_tokenized([source for blend in blends.values() for source in blend.sources])
+        _refuse_tokenized(sources_in(find_blends(data, log=lambda _: None)))
     return _vocab_size(tokenizer, loaded)
 
 
@@ -231,14 +212,3 @@ def _allow_open_files(datasets: int) -> None:
             "have it raised (ulimit -Hn), or merge some datasets"
         )
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
-
-
-def _describe(datasets: dict[Source, IndexedDataset], tokenizer: Tokenizer, vocab_size: int) -> str:
-    names = [source.name for source in datasets]
-    shown = ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-    tokens = sum(len(dataset.tokens) for dataset in datasets.values())
-    sequences = sum(map(len, datasets.values()))
-    return (
-        f"{shown}: {tokens:,} tokens in {sequences:,} sequences, "
-        f"{tokenizer.name} tokenizer, vocabulary of {vocab_size:,}"
-    )

@@ -11,24 +11,25 @@ from contextlib import suppress
 from pathlib import Path
 
 from megasel.data.cache import Cache
+from megasel.data.sources import TextSource
 from megasel.errors import UserError
 
 DEFAULT_CORPUS_VERSION = 1
-NAME = "Python's documentation"
 PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "json", "logging", "unittest")
 PASSAGE_CHARS = 400
 # Finds nearly all docstrings, much faster than parsing the modules would.
 DOCSTRING = re.compile(r'(?:\A|:\n +)r?"""(.*?)"""', re.DOTALL)
 
 
-def default_corpus_file(cache: Cache) -> Path:
+def default_source(cache: Cache) -> TextSource:
     def build(folder: Path) -> None:
         lines = [json.dumps({"text": passage}) + "\n" for passage in passages()]
         if not lines:
             raise UserError("this Python ships no documentation to train on; give --data-path")
         (folder / "python.jsonl").write_text("".join(lines))
 
-    return cache.entry("python", DEFAULT_CORPUS_VERSION, sys.version, build) / "python.jsonl"
+    folder = cache.entry("python", DEFAULT_CORPUS_VERSION, sys.version, build)
+    return TextSource("Python's documentation", (folder / "python.jsonl",))
 
 
 def passages() -> list[str]:

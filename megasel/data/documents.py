@@ -9,7 +9,14 @@ from typing import Any, NamedTuple
 
 from megasel.config.data import TextDocuments
 from megasel.data.pieces import Piece, cut_into_pieces
-from megasel.data.textfiles import JSON_SUFFIXES, BadLines, LineReader, format_suffix, is_unicode
+from megasel.data.textfiles import (
+    JSON_SUFFIXES,
+    BadLines,
+    LineReader,
+    first_few,
+    format_suffix,
+    is_unicode,
+)
 from megasel.errors import UserError
 
 # Covers reading, cutting and encoding: raise it when the same file would give other tokens.
@@ -69,9 +76,8 @@ class DocumentReader:
             self._lines = None
 
     def nothing_to_read(self) -> UserError:
-        others = f" and {len(self.files) - 1} more" if len(self.files) > 1 else ""
         skipped = f"; {self.bad_lines.summary()}" if self.bad_lines.count else ""
-        return UserError(f"found no text in {self.files[0]}{others}; check the input{skipped}")
+        return UserError(f"found no text in {first_few(self.files, 1)}; check the input{skipped}")
 
     def _read(
         self, path: Path, lines: Iterator[tuple[int, str]], refusal: Refusal

@@ -6,12 +6,11 @@ token k * seq_length, and a second shuffle says which of them comes when.
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 
-from megasel.data.indexed import CHUNK
+from megasel.data.indexed import CHUNK, IndexedDataset
 
 ORDER_VERSION = 1
 # A last epoch of which less than this is used is shuffled apart. Otherwise the run would see
@@ -23,19 +22,6 @@ class SampleOrder(NamedTuple):
     sequences: np.ndarray  # the stream, as sequence numbers
     starts: np.ndarray  # per sample and for the end: (place in `sequences`, token within it)
     shuffle: np.ndarray  # per step: a sample of the stream
-
-    def save(self, folder: Path) -> None:
-        for name, array in zip(self._fields, self, strict=True):
-            np.save(folder / f"{name}.npy", array)
-
-    @classmethod
-    def load(cls, folder: Path) -> Self:
-        return cls(*(map_array(folder / f"{name}.npy") for name in cls._fields))
-
-
-def map_array(path: Path) -> np.ndarray:
-    # A plain array over the same mapping indexes several times faster than a np.memmap.
-    return np.asarray(np.load(path, mmap_mode="r"))
 
 
 def normalized(weights: Sequence[float]) -> list[float]:
@@ -59,24 +45,15 @@ def count_epochs(tokens: int, seq_length: int, samples: int | None) -> tuple[int
 
 
 def build_order(
-    lengths: np.ndarray,
-    part: range,
-    runs: np.ndarray | None,
-    *,
-    epochs: int,
-    last_apart: bool,
-    seq_length: int,
-    seed: int,
+    dataset: IndexedDataset, part: range, epochs: int, last_apart: bool, seq_length: int, seed: int
 ) -> SampleOrder:
-    """The order of `epochs` passes over the sequences in `part`.
-
-    `runs` are the edges of the runs of sequences that stay together. None shuffles each alone.
-    """
+    """The order of `epochs` passes over the sequences in `part`."""
     random = np.random.RandomState(seed)
-    own_lengths = np.array(lengths[part.start : part.stop])
+    own_lengths = np.array(dataset.lengths[part.start : part.stop])
     tokens = int(own_lengths.sum(dtype=np.int64))
     mixed_epochs = epochs - last_apart
 
+    runs = dataset.shuffled_runs(part)
     units = len(part) if runs is None else len(runs) - 1
     stream = np.tile(np.arange(units, dtype=_index_dtype(part.stop)), epochs)
     _shuffle_apart(stream, mixed_epochs * units, random)

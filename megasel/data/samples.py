@@ -16,11 +16,14 @@ GOLDEN_STEP = 0x9E3779B97F4A7C15
 MOCK_RUN_LENGTH = 8
 
 
+@dataclass(frozen=True, eq=False)
 class Samples(ABC):
     """Reading changes nothing, so any thread may read any sample."""
 
-    @abstractmethod
-    def __len__(self) -> int: ...
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
 
     @abstractmethod
     def _read(self, index: int) -> np.ndarray: ...
@@ -51,9 +54,6 @@ class PackedSamples(Samples):
     order: SampleOrder
     vocab_size: int
 
-    def __len__(self) -> int:
-        return len(self.order.shuffle)
-
     def _read(self, index: int) -> np.ndarray:
         sample = int(self.order.shuffle[index])
         (first, start), (last, end) = self.order.starts[sample : sample + 2].tolist()
@@ -73,10 +73,6 @@ class BlendedSamples(Samples):
     parts: Sequence[Samples]
     datasets: np.ndarray
     draws: np.ndarray
-    size: int
-
-    def __len__(self) -> int:
-        return self.size
 
     def _read(self, index: int) -> np.ndarray:
         step = index % len(self.datasets)
@@ -84,21 +80,17 @@ class BlendedSamples(Samples):
         return part[int(self.draws[step]) % len(part)]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class MockSamples(Samples):
     """Runs of consecutive tokens that mostly start low.
 
     A model learns the skew within a few steps and the counting after that, so the loss falls.
     """
 
-    size: int
     seq_length: int
     vocab_size: int
     seed: int
     split: int
-
-    def __len__(self) -> int:
-        return self.size
 
     def _read(self, index: int) -> np.ndarray:
         random = np.random.default_rng([self.seed, self.split, index])

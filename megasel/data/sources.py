@@ -7,12 +7,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megasel.config.data import DataConfig, TextDocuments, parse_blend
-from megasel.data import default_corpus
 from megasel.data.cache import Cache, Log, identify_files
 from megasel.data.documents import TEXT_VERSION, DocumentReader
 from megasel.data.indexed import IndexedDataset, pair_paths
 from megasel.data.preprocess import write_datasets
-from megasel.data.textfiles import find_text_files, format_suffix
+from megasel.data.textfiles import find_text_files, first_few, format_suffix
 from megasel.data.tokenizers import Tokenizer
 from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
 from megasel.data.tokenizers.training import TRAINING_VERSION, train_sentencepiece
@@ -56,18 +55,15 @@ class Blend:
     weights: tuple[float, ...] | None = None
 
 
-def find_blends(data: DataConfig, cache: Cache) -> dict[str, Blend]:
-    """What each path flag names. Without any, --data-path is the default corpus."""
-    if not data.paths_by_flag:
-        file = default_corpus.default_corpus_file(cache)
-        return {"--data-path": Blend((TextSource(default_corpus.NAME, (file,)),))}
+def find_blends(data: DataConfig, log: Log) -> dict[str, Blend]:
+    """What each path flag names."""
     blends, problems = {}, []
     for flag, words in data.paths_by_flag.items():
         names, weights = parse_blend(words)
         sources = []
         for name in names:
             try:
-                sources.append(_find_source(name, data, cache.log))
+                sources.append(_find_source(name, data, log))
             except UserError as error:
                 problems.append(f"{flag}: {error}")
         if weights is None:
@@ -83,16 +79,18 @@ def find_blends(data: DataConfig, cache: Cache) -> dict[str, Blend]:
     return blends
 
 
+def sources_in(blends: dict[str, Blend]) -> list[Source]:
+    return list(dict.fromkeys(source for blend in blends.values() for source in blend.sources))
+
+
 def _repeats_a_bin(source: Source, names: Sequence[str]) -> bool:
     """What a shell makes of PREFIX.* is one dataset."""
     return source.name.endswith(".idx") and source.name.removesuffix("idx") + "bin" in names
 
 
 def join_texts(texts: list[TextSource]) -> TextSource:
-    first = texts[0]
-    name = first.name + (f" and {len(texts) - 1} more" if len(texts) > 1 else "")
     files = tuple(file for text in texts for file in text.files)
-    return replace(first, name=name, files=files)
+    return replace(texts[0], name=first_few([text.name for text in texts], 1), files=files)
 
 
 def _find_source(name: str, data: DataConfig, log: Log) -> Source:

@@ -1,24 +1,20 @@
 """Turning datasets into the samples of one split, with their orders kept in the cache."""
 
-import os
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import psutil
 
-from megasel.data.blend import BLEND_VERSION, build_blend, share_of, with_surplus
+from megasel.data.blend import BLEND_VERSION, build_blend, with_surplus
 from megasel.data.cache import Cache, identify_files
 from megasel.data.indexed import IndexedDataset
-from megasel.data.order import (
-    ORDER_VERSION,
-    SampleOrder,
-    build_order,
-    count_epochs,
-    map_array,
-    normalized,
-)
+from megasel.data.order import ORDER_VERSION, SampleOrder, build_order, count_epochs, normalized
 from megasel.data.samples import BlendedSamples, PackedSamples, Samples
+
+Arrays = dict[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -26,7 +22,7 @@ class Splits:
     train: Samples | None
     valid: Samples | None
     test: Samples | None
-    notices: list[str] = field(default_factory=list)
+    notices: list[str]
 
 
 @dataclass(frozen=True)
@@ -36,10 +32,7 @@ class Part:
     name: str
     dataset: IndexedDataset
     sequences: range
-
-    @property
-    def tokens(self) -> int:
-        return self.dataset.count_tokens(self.sequences)
+    tokens: int
 
 
 @dataclass(frozen=True)
@@ -53,31 +46,24 @@ class SampleBuilder:
         """At least `count` samples."""
         if weights is not None:
             weights = normalized(weights)
-            shares = [share_of(count, weight) for weight in weights]
+            shares = [math.ceil(count * weight) for weight in weights]
             packed = [self._pack(p, with_surplus(n)) for p, n in zip(parts, shares, strict=True)]
-            return BlendedSamples(packed, *self._blend(weights, sum(shares)), sum(shares))
+            return BlendedSamples(sum(shares), packed, **self._blend(weights, sum(shares)))
         if len(parts) == 1:
             return self._pack(parts[0], count)
         packed = [self._pack(part, None) for part in parts]
         sizes = [len(samples) for samples in packed]
-        return BlendedSamples(packed, *self._blend(sizes, min(count, sum(sizes))), count)
+        return BlendedSamples(count, packed, **self._blend(sizes, min(count, sum(sizes))))
 
     def _pack(self, part: Part, count: int | None) -> PackedSamples:
         dataset, sequences = part.dataset, part.sequences
         epochs, last_apart = count_epochs(part.tokens, self.seq_length, count)
 
-        def build(folder: Path) -> None:
+        def build() -> Arrays:
             _check_memory(epochs * (4 * len(sequences) + 12 * part.tokens // self.seq_length))
             dataset.check_index(sequences)
-            build_order(
-                dataset.lengths,
-                sequences,
-                dataset.shuffled_runs(sequences),
-                epochs=epochs,
-                last_apart=last_apart,
-                seq_length=self.seq_length,
-                seed=self.seed,
-            ).save(folder)
+            order = build_order(dataset, sequences, epochs, last_apart, self.seq_length, self.seed)
+            return order._asdict()
 
         # The count is not in the key, so runs of similar length share an order.
         key = {
@@ -87,22 +73,29 @@ class SampleBuilder:
             "seq_length": self.seq_length,
             "seed": self.seed,
         }
-        order = SampleOrder.load(self.cache.entry("order", ORDER_VERSION, key, build))
-        return PackedSamples(dataset, order, self.vocab_size)
+        order = SampleOrder(**self._cached("order", ORDER_VERSION, key, build))
+        return PackedSamples(len(order.shuffle), dataset, order, self.vocab_size)
 
-    def _blend(self, weights: Sequence[float], size: int) -> tuple[np.ndarray, np.ndarray]:
-        def build(folder: Path) -> None:
+    def _blend(self, weights: Sequence[float], size: int) -> Arrays:
+        def build() -> Arrays:
             _check_memory(6 * size)
             # Megatron normalizes given weights twice, and the second time can change a last bit.
             datasets, draws = build_blend(normalized(weights), size)
-            np.save(folder / "datasets.npy", datasets)
-            np.save(folder / "draws.npy", draws)
+            return {"datasets": datasets, "draws": draws}
 
-        folder = self.cache.entry("blend", BLEND_VERSION, {"weights": weights, "size": size}, build)
-        return map_array(folder / "datasets.npy"), map_array(folder / "draws.npy")
+        return self._cached("blend", BLEND_VERSION, {"weights": weights, "size": size}, build)
+
+    def _cached(self, kind: str, version: int, key: object, build: Callable[[], Arrays]) -> Arrays:
+        def save(folder: Path) -> None:
+            for name, array in build().items():
+                np.save(folder / f"{name}.npy", array)
+
+        files = self.cache.entry(kind, version, key, save).glob("*.npy")
+        # A plain array over the same mapping indexes several times faster than a np.memmap.
+        return {file.stem: np.asarray(np.load(file, mmap_mode="r")) for file in files}
 
 
 def _check_memory(least_bytes: int) -> None:
     """Where the system overcommits memory, trying would take minutes and end in a kill."""
-    if least_bytes > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+    if least_bytes > psutil.virtual_memory().total:
         raise MemoryError

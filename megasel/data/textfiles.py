@@ -51,6 +51,11 @@ class BadLines:
         return f"skipped {self.count:,} bad line{'s' * (self.count != 1)}:{lines}{more}"
 
 
+def first_few(names: Sequence[object], shown: int = 3) -> str:
+    more = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(map(str, names[:shown])) + more
+
+
 def format_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
@@ -96,10 +101,10 @@ def _files_in(folder: Path, log: Callable[[str], None]) -> list[Path]:
             f"{remedy or 'name the files themselves'}"
         )
     if others:
-        shown = ", ".join(str(path.relative_to(folder)) for path in others[:MAX_EXAMPLES])
+        shown = first_few([path.relative_to(folder) for path in others], MAX_EXAMPLES)
         log(
-            f"left out {len(others)} of the files in {folder} for their endings ({shown}"
-            f"{', ...' * (len(others) > MAX_EXAMPLES)}); name them to include them"
+            f"left out {len(others)} of the files in {folder} for their endings ({shown}); "
+            "name them to include them"
         )
     return files
 

@@ -9,8 +9,7 @@ from megasel.config.flag import flag_name
 from megasel.config.model import ModelConfig
 from megasel.config.run import Config
 from megasel.config.training import PRETRAINED_LR
-from megasel.data.cache import Cache, default_cache_folder
-from megasel.data.sources import TextSource, find_blends
+from megasel.data.sources import TextSource, find_blends, sources_in
 from megasel.data.tokenizers.huggingface import GPT2_FILES, MAIN_FILE
 from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
 from megasel.errors import raise_problems
@@ -124,7 +123,5 @@ def _tokenizer_problems(config: Config, tokenizer: TokenizerConfig, name: str) -
 
 
 def _reads_text(data: DataConfig) -> bool:
-    if data.mock_data or not data.paths_by_flag:
-        return not data.mock_data
-    blends = find_blends(data, Cache(default_cache_folder(), log=lambda _: None))
-    return any(isinstance(s, TextSource) for blend in blends.values() for s in blend.sources)
+    sources = sources_in(find_blends(data, log=lambda _: None))
+    return any(isinstance(each, TextSource) for each in sources) if sources else not data.mock_data

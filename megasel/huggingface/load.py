@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from megasel.config.model import ModelConfig
+from megasel.data.textfiles import first_few
 from megasel.data.tokenizers.huggingface import require
 from megasel.errors import UserError, raise_problems
 from megasel.huggingface.hub import CONFIG_FILE, weight_files
@@ -20,7 +21,6 @@ from megasel.parallel.layout import Weight
 FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 # Old versions of transformers saved these constants, and newer ones skip them.
 BUFFERS = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
-NAMES_SHOWN = 3
 
 
 @dataclass(frozen=True)
@@ -100,26 +100,21 @@ def _mismatches(tensors: list[Stored], entries: dict[str, Entry], name: str) -> 
     shapes = {stored.name: stored.shape for stored in tensors}
     mixed_up = f"check that {CONFIG_FILE} and the weights belong together"
     if missing := [key for key in shapes if key not in entries]:
-        yield f"{name} lacks {_some(missing)}; {mixed_up}"
+        yield f"{name} lacks {first_few(missing)}; {mixed_up}"
     if extra := [entry.name for key, entry in entries.items() if key not in shapes]:
         yield (
-            f"{name} holds {_some(extra)}, for which its {CONFIG_FILE} gives megasel no place; "
+            f"{name} holds {first_few(extra)}, for which its {CONFIG_FILE} gives megasel no place; "
             "give a plain causal language model"
         )
     found = [(entries[key], shape) for key, shape in shapes.items() if key in entries]
     if packed := [f"{e.name} as {e.dtype}" for e, _ in found if e.dtype not in FLOAT_TYPES]:
-        yield f"{name} stores {_some(packed)}; give a model that is not quantized"
+        yield f"{name} stores {first_few(packed)}; give a model that is not quantized"
     elif wrong := [
         f"{entry.name} as {list(entry.shape)} instead of {list(shape)}"
         for entry, shape in found
         if entry.shape != shape
     ]:
-        yield f"{name} stores {_some(wrong)}; {mixed_up}"
-
-
-def _some(names: list[str]) -> str:
-    more = len(names) - NAMES_SHOWN
-    return ", ".join(names[:NAMES_SHOWN]) + (f" and {more} more" if more > 0 else "")
+        yield f"{name} stores {first_few(wrong)}; {mixed_up}"
 
 
 def _check_tied(words: Entry, output: Entry, block: tuple[slice, ...], name: str) -> None:
