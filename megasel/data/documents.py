@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from megasel.config.data import TextDocuments
 from megasel.data.pieces import Piece, cut_into_pieces
@@ -33,14 +33,8 @@ JSON_TYPES = {type(None): "null", bool: "true or false", float: "a number", list
 Lines = Iterable[tuple[int, str]]
 # Says why a tokenizer cannot take some texts, if so.
 Refusal = Callable[[Sequence[str]], str | None]
-
-
-class Passage(NamedTuple):
-    """A document, or a piece of one, for each key."""
-
-    pieces: tuple[Piece, ...]
-    # Part of a file that is one document, which --split must be able to divide.
-    is_divisible: bool = False
+# A document, or a piece of one, for each key.
+Passage = tuple[Piece, ...]
 
 
 class DocumentReader:
@@ -106,16 +100,16 @@ class DocumentReader:
         if is_json or records[:1] == [True] or records[1:] == [True, True]:
             for number, texts in self._records(path, chain(head, lines)):
                 if is_taken(number, *texts):
-                    yield Passage(tuple(map(Piece, texts)))
+                    yield tuple(map(Piece, texts))
         elif len(self.keys) > 1:
             raise UserError(f"{path} is plain text and has no fields; give one of --json-keys")
         elif self.text_documents == "paragraph":
             for number, text in paragraphs(chain(head, lines)):
                 if is_taken(number, text):
-                    yield Passage((Piece(text),))
+                    yield (Piece(text),)
         else:
             taken = (line for number, line in chain(head, lines) if is_taken(number, line))
-            yield from (Passage((piece,), is_divisible=True) for piece in cut_into_pieces(taken))
+            yield from ((piece,) for piece in cut_into_pieces(taken))
 
     def _is_record(self, line: str) -> bool:
         if _is_too_wide(line):

@@ -17,7 +17,7 @@ import numpy as np
 
 from megasel.data.documents import Passage
 from megasel.data.indexed_writer import token_dtype
-from megasel.data.pieces import MAX_PIECE_CHARS, Piece, PieceTokenizer, cut_into_pieces
+from megasel.data.pieces import MAX_PIECE_CHARS, Piece, cut_into_pieces, encode_pieces
 from megasel.data.tokenizers import Tokenizer
 from megasel.errors import UserError
 
@@ -45,22 +45,21 @@ class Encoder:
 
     def encode(self, batch: Batch, threads: int) -> list[Encoded]:
         """One result for each JSON key."""
-        tokenizer = PieceTokenizer(self.tokenizer, threads)
-        columns = zip(*(passage.pieces for passage in batch), strict=True)
-        return [self._pack(batch, pieces, tokenizer) for pieces in columns]
+        return [self._pack(pieces, threads) for pieces in zip(*batch, strict=True)]
 
-    def _pack(self, batch: Batch, pieces: Sequence[Piece], tokenizer: PieceTokenizer) -> Encoded:
+    def _pack(self, pieces: Sequence[Piece], threads: int) -> Encoded:
         tokens = array("i")
         prefix, suffix = array("i", self.tokenizer.prefix), list(self.tokenizer.suffix)
         if self.eod is not None and suffix[-1:] != [self.eod]:
             suffix.append(self.eod)
         lengths: list[int] = []
         counts, counted = [], 0
-        encoded = iter(tokenizer.encode([p for p in pieces if len(p.text) <= MAX_PIECE_CHARS]))
-        for passage, piece in zip(batch, pieces, strict=True):
+        short = [piece for piece in pieces if len(piece.text) <= MAX_PIECE_CHARS]
+        encoded = iter(encode_pieces(self.tokenizer, short, threads))
+        for piece in pieces:
             start = len(tokens)
             is_long = len(piece.text) > MAX_PIECE_CHARS
-            tokens.extend(_encode_long(piece, tokenizer) if is_long else next(encoded))
+            tokens.extend(self._encode_long(piece.text, threads) if is_long else next(encoded))
             # As in Megatron, an empty document has no sequence and gets no end token.
             is_empty = piece.starts_document and len(tokens) == start
             if piece.starts_document and not is_empty:
@@ -68,19 +67,18 @@ class Encoder:
             if piece.ends_document and not is_empty:
                 tokens.extend(suffix)
             size = len(tokens) - start
-            step = SEQUENCE_TOKENS if passage.is_divisible else size + 1
+            step = SEQUENCE_TOKENS if piece.is_divisible else size + 1
             lengths += (min(step, size - done) for done in range(0, size, step))
             if piece.ends_document:
                 counts.append(len(lengths) - counted)
                 counted = len(lengths)
         return Encoded(np.array(tokens, token_dtype(self.tokenizer.vocab_size)), lengths, counts)
 
-
-def _encode_long(whole: Piece, tokenizer: PieceTokenizer) -> Iterator[int]:
-    """A few pieces at a time, since a tokenizer needs 40 bytes or more for each character."""
-    pieces = cut_into_pieces([whole.text])
-    while some := list(islice(pieces, PIECES_AT_ONCE)):
-        yield from chain.from_iterable(tokenizer.encode(some))
+    def _encode_long(self, text: str, threads: int) -> Iterator[int]:
+        """A few pieces at a time, since a tokenizer needs 40 bytes or more for each character."""
+        pieces = cut_into_pieces([text])
+        while some := list(islice(pieces, PIECES_AT_ONCE)):
+            yield from chain.from_iterable(encode_pieces(self.tokenizer, some, threads))
 
 
 def encode_batches(

@@ -22,19 +22,17 @@ class IndexedWriter:
     """A context in which to `add` documents. Without a `commit` it leaves nothing behind."""
 
     def __init__(self, prefix: str | Path, dtype: DTypeLike) -> None:
-        self.dtype = np.dtype(dtype)
+        self.prefix, self.dtype = prefix, np.dtype(dtype)
         self.sequences = self.documents = self.empty_documents = self.tokens = self._boundary = 0
-        self._code = {known: code for code, known in DTYPES.items()}[self.dtype]
-        self._bin_path, self._idx_path = pair_paths(prefix)
 
     def __enter__(self) -> Self:
+        bin_path, idx_path = pair_paths(self.prefix)
         with ExitStack() as stack:
-            self._bin = stack.enter_context(open_partial(self._bin_path))
-            self._idx = stack.enter_context(open_partial(self._idx_path))
+            self._bin = stack.enter_context(open_partial(bin_path))
+            self._idx = stack.enter_context(open_partial(idx_path))
             # The index holds three arrays in a row, so the later two wait in nameless files.
-            folder = self._idx_path.parent
-            self._offsets = stack.enter_context(tempfile.TemporaryFile(dir=folder))
-            self._boundaries = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            self._offsets = stack.enter_context(tempfile.TemporaryFile(dir=idx_path.parent))
+            self._boundaries = stack.enter_context(tempfile.TemporaryFile(dir=idx_path.parent))
             self._idx.write(bytes(HEADER.size))
             self._boundaries.write(bytes(8))
             self._cleanup = stack.pop_all()
@@ -71,6 +69,7 @@ class IndexedWriter:
             shutil.copyfileobj(part, self._idx)
         if keep_documents_whole and self.sequences > self.documents - self.empty_documents:
             self._idx.write(WHOLE_DOCUMENTS)
+        code = {known: code for code, known in DTYPES.items()}[self.dtype]
         self._idx.seek(0)
-        self._idx.write(HEADER.pack(MAGIC, VERSION, self._code, self.sequences, self.documents + 1))
+        self._idx.write(HEADER.pack(MAGIC, VERSION, code, self.sequences, self.documents + 1))
         publish(self._bin, self._idx)

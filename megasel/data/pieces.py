@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
@@ -19,6 +18,8 @@ class Piece(NamedTuple):
     text: str
     starts_document: bool = True
     ends_document: bool = True
+    # Part of a file that is one document, which --split must be able to divide.
+    is_divisible: bool = False
 
 
 def cut_into_pieces(strings: Iterable[str]) -> Iterator[Piece]:
@@ -32,12 +33,12 @@ def cut_into_pieces(strings: Iterable[str]) -> Iterator[Piece]:
             continue
         text, start = "".join(held), 0
         while stop := _end_of_piece(text, start):
-            yield Piece(text[start:stop], is_first, False)
+            yield Piece(text[start:stop], is_first, False, is_divisible=True)
             start, is_first = stop, False
         held, size = [text[start:]], len(text) - start
         enough = 2 * max(size, PIECE_CHARS)
     if size:
-        yield Piece("".join(held), is_first, True)
+        yield Piece("".join(held), is_first, True, is_divisible=True)
 
 
 def _end_of_piece(text: str, start: int) -> int | None:
@@ -47,22 +48,16 @@ def _end_of_piece(text: str, start: int) -> int | None:
     return limit if limit < len(text) else None
 
 
-@dataclass(frozen=True)
-class PieceTokenizer:
+def encode_pieces(tokenizer: Tokenizer, pieces: Sequence[Piece], threads: int) -> list[list[int]]:
     """Keeps the space that a tokenizer may put before a text out of the middle."""
-
-    tokenizer: Tokenizer
-    threads: int
-
-    def encode(self, pieces: Sequence[Piece]) -> list[list[int]]:
-        texts = [piece.text if piece.starts_document else WORD + piece.text for piece in pieces]
-        encoded = self.tokenizer.encode_batch(texts, self.threads)
-        if all(piece.starts_document for piece in pieces):
-            return encoded
-        opening = self.tokenizer.encode(WORD)
-        for piece, tokens in zip(pieces, encoded, strict=True):
-            if not piece.starts_document and tokens[: len(opening)] == opening:
-                del tokens[: len(opening)]
-            elif not piece.starts_document:  # Cut inside a word, which WORD has joined.
-                tokens[:] = self.tokenizer.encode(piece.text)
+    texts = [piece.text if piece.starts_document else WORD + piece.text for piece in pieces]
+    encoded = tokenizer.encode_batch(texts, threads)
+    if all(piece.starts_document for piece in pieces):
         return encoded
+    opening = tokenizer.encode(WORD)
+    for piece, tokens in zip(pieces, encoded, strict=True):
+        if not piece.starts_document and tokens[: len(opening)] == opening:
+            del tokens[: len(opening)]
+        elif not piece.starts_document:  # Cut inside a word, which WORD has joined.
+            tokens[:] = tokenizer.encode(piece.text)
+    return encoded

@@ -33,7 +33,7 @@ WAYS_TO_SAVE = {
 def read(path, data, skip=False, text_documents="file"):
     path.write_bytes(data)
     reader = DocumentReader([path], ["text"], skip, text_documents)
-    return [piece.text for (piece,), _ in reader.passages()], reader.bad_lines
+    return [piece.text for (piece,) in reader.passages()], reader.bad_lines
 
 
 @pytest.mark.parametrize("way", WAYS_TO_SAVE)

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Sequence
 
 from megasel.data.tokenizers.base import Tokenizer
-from megasel.errors import UserError
 
 MAX_DIGITS = 18
 
@@ -19,11 +18,6 @@ class NullTokenizer(Tokenizer):
         self.vocab_size = vocab_size
         self.eod = vocab_size - 1
         self.files = {}
-
-    def encode(self, text: str) -> list[int]:
-        if problem := self.refusal([text]):
-            raise UserError(f"{problem}; give a tokenizer for text")
-        return super().encode(text)
 
     def encode_batch(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         return [list(map(int, text.split())) for text in texts]

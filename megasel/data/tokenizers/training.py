@@ -55,10 +55,10 @@ def _sample(reader: DocumentReader, max_chars: int) -> list[str]:
     """Evenly spaced passages from the whole input, in one pass and bounded memory."""
     passages = (
         passage
-        for pieces, _ in reader.passages()
-        for text, _, _ in pieces
-        if text
-        for passage in cut_at_spaces(text, SENTENCE_CHARS)
+        for pieces in reader.passages()
+        for piece in pieces
+        if piece.text
+        for passage in cut_at_spaces(piece.text, SENTENCE_CHARS)
     )
     kept: list[str] = []
     size, stride = 0, 1
