@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -25,43 +26,41 @@ MAX_NESTING = 256
 # Parsed, a character of numbers and brackets takes up to 30 bytes.
 MAX_CHARS_OUTSIDE_STRINGS = 1 << 24
 STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
+BRACKET = re.compile(r"[][{}]")
 # Text without blank lines must still give --split something to divide.
 MAX_PARAGRAPH_CHARS = 8192
 ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*(\{|$)")
 JSON_TYPES = {type(None): "null", bool: "true or false", float: "a number", list: "a list"}
+# Raw tabs in strings are harmless, and integers are never used, however long.
+DECODER = json.JSONDecoder(strict=False, parse_int=float)
 
-Lines = Iterable[tuple[int, str]]
+Lines = Iterator[tuple[int, str]]
 # Says why a tokenizer cannot take some texts, if so.
 Refusal = Callable[[Sequence[str]], str | None]
 # A document, or a piece of one, for each key.
 Passage = tuple[Piece, ...]
 
 
+@dataclass
 class DocumentReader:
     """The documents of `files` in order, as a stream of passages."""
 
-    def __init__(
-        self,
-        files: Sequence[Path],
-        keys: Sequence[str],
-        skip_bad_lines: bool,
-        text_documents: TextDocuments = "file",
-    ) -> None:
-        self.text_documents = text_documents
-        self.files = files
-        self.keys = keys
-        self.bad_lines = BadLines(skip_bad_lines)
+    files: Sequence[Path]
+    keys: Sequence[str]
+    skip_bad_lines: bool
+    text_documents: TextDocuments = "file"
+
+    def __post_init__(self) -> None:
+        self.bad_lines = BadLines(self.skip_bad_lines)
         self._finished_bytes = 0
         self._lines: LineReader | None = None
-        # Raw tabs in strings are harmless, and integers are never used, however long.
-        self._decode = json.JSONDecoder(strict=False, parse_int=float).decode
 
     @property
     def bytes_read(self) -> int:
         return self._finished_bytes + (self._lines.bytes_read if self._lines else 0)
 
     def passages(self, refusal: Refusal = lambda _: None) -> Iterator[Passage]:
-        self.bad_lines = BadLines(self.bad_lines.skip)
+        self.bad_lines = BadLines(self.skip_bad_lines)
         self._finished_bytes = 0
         for path in self.files:
             self._lines = LineReader(path, self.bad_lines)
@@ -73,9 +72,7 @@ class DocumentReader:
         skipped = f"; {self.bad_lines.summary()}" if self.bad_lines.count else ""
         return UserError(f"found no text in {first_few(self.files, 1)}; check the input{skipped}")
 
-    def _read(
-        self, path: Path, lines: Iterator[tuple[int, str]], refusal: Refusal
-    ) -> Iterator[Passage]:
+    def _read(self, path: Path, lines: Lines, refusal: Refusal) -> Iterator[Passage]:
         def is_taken(number: int, *texts: str) -> bool:
             if problem := refusal(texts):
                 self.bad_lines.report(path, number, problem, "give the tokenizer that fits it")
@@ -88,36 +85,28 @@ class DocumentReader:
                 filled.append(numbered[1])
             if len(filled) == 3:
                 break
-        first_line = filled[0] if filled else ""
-        records = [self._is_record(line) for line in filled]
+        lines = chain(head, lines)
+        records = [_is_record(line) for line in filled]
         is_json = format_suffix(path) in JSON_SUFFIXES
-        if is_json and ARRAY_OF_RECORDS.match(first_line):
+        if is_json and filled and ARRAY_OF_RECORDS.match(filled[0]):
             raise UserError(
                 f"{path} is one JSON array, not JSON Lines; put one object on each line, as "
                 "jq -c '.[]' does"
             )
         # A shard that was cut by size starts with half a record.
         if is_json or records[:1] == [True] or records[1:] == [True, True]:
-            for number, texts in self._records(path, chain(head, lines)):
+            for number, texts in self._records(path, lines):
                 if is_taken(number, *texts):
                     yield tuple(map(Piece, texts))
         elif len(self.keys) > 1:
             raise UserError(f"{path} is plain text and has no fields; give one of --json-keys")
         elif self.text_documents == "paragraph":
-            for number, text in paragraphs(chain(head, lines)):
+            for number, text in paragraphs(lines):
                 if is_taken(number, text):
                     yield (Piece(text),)
         else:
-            taken = (line for number, line in chain(head, lines) if is_taken(number, line))
+            taken = (line for number, line in lines if is_taken(number, line))
             yield from ((piece,) for piece in cut_into_pieces(taken))
-
-    def _is_record(self, line: str) -> bool:
-        if _is_too_wide(line):
-            return line.startswith("{")
-        try:
-            return isinstance(self._decode(line), dict)
-        except (ValueError, RecursionError):
-            return False
 
     def _records(self, path: Path, lines: Lines) -> Iterator[tuple[int, tuple[str, ...]]]:
         for number, line in lines:
@@ -136,16 +125,13 @@ class DocumentReader:
         if _is_too_wide(line):
             problem = f"over the limit of {MAX_CHARS_OUTSIDE_STRINGS:,} characters outside strings"
             raise _BadRecord(problem, "drop the fields that hold no text")
+        if _is_too_deep(line):
+            raise _BadRecord(f"nested deeper than the limit of {MAX_NESTING}", "flatten it")
         try:
-            record = self._decode(line)
-            too_deep = line.count("[") + line.count("{") > MAX_NESTING and _is_too_deep(record)
+            record = DECODER.decode(line)
         except json.JSONDecodeError as error:
             problem = f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1})"
             raise _BadRecord(problem, "keep to one whole object a line, and no comments") from None
-        except RecursionError:
-            too_deep = True
-        if too_deep:
-            raise _BadRecord(f"nested deeper than the limit of {MAX_NESTING}", "flatten it")
         if not isinstance(record, dict):
             raise _BadRecord("not a JSON object", 'put one like {"text": "..."} on each line')
         return tuple([_text_at(record, key) for key in self.keys])
@@ -171,6 +157,15 @@ def _text_at(record: dict[str, Any], key: str) -> str:
     return text
 
 
+def _is_record(line: str) -> bool:
+    if _is_too_wide(line):
+        return line.startswith("{")
+    try:
+        return isinstance(DECODER.decode(line), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
 def _is_too_wide(line: str) -> bool:
     if len(line) <= MAX_CHARS_OUTSIDE_STRINGS:
         return False
@@ -179,14 +174,11 @@ def _is_too_wide(line: str) -> bool:
     return len(line) - inside > MAX_CHARS_OUTSIDE_STRINGS
 
 
-def _is_too_deep(value: object) -> bool:
-    level = [value]
-    for _ in range(MAX_NESTING + 1):
-        nested = [item for item in level if isinstance(item, dict | list)]
-        if not nested:
-            return False
-        level = [*chain.from_iterable(n.values() if isinstance(n, dict) else n for n in nested)]
-    return True
+def _is_too_deep(line: str) -> bool:
+    if line.count("[") + line.count("{") <= MAX_NESTING:
+        return False
+    brackets = BRACKET.findall(STRING.sub("", line))
+    return max(accumulate(1 if each in "[{" else -1 for each in brackets), default=0) > MAX_NESTING
 
 
 def paragraphs(lines: Lines) -> Iterator[tuple[int, str]]:

@@ -20,27 +20,23 @@ def staged(output: Path) -> Iterator[Path]:
     """
     partial = output / PARTIAL
     try:
-        is_new = not output.exists()
-        output.mkdir(parents=True, exist_ok=True)
-        _refuse_unless_empty(output)
-        partial.mkdir()  # Of two exports at once, only one gets past this.
-        moved = []
-        try:
+        with contextlib.ExitStack() as undo:
+            if not output.exists():
+                output.mkdir(parents=True)
+                undo.callback(output.rmdir)
+            _refuse_unless_empty(output)
+            partial.mkdir()  # Of two exports at once, only one gets past this.
+            undo.callback(shutil.rmtree, partial, ignore_errors=True)
             yield partial
             files = sorted(partial.iterdir(), key=lambda file: file.name == CONFIG_FILE)
             for file in files:
-                _sync(file)
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
             for file in files:
-                moved.append(output / file.name)
-                file.rename(moved[-1])
-        except BaseException:
-            for file in reversed(moved):
-                file.unlink(missing_ok=True)
-            raise
-        finally:
-            shutil.rmtree(partial, ignore_errors=True)
-            if is_new and not any(output.iterdir()):
-                output.rmdir()
+                undo.callback((output / file.name).unlink, missing_ok=True)
+                file.rename(output / file.name)
+            undo.pop_all()
+        shutil.rmtree(partial, ignore_errors=True)
     except OSError as error:
         raise UserError(
             f"cannot write {output}: {error.strerror or error}; give --output a folder in a "
@@ -60,8 +56,3 @@ def _refuse_unless_empty(output: Path) -> None:
             f"--output {output} is not empty (it holds {names[0]}), and nothing is overwritten; "
             "give a new or empty folder"
         )
-
-
-def _sync(path: Path) -> None:
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
