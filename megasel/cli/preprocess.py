@@ -71,8 +71,8 @@ def _preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig) -> 
             f"wrote {result.prefix}.bin and .idx: {result.documents:,} "
             f"document{'s' * (result.documents != 1)}{empty}, {result.tokens:,} tokens"
         )
-    if reader.bad_lines.count:
-        print(reader.bad_lines.summary())
+    if reader.lines.skipped:
+        print(reader.lines.summary())
     print(f"train with: {_training_flags(prefixes[0], tokenizer_config)}")
 
 

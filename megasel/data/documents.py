@@ -10,14 +10,7 @@ from typing import Any
 
 from megasel.config.data import TextDocuments
 from megasel.data.pieces import Piece, cut_into_pieces
-from megasel.data.textfiles import (
-    JSON_SUFFIXES,
-    BadLines,
-    LineReader,
-    first_few,
-    format_suffix,
-    is_unicode,
-)
+from megasel.data.textfiles import JSON_SUFFIXES, LineReader, first_few, format_suffix, is_unicode
 from megasel.errors import UserError
 
 # Covers reading, cutting and encoding: raise it when the same file would give other tokens.
@@ -50,32 +43,20 @@ class DocumentReader:
     skip_bad_lines: bool
     text_documents: TextDocuments = "file"
 
-    def __post_init__(self) -> None:
-        self.bad_lines = BadLines(self.skip_bad_lines)
-        self._finished_bytes = 0
-        self._lines: LineReader | None = None
-
-    @property
-    def bytes_read(self) -> int:
-        return self._finished_bytes + (self._lines.bytes_read if self._lines else 0)
-
     def passages(self, refusal: Refusal = lambda _: None) -> Iterator[Passage]:
-        self.bad_lines = BadLines(self.skip_bad_lines)
-        self._finished_bytes = 0
+        """`lines` then tells of this pass."""
+        self.lines = LineReader(self.skip_bad_lines)
         for path in self.files:
-            self._lines = LineReader(path, self.bad_lines)
-            yield from self._read(path, iter(self._lines), refusal)
-            self._finished_bytes += self._lines.bytes_read
-            self._lines = None
+            yield from self._read(path, self.lines.read(path), refusal)
 
     def nothing_to_read(self) -> UserError:
-        skipped = f"; {self.bad_lines.summary()}" if self.bad_lines.count else ""
+        skipped = f"; {self.lines.summary()}" if self.lines.skipped else ""
         return UserError(f"found no text in {first_few(self.files, 1)}; check the input{skipped}")
 
     def _read(self, path: Path, lines: Lines, refusal: Refusal) -> Iterator[Passage]:
         def is_taken(number: int, *texts: str) -> bool:
             if problem := refusal(texts):
-                self.bad_lines.report(path, number, problem, "give the tokenizer that fits it")
+                self.lines.report(path, number, problem, "give the tokenizer that fits it")
             return not problem
 
         head, filled = [], []
@@ -117,7 +98,7 @@ class DocumentReader:
             try:
                 texts = self._texts_in(line)
             except _BadRecord as error:
-                self.bad_lines.report(path, number, *error.args)
+                self.lines.report(path, number, *error.args)
             else:
                 yield number, texts
 

@@ -35,7 +35,7 @@ class Encoded(NamedTuple):
 
     tokens: np.ndarray
     lengths: list[int]
-    sequences_per_document: list[int]
+    document_ends: list[int]
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Encoder:
         if self.eod is not None and suffix[-1:] != [self.eod]:
             suffix.append(self.eod)
         lengths: list[int] = []
-        counts, counted = [], 0
+        ends = []
         short = [piece for piece in pieces if len(piece.text) <= MAX_PIECE_CHARS]
         encoded = iter(encode_pieces(self.tokenizer, short, threads))
         for piece in pieces:
@@ -70,9 +70,8 @@ class Encoder:
             step = SEQUENCE_TOKENS if piece.is_divisible else size + 1
             lengths += (min(step, size - done) for done in range(0, size, step))
             if piece.ends_document:
-                counts.append(len(lengths) - counted)
-                counted = len(lengths)
-        return Encoded(np.array(tokens, token_dtype(self.tokenizer.vocab_size)), lengths, counts)
+                ends.append(len(lengths))
+        return Encoded(np.array(tokens, token_dtype(self.tokenizer.vocab_size)), lengths, ends)
 
     def _encode_long(self, text: str, threads: int) -> Iterator[int]:
         """A few pieces at a time, since a tokenizer needs 40 bytes or more for each character."""

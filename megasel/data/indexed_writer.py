@@ -41,27 +41,24 @@ class IndexedWriter:
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
-    def add(self, tokens: ArrayLike, lengths: ArrayLike, sequences_per_document: ArrayLike) -> None:
-        """Append documents: their tokens end to end, and the lengths of their sequences.
-
-        Sequences that are left over begin a document, which a later call counts on from 0.
-        """
+    def add(self, tokens: ArrayLike, lengths: ArrayLike, document_ends: ArrayLike) -> None:
+        """Append sequences. A document ends after the first n of them, for each n given."""
         tokens = np.asarray(tokens, self.dtype)
         lengths = np.asarray(lengths, np.int64)
-        counts = np.asarray(sequences_per_document, np.int64)
-        if lengths.sum() != len(tokens) or counts.sum() > len(lengths):
-            raise ValueError("tokens, lengths and sequence counts do not add up")
+        ends = np.asarray(document_ends, np.int64)
+        if lengths.sum() != len(tokens) or (ends > len(lengths)).any():
+            raise ValueError("tokens, lengths and document ends do not add up")
         starts = self.tokens + lengths.cumsum() - lengths
         self._bin.write(tokens.tobytes())
         self._idx.write(lengths.astype("<i4").tobytes())
         self._offsets.write((starts * self.dtype.itemsize).astype("<i8").tobytes())
-        edges = np.append(self._boundary, self.sequences + counts.cumsum())
+        edges = np.append(self._boundary, self.sequences + ends)
         self._boundaries.write(edges[1:].astype("<i8").tobytes())
         self._boundary = int(edges[-1])
         self.empty_documents += int((np.diff(edges) == 0).sum())
         self.tokens += len(tokens)
         self.sequences += len(lengths)
-        self.documents += len(counts)
+        self.documents += len(ends)
 
     def commit(self, keep_documents_whole: bool = False) -> None:
         for part in (self._offsets, self._boundaries):

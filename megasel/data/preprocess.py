@@ -43,7 +43,7 @@ def write_datasets(
             for writer, encoded in zip(writers, result, strict=True):
                 writer.add(*encoded)
             if (now := time.monotonic()) - shown >= PROGRESS_SECONDS:
-                log(_progress(writers[0], reader.bytes_read, total_bytes, now - started))
+                log(_progress(writers[0], reader.lines.bytes_read, total_bytes, now - started))
                 shown = now
         if not any(writer.tokens for writer in writers):
             raise reader.nothing_to_read()

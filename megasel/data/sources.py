@@ -134,7 +134,7 @@ def open_dataset(source: Source, tokenizer: Tokenizer, cache: Cache) -> IndexedD
         reader = source.reader()
         prefixes = [folder / "tokens"]
         write_datasets(reader, tokenizer, prefixes, append_eod=True, workers=None, log=cache.log)
-        skipped = reader.bad_lines.summary() if reader.bad_lines.count else None
+        skipped = reader.lines.summary() if reader.lines.skipped else None
         (folder / "skipped.json").write_text(json.dumps(skipped))
 
     key = {**source.cache_key(), "tokenizer": tokenizer.fingerprint()}

@@ -6,7 +6,6 @@ import json
 import os
 import zlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any
 
@@ -27,28 +26,6 @@ OTHER_FORMATS = {
     b"MMIDIDX\0": "the index of tokenized data",
     b"version https://git-lfs": "a Git LFS pointer to the data",
 }
-
-
-@dataclass
-class BadLines:
-    """What to do with a line that cannot be read: stop, or skip and count it."""
-
-    skip: bool = False
-    count: int = 0
-    examples: list[str] = field(default_factory=list)
-
-    def report(self, path: Path, line: int, problem: str, remedy: str) -> None:
-        message = f"{path}, line {line}: {problem}"
-        if not self.skip:
-            raise UserError(f"{message}; {remedy}, or give --skip-bad-lines")
-        self.count += 1
-        if len(self.examples) < MAX_EXAMPLES:
-            self.examples.append(message)
-
-    def summary(self) -> str:
-        more = "\n  ..." if self.count > len(self.examples) else ""
-        lines = "".join(f"\n  {example}" for example in self.examples)
-        return f"skipped {self.count:,} bad line{'s' * (self.count != 1)}:{lines}{more}"
 
 
 def first_few(names: Sequence[object], shown: int = 3) -> str:
@@ -110,67 +87,83 @@ def _files_in(folder: Path, log: Callable[[str], None]) -> list[Path]:
 
 
 class LineReader:
-    """Numbered lines with Unix ends, from a plain or gzip file in any Unicode encoding."""
+    """One pass over text files. At a line that cannot be read, it stops, or skips and counts it."""
 
-    def __init__(self, path: Path, bad_lines: BadLines) -> None:
-        self.path = path
-        self._bad_lines = bad_lines
+    def __init__(self, skip_bad_lines: bool) -> None:
+        self._skip_bad_lines = skip_bad_lines
+        self.skipped = self._finished_bytes = 0
+        self._examples: list[str] = []
         self._file: IO[bytes] | None = None
 
     @property
     def bytes_read(self) -> int:
-        """How far reading has come in the file on disk."""
-        if self._file and self._file.closed:
-            return self.path.stat().st_size
-        return self._file.tell() if self._file else 0
+        """How far reading has come in the files on disk."""
+        current = self._file.tell() if self._file and not self._file.closed else 0
+        return self._finished_bytes + current
 
-    def __iter__(self) -> Iterator[tuple[int, str]]:
+    def report(self, path: Path, line: int, problem: str, remedy: str) -> None:
+        message = f"{path}, line {line}: {problem}"
+        if not self._skip_bad_lines:
+            raise UserError(f"{message}; {remedy}, or give --skip-bad-lines")
+        self.skipped += 1
+        if len(self._examples) < MAX_EXAMPLES:
+            self._examples.append(message)
+
+    def summary(self) -> str:
+        more = "\n  ..." if self.skipped > len(self._examples) else ""
+        lines = "".join(f"\n  {example}" for example in self._examples)
+        return f"skipped {self.skipped:,} bad line{'s' * (self.skipped != 1)}:{lines}{more}"
+
+    def read(self, path: Path) -> Iterator[tuple[int, str]]:
+        """Numbered lines with Unix ends, from a plain or gzip file in any Unicode encoding."""
         number = 0
         try:
-            with self.path.open("rb") as self._file, self._decode(self._file) as text:
+            with path.open("rb") as self._file, _decoded(path, self._file) as text:
                 while line := text.readline(MAX_LINE_CHARS + 1):
                     number += 1
                     if len(line) > MAX_LINE_CHARS and line[-1] != "\n":
                         problem = f"longer than the limit of {MAX_LINE_CHARS:,} characters"
-                        self._bad_lines.report(self.path, number, problem, "break it up")
+                        self.report(path, number, problem, "break it up")
                         while line and line[-1] != "\n":
                             line = text.readline(1 << 20)
                     elif "\0" in line:
                         problem = "holds a NUL byte, as binary files and unmarked UTF-16 do"
                         remedy = "save it as UTF-8 text, or as UTF-16 with a byte-order mark"
-                        self._bad_lines.report(self.path, number, problem, remedy)
+                        self.report(path, number, problem, remedy)
                     elif not is_unicode(line):
                         problem = "holds bytes that are not text in the file's encoding"
-                        self._bad_lines.report(self.path, number, problem, "save it as UTF-8")
+                        self.report(path, number, problem, "save it as UTF-8")
                     else:
                         yield number, line
+                self._finished_bytes += self._file.tell()
         except UnicodeDecodeError as error:
             problem = f"not valid {error.encoding.upper()} ({error.reason})"
             if error.end < len(error.object) or error.end - error.start > 3:
                 # Decoding cannot go on, so skipping would lose more than a line.
-                raise UserError(f"{self.path} is {problem}; save it as UTF-8") from None
-            self._bad_lines.report(self.path, number + 1, problem, "copy the file again")
+                raise UserError(f"{path} is {problem}; save it as UTF-8") from None
+            self.report(path, number + 1, problem, "copy the file again")
         except (EOFError, zlib.error, gzip.BadGzipFile) as error:
             raise UserError(
-                f"{self.path}, after line {number}: the gzip data is cut off or damaged "
+                f"{path}, after line {number}: the gzip data is cut off or damaged "
                 f"({error}); copy the file again"
             ) from None
         except OSError as error:
-            raise UserError(f"cannot read {self.path}: {error.strerror}; check the path") from None
+            raise UserError(f"cannot read {path}: {error.strerror}; check the path") from None
 
-    def _decode(self, file: IO[bytes]) -> IO[str]:
-        is_gzip = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
-        file.seek(0)
-        stream: Any = gzip.GzipFile(fileobj=file) if is_gzip else file
-        head = stream.read(64)
-        stream.seek(0)
-        for magic, name in OTHER_FORMATS.items():
-            if head.startswith(magic):
-                raise UserError(f"{self.path} is {name}; give text or JSON Lines, plain or gzip")
-        encoding = json.detect_encoding(head)
-        # Either handler turns bad bytes into lone surrogates, which stay with their line.
-        errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
-        return io.TextIOWrapper(stream, encoding, errors, newline=None)
+
+def _decoded(path: Path, file: IO[bytes]) -> IO[str]:
+    is_gzip = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
+    file.seek(0)
+    stream: Any = gzip.GzipFile(fileobj=file) if is_gzip else file
+    head = stream.read(64)
+    stream.seek(0)
+    for magic, name in OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise UserError(f"{path} is {name}; give text or JSON Lines, plain or gzip")
+    encoding = json.detect_encoding(head)
+    # Either handler turns bad bytes into lone surrogates, which stay with their line.
+    errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
+    return io.TextIOWrapper(stream, encoding, errors, newline=None)
 
 
 def is_unicode(text: str) -> bool:

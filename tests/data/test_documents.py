@@ -33,7 +33,7 @@ WAYS_TO_SAVE = {
 def read(path, data, skip=False, text_documents="file"):
     path.write_bytes(data)
     reader = DocumentReader([path], ["text"], skip, text_documents)
-    return [piece.text for (piece,) in reader.passages()], reader.bad_lines
+    return [piece.text for (piece,) in reader.passages()], reader.lines.skipped
 
 
 @pytest.mark.parametrize("way", WAYS_TO_SAVE)
@@ -85,8 +85,8 @@ def test_a_bad_line_is_named_or_skipped_and_counted(tmp_path, problem):
     data = b'{"text": "a"}\n\n' + BAD_RECORDS[problem] + b'\n{"text": "b"}\n'
     with pytest.raises(UserError, match=rf"data\.jsonl, line 3: {problem}.*--skip-bad-lines"):
         read(tmp_path / "data.jsonl", data)
-    texts, bad_lines = read(tmp_path / "data.jsonl", data, skip=True)
-    assert (texts, bad_lines.count) == (["a", "b"], 1)
+    texts, skipped = read(tmp_path / "data.jsonl", data, skip=True)
+    assert (texts, skipped) == (["a", "b"], 1)
 
 
 def test_nesting_at_the_limit_and_brackets_in_text_are_read(tmp_path):
@@ -113,8 +113,8 @@ def test_a_line_over_the_limit_is_named_or_skipped(tmp_path, monkeypatch):
 def test_undecodable_text_is_named_by_line_or_skipped(tmp_path, data):
     with pytest.raises(UserError, match=r"book\.txt, line 2"):
         read(tmp_path / "book.txt", data)
-    texts, bad_lines = read(tmp_path / "book.txt", data, skip=True)
-    assert (texts, bad_lines.count) == (["one\n"], 1)
+    texts, skipped = read(tmp_path / "book.txt", data, skip=True)
+    assert (texts, skipped) == (["one\n"], 1)
 
 
 @pytest.mark.parametrize(
@@ -167,8 +167,8 @@ def test_any_texts_survive_json_lines(tmp_path_factory, texts, escape, way):
 def test_every_line_is_read_or_counted(tmp_path_factory, junk):
     junk = [b"?" + line.replace(b"\n", b"").replace(b"\r", b"") for line in junk]
     data = b"\n".join([b'{"text": "' + b"a" * 600 + b'"}', *junk, b'{"text": "b"}'])
-    texts, bad_lines = read(tmp_path_factory.getbasetemp() / "junk.jsonl", data, skip=True)
-    assert (len(texts), bad_lines.count) == (2, len(junk))
+    texts, skipped = read(tmp_path_factory.getbasetemp() / "junk.jsonl", data, skip=True)
+    assert (len(texts), skipped) == (2, len(junk))
 
 
 def test_a_folder_is_read_in_order_and_says_what_it_leaves_out(tmp_path):
@@ -215,5 +215,5 @@ def test_only_characters_outside_strings_count_towards_their_limit(tmp_path, mon
 def test_progress_counts_a_file_that_was_read_ahead_once(tmp_path):
     (path := tmp_path / "data.jsonl").write_text('{"text": "a"}\n')
     reader = DocumentReader([path, path], ["text"], False)
-    assert [reader.bytes_read for _ in reader.passages()] == [14, 28]
-    assert reader.bytes_read == 28
+    assert [reader.lines.bytes_read for _ in reader.passages()] == [14, 28]
+    assert reader.lines.bytes_read == 28
