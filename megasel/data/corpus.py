@@ -45,8 +45,8 @@ class Corpus:
     data: DataConfig
     tokenizer: Tokenizer
     vocab_size: int
-    cache: Cache
     # Mock data has none of these.
+    cache: Cache | None
     blends: dict[str, Blend]
     datasets: dict[Source, IndexedDataset]
 
@@ -77,7 +77,8 @@ class Corpus:
             self._split(split, count, seq_length, seed, notices) if count else None
             for split, count in enumerate((train_samples, valid_samples, test_samples))
         )
-        self.cache.evict(self.data.data_cache_size or DEFAULT_CACHE_BYTES)
+        if self.cache:
+            self.cache.evict(self.data.data_cache_size or DEFAULT_CACHE_BYTES)
         return Splits(train, valid, test, notices)
 
     def _split(
@@ -87,7 +88,7 @@ class Corpus:
         is_divided = not self.data.train_data_path
         if is_divided and not shares[split]:
             return None
-        if self.data.mock_data:
+        if self.cache is None:
             return MockSamples(count, seq_length, self.vocab_size, seed, split)
         blend = self.blends.get("--data-path" if is_divided else f"--{name}-data-path")
         if blend is None:
@@ -136,16 +137,16 @@ def open_corpus(
     text_documents: TextDocuments = "file",
     loaded: Tokenizer | None = None,
 ) -> Corpus:
-    """Open what the valid flags name, building what the cache lacks. Ranks may do so at once.
+    """Open the data, building what the cache lacks. Any number of ranks may do so at once.
 
     `text_documents` applies where the flags give none. `loaded` stands in for their tokenizer.
     """
     loaded = loaded or load_tokenizer(tokenizer)
     vocab_size = _vocab_size(tokenizer, loaded)
-    cache = Cache(Path(data.data_cache_path or default_cache_folder()), log)
     if data.mock_data:
-        return Corpus(data, loaded or NullTokenizer(vocab_size), vocab_size, cache, {}, {})
+        return Corpus(data, loaded or NullTokenizer(vocab_size), vocab_size, None, {}, {})
 
+    cache = Cache(Path(data.data_cache_path or default_cache_folder()), log)
     blends = find_blends(replace(data, text_documents=data.text_documents or text_documents), log)
     reads_own_text = any(isinstance(source, TextSource) for source in sources_in(blends))
     has_text_flag = data.skip_bad_lines or data.text_documents or data.json_key != "text"
