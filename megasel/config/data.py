@@ -95,7 +95,7 @@ class DataConfig:
     data_cache_size: int | None = flag(
         None,
         "A run that adds to the cache evicts the least recently used entries beyond this size, but "
-        f"none that is in use. Default: {DEFAULT_CACHE_BYTES >> 30}GiB.",
+        f"none that a job may still need. Default: {DEFAULT_CACHE_BYTES >> 30}GiB.",
         metavar="SIZE",
         parse=parse_size,
     )
@@ -141,20 +141,11 @@ class DataConfig:
 class TokenizerConfig:
     """Tokenizer."""
 
-    tokenizer_type: (
-        Literal[
-            "SentencePieceTokenizer",
-            "GPTSentencePieceTokenizer",
-            "Llama2Tokenizer",
-            "GPT2BPETokenizer",
-            "HuggingFaceTokenizer",
-            "NullTokenizer",
-        ]
-        | None
-    ) = flag(
+    tokenizer_type: str | None = flag(
         None,
         "Default: what the tokenizer's files imply; without files, a SentencePiece model is "
         "trained on the text.",
+        choices=tuple(TOKENIZER_KINDS),
     )
     tokenizer_model: str | None = flag(
         None,

@@ -22,19 +22,17 @@ class IndexedWriter:
     """A context in which to `add` documents. Without a `commit` it leaves nothing behind."""
 
     def __init__(self, prefix: str | Path, dtype: DTypeLike) -> None:
-        self.dtype = np.dtype(dtype)
+        self.prefix, self.dtype = prefix, np.dtype(dtype)
         self.sequences = self.documents = self.empty_documents = self.tokens = self._boundary = 0
-        self._code = {known: code for code, known in DTYPES.items()}[self.dtype]
-        self._bin_path, self._idx_path = pair_paths(prefix)
 
     def __enter__(self) -> Self:
+        bin_path, idx_path = pair_paths(self.prefix)
         with ExitStack() as stack:
-            self._bin = stack.enter_context(open_partial(self._bin_path))
-            self._idx = stack.enter_context(open_partial(self._idx_path))
+            self._bin = stack.enter_context(open_partial(bin_path))
+            self._idx = stack.enter_context(open_partial(idx_path))
             # The index holds three arrays in a row, so the later two wait in nameless files.
-            folder = self._idx_path.parent
-            self._offsets = stack.enter_context(tempfile.TemporaryFile(dir=folder))
-            self._boundaries = stack.enter_context(tempfile.TemporaryFile(dir=folder))
+            self._offsets = stack.enter_context(tempfile.TemporaryFile(dir=idx_path.parent))
+            self._boundaries = stack.enter_context(tempfile.TemporaryFile(dir=idx_path.parent))
             self._idx.write(bytes(HEADER.size))
             self._boundaries.write(bytes(8))
             self._cleanup = stack.pop_all()
@@ -43,27 +41,24 @@ class IndexedWriter:
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
 
-    def add(self, tokens: ArrayLike, lengths: ArrayLike, sequences_per_document: ArrayLike) -> None:
-        """Append documents: their tokens end to end, and the lengths of their sequences.
-
-        Sequences that are left over begin a document, which a later call counts on from 0.
-        """
+    def add(self, tokens: ArrayLike, lengths: ArrayLike, document_ends: ArrayLike) -> None:
+        """Append sequences. A document ends after the first n of them, for each n given."""
         tokens = np.asarray(tokens, self.dtype)
         lengths = np.asarray(lengths, np.int64)
-        counts = np.asarray(sequences_per_document, np.int64)
-        if lengths.sum() != len(tokens) or counts.sum() > len(lengths):
-            raise ValueError("tokens, lengths and sequence counts do not add up")
+        ends = np.asarray(document_ends, np.int64)
+        if lengths.sum() != len(tokens) or (ends > len(lengths)).any():
+            raise ValueError("tokens, lengths and document ends do not add up")
         starts = self.tokens + lengths.cumsum() - lengths
         self._bin.write(tokens.tobytes())
         self._idx.write(lengths.astype("<i4").tobytes())
         self._offsets.write((starts * self.dtype.itemsize).astype("<i8").tobytes())
-        edges = np.append(self._boundary, self.sequences + counts.cumsum())
+        edges = np.append(self._boundary, self.sequences + ends)
         self._boundaries.write(edges[1:].astype("<i8").tobytes())
         self._boundary = int(edges[-1])
         self.empty_documents += int((np.diff(edges) == 0).sum())
         self.tokens += len(tokens)
         self.sequences += len(lengths)
-        self.documents += len(counts)
+        self.documents += len(ends)
 
     def commit(self, keep_documents_whole: bool = False) -> None:
         for part in (self._offsets, self._boundaries):
@@ -71,6 +66,7 @@ class IndexedWriter:
             shutil.copyfileobj(part, self._idx)
         if keep_documents_whole and self.sequences > self.documents - self.empty_documents:
             self._idx.write(WHOLE_DOCUMENTS)
+        code = {known: code for code, known in DTYPES.items()}[self.dtype]
         self._idx.seek(0)
-        self._idx.write(HEADER.pack(MAGIC, VERSION, self._code, self.sequences, self.documents + 1))
+        self._idx.write(HEADER.pack(MAGIC, VERSION, code, self.sequences, self.documents + 1))
         publish(self._bin, self._idx)
