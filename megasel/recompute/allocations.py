@@ -1,5 +1,6 @@
 """Following what code allocates and computes, call by call."""
 
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +14,7 @@ from megasel.torch_private import TorchDispatchMode, flops_of, touches_data
 # Inductor may split a reduction, and keep an fp32 partial sum for at least this many elements.
 # benchmarks/lower_kernels.py checks this, and that it makes no other buffer.
 ELEMENTS_PER_PARTIAL_SUM = 64
+EXPONENTIAL_KERNELS = re.compile(r"aten\._?(gelu|silu|sigmoid|tanh|erf|exp|softmax)_?\.")
 
 
 class Allocations(TorchDispatchMode):
@@ -22,7 +24,7 @@ class Allocations(TorchDispatchMode):
         """`traffic` is where a stand-in group notes the bytes of each collective."""
         super().__init__()
         self.live = self._peak = self._flops = self._moved = self._kernels = self._reduced = 0
-        self._traffic = traffic
+        self._traffic, self._exponentiated = traffic, 0
         self._finalizers: weakref.WeakKeyDictionary[UntypedStorage, weakref.finalize] = (
             weakref.WeakKeyDictionary()
         )
@@ -34,6 +36,8 @@ class Allocations(TorchDispatchMode):
         if touches_data(func):
             self._kernels += 1
             self._moved += 0 if flops else _bytes_in([args, result])
+        if EXPONENTIAL_KERNELS.match(str(func)):
+            self._exponentiated += _bytes_in([args, result])
         if torch.Tag.reduction in func.tags:
             self._reduced += args[0].numel()
         given = {t.untyped_storage() for t in tensors_in([args, list((kwargs or {}).values())])}
@@ -49,7 +53,8 @@ class Allocations(TorchDispatchMode):
 
     @property
     def work(self) -> Work:
-        return Work(self._flops, self._moved, sum(self._traffic), len(self._traffic), self._kernels)
+        sent = sum(self._traffic), len(self._traffic)
+        return Work(self._flops, self._moved, *sent, self._kernels, self._exponentiated)
 
     def owns(self, storage: UntypedStorage) -> bool:
         return storage in self._finalizers

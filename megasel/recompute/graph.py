@@ -27,6 +27,8 @@ class Work(NamedTuple):
     collectives: int = 0
     # ATen calls that touch data.
     kernels: int = 0
+    # Of `moved`, the bytes of kernels that take exponentials, which is slow on a CPU.
+    exponentiated: int = 0
 
     def since(self, earlier: "Work") -> "Work":
         return Work(*(now - then for now, then in zip(self, earlier, strict=True)))

@@ -11,6 +11,8 @@ from megasel.recompute.graph import Graph, Op
 
 # Kernels differ by up to about four times in what they take for the same FLOPs and bytes.
 STALL_FACTOR = 6
+# On a CPU, GELU's tanh form takes about ten times what a residual sum does for the same bytes.
+EXPONENTIAL_WEIGHT = 3
 
 
 class Stall(NamedTuple):
@@ -49,7 +51,7 @@ def without_stalls(
 def _amounts(op: Op) -> tuple[int, ...]:
     """Even an op that a trace sees no kernel of, such as a mask, writes its result."""
     work = op.work
-    moved = max(work.moved, op.output_bytes)
+    moved = max(work.moved + EXPONENTIAL_WEIGHT * work.exponentiated, op.output_bytes)
     return work.flops, moved, max(work.kernels, 1), work.sent, work.collectives
 
 

@@ -50,6 +50,11 @@ def test_quiet_times_stay_but_twins_share_the_better(graphs):
     assert seconds == QUIET | {"attn.norm": 241, "mlp.mask": 491, "attn.residual": 499}
 
 
+def test_a_slow_tanh_is_no_stall(graphs):
+    seconds, stalls = without_stalls(graphs.layers[0], QUIET | {"mlp.act": 7400})
+    assert (seconds["mlp.act"], stalls) == (7400, [])
+
+
 def test_a_stalled_twin_is_named(graphs):
     seconds, stalls = without_stalls(graphs.layers[0], QUIET | {"attn.norm": 12_000})
     assert seconds["attn.norm"] == 241
