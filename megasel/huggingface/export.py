@@ -39,6 +39,8 @@ def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
     dtype_name = config.dtype or (original_dtype(origin) if origin else None) or master
     converter = _Converter(checkpoint, architecture.model, getattr(torch, dtype_name))
     tensors = stored_tensors(architecture.naming, architecture.model, vocab_size)
+    if lost := set(checkpoint.weight_names).difference(stored.weight for stored in tensors):
+        raise UserError(f"{architecture.class_name} has no place for {min(lost)}; train without it")
 
     ids = {} if keeps_tokens else tokenizer.special_ids
     settings = architecture.config(vocab_size, dtype_name)

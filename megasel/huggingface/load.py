@@ -53,6 +53,8 @@ def load_pretrained(
 
     by_weight = {key: list(parts) for key, parts in groupby(tensors, lambda t: t.weight)}
     for weight in weights:
+        if weight.name not in by_weight:
+            raise UserError(f"{name} has nothing for {weight.name}; drop the flag that adds it")
         local = weight.local.zero_()  # No piece covers the vocabulary's padding.
         for stored in by_weight[weight.name]:
             entry = entries[stored.name]

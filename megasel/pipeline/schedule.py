@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from operator import itemgetter
 
+from megasel.config.parallel import ParallelConfig
 from megasel.pipeline.actions import Action, simulate
 
 # A round is one microbatch for each stage. The third round is past the warm-up and before the
@@ -34,6 +35,11 @@ class Schedule:
     stages: int
     chunks: int
     microbatches: int
+
+    @staticmethod
+    def of(parallel: ParallelConfig, layers: int, microbatches: int) -> "Schedule":
+        """The one that the flags ask for."""
+        return Schedule(parallel.pp, parallel.chunks_per_stage(layers), microbatches)
 
     def passes(self, stage: int) -> list[Action]:
         """The order of one stage's forward and backward passes."""

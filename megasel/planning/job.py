@@ -46,7 +46,7 @@ def make_planner(
     if device_type == "cuda":
         tokens_and_labels = 2 * 8 * model.seq_length * config.global_batch_size // config.dp
         overhead += tokens_and_labels + CUDA_WORKSPACE_BYTES
-    schedule = Schedule(config.parallel.pp, chunks, config.microbatches)
+    schedule = Schedule.of(config.parallel, model.num_layers, config.microbatches)
     simulator = Simulator(graphs, schedule, memory, model.tied_embeddings, overhead, rates)
     split = config.parallel.pipeline_layer_split
     return Planner(simulator, config.recompute, memory_budget, split, plan_shape(config))

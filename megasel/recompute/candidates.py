@@ -97,7 +97,7 @@ def _improve(graph: Graph, plans: NDArray, seconds: NDArray | None, rounds: int)
         if not (new and remaining):
             break
         # The lowest peak may lie beyond plans that are beaten, so some of those are explored too.
-        chosen = plans[[*new[: min(BEAM, quota)], *_spread(np.intersect1d(best, new), quota)]]
+        chosen = plans[[*new[: min(BEAM, quota)], *_spread(sorted({*best} & {*new}), quota)]]
         explored.update(plan.tobytes() for plan in chosen)
         # A flip may call for a value that nobody read so far. Try both keeping and dropping it.
         starts = np.vstack([chosen, chosen | _unread(graph, chosen)])

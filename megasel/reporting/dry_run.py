@@ -117,7 +117,7 @@ def _what_is_estimated(run: DryRun) -> str:
         source = "ops timed here" if run.was_timed else "rates measured here"
     peak = f"{run.peak_flops / 1e12:.3g} TFLOP/s"
     return (
-        "Sizes are traced from the model's code; peaks add a model of the schedule and of FSDP2.\n"
+        "Sizes are traced from the model's code; peaks add the schedule and a model of FSDP2.\n"
         f"A peak fits if it leaves {HEADROOM:.0%} to spare.\n"
         f"All times and MFU are estimates, from {source}. MFU is against {peak}, with\n"
         "half of attention's square for the causal mask, and nothing that is recomputed."

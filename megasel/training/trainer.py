@@ -70,7 +70,8 @@ class Trainer:
             if weight.name in partial_gradients
             or (config.parallel.shards_sequence and weight.layout.dim is None)
         ]
-        actions = Schedule(mesh.pp.size, len(replicas), config.microbatches).actions(mesh.pp.rank)
+        schedule = Schedule.of(config.parallel, config.model.num_layers, config.microbatches)
+        actions = schedule.actions(mesh.pp.rank)
         self._stage = Stage(replicas, actions, mesh, blueprint.hidden_shape, blueprint.dtype)
 
     def _build_chunk(self, blueprint: Blueprint, index: int) -> tuple[GPTChunk, Replica]:

@@ -113,3 +113,15 @@ def test_mistakes_in_the_hardware_are_named(plan, tmp_path):
     message = plan("--hardware", device)
     for problem in ("link-bandwidth is missing", "at most 1", "unknown key 'flops'"):
         assert problem in message
+
+
+def test_the_manuals_worked_example(capsys):
+    page = (ROOT / "docs" / "planner.md").read_text()
+    command = page.split("```sh\nmegasel ")[1].split("```")[0].replace("\\", "")
+    assert main([*command.split(), "--json"]) == 0
+    answer = json.loads(capsys.readouterr().out)
+    first, last = answer["stages"]
+    assert [len(ops) for ops in first["recompute"] + last["recompute"]] == [5, 4, 0, 0]
+    assert round(first["peak_bytes"] / 2**20) == 2220 + 2 * 32 + 3236
+    for each in (answer, answer["alternatives"]["none"], answer["alternatives"]["full"]):
+        assert f" {each['step_seconds'] * 1000:.1f}" in page

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from megasel.cli.main import main
 from megasel.config.run import parse_config
 from megasel.errors import UserError
 from megasel.model.layer import ParallelTransformerLayer as Layer
@@ -206,3 +207,9 @@ def test_each_kind_of_layer_is_traced_once(monkeypatch):
     config = parse_config(words(TINY + TP2 + "--recompute-granularity full"), 2)
     replayed = [layer.replayed for layer in make_planner(config, graphs, "cpu").predict().layers]
     assert ["mix" in ops for ops in replayed] == [False, True, False, True]
+
+
+def test_export_does_not_drop_a_weight_that_it_has_no_name_for(tmp_path, capsys):
+    pretrain(f"{FLAGS} --train-iters 1 --save {tmp_path}", prepare=add_three_ops)
+    assert main(words(f"export --load {tmp_path} --output {tmp_path}/model")) == 2
+    assert "has no place for layers.1.head_norm.weight" in capsys.readouterr().err

@@ -6,9 +6,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from megasel.pipeline.actions import Action
 from megasel.pipeline.schedule import Schedule
 from megasel.pipeline.stage import Stage
 from tests.pipeline.test_schedule import torchs_orders
+from tests.ranks import pretrain
 from tests.steps import INTERLEAVED, PP2, TINY, reader_for, with_trainers
 
 
@@ -86,6 +88,29 @@ def test_control_another_list_gives_another_order():
     schedule = Schedule(2, 2, 6)
     (orders,) = with_trainers(2, observed_with_torchs_list, [flags_of(schedule)])
     assert orders == expected(torchs_orders(schedule)) != expected(schedule.orders)
+
+
+class AllForwardFirst(Schedule):
+    """The example in docs/architecture.md."""
+
+    repeats = 0
+
+    def passes(self, stage):
+        return [Action(kind, stage, m) for kind in "FB" for m in range(self.microbatches)]
+
+
+def use_all_forward_first():
+    Schedule.of = lambda parallel, _, microbatches: AllForwardFirst(parallel.pp, 1, microbatches)
+
+
+def test_a_new_schedule_is_run_and_predicted_with_no_other_change():
+    flags = f"{TINY} {PP2} --global-batch-size 12 --train-iters 2"
+    usual, new = (pretrain(flags, 2, prepare=p).metrics[1] for p in (None, use_all_forward_first))
+    assert (new["loss"], new["grad_norm"]) == (usual["loss"], usual["grad_norm"])
+    assert new["activation_bytes"] == [
+        n * size for n, size in zip((3, 6), usual["activation_bytes"], strict=True)
+    ]
+    assert new["peak_bytes"] == pytest.approx(new["predicted_peak_bytes"], rel=0.005)
 
 
 def strided_sum(trainer, _case):
