@@ -47,7 +47,7 @@ def test_in_a_manifest_with_a_right_checksum(tmp_path):
 
 
 def test_in_a_plan(tmp_path):
-    document, path = json.loads((TESTS / "recompute/plan-v1.json").read_text()), tmp_path / "plan"
+    document, path = json.loads((TESTS / "planning/plan-v1.json").read_text()), tmp_path / "plan"
     for _, wrong in with_each_value_mistyped(document):
         path.write_text(json.dumps(wrong))
         with pytest.raises(UserError, match=str(path)):

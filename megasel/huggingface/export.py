@@ -40,7 +40,9 @@ def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
     converter = _Converter(checkpoint, architecture.model, getattr(torch, dtype_name))
     tensors = stored_tensors(architecture.naming, architecture.model, vocab_size)
     if lost := set(checkpoint.weight_names).difference(stored.weight for stored in tensors):
-        raise UserError(f"{architecture.class_name} has no place for {min(lost)}; train without it")
+        raise UserError(
+            f"{architecture.class_name} has no place for {min(lost)}; only a model without it exports"
+        )
 
     ids = {} if keeps_tokens else tokenizer.special_ids
     settings = architecture.config(vocab_size, dtype_name)

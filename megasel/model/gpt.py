@@ -77,9 +77,7 @@ class GPTChunk(nn.Module):
 
     def embed(self, tape: Tape, batch: Microbatch) -> Tensor:
         hidden = tape.op("embedding", partial(self._look_up, batch))
-        for mask in self.dropout.draw(tape, "embedding.mask", batch, hidden.device, self.training):
-            hidden = tape.op("embedding.dropout", self.dropout, hidden, mask)
-        return hidden
+        return self.dropout.apply(tape, "embedding", hidden, batch, self.training)
 
     def _look_up(self, batch: Microbatch) -> Tensor:
         assert batch.tokens is not None

@@ -10,11 +10,12 @@ from megasel.rng.tracker import RNGTracker
 
 # These write into the residual stream, whose variance would otherwise grow with the depth.
 RESIDUAL_WEIGHTS = (".proj.weight", ".fc2.weight")
+GAINS = ("norm.weight", "gain")
 
 
 def initialize(weights: Iterable[Weight], model: ModelConfig, tracker: RNGTracker) -> None:
     for weight in weights:
-        is_gain = weight.name.endswith("norm.weight") and not model.apply_layernorm_1p
+        is_gain = weight.name.endswith(GAINS) and not weight.is_zero_centred
         local = weight.local.fill_(1 if is_gain else 0)
         if local.dim() == 1:
             continue

@@ -137,6 +137,12 @@ class HiddenDropout(Dropout):
             return []
         return [tape.op(name, partial(self._mask, tape.site(name, batch.samples), device))]
 
+    def apply(self, tape: Tape, name: str, x: Tensor, batch: Microbatch, training: bool) -> Tensor:
+        """Dropout as the two ops `name.mask` and `name.dropout`, or as none."""
+        for mask in self.draw(tape, f"{name}.mask", batch, x.device, training):
+            x = tape.op(f"{name}.dropout", self, x, mask)
+        return x
+
     def add(
         self, bias: Tensor | None, residual: Tensor, x: Tensor, mask: Tensor | None = None
     ) -> Tensor:

@@ -85,6 +85,8 @@ class Weight:
     name: str
     parameter: nn.Parameter
     layout: Layout
+    # Its module adds 1 to it.
+    is_zero_centred: bool = False
 
     @property
     def local(self) -> Tensor:
@@ -112,7 +114,8 @@ def weights_of(model: nn.Module) -> list[Weight]:
         layouts = module.layouts if isinstance(module, ShardedModule) else {}
         for name, parameter in module.named_parameters(recurse=False):
             layout = layouts.get(name) or Layout(tuple(parameter.shape))
-            weights.append(Weight(f"{prefix}.{name}".lstrip("."), parameter, layout))
+            centred = name == "weight" and getattr(module, "zero_centred", False)
+            weights.append(Weight(f"{prefix}.{name}".lstrip("."), parameter, layout, centred))
     return weights
 
 

@@ -115,6 +115,9 @@ def trace_parts(blueprint: Blueprint, allocations: Allocations) -> ModelGraphs:
         key = calls, tuple(weight.shape for weight in part.module.parameters())
         if key not in traced:
             traced[key] = replace(trace(part, allocations), can_recompute=is_layer)
+            # Or a mistake there would stop the run only at its first evaluation.
+            part.module.eval()
+            Checker().calls(part)
         graphs.append(traced[key])
         if is_layer and blueprint.parallel.group.size > 1:
             partial_names |= {f"layers.{name}.{w}" for w in partial_gradients(part.module, calls)}

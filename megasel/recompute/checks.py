@@ -40,7 +40,7 @@ class Checker:
         if not tape.calls or tape.made_by.get(output.untyped_storage()) != tape.calls[-1].name:
             tape.refuse("does not return the output of its last op")
         read = {name for call in tape.calls for name in call.weights}
-        for name, weight in part.module.named_parameters():
+        for name, weight in part.module.named_parameters() if part.module.training else ():
             if name not in read:
                 raise UserError(f"no op reads the weight {name}; use it in a tape.op, or remove it")
             if not weight.dim():
@@ -65,8 +65,8 @@ class _CheckingTape(Tape):
         self._running = name
         if any(call.name == name for call in self.calls):
             self.refuse("comes twice; give each op its own name")
-        if not all(isinstance(tensor, Tensor) for tensor in inputs):
-            self.refuse("has an input that is no tensor; bind that with functools.partial")
+        for kind in (type(each).__name__ for each in inputs if not isinstance(each, Tensor)):
+            self.refuse(f"has a {kind} as an input; unpack it, or bind it with functools.partial")
         key = name, tuple((tensor.shape, tensor.dtype) for tensor in inputs)
         if key not in self._seen:
             self._seen[key] = self._run(function, inputs)

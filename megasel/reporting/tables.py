@@ -53,7 +53,7 @@ def op_tables(prediction: Prediction) -> str:
     layers, tables = prediction.graphs.layers, []
     for graph in dict.fromkeys(layers):
         replayed = {n: prediction.layers[n].replayed for n, g in enumerate(layers) if g is graph}
-        which = "" if len(replayed) == len(layers) else f" (of {layers_text(list(replayed))})"
+        which = "" if len(replayed) == len(layers) else f" (layers {layers_text(list(replayed))})"
         title = f"Ops of one layer{which}, for one microbatch on one rank:"
         tables.append(f"{title}\n{_op_table(graph, replayed)}")
     return "\n\n".join(tables)
@@ -79,7 +79,8 @@ def _op_table(graph: Graph, replayed: dict[int, frozenset[str]]) -> str:
         if len(again) == len(replayed):
             decision = "recompute"
         elif again:
-            decision = f"recompute in layers {layers_text(again)}; elsewhere {otherwise}"
+            decision = f"recompute in layer{'s' * (len(again) > 1)} {layers_text(again)}"
+            decision += f"; elsewhere {otherwise}"
         size = op.output_bytes + op.internal_bytes
         times = format_seconds(op.seconds), format_seconds(op.seconds / size * 2**20)
         rows.append(

@@ -52,7 +52,7 @@ MISTAKES = {
     "op new runs under autocast, which": under_autocast(lambda t, x: t.op("new", torch.sin, x)),
     "op new changes an input": lambda tape, x: tape.op("new", lambda x: x.mul_(2) + 1, x),
     "op new returns its input": lambda tape, x: tape.op("new", lambda x: x.view(x.shape), x),
-    "op new has an input that is no tensor": lambda tape, x: tape.op("new", torch.mul, x, 2.0),
+    "op new has a float as an input": lambda tape, x: tape.op("new", torch.mul, x, 2.0),
     "op new comes twice": twice,
     "op new reads first, which is not among its inputs": captures,
     "op new calls the op inner": lambda t, x: t.op("new", lambda x: t.op("inner", torch.sin, x), x),
@@ -72,6 +72,16 @@ def test_a_mistake_is_refused_with_the_ops_name(monkeypatch, message):
 
     monkeypatch.setattr(Layer, "run", run)
     with pytest.raises(UserError, match=message):
+        trace()
+
+
+def test_a_mistake_that_only_evaluation_meets_is_refused_too(monkeypatch):
+    def run(layer, tape, x, batch):
+        x = RUN(layer, tape, x, batch)
+        return x if layer.training else x * 2
+
+    monkeypatch.setattr(Layer, "run", run)
+    with pytest.raises(UserError, match="outside the tape"):
         trace()
 
 
@@ -176,6 +186,11 @@ def test_new_weights_get_the_same_gradients_under_every_layout(plain, layout):
     assert numbers(run) == pytest.approx(plain, rel=1e-9)
 
 
+def test_zero_centred_gains_leave_another_kind_of_norm_alone(plain):
+    run = pretrain(FLAGS + "--apply-layernorm-1p", prepare=add_three_ops)
+    assert numbers(run) == pytest.approx(plain, rel=1e-9)
+
+
 def test_controls_an_unsummed_gradient_and_an_untrained_weight_show(plain):
     assert numbers(pretrain(FLAGS + TP2, 2, prepare=without_summing)) != pytest.approx(plain, 1e-7)
     untrained = numbers(pretrain(FLAGS, prepare=without_training_3d_weights))
@@ -189,7 +204,7 @@ def test_layers_that_differ_are_planned_saved_and_resumed(plain, tmp_path):
         f"{flags} --activation-budget 0.2 --exit-interval 2 --save-recompute-plan {plan}",
         prepare=add_three_ops,
     )
-    assert "Ops of one layer (of 1,3)" in first.output
+    assert "Ops of one layer (layers 1,3)" in first.output
     assert any("attn.head_norm" in e["recompute"] for e in json.loads(plan.read_text())["layers"])
     second = pretrain(f"{flags} --recompute-plan {plan} --recompute-verify", prepare=add_three_ops)
     assert numbers(first) + numbers(second) == plain
