@@ -26,7 +26,8 @@ from megasel.config.run import Config, parse_config
 from megasel.device.memory import MemoryMeter
 from megasel.parallel.mesh import process_group
 from megasel.planning.job import make_planner, trace_model
-from megasel.planning.planner import HEADROOM, Planner
+from megasel.planning.planner import Planner
+from megasel.recompute.solver import HEADROOM
 from megasel.training.loop import train
 
 TP, PP = "--tensor-model-parallel-size 2", "--pipeline-model-parallel-size 2"

@@ -41,7 +41,7 @@ class Block(nn.Module):
         return x + self.dropout(self.fc2(F.gelu(self.fc1(self.mlp_norm(x)))))
 
 
-def _per_op_contexts(every: int) -> tuple:
+def per_op_contexts(every: int) -> tuple:
     """Keep attention and every `every`-th matmul; with 2, this is torchtitan's policy."""
     matmuls = {False: 0, True: 0}
 
@@ -64,7 +64,7 @@ class Peer:
 
     def wrap(self, block: nn.Module, index: int) -> Callable[[Tensor], Tensor]:
         if self.keep_every_matmul:
-            contexts = partial(_per_op_contexts, self.keep_every_matmul)
+            contexts = partial(per_op_contexts, self.keep_every_matmul)
             return partial(checkpoint, block, use_reentrant=False, context_fn=contexts)
         if self.checkpoint_every and index % self.checkpoint_every == 0:
             return partial(checkpoint, block, use_reentrant=False)

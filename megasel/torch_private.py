@@ -6,17 +6,18 @@ tests/test_torch_private.py fails when one of them changes.
 import ctypes
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partialmethod
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.pipelining import schedules
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule
+from torch.nn.parameter import is_lazy
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
@@ -31,6 +32,55 @@ def version_of(tensor: Tensor) -> int:
 def shard_of(tensor: DTensor) -> Tensor:
     """`to_local` without the autograd function, which takes longer than a small Adam step."""
     return tensor._local_tensor
+
+
+def local_tensor(tensor: Tensor) -> Tensor | None:
+    """The plain tensor that holds its data: itself, or a DTensor's shard. None for other kinds."""
+    if isinstance(tensor, DTensor):
+        return tensor._local_tensor
+    has_own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    is_plain = not has_own_dispatch and not is_lazy(tensor) and tensor.layout == torch.strided
+    return tensor if is_plain and torch._C._has_storage(tensor) else None
+
+
+def buffers_by_name(module: nn.Module) -> dict[str, Tensor | None]:
+    """The module's own table, in which a buffer can be replaced without running any hook."""
+    return module._buffers
+
+
+def arguments_of(operator: Any) -> list[tuple[str, bool]]:
+    """Each argument's name, and whether the operator's schema says that it is written to."""
+    schema = operator._schema
+    return [(a.name, bool(a.alias_info and a.alias_info.is_write)) for a in schema.arguments]
+
+
+def sharing_versions() -> AbstractContextManager:
+    """Inside a dispatch mode, makes `detach` share the version counter, as it does outside."""
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
+
+
+def without_autocast() -> AbstractContextManager:
+    return torch._C._DisableAutocast()
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def has_saved_tensors_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+
+
+def set_outermost_mode(mode: TorchDispatchMode, is_active: bool) -> None:
+    """Put `mode` under the active dispatch modes, or take it out, whatever `with` they are in."""
+    count = torch._C._len_torch_dispatch_stack()
+    others = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
+    for each in [mode] * is_active + [other for other in reversed(others) if other is not mode]:
+        torch._C._push_on_torch_dispatch_stack(each)
 
 
 def scale_in_place(tensors: Sequence[Tensor], factor: float) -> None:
@@ -82,7 +132,7 @@ def touches_data(operator: Any) -> bool:
 
 def draws_random_numbers(operator: Any, args: Any, kwargs: Any) -> bool:
     """Whether an ATen call advances a generator. Attention does so only for its dropout."""
-    names = [argument.name for argument in operator._schema.arguments]
+    names = [name for name, _ in arguments_of(operator)]
     values = dict(zip(names, args, strict=False)) | kwargs
     has_no_dropout = "dropout_p" in names and not values.get("dropout_p")
     return torch.Tag.nondeterministic_seeded in operator.tags and not has_no_dropout

@@ -16,9 +16,9 @@ from megasel.planning.advice import Advisor
 from megasel.planning.hardware import Hardware, peak_flops_of
 from megasel.planning.job import make_planner, trace_model
 from megasel.planning.local_machine import match_launcher_threads, measure_rates, time_locally
-from megasel.planning.planner import HEADROOM
 from megasel.planning.prediction import Prediction
 from megasel.planning.rates import Rates
+from megasel.recompute.solver import HEADROOM
 
 ALTERNATIVES = {
     "none": RecomputeConfig(),

@@ -19,11 +19,8 @@ from megasel.planning.split import balance
 from megasel.planning.stage_memory import StageMemory
 from megasel.recompute.costs import Candidate, evaluate
 from megasel.recompute.plan import LayerPlan, Plan, block_layers, uniform_layers
-from megasel.recompute.solver import Constraint, Solver, fullness, live_bytes
+from megasel.recompute.solver import HEADROOM, Constraint, Solver, fullness, live_bytes
 
-# A predicted peak must fit the budget with this share to spare, for what no trace shows:
-# scratch space inside kernels, and buffers that a communication thread frees late.
-HEADROOM = 0.02
 Split = tuple[int, ...]
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from megasel.recompute.graph import Work
-from megasel.torch_private import TorchDispatchMode, flops_of, touches_data
+from megasel.torch_private import TorchDispatchMode, flops_of, local_tensor, touches_data
 
 # Inductor may split a reduction, and keep an fp32 partial sum for at least this many elements.
 # benchmarks/lower_kernels.py checks this, and that it makes no other buffer.
@@ -31,7 +31,12 @@ class Allocations(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        flops = flops_of(func, args, kwargs or {}, result)
+        self.note(func, args, kwargs or {}, result)
+        return result
+
+    def note(self, func: Any, args: Any, kwargs: dict, result: Any) -> None:
+        """Count a call that has been made."""
+        flops = flops_of(func, args, kwargs, result)
         self._flops += flops
         if touches_data(func):
             self._kernels += 1
@@ -40,12 +45,11 @@ class Allocations(TorchDispatchMode):
             self._exponentiated += _bytes_in([args, result])
         if torch.Tag.reduction in func.tags:
             self._reduced += args[0].numel()
-        given = {t.untyped_storage() for t in tensors_in([args, list((kwargs or {}).values())])}
-        for storage in (tensor.untyped_storage() for tensor in tensors_in(result)):
+        given = set(_storages([args, kwargs]))
+        for storage in _storages(result):
             if storage not in given and storage not in self._finalizers:
                 self._finalizers[storage] = weakref.finalize(storage, self._add, -storage.nbytes())
                 self._add(storage.nbytes())
-        return result
 
     def _add(self, size: int) -> None:
         self.live += size
@@ -61,7 +65,8 @@ class Allocations(TorchDispatchMode):
 
     def disown(self, storage: UntypedStorage) -> None:
         """Stop counting `storage`."""
-        self._finalizers[storage]()
+        if self.owns(storage):
+            self._finalizers[storage]()
 
     def take_peak(self) -> int:
         peak, self._peak = self._peak, self.live
@@ -82,13 +87,18 @@ class Allocations(TorchDispatchMode):
         return fused
 
 
-def tensors_in(nested: Any) -> Iterator[Tensor]:
-    if isinstance(nested, Tensor):
+def tensors_in(nested: Any, kind: Any = Tensor) -> Iterator[Any]:
+    """The tensors, or the items of another `kind`, in lists, tuples and dicts."""
+    if isinstance(nested, kind):
         yield nested
-    elif isinstance(nested, list | tuple):
-        for item in nested:
-            yield from tensors_in(item)
+    elif isinstance(nested, list | tuple | dict):
+        for item in nested.values() if isinstance(nested, dict) else nested:
+            yield from tensors_in(item, kind)
+
+
+def _storages(nested: Any) -> Iterator[UntypedStorage]:
+    return (t.untyped_storage() for t in map(local_tensor, tensors_in(nested)) if t is not None)
 
 
 def _bytes_in(nested: Any) -> int:
-    return sum(tensor.nbytes for tensor in tensors_in(nested))
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors_in(nested))

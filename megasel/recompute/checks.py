@@ -92,7 +92,7 @@ class _CheckingTape(Tape):
         return output.detach(), frozenset(self._weights[s] for s in self._read & {*self._weights})
 
     def check_aten_call(self, operator: Any, args: Any, kwargs: Any) -> None:
-        self._read.update(t.untyped_storage() for t in tensors_in([args, [*kwargs.values()]]))
+        self._read.update(t.untyped_storage() for t in tensors_in([args, kwargs]))
         if not self._running and touches_data(operator):
             self.refuse(f"runs {operator} outside the tape; wrap that in tape.op")
         if draws_random_numbers(operator, args, kwargs):

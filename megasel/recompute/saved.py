@@ -7,6 +7,7 @@ the autograd graph survives even the garbage collector.
 
 import hashlib
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 import torch
@@ -36,15 +37,15 @@ class Kept:
 class Dropped:
     """An op's result that is rebuilt when first read, and then stays while anyone can read it."""
 
-    __slots__ = ("__weakref__", "digest", "recipe", "tensor", "version")
+    __slots__ = ("__weakref__", "digest", "recipe", "tensor", "version", "views")
 
     def __init__(self, original: Tensor, recipe: "Recipe", position: int) -> None:
-        """`position` is OUTPUT, or the place among the tensors that the op saves."""
+        """`position` is its place among what `recipe.run` returns."""
         self.recipe: Recipe | None = recipe
         self.tensor: Tensor | None = None
-        self.version = version_of(original)
-        # Integer internals, such as flash attention's unused seed, may be uninitialised.
-        checked = recipe.on_mismatch and (position == OUTPUT or original.is_floating_point())
+        self.version, self.views = version_of(original), 0
+        # A few integers, such as flash attention's unused seed, may be uninitialised.
+        checked = recipe.on_mismatch and (original.is_floating_point() or original.numel() > 2)
         self.digest = _digest(original) if checked else None
         recipe.results.append((position, weakref.ref(self)))
 
@@ -61,18 +62,22 @@ class Dropped:
 class View:
     """A view into a dropped output, such as the values within queries, keys and values."""
 
-    __slots__ = ("base", "geometry")
+    __slots__ = ("base", "dtype", "geometry")
 
     def __init__(self, base: Dropped, tensor: Tensor) -> None:
-        self.base = base
+        self.base, self.dtype = base, tensor.dtype
+        base.views += 1
         self.geometry = tensor.size(), tensor.stride(), tensor.storage_offset()
 
     def get(self) -> Tensor:
-        return self.base.get().as_strided(*self.geometry)
+        base = self.base.get()
+        if base.dtype != self.dtype:
+            base = base.new_empty(0, dtype=self.dtype).set_(base.untyped_storage())
+        return base.as_strided(*self.geometry)
 
 
-class Recipe:
-    """How to run an op again."""
+class Recipe(ABC):
+    """How to run an op again. Each front end has its own way to `run` it."""
 
     __slots__ = ("function", "inputs", "number", "on_mismatch", "results", "where")
 
@@ -81,10 +86,10 @@ class Recipe:
         number: int,
         where: str,
         function: Callable[..., Tensor],
-        inputs: Sequence[tuple[Kept | View, bool]],
+        inputs: Sequence[Kept | View],
         on_mismatch: Callable[[str], None] | None,
     ) -> None:
-        """`inputs` come with their `requires_grad`, which decides what a kernel saves."""
+        """`number` orders the recipes as the forward pass does."""
         self.where, self.function, self.inputs = where, function, inputs
         self.number, self.on_mismatch = number, on_mismatch
         self.results: list[tuple[int, weakref.ref[Dropped]]] = []
@@ -93,26 +98,42 @@ class Recipe:
         """This recipe and all that must run before it, from the last op to the first."""
         found, unvisited = {self.number: self}, [self]
         while unvisited:
-            for source, _ in unvisited.pop().inputs:
+            for source in unvisited.pop().inputs:
                 recipe = source.base.recipe if isinstance(source, View) else None
                 if recipe and recipe.number not in found:
                     found[recipe.number] = recipe
                     unvisited.append(recipe)
         return [found[number] for number in sorted(found, reverse=True)]
 
+    @abstractmethod
+    def run(self) -> Sequence[Tensor]: ...
+
     def replay(self) -> None:
-        inputs = [source.get().detach().requires_grad_(flag) for source, flag in self.inputs]
+        tensors = self.run()
+        for position, reference in self.results:
+            if (result := reference()) is None:
+                continue
+            result.tensor = tensors[position]
+            result.recipe = None
+            if self.on_mismatch and result.digest and result.digest != _digest(result.tensor):
+                self.on_mismatch(self.where)
+
+
+class FunctionRecipe(Recipe):
+    """An op of the tape. Its results are the tensors that it saves, and last its OUTPUT."""
+
+    __slots__ = ("requires_grad",)
+    # For each input. It decides what a kernel saves.
+    requires_grad: list[bool]
+
+    def run(self) -> Sequence[Tensor]:
+        pairs = zip(self.inputs, self.requires_grad, strict=True)
+        inputs = [source.get().detach().requires_grad_(flag) for source, flag in pairs]
         saved: list[Tensor] = []
         hooks = saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), _never_unpacked)
         with torch.enable_grad(), hooks:
             output = self.function(*inputs).detach()
-        for position, reference in self.results:
-            if (result := reference()) is None:
-                continue
-            result.tensor = output if position == OUTPUT else saved[position]
-            result.recipe = None
-            if self.on_mismatch and result.digest and result.digest != _digest(result.tensor):
-                self.on_mismatch(self.where)
+        return [*saved, output]
 
 
 class Handle:

@@ -11,6 +11,9 @@ from megasel.recompute.candidates import fast_candidates, lean_candidates, undom
 from megasel.recompute.costs import Candidate, Peak
 from megasel.recompute.graph import Graph
 
+# A predicted peak must fit the budget with this share to spare, for what no trace shows:
+# scratch space inside kernels, and buffers that a communication thread frees late.
+HEADROOM = 0.02
 # HiGHS stops this close to the optimum. A limit on nodes, unlike one on time, is deterministic.
 MILP_OPTIONS = {"mip_rel_gap": 0.002, "node_limit": 2000}
 

@@ -9,7 +9,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from megasel.recompute.plan import LayerPlan
-from megasel.recompute.saved import OUTPUT, Dropped, Handle, Kept, Recipe, View
+from megasel.recompute.saved import OUTPUT, Dropped, FunctionRecipe, Handle, Kept, View
 from megasel.rng.tracker import RandomSite, RNGTracker
 from megasel.torch_private import version_of
 
@@ -81,10 +81,13 @@ class PlannedTape(Tape):
         recipe = None
         if is_recomputed:
             sources = [
-                (self._source(tensor, version_of(tensor), storage, where), tensor.requires_grad)
+                self._source(tensor, version_of(tensor), storage, where)
                 for tensor, storage in zip(inputs, storages, strict=True)
             ]
-            recipe = Recipe(next(ledger.recipes), where, function, sources, ledger.on_mismatch)
+            recipe = FunctionRecipe(
+                next(ledger.recipes), where, function, sources, ledger.on_mismatch
+            )
+            recipe.requires_grad = [tensor.requires_grad for tensor in inputs]
         saved: list[tuple[Handle, Tensor, int]] = []
 
         def pack(tensor: Tensor) -> Handle:

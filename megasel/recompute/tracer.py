@@ -1,7 +1,7 @@
 """Finding a part's graph by running its real code on meta tensors, which take no memory."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -70,29 +70,35 @@ class _Step:
     releases: list[int] = field(default_factory=list)
 
 
-class _BackwardLog:
+class BackwardLog:
     """Cuts a backward pass into steps, each of which starts where a saved value is read."""
 
-    def __init__(self, tape: _TracingTape, followed: set[int]) -> None:
-        self.allocations = tape.allocations
-        self.storages_left = dict.fromkeys(tape.saved, 0)
+    def __init__(
+        self,
+        allocations: Allocations,
+        values: Mapping[UntypedStorage, int],
+        saved: set[int],
+        followed: set[int],
+    ) -> None:
+        """`followed` are the saved values whose release is noted."""
+        self.allocations = allocations
+        self.storages_left = dict.fromkeys(saved, 0)
         self.finalizers = []
         # A plan decides how long the saved values live, so they are left out of these sizes.
-        for storage, value in tape.values.items():
-            if value in tape.saved:
+        for storage, value in values.items():
+            if value in saved:
                 self.allocations.disown(storage)
             if value in followed:
                 self.storages_left[value] += 1
                 self.finalizers.append(weakref.finalize(storage, self._freed, value))
         self.allocations.take_peak()
         self.steps = [_Step(self.allocations.live)]
-        tape.on_unpack = self._read
 
     def _next_step(self) -> None:
         self.steps[-1].peak_bytes = self.allocations.take_peak()
         self.steps.append(_Step(self.allocations.live))
 
-    def _read(self, value: int) -> None:
+    def read(self, value: int) -> None:
         self._next_step()
         self.steps[-1].reads.append(value)
 
@@ -142,7 +148,9 @@ def _trace_pass(
         end = graph_output(output, gradient)
         del hidden, output
         work = allocations.work
-        log = _BackwardLog(tape, tape.saved if followed is None else followed)
+        followed = tape.saved if followed is None else followed
+        log = BackwardLog(allocations, tape.values, tape.saved, followed)
+        tape.on_unpack = log.read
         end.backward(torch.empty_like(end))
         steps = log.finish()
     part.module.zero_grad()

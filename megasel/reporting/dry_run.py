@@ -4,15 +4,10 @@ from typing import Any
 
 from megasel.config.sizes import format_size, size_argument
 from megasel.planning.dry_run import DryRun
-from megasel.planning.planner import HEADROOM
 from megasel.planning.prediction import Prediction
-from megasel.reporting.tables import (
-    format_seconds,
-    format_table,
-    layers_text,
-    op_tables,
-    recomputed_table,
-)
+from megasel.recompute.solver import HEADROOM
+from megasel.reporting.tables import layers_text, op_tables, recomputed_table
+from megasel.tables import format_seconds, format_table
 
 
 def device_name(run: DryRun) -> str:

@@ -7,23 +7,7 @@ from megasel.planning.prediction import Prediction
 from megasel.recompute.graph import Graph, internals_of, output_of
 from megasel.recompute.plan import LayerPlan, equal_runs, range_text
 from megasel.recompute.timings import Stall
-
-
-def format_table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
-    """The first row is the header. Columns not in `left` are aligned right."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-
-    def line(row: Sequence[str]) -> str:
-        cells = (c.ljust(widths[i]) if i in left else c.rjust(widths[i]) for i, c in enumerate(row))
-        return "  " + "  ".join(cells).rstrip()
-
-    return "\n".join([line(rows[0]), line(["-" * width for width in widths]), *map(line, rows[1:])])
-
-
-def format_seconds(seconds: float) -> str:
-    if seconds >= 1:
-        return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
+from megasel.tables import format_seconds, format_table
 
 
 def stall_text(stall: Stall) -> str:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from megasel.config.sizes import format_size
 from megasel.device.memory import MemoryMeter, MemoryRecord
 from megasel.planning.missed import MissedMemory
-from megasel.planning.planner import HEADROOM
+from megasel.recompute.solver import HEADROOM
 from megasel.reporting.reporter import Reporter
 from megasel.training.setup import Run
 

@@ -13,11 +13,10 @@ from megasel.errors import UserError
 from megasel.pipeline.schedule import Schedule
 from megasel.planning.hardware import KNOWN
 from megasel.planning.job import make_planner, trace_model
-from megasel.planning.planner import HEADROOM
 from megasel.planning.rates import Rates
 from megasel.recompute.costs import Peak
 from megasel.recompute.plan import LayerPlan, Plan
-from megasel.recompute.solver import Constraint
+from megasel.recompute.solver import HEADROOM, Constraint
 from megasel.recompute.timings import with_times
 from tests.ranks import words
 from tests.recompute.test_solver import every_candidate, worst_excess

@@ -1,0 +1,176 @@
+"""`selective_recompute` on transformers' models, beside their own checkpointing and PyTorch's.
+
+python -m benchmarks.any_model [peers] [others] [host]     one CPU thread, about 10 minutes
+"""
+
+import argparse
+import time
+from collections.abc import Callable
+from functools import partial
+
+import torch
+import torch._functorch.config
+import transformers
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import megasel
+from benchmarks.harness import markdown, mebibytes
+from benchmarks.peers import per_op_contexts
+from megasel.capture.blocks import choose_blocks
+from megasel.device.memory import MemoryMeter
+
+LAYERS, HIDDEN, LENGTH, BATCH, VOCAB = 4, 512, 512, 2, 512
+ROUNDS, WARM_UP_STEPS = 8, 2
+Setting = Callable[[nn.Module], object]
+
+
+def build(family: str, layers: int, hidden: int) -> nn.Module:
+    """With the family's own defaults for dropout, activation and attention."""
+    settings = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": 8}
+    settings |= {"vocab_size": VOCAB, "use_cache": False, "bos_token_id": 1, "eos_token_id": 2}
+    gated = {"intermediate_size": hidden * 43 // 16, "num_key_value_heads": 8}
+    settings |= {
+        "llama": gated,
+        "qwen3": gated | {"num_key_value_heads": 4, "head_dim": hidden // 8},
+        "gpt_neox": {"intermediate_size": 4 * hidden},
+        "bert": {"intermediate_size": 4 * hidden, "is_decoder": True},
+    }.get(family, {})
+    config = transformers.AutoConfig.for_model(family, **settings)
+    return transformers.AutoModelForCausalLM.from_config(config).train()
+
+
+def whole_blocks(model: nn.Module) -> None:
+    model.gradient_checkpointing_enable()
+
+
+def per_op(model: nn.Module, every: int) -> None:
+    contexts = partial(per_op_contexts, every)
+    for block in choose_blocks(model, None):
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, context_fn=contexts)
+
+
+def compiled(model: nn.Module, budget: float) -> None:
+    def call(block: nn.Module, *args: object, **kwargs: object) -> object:
+        return type(block).forward(block, *args, **kwargs)
+
+    # A code object of its own, or dynamo would reuse a graph made under another budget.
+    call.__code__ = call.__code__.replace(co_name=f"call_{id(model)}")
+    for block in choose_blocks(model, None):
+        block.forward = partial(torch.compile(call, dynamic=False), block)
+    model.compile_budget = budget
+
+
+class Run:
+    def __init__(self, model: nn.Module, setting: Setting | None, length: int) -> None:
+        self.model, self.tokens = model, torch.randint(VOCAB, (BATCH, length))
+        self.optimizer = torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+        self.seconds: list[float] = []
+        if setting:
+            setting(model)
+        for _ in range(WARM_UP_STEPS):
+            self.step()
+        self.seconds.clear()
+
+    def step(self) -> None:
+        start, budget = time.perf_counter(), getattr(self.model, "compile_budget", 1.0)
+        with torch._functorch.config.patch(activation_memory_budget=budget):
+            self.model(self.tokens, labels=self.tokens).loss.backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.seconds.append(time.perf_counter() - start)
+
+    def kept_bytes(self, meter: MemoryMeter) -> int:
+        """The allocator's growth across the blocks. Their output counts in place of their input."""
+        blocks, levels = list(choose_blocks(self.model, None)), []
+
+        def note(*_: object) -> None:
+            levels.append(meter.live_bytes())
+
+        with blocks[0].register_forward_pre_hook(note), blocks[-1].register_forward_hook(note):
+            self.step()
+        self.seconds.clear()
+        return levels[1] - levels[0]
+
+
+def take_turns(runs: list[Run], rounds: int) -> list[float]:
+    for _ in range(rounds):
+        for run in runs:
+            run.step()
+    return [min(run.seconds) for run in runs]
+
+
+def compare(family: str, peers: dict[str, Setting]) -> str:
+    """megasel runs at its default budget, and at the memory of each of `peers`."""
+    meter, runs, kept = MemoryMeter(torch.device("cpu")), {}, {}
+
+    def add(name: str, setting: Setting | None) -> None:
+        runs[name] = Run(build(family, LAYERS, HIDDEN), setting, LENGTH)
+        kept[name] = runs[name].kept_bytes(meter)
+
+    add("Plain", None)
+    add("Whole blocks", whole_blocks)
+    add("megasel, 0.4", megasel.selective_recompute)
+    for name, setting in peers.items():
+        add(name, setting)
+    for name in ["Whole blocks", *peers] if peers else []:
+        share = kept[name] / kept["Plain"] + 1e-4
+        add(f"megasel, as {name}", partial(megasel.selective_recompute, activation_budget=share))
+    meter.close()
+    seconds = dict(zip(runs, take_turns(list(runs.values()), ROUNDS), strict=True))
+    plain, whole = seconds["Plain"], seconds["Whole blocks"]
+    rows = [
+        [family, "Kept (MiB)", "Saved", "Step (ms)", "Step time", "Of whole blocks' extra time"]
+    ]
+    for name, time_ in seconds.items():
+        saved, extra = 1 - kept[name] / kept["Plain"], (time_ - plain) / (whole - plain)
+        times = f"{1000 * time_:.0f}", f"{time_ / plain:.3f}x", f"{extra:.0%}"
+        rows.append([name, mebibytes(kept[name]), f"{saved:.1%}", *times])
+    return markdown(rows)
+
+
+def peers() -> str:
+    settings = {
+        "Per-op, all matmuls kept": partial(per_op, every=1),
+        "Per-op, every 2nd matmul kept": partial(per_op, every=2),
+        "Compile, budget 0.5": partial(compiled, budget=0.5),
+        "Compile, budget 0.25": partial(compiled, budget=0.25),
+    }
+    return "\n\n".join(compare(family, settings) for family in ("llama", "gpt2"))
+
+
+def others() -> str:
+    return "\n\n".join(compare(family, {}) for family in ("qwen3", "gpt_neox", "bert"))
+
+
+def host() -> str:
+    """The slope between 2 and 14 blocks, on tensors so small that kernels take no time."""
+    settings = {
+        "Plain": None,
+        "Whole blocks": whole_blocks,
+        "Per-op, all matmuls kept": partial(per_op, every=1),
+        "megasel, 0.4": megasel.selective_recompute,
+    }
+    rows = [["Per block (us)", *settings]]
+    for family in ("llama", "gpt2"):
+        runs = [Run(build(family, n, 16), s, 8) for s in settings.values() for n in (2, 14)]
+        seconds = take_turns(runs, 60)
+        slopes = ((many - few) / 12 for few, many in zip(seconds[::2], seconds[1::2], strict=True))
+        rows.append([family, *(f"{1e6 * slope:,.0f}" for slope in slopes)])
+    return markdown(rows)
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (peers, others, host)}
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
+    names = parser.parse_args().parts or list(parts)
+    if unknown := set(names) - set(parts):
+        parser.error(f"unknown part {unknown.pop()}")
+    torch.set_num_threads(1)
+    for name in names:
+        print(f"{parts[name]()}\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()

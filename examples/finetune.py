@@ -1,0 +1,46 @@
+"""Fine-tune a pretrained model with transformers' Trainer, within a memory budget.
+
+pip install megasel transformers accelerate
+python finetune.py corpus.txt --memory-budget 3GiB
+"""
+
+import argparse
+from pathlib import Path
+
+import transformers
+
+import megasel
+
+parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+parser.add_argument("text", type=Path, help="a UTF-8 text file to train on")
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--memory-budget", default="auto", help="a size, auto, or none for no megasel")
+parser.add_argument("--length", type=int, default=512, help="tokens per sample")
+parser.add_argument("--batch-size", type=int, default=2)
+parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--output", default="finetuned", help="the folder for the model")
+arguments = parser.parse_args()
+
+tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
+tokens = tokenizer(arguments.text.read_text("utf-8"), verbose=False).input_ids
+starts = range(0, len(tokens) - arguments.length + 1, arguments.length)
+rows = [tokens[start : start + arguments.length] for start in starts]
+
+model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, dtype="float32")
+recompute = None
+if arguments.memory_budget != "none":
+    # The one added line.
+    recompute = megasel.selective_recompute(model, memory_budget=arguments.memory_budget)
+
+settings = transformers.TrainingArguments(
+    arguments.output,
+    max_steps=arguments.steps,
+    per_device_train_batch_size=arguments.batch_size,
+    logging_steps=1,
+    save_strategy="no",
+)
+dataset = [{"input_ids": row, "labels": row} for row in rows]
+trainer = transformers.Trainer(model, settings, train_dataset=dataset, processing_class=tokenizer)
+trainer.train()
+trainer.save_model()
+print(recompute or "Trained without megasel.")

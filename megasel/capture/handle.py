@@ -1,0 +1,223 @@
+"""Putting a model's blocks under a plan, and taking them out again."""
+
+import functools
+import warnings
+from typing import Any, Literal, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from megasel.capture.blocks import Blocks, choose_blocks
+from megasel.capture.passes import Passes, Recording
+from megasel.capture.recorder import CannotReplay, record
+from megasel.capture.replay import Replayer
+from megasel.capture.report import report
+from megasel.capture.snapshot import Snapshot, checkpoint_whole
+from megasel.config.recompute import DEFAULT_ACTIVATION_BUDGET
+from megasel.config.sizes import parse_size
+from megasel.recompute.allocations import tensors_in
+from megasel.torch_private import has_saved_tensors_hooks, is_compiled, is_in_backward
+
+# A block that is called in more ways than this is checkpointed whole for the others.
+MAX_RECORDINGS = 16
+# Arguments this many times the recorded size are recorded anew. Under a memory budget, anything
+# larger than what was recorded is checkpointed whole, so that happens sooner.
+REGROWTH, REGROWTH_UNDER_MEMORY_BUDGET = 2.0, 1.125
+
+
+class SelectiveRecompute:
+    """What `selective_recompute` returns. Print it to see the plan."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        activation_budget: float | None,
+        memory_budget: int | str | None,
+        blocks: Blocks,
+        verify: bool,
+    ) -> None:
+        if not isinstance(model, nn.Module):
+            raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
+        self._passes = Passes(model, *_budgets(activation_budget, memory_budget))
+        names = choose_blocks(model, blocks)
+        if any(map(is_compiled, model.modules())):
+            _refuse_compile()
+        if any(isinstance(module.forward, _PlannedForward) for module in model.modules()):
+            raise ValueError("this model is under selective_recompute already; remove() that first")
+        self._forwards = [
+            _PlannedForward(block, name, self, verify) for block, name in names.items()
+        ]
+        self._said: set[str] = set()
+        for forward in self._forwards:
+            forward.block.forward = forward
+
+    def remove(self) -> None:
+        """Give the blocks their own forward methods back."""
+        self._passes.stop_measuring()
+        while self._forwards:
+            self._forwards.pop().remove()
+
+    def __str__(self) -> str:
+        if not self._forwards:
+            return "megasel: removed from the model"
+        whole = {
+            r.block: r.reason for f in self._forwards for r in f.recordings.values() if r.reason
+        }
+        return report(self._passes, len(self._forwards), whole)
+
+    __repr__ = __str__
+
+    def _fall_back(self, recording: Recording, reason: str) -> None:
+        recording.trial, recording.chosen, recording.reason = None, None, reason
+        if (kind := reason.partition(" (")[0]) not in self._said:
+            self._said.add(kind)
+            text = f"megasel checkpoints {recording.block}, and blocks like it, whole: {reason}"
+            warnings.warn(text, stacklevel=1)
+
+    def _depart(self, recording: Recording, operator: Any) -> None:
+        """The blocks that did the same would depart too, and each keep all that follows."""
+        assert recording.trial
+        graph = recording.trial.graph
+        for other in (r for forward in self._forwards for r in forward.recordings.values()):
+            if other.trial and other.trial.graph is graph:
+                self._fall_back(other, f"it did something else than was recorded ({operator})")
+
+
+class _PlannedForward:
+    """Takes the place of a block's `forward`, inside of its hooks, and so of DDP's and FSDP2's."""
+
+    def __init__(
+        self, block: nn.Module, name: str, owner: SelectiveRecompute, verify: bool
+    ) -> None:
+        functools.update_wrapper(self, block.forward, updated=())
+        self.block, self.recordings = block, dict[tuple, Recording]()
+        self._name, self._owner, self._on_mismatch = name, owner, _mismatch if verify else None
+        self._forward, self._was_attribute = block.forward, "forward" in vars(block)
+
+    def remove(self) -> None:
+        if self._was_attribute:
+            self.block.forward = self._forward
+        else:
+            del self.block.forward
+
+    def __reduce__(self) -> tuple:
+        """A copy of the model is a plain one, which calls its own blocks."""
+        return functools.partial, (self._forward,)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(_refuse_compile)()
+        passes = self._owner._passes
+        if not torch.is_grad_enabled():
+            passes.stop_measuring_between_steps()
+            return self._forward(*args, **kwargs)
+        if has_saved_tensors_hooks() or is_in_backward():
+            raise RuntimeError(
+                f"{self._name} runs under another checkpointing or offloading of activations, "
+                "which megasel replaces; turn that off (in transformers, gradient_checkpointing)"
+            )
+        tensors = list(tensors_in([args, kwargs]))
+        device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
+        key, size = self._kind_of_call(args, kwargs, device), _size_of(tensors)
+        recording = self.recordings.get(key)
+        growth = max(a / b for a, b in zip(size, recording.size, strict=True)) if recording else 0
+        is_tight = passes.memory_budget is not None
+        if (
+            recording
+            and recording.trial
+            and growth > (REGROWTH_UNDER_MEMORY_BUDGET if is_tight else REGROWTH)
+        ):
+            recording = None
+        elif not recording and len(self.recordings) >= MAX_RECORDINGS:
+            recording = self.recordings.setdefault((), Recording(self._name, size, None))
+            self._owner._fall_back(recording, f"it is called in over {MAX_RECORDINGS} ways")
+
+        plan = passes.plan_for(recording, device)
+        if recording and recording.trial and plan is not None and not (is_tight and growth > 1):
+            output = self._run_planned(recording, plan, device, args, kwargs)
+        else:
+            snapshot = Snapshot(self.block, self._name, (args, kwargs), device)
+            output = checkpoint_whole(self._forward, snapshot, args, kwargs)
+            if recording is None:
+                recording = self.recordings[key] = self._record(snapshot, size, device)
+        if (first := next((t for t in tensors_in(output) if t.grad_fn), None)) is not None:
+            passes.follow(recording, first)
+        return output
+
+    def _run_planned(
+        self,
+        recording: Recording,
+        plan: frozenset[str],
+        device: torch.device,
+        args: tuple,
+        kwargs: dict,
+    ) -> Any:
+        if not plan:
+            return self._forward(*args, **kwargs)
+        assert recording.trial
+        replayer = Replayer(self._name, recording.trial, plan, device, self._on_mismatch)
+        output = replayer.run(self._forward, args, kwargs)
+        if replayer.unexpected:
+            self._owner._depart(recording, replayer.unexpected)
+        return output
+
+    def _record(self, snapshot: Snapshot, size: tuple[int, int], device: torch.device) -> Recording:
+        recording = Recording(self._name, size, None)
+        try:
+            recording.trial = record(self.block, self._forward, snapshot, device)
+        except CannotReplay as error:
+            self._owner._fall_back(recording, str(error))
+        return recording
+
+    def _kind_of_call(self, args: tuple, kwargs: dict, device: torch.device) -> tuple:
+        """All that may change which operators a call uses. Sizes other than 1 do not."""
+        autocast = torch.is_autocast_enabled(device.type) and torch.get_autocast_dtype(device.type)
+        return self.block.training, device, autocast, _kind(args), _kind(kwargs)
+
+
+def _kind(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        ones = tuple(size == 1 for size in value.shape)
+        return value.dtype, value.requires_grad, ones, value.is_contiguous()
+    if isinstance(value, list | tuple):
+        return tuple(map(_kind, value))
+    if isinstance(value, dict):
+        return tuple((key, _kind(item)) for key, item in value.items())
+    return value if isinstance(value, bool | str) else type(value)
+
+
+def _size_of(tensors: list[Tensor]) -> tuple[int, int]:
+    """All elements, and those of one sample, with which attention may grow faster."""
+    per_sample = (tensor.numel() // max(1, len(tensor)) for tensor in tensors if tensor.dim())
+    return max(1, sum(tensor.numel() for tensor in tensors)), max(1, sum(per_sample))
+
+
+def _budgets(
+    activation_budget: float | None, memory_budget: int | str | None
+) -> tuple[float | None, int | Literal["auto"] | None]:
+    if memory_budget is None:
+        share = DEFAULT_ACTIVATION_BUDGET if activation_budget is None else activation_budget
+        if isinstance(share, bool) or not (isinstance(share, int | float) and 0 < share <= 1):
+            raise ValueError(f"activation_budget={share!r} must be above 0 and at most 1")
+        return share, None
+    if activation_budget is not None:
+        raise ValueError("activation_budget and memory_budget exclude each other; give one")
+    try:
+        text = f"{memory_budget:f}" if isinstance(memory_budget, float) else str(memory_budget)
+        return None, "auto" if text == "auto" else parse_size(text)
+    except ValueError as error:
+        raise ValueError(f'memory_budget={memory_budget!r} {error}, or "auto"') from None
+
+
+def _refuse_compile() -> NoReturn:
+    raise RuntimeError(
+        "selective_recompute does not go with torch.compile; drop one of them. A compiled model "
+        "has its own budget, activation_memory_budget"
+    )
+
+
+def _mismatch(where: str) -> NoReturn:
+    raise RuntimeError(
+        f"verify=True: {where} gave a different result when it was recomputed; on a GPU, call "
+        "torch.use_deterministic_algorithms(True)"
+    )

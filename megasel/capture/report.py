@@ -1,0 +1,77 @@
+"""What `print(handle)` shows."""
+
+from collections import defaultdict
+
+from megasel.capture.passes import Passes
+from megasel.config.sizes import format_size
+from megasel.recompute.costs import Candidate, evaluate
+from megasel.recompute.graph import Graph, internals_of, output_of
+from megasel.recompute.plan import LayerPlan
+from megasel.tables import format_seconds, format_table
+
+
+def report(passes: Passes, blocks: int, whole: dict[str, str]) -> str:
+    """`whole` has the reason for each block that is checkpointed whole."""
+    alike: dict[tuple[Graph, Candidate], list[str]] = defaultdict(list)
+    for recording in passes.planned:
+        if recording.trial and recording.chosen:
+            alike[recording.trial.graph, recording.chosen].append(recording.block)
+    budget = passes.memory_budget
+    goal = f"activation_budget={passes.activation_budget}"
+    if budget is not None:
+        goal = f"memory_budget={budget if budget == 'auto' else format_size(budget)}"
+    sections = [f"megasel: {blocks} block{'s' * (blocks != 1)}, {goal}"]
+    if alike:
+        sections[0] += "\n" + _summary(alike, passes.peak_bytes)
+    elif len(whole) < blocks:
+        sections[0] += "\nNo plan yet: the first steps checkpoint each block whole, and record it."
+    sections += [f"{_names(names)}:\n{_table(*key)}" for key, names in alike.items()]
+    for reason in dict.fromkeys(whole.values()):
+        names = [name for name in whole if whole[name] == reason]
+        sections.append(f"{_names(names)}: checkpointed whole, since {reason}.")
+    return "\n\n".join(sections)
+
+
+def _summary(alike: dict[tuple[Graph, Candidate], list[str]], peak_bytes: int | None) -> str:
+    calls = [key for key, names in alike.items() for _ in names]
+    graphs = [graph for graph, _ in calls]
+    plain = sum(each.kept_bytes for each in evaluate(graphs, [LayerPlan()] * len(graphs)))
+    kept, seconds = sum(c.kept_bytes for _, c in calls), sum(c.seconds for _, c in calls)
+    forward = sum(graph.forward_seconds for graph in graphs)
+    return (
+        f"They keep {format_size(kept)} instead of {format_size(plain)}: "
+        f"{format_size(plain - kept)} saved ({1 - kept / max(1, plain):.0%}).\n"
+        f"Recomputing takes {format_seconds(seconds)} a step; their whole forward pass takes "
+        f"{format_seconds(forward)}."
+    ) + (f"\nThe predicted peak is {format_size(peak_bytes)}." if peak_bytes else "")
+
+
+def _table(graph: Graph, chosen: Candidate) -> str:
+    """A row for each module whose ops make something that backward needs."""
+    replayed = [op for op in graph.ops if op.name in chosen.replayed]
+    needed = graph.saved.union(*(op.inputs for op in replayed))
+    by_module: dict[str, list] = defaultdict(list)
+    for index, op in enumerate(graph.ops):
+        size = sum(graph.value_bytes[v] for v in {internals_of(index), output_of(index)} & needed)
+        if size:
+            by_module[op.name.partition(":")[0] or "(the block's own)"].append((op, size))
+    rows = [["module", "kept", "rebuilt", "time", "recomputed ops"]]
+    rows += [["(input)", format_size(graph.input_bytes), "", "", ""]] * (0 in needed)
+    for module, ops in by_module.items():
+        again = [(op, size) for op, size in ops if op in replayed]
+        rebuilt = sum(size for _, size in again)
+        kept = sum(size for _, size in ops) - rebuilt
+        sizes = [format_size(size) if size else "" for size in (kept, rebuilt)]
+        time = format_seconds(sum(op.seconds for op, _ in again)) if again else ""
+        names = dict.fromkeys(op.name.partition(":")[2].partition("#")[0] for op, _ in again)
+        rows.append([module, *sizes, time, " ".join(names)])
+    return format_table(rows, left=(0, 4))
+
+
+def _names(names: list[str]) -> str:
+    """As `model.layers.0, 1, 2`."""
+    parents = [name.rpartition(".") for name in dict.fromkeys(names)]
+    before = [None, *(parent for parent, _, _ in parents)]
+    return ", ".join(
+        p[2] if p[0] == last else "".join(p) for p, last in zip(parents, before, strict=False)
+    )

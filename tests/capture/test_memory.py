@@ -1,0 +1,133 @@
+"""The budgets hold, by the allocator's own account."""
+
+import gc
+import random
+import re
+from functools import partial
+
+import pytest
+import torch
+
+import megasel
+from megasel.capture import handle as handles
+from megasel.config.sizes import parse_size
+from megasel.device.memory import MemoryMeter
+from tests.capture.models import both, family, family_loss, stack, stack_loss, train
+from tests.ranks import on_ranks
+
+LARGER = {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 192, "head_dim": 16}
+
+
+def measure(options, lengths=(128,) * 5, accumulate=1):
+    """Each step's peak, what the blocks keep in the last, and the report; in a fresh process."""
+    meter, peaks, levels = MemoryMeter(torch.device("cpu")), [], []
+    model = family("llama", **LARGER, attention_dropout=0.0)
+    optimizer, handle = torch.optim.AdamW(model.parameters()), None
+    if options == "whole":
+        model.gradient_checkpointing_enable()
+    elif options is not None:
+        handle = megasel.selective_recompute(model, **options)
+    try:
+        for length in lengths:
+            with meter.record() as memory:
+                for _ in range(accumulate):
+                    family_loss(model, length, rows=4).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            peaks.append(memory.peak_bytes)
+    except ValueError as error:
+        return str(error)
+    model.model.layers[0].register_forward_pre_hook(lambda *_: levels.append(meter.live_bytes()))
+    model.model.norm.register_forward_pre_hook(lambda *_: levels.append(meter.live_bytes()))
+    family_loss(model, lengths[-1], rows=4)
+    return peaks, levels[1] - levels[0], str(handle)
+
+
+def measured(*arguments):
+    return on_ranks(1, measure, *arguments)[0]
+
+
+@pytest.fixture(scope="module")
+def plain():
+    return measured(None)
+
+
+@pytest.fixture(scope="module")
+def whole():
+    return measured("whole")
+
+
+@pytest.mark.parametrize("share", [0.15, 0.4, 0.7])
+def test_an_activation_budget_is_met_and_used(plain, whole, share):
+    peaks, kept, report = measured({"activation_budget": share})
+    assert share - 0.03 < kept / plain[1] <= share
+    assert peaks[0] <= 1.01 * whole[0][0]
+    said = re.search(r"keep (.+) instead of (.+):", report).groups()
+    assert list(map(parse_size, said)) == pytest.approx([kept, plain[1]], rel=0.02)
+
+
+@pytest.mark.parametrize("accumulate", [1, 3])
+def test_a_memory_budget_is_met_and_used(plain, whole, accumulate):
+    budget = (max(plain[0]) + max(whole[0])) // 2
+    peaks, _, report = measured({"memory_budget": budget}, (128,) * 5, accumulate)
+    assert max(peaks) <= budget < max(plain[0])
+    assert min(peaks[2:]) > 0.9 * budget
+    assert parse_size(re.search(r"predicted peak is (.+)\.", report)[1]) == pytest.approx(
+        peaks[-1], rel=0.03
+    )
+
+
+def test_a_memory_budget_holds_when_sequences_grow(plain, whole):
+    budget = (max(plain[0]) + 3 * max(whole[0])) // 4
+    lengths = [32, 32, 32, 35, 64, 50, 70, 64, 128, 128, 120, 128]
+    peaks, _, _ = measured({"memory_budget": budget}, lengths)
+    assert 0.9 * budget < peaks[-1] <= max(peaks) <= budget
+
+
+def test_an_unreachable_memory_budget_names_one_that_is_reached():
+    smallest = parse_size(
+        re.search(r"smallest that can is (\S+)\.", measured({"memory_budget": "1MiB"}))[1]
+    )
+    assert 0.95 * smallest < max(measured({"memory_budget": smallest})[0]) <= smallest
+
+
+def test_an_unreachable_activation_budget_names_one_that_is_reached():
+    with pytest.raises(ValueError, match="cannot be met") as error:
+        train(stack(), stack_loss, {"activation_budget": 0.01})
+    smallest = float(str(error.value).split()[-1])
+    assert both(stack, stack_loss, {"activation_budget": smallest}).is_planned
+    with pytest.raises(ValueError, match="cannot be met"):
+        train(stack(), stack_loss, {"activation_budget": smallest - 0.002})
+
+
+def test_auto_recomputes_nothing_where_all_fits():
+    assert "0 B saved" in str(both(stack, stack_loss, {"memory_budget": "auto"}).handle)
+
+
+def test_lengths_and_padding_that_change_with_every_batch_need_few_recordings(monkeypatch):
+    recorded, record = [], handles.record
+    monkeypatch.setattr(handles, "record", lambda *a: recorded.append(a[0]) or record(*a))
+
+    def loss_of(model):
+        draw = random.Random(torch.randint(1000, ()).item())
+        return family_loss(model, draw.randint(20, 28), padded=draw.random() < 0.5)
+
+    assert both(partial(family, "llama"), loss_of, steps=20).is_planned
+    assert len(recorded) == 2 * 3
+
+
+def growth_without_the_collector():
+    meter, model, live = MemoryMeter(torch.device("cpu")), family("resnet"), []
+    megasel.selective_recompute(model, 0.3)
+    for step in range(12):
+        family_loss(model)  # A graph that never runs backward.
+        family_loss(model).backward()
+        if step == 3:
+            gc.collect()
+            gc.disable()
+        live.append(meter.live_bytes())
+    return live[-1] - live[3]
+
+
+def test_reference_counts_alone_free_everything():
+    assert on_ranks(1, growth_without_the_collector) == [0]
