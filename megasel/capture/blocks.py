@@ -34,8 +34,9 @@ def choose_blocks(model: nn.Module, blocks: Blocks) -> dict[nn.Module, str]:
 
 def _repeated(module: nn.Module) -> list[nn.Module]:
     """The outermost modules with weights whose class comes more than once in one container."""
-    members = module.values() if isinstance(module, nn.ModuleDict) else module
-    members = list(members) if isinstance(module, CONTAINERS) else []  # type: ignore[call-overload]
+    members: list[nn.Module] = []
+    if isinstance(module, CONTAINERS):
+        members = list(module.values() if isinstance(module, nn.ModuleDict) else module)
     # By name, since FSDP2 gives each module that it shards a class of its own.
     classes = Counter(type(member).__name__ for member in members)
     blocks = [m for m in members if classes[type(m).__name__] > 1 and _is_composite(m)]

@@ -55,7 +55,7 @@ def is_weight_cast(func: Any, args: tuple) -> bool:
 
 
 def map_tensors(value: Any, change: Callable[[Any], Any], kind: Any = Tensor) -> Any:
-    """An operator's arguments, with each item of this `kind` changed."""
+    """A copy of lists, tuples and dicts, with each item of this `kind` changed."""
     if isinstance(value, kind):
         return change(value)
     if type(value) in (list, tuple):

@@ -65,7 +65,6 @@ class _Recorder(TorchDispatchMode):
         self._block, self._generators = block, snapshot.generators
         self._allocations, self._stopwatch = Allocations([]), Stopwatch(device)
         self._trial, self._ops = Trial(Graph(0, (), frozenset(), ())), list[Op]()
-        self._weights = {id(weight): name for name, weight in block.named_parameters()}
         self._modules, self._counts = [""], Counter[str]()
         self._values = weakref.WeakKeyDictionary[UntypedStorage, int]()
         self._saved: set[int] = set()
@@ -98,7 +97,7 @@ class _Recorder(TorchDispatchMode):
         }
         self._log = BackwardLog(self._allocations, values, saved, saved)
         del values
-        weights = [weight for weight in self._block.parameters() if weight.requires_grad]
+        weights: list = [weight for weight in self._block.parameters() if weight.requires_grad]
         if ends and (edges or weights):
             with self._allocations:
                 torch.autograd.grad(ends, [*edges, *weights], ends, allow_unused=True)
@@ -229,7 +228,7 @@ def _refuse_unless_plain(func: Any, tensors: Any) -> None:
 
 def _checksum(storage: UntypedStorage) -> Tensor:
     words = torch.empty(0, dtype=torch.int32, device=storage.device)
-    return words.set_(storage, 0, (storage.nbytes() // 4,)).sum(dtype=torch.int32)
+    return words.set_(storage, 0, (storage.nbytes() // 4,), (1,)).sum(dtype=torch.int32)
 
 
 @contextmanager

@@ -41,7 +41,7 @@ def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
     tensors = stored_tensors(architecture.naming, architecture.model, vocab_size)
     if lost := set(checkpoint.weight_names).difference(stored.weight for stored in tensors):
         raise UserError(
-            f"{architecture.class_name} has no place for {min(lost)}; only a model without it exports"
+            f"{architecture.class_name} has no place for {min(lost)}; it cannot be exported"
         )
 
     ids = {} if keeps_tokens else tokenizer.special_ids

@@ -1,7 +1,7 @@
 """The GPT, as the chunk of it that one pipeline stage runs."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import torch
@@ -29,7 +29,7 @@ class GPTChunk(nn.Module):
     def __init__(
         self,
         blueprint: Blueprint,
-        layers: range,
+        layers: Sequence[int],
         recompute: RecomputeManager,
         is_first: bool,
         is_last: bool,

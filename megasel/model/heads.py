@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -113,8 +114,12 @@ class Rotary(nn.Module):
 
     def build_table(self, device: torch.device) -> None:
         model = self.blueprint.model
-        exponents = torch.arange(0, model.rotary_size, 2, dtype=torch.float64) / model.rotary_size
-        positions = torch.arange(model.seq_length, dtype=torch.float64)
+        # On the CPU, so that every device gets the same bits. A trace needs no values.
+        arange = partial(
+            torch.arange, dtype=torch.float64, device=device if device.type == "meta" else "cpu"
+        )
+        exponents = arange(0, model.rotary_size, 2) / model.rotary_size
+        positions = arange(model.seq_length)
         angles = positions[:, None, None] * float(model.rotary_base) ** -exponents
         dtype = torch.promote_types(self.blueprint.dtype, torch.float32)
         self.cos, self.sin = angles.cos().to(device, dtype), angles.sin().to(device, dtype)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from operator import itemgetter
+from operator import itemgetter, sub
 
 from megasel.config.parallel import ParallelConfig
-from megasel.pipeline.actions import Action, simulate
+from megasel.pipeline.actions import Action, Pass, simulate
 
 # A round is one microbatch for each stage. The third round is past the warm-up and before the
 # cool-down, so a schedule of more than this many rounds only repeats that one.
@@ -75,7 +75,7 @@ class Schedule:
         return orders
 
     def actions(self, stage: int) -> list[Action]:
-        """`orders[stage]`, in a time that does not depend on the other stages' actions."""
+        """`orders[stage]`, without simulating the repeated rounds."""
         order = self.shortened().orders[stage]
         if not self.repeats:
             return order
@@ -91,7 +91,19 @@ class Schedule:
     def repeats(self) -> int:
         """The rounds that only repeat an earlier one."""
         is_periodic = self._round_size == self.stages
-        return max(0, self.microbatches // self.stages - DISTINCT_ROUNDS) * is_periodic
+        return max(0, self.microbatches // self.stages - DISTINCT_ROUNDS) if is_periodic else 0
+
+    def repeated_seconds(self, passes: Sequence[Sequence[Pass]]) -> float:
+        """What the `repeats` add to these passes of the shortened schedule."""
+        if not self.repeats:
+            return 0.0
+        starts = {each.action: each.start for own in passes for each in own}
+        third, fourth = (
+            [starts[Action("F", stage, n * self.stages)] for stage in range(self.stages)]
+            for n in (2, 3)
+        )
+        # The slowest stage sets the pace.
+        return self.repeats * max(map(sub, fourth, third))
 
     def shortened(self) -> "Schedule":
         """This schedule without its `repeats`."""

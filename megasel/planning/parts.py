@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -14,9 +15,10 @@ from megasel.model.blueprint import Blueprint
 from megasel.model.gpt import GPTChunk
 from megasel.model.layer import ParallelTransformerLayer
 from megasel.model.microbatch import Microbatch
-from megasel.model.replicated import partial_gradients
+from megasel.model.weight_checks import check_weights, partial_gradients
+from megasel.parallel.tokens import TensorParallel
 from megasel.recompute.allocations import Allocations
-from megasel.recompute.checks import Checker
+from megasel.recompute.checks import checked_calls
 from megasel.recompute.graph import Graph
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import Plan
@@ -34,12 +36,12 @@ Timings = dict[PartName, dict[str, float]]
 @dataclass(frozen=True)
 class ModelGraphs:
     embedding: Graph
-    # Layers with the same ops and the same shapes of weights share one graph.
+    # Layers that call the same operators on the same shapes share one graph.
     layers: tuple[Graph, ...]
     head: Graph
     # Replicated weights of whose gradient each tensor-parallel rank computes only a part.
     partial_gradients: frozenset[str] = frozenset()
-    # Timings that were set aside.
+    # The ops whose measured time was replaced, because the machine stalled.
     stalls: tuple[Stall, ...] = ()
 
     @property
@@ -62,7 +64,7 @@ class ModelGraphs:
         """A layer's times choose the plan, so they are checked against each other."""
         mended, stalls = dict(timings), []
         for name, graph in self.distinct.items():
-            if graph.can_recompute:
+            if graph.is_layer:
                 mended[name], found = without_stalls(graph, timings[name])
                 stalls += found
         timed = self.map(lambda name, graph: with_times(graph, mended[name]))
@@ -72,29 +74,48 @@ class ModelGraphs:
 def build_part(name: PartName, blueprint: Blueprint, device: torch.device) -> Part:
     unused = RecomputeManager(Plan((), ()), RNGTracker(0))
     with torch.device("meta"):
-        layers = range(name, name + 1) if isinstance(name, int) else range(0)
-        chunk = GPTChunk(blueprint, layers, unused, name == "embedding", name == "head")
+        layers = [] if isinstance(name, str) else [name]
+        ends = (False, False) if layers else (name == "embedding", name == "head")
+        chunk = GPTChunk(blueprint, layers, unused, *ends)
     chunk.to(blueprint.dtype).allocate(device)
     widen_gradients(chunk)
     if device.type != "meta":
         for weight in chunk.parameters():
             # Uninitialised memory could hold denormals or NaNs, which time differently.
             weight.detach().uniform_(-0.02, 0.02)
-    count = blueprint.micro_batch_size * blueprint.model.seq_length
-    tokens = torch.arange(count, device=device) % blueprint.vocab_size
-    batch = Microbatch(tuple(range(blueprint.micro_batch_size)), tokens, tokens, 1 / count)
+    length = blueprint.micro_batch_size * blueprint.model.seq_length
+    tokens = torch.arange(length, device=device) % blueprint.vocab_size
+    batch = Microbatch(tuple(range(blueprint.micro_batch_size)), tokens, tokens, 1 / length)
 
     def new_input() -> Tensor:
-        shape = (0,) if name == "embedding" else blueprint.hidden_shape
+        shape = (0,) if chunk.is_first else blueprint.hidden_shape
         return torch.empty(shape, dtype=blueprint.dtype, device=device).uniform_(-1, 1)
 
-    if name == "embedding":
-        return Part(chunk, lambda tape, _: chunk.embed(tape, batch), new_input)
-    if name == "head":
-        return Part(chunk, partial(chunk.loss, batch=batch), new_input)
-    layer = chunk.layers[str(name)]
+    if chunk.is_first:
+        return Part(chunk, lambda tape, _: chunk.embed(tape, batch), new_input, is_layer=False)
+    if chunk.is_last:
+        return Part(chunk, partial(chunk.loss, batch=batch), new_input, is_layer=False)
+    (layer,) = chunk.layers.values()
     assert isinstance(layer, ParallelTransformerLayer)
     return Part(layer, partial(layer.run, batch=batch), new_input)
+
+
+class _UnusableIndex:
+    """Any use of it raises TypeError, which shows that a layer depends on its index."""
+
+    __eq__ = __bool__ = __format__ = None  # type: ignore[assignment]
+
+    def __str__(self) -> str:
+        return "any"
+
+
+def _layers_are_alike(blueprint: Blueprint) -> bool:
+    """If so, checking one of them is enough, which saves seconds in a deep model."""
+    try:
+        checked_calls(build_part(cast(int, _UnusableIndex()), blueprint, torch.device("meta")))
+    except TypeError:
+        return False
+    return True
 
 
 def tracing_kernels(allocations: Allocations, device_type: str, deterministic: bool) -> Kernels:
@@ -105,23 +126,31 @@ def tracing_kernels(allocations: Allocations, device_type: str, deterministic: b
 
 
 def trace_parts(blueprint: Blueprint, allocations: Allocations) -> ModelGraphs:
-    """Raises UserError if an op breaks one of the tape's rules."""
-    checker, meta, graphs = Checker(), torch.device("meta"), []
+    """Raises UserError if an op or a weight breaks a rule."""
+    meta, count = torch.device("meta"), blueprint.model.num_layers
+    on_one_rank = replace(blueprint, parallel=TensorParallel())
     traced: dict[tuple, Graph] = {}
-    partial_names: set[str] = set()
-    for name in ("embedding", *range(blueprint.model.num_layers), "head"):
-        part, is_layer = build_part(name, blueprint, meta), isinstance(name, int)
-        calls = checker.calls(part)
+    layers, partial_names = [], set[str]()
+    are_alike = _layers_are_alike(blueprint)
+    for index in range(count):
+        if index == 0 or not are_alike:
+            part = build_part(index, blueprint, meta)
+            calls = checked_calls(part)
         key = calls, tuple(weight.shape for weight in part.module.parameters())
         if key not in traced:
-            traced[key] = replace(trace(part, allocations), can_recompute=is_layer)
+            check_weights(part.module, build_part(index, on_one_rank, meta).module)
+            traced[key] = trace(part, allocations)
             # Or a mistake there would stop the run only at its first evaluation.
             part.module.eval()
-            Checker().calls(part)
-        graphs.append(traced[key])
-        if is_layer and blueprint.parallel.group.size > 1:
-            partial_names |= {f"layers.{name}.{w}" for w in partial_gradients(part.module, calls)}
-    return ModelGraphs(graphs[0], tuple(graphs[1:-1]), graphs[-1], frozenset(partial_names))
+            checked_calls(part)
+        layers.append(traced[key])
+        if blueprint.parallel.group.size > 1:
+            partial_names |= {f"layers.{index}.{w}" for w in partial_gradients(part.module, calls)}
+    ends = [build_part(name, blueprint, meta) for name in ("embedding", "head")]
+    for part in ends:
+        checked_calls(part)
+    embedding, head = (trace(part, allocations) for part in ends)
+    return ModelGraphs(embedding, tuple(layers), head, frozenset(partial_names))
 
 
 def time_parts(

@@ -22,6 +22,7 @@ from megasel.recompute.plan import LayerPlan, Plan, block_layers, uniform_layers
 from megasel.recompute.solver import HEADROOM, Constraint, Solver, fullness, live_bytes
 
 Split = tuple[int, ...]
+Cost = Callable[[StageMemory], Any]
 
 
 class MemoryBudgetError(UserError):
@@ -57,10 +58,9 @@ class Planner:
 
         def excess_and_seconds(stage: StageMemory) -> tuple[float, float]:
             excess, parts = choose(stage)
-            passes = sum(graph.forward_seconds + graph.backward_seconds for graph in stage.graphs)
-            return excess, passes + sum(part.seconds for part in parts)
+            return excess, _plain_seconds(stage) + sum(part.seconds for part in parts)
 
-        split = self._choose_split(excess_and_seconds)
+        split = self._choose_split(excess_and_seconds, lambda stage: (0, _plain_seconds(stage)))
         excesses, by_stage = zip(*map(choose, self._stages(split)), strict=True)
         if any(excesses):
             self.check_budgets()
@@ -91,7 +91,9 @@ class Planner:
             return
         if fraction := self.recompute.activation_fraction:
             stages = self._stages(self._choose_split())
-            share = max(self._least(s, s.activation_constraints)[0] / _plain(s) for s in stages)
+            share = max(
+                self._least(s, s.activation_constraints)[0] / _plain_bytes(s) for s in stages
+            )
             if share > fraction:
                 raise self._activation_budget_error(fraction, share)
         if self.memory_budget is not None:
@@ -112,9 +114,9 @@ class Planner:
     def _choose(self, stage: StageMemory) -> tuple[float, list[Candidate]]:
         """The share by which the stage exceeds its budgets at best, and each part's plan."""
         if self.recompute.mode != "planner":
-            layers = ([g.op_names for g in chunk if g.can_recompute] for chunk in stage.chunks)
+            layers = ([g.op_names for g in chunk if g.is_layer] for chunk in stage.chunks)
             plans = chain.from_iterable(map(self._fixed_plans, layers))
-            each = [next(plans) if graph.can_recompute else LayerPlan() for graph in stage.graphs]
+            each = [next(plans) if graph.is_layer else LayerPlan() for graph in stage.graphs]
             return 0, evaluate(stage.graphs, each)
         constraints = self._constraints(stage)
         parts = self.solver.fastest(stage.graphs, constraints)
@@ -133,7 +135,7 @@ class Planner:
     def _constraints(self, stage: StageMemory) -> list[Constraint]:
         constraints = []
         if fraction := self.recompute.activation_fraction:
-            constraints += _limited(stage.activation_constraints, fraction * _plain(stage))
+            constraints += _limited(stage.activation_constraints, fraction * _plain_bytes(stage))
         if self.memory_budget is not None:
             constraints += _limited(stage.peak_constraints, self.memory_budget / (1 + HEADROOM))
         return constraints
@@ -147,14 +149,19 @@ class Planner:
         count, ranges = self.simulator.schedule.stages, layer_ranges(split)
         return [self.simulator.stage(index, ranges[index::count]) for index in range(count)]
 
-    def _choose_split(self, cost: Callable[[StageMemory], Any] | None = None) -> Split:
+    def _choose_split(self, cost: Cost | None = None, floor: Cost = lambda _: 0) -> Split:
+        """`floor` is a quick lower bound on `cost`."""
         if isinstance(self.split, tuple):
             return self.split
         simulator, schedule = self.simulator, self.simulator.schedule
         even = even_split(len(simulator.graphs.layers), schedule.stages * schedule.chunks)
         if self.split is None or cost is None:
             return even
-        return balance(even, lambda index, layers: cost(simulator.stage(index, [layers])))
+        return balance(
+            even,
+            lambda index, layers: cost(simulator.stage(index, [layers])),
+            lambda index, layers: floor(simulator.stage(index, [layers])),
+        )
 
     def _assemble(self, by_stage: Sequence[Sequence[Candidate]], split: Split) -> Plan:
         """Each stage's parts are in the order of its chunks, and the stages take turns."""
@@ -194,7 +201,11 @@ def _limited(constraints: Sequence[Constraint], limit: float) -> list[Constraint
     return [constraint._replace(limit=limit) for constraint in constraints]
 
 
-def _plain(stage: StageMemory) -> float:
+def _plain_seconds(stage: StageMemory) -> float:
+    return sum(graph.forward_seconds + graph.backward_seconds for graph in stage.graphs)
+
+
+def _plain_bytes(stage: StageMemory) -> float:
     """The stage's activation bytes without recomputation."""
     parts = evaluate(stage.graphs, [LayerPlan()] * len(stage.graphs))
     return live_bytes(stage.activation_constraints, parts).max()

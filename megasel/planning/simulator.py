@@ -1,12 +1,12 @@
 """Predicting an iteration's bytes and seconds, from the lists of actions that the stages run."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
-from megasel.pipeline.actions import Pass, simulate
+from megasel.pipeline.actions import Action, Pass, simulate
 from megasel.pipeline.schedule import Schedule, layer_ranges
 from megasel.planning.parts import ModelGraphs
 from megasel.planning.prediction import Prediction
@@ -87,12 +87,8 @@ class Simulator:
         """The passes, given each chunk's seconds; then reducing the gradients, and the update."""
         rates, seconds = self.rates, {"F": forward.tolist(), "B": backward.tolist()}
         transfer = rates.transfer_seconds(stages[0].hidden_bytes) if rates else 0.0
-        walks = (
-            simulate(s.orders, lambda a: seconds[a.kind][a.chunk], transfer) for s in self._short
-        )
-        finished = np.array([[passes[-1].end for passes in walk] for walk in walks])
-        # Each further round adds as much as the last one that was simulated.
-        ends = finished[0] + self.schedule.repeats * (finished[0] - finished[-1])
+        passes = simulate(self._orders, lambda a: seconds[a.kind][a.chunk], transfer)
+        ends = np.array([own[-1].end for own in passes]) + self.schedule.repeated_seconds(passes)
         if rates is None:
             return float(ends.max())
         if self.is_tied and len(stages) > 1:
@@ -109,18 +105,15 @@ class Simulator:
     def _parts(self, layers: range) -> tuple[Graph, ...]:
         """The graphs of a chunk with these layers."""
         graphs = self.graphs
-        embedding = (graphs.embedding,) * (layers.start == 0)
-        head = (graphs.head,) * (layers.stop == len(graphs.layers))
+        embedding = (graphs.embedding,) if layers.start == 0 else ()
+        head = (graphs.head,) if layers.stop == len(graphs.layers) else ()
         return embedding + graphs.layers[layers.start : layers.stop] + head
 
     @cached_property
-    def _short(self) -> list[Schedule]:
-        """The schedule without its repeats and, if it has any, with one round less than that."""
-        short = self.schedule.shortened()
-        shorter = replace(short, microbatches=short.microbatches - short.stages)
-        return [short, shorter] if self.schedule.repeats else [short]
+    def _orders(self) -> list[list[Action]]:
+        return self.schedule.shortened().orders
 
     @cached_property
     def _passes(self) -> list[list[Pass]]:
         """What a stage holds follows from its list alone, whatever the passes take."""
-        return simulate(self._short[0].orders, lambda _: 0)
+        return simulate(self._orders, lambda _: 0)

@@ -38,7 +38,7 @@ class StageMemory:
     @cached_property
     def activation_constraints(self) -> list[Constraint]:
         """For what the layers keep after a forward pass. The highest is `activation_bytes`."""
-        is_layer, constraints = np.array([graph.can_recompute for graph in self.graphs]), []
+        is_layer, constraints = np.array([graph.is_layer for graph in self.graphs]), []
         for chunk in range(len(self.chunks)):
             visited = np.where(is_layer & (self._chunk_of_part == chunk), 0, -np.inf)
             for in_flight in _fullest({p.in_flight for p in self.passes if p.own_chunk == chunk}):
@@ -90,8 +90,8 @@ class StageMemory:
 
     def bytes_by_kind(self, parts: Sequence[Candidate]) -> dict[str, int]:
         memory, transfers = self.memory, max(each.transfers for each in self.passes)
-        layers = [p for p, graph in zip(parts, self.graphs, strict=True) if graph.can_recompute]
-        ends = [p for p, graph in zip(parts, self.graphs, strict=True) if not graph.can_recompute]
+        layers = [p for p, graph in zip(parts, self.graphs, strict=True) if graph.is_layer]
+        ends = [p for p, graph in zip(parts, self.graphs, strict=True) if not graph.is_layer]
         return {
             "weights": memory.masters(self.elements) + memory.copies(self.elements),
             "gradients": self.elements * memory.master,

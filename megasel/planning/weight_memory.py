@@ -43,7 +43,7 @@ class ChunkWeights:
 
     @classmethod
     def of(cls, parts: Sequence[Graph], is_tied: bool) -> "ChunkWeights":
-        ends = not parts[0].can_recompute, not parts[-1].can_recompute
+        ends = not parts[0].is_layer, not parts[-1].is_layer
         return cls([part.weight_shapes for part in parts], *ends, is_tied and all(ends))
 
     @cached_property

@@ -26,19 +26,19 @@ PartialPlan = tuple[int, float, tuple[int, ...]]
 def lean_candidates(graph: Graph) -> list[Candidate]:
     """The plans with the least memory. Times play no part, so they are known before profiling."""
     everything = np.arange(len(graph.ops)) < len(graph.ops) - 1
-    plans = np.array([np.zeros_like(everything), everything & graph.can_recompute])
-    return _improve(graph, plans, None, SEARCH_ROUNDS * graph.can_recompute)
+    plans = np.array([np.zeros_like(everything), everything & graph.is_layer])
+    return _improve(graph, plans, None, SEARCH_ROUNDS if graph.is_layer else 0)
 
 
 def fast_candidates(graph: Graph, lean: Sequence[Candidate], peaks_matter: bool) -> list[Candidate]:
     """The plans that no other beats in time, in kept bytes and, if they matter, in peaks."""
-    if not graph.can_recompute:
+    if not graph.is_layer:
         return list(lean)
     plans = [[op.name in each.replayed for op in graph.ops] for each in lean]
     plans += [[op in again for op in range(len(graph.ops))] for *_, again in _frontier(graph)]
     # Of plans that take as long, the one with fewer ops wins.
     seconds = np.array([op.seconds for op in graph.ops]) + 1e-15
-    return _improve(graph, np.array(plans), seconds, SEARCH_ROUNDS * peaks_matter)
+    return _improve(graph, np.array(plans), seconds, SEARCH_ROUNDS if peaks_matter else 0)
 
 
 def _frontier(graph: Graph) -> list[PartialPlan]:

@@ -72,8 +72,8 @@ class Graph:
     weight_shapes: tuple[tuple[int, ...], ...] = ()
     backward_work: Work = field(default_factory=Work)
     backward_seconds: float = 0.0
-    # False for a part that only takes up memory, such as the embedding.
-    can_recompute: bool = True
+    # False for a part that takes up memory but is never recomputed, such as the embedding.
+    is_layer: bool = True
 
     @cached_property
     def value_bytes(self) -> tuple[int, ...]:

@@ -1,7 +1,11 @@
 """Choosing a candidate for each layer: the least time, with all live bytes within their limits."""
 
+import os
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -56,19 +60,16 @@ class Solver:
     """Remembers each graph's candidates, which take most of the time to find."""
 
     def __init__(self) -> None:
-        self._lean: dict[Graph, list[Candidate]] = {}
-        self._fast: dict[tuple[Graph, bool], list[Candidate]] = {}
+        self._lean = lean = cache(lean_candidates)
+        self._fast = cache(lambda graph, peaks: fast_candidates(graph, lean(graph), peaks))
 
     def fastest(
         self, graphs: Sequence[Graph], constraints: Sequence[Constraint]
     ) -> list[Candidate] | None:
         """The candidates that meet all constraints in the least time, if any do."""
         peaks_matter = any(constraint.peak != Peak.KEPT for constraint in constraints)
-        for graph in {graph for graph in graphs if (graph, peaks_matter) not in self._fast}:
-            lean = self._lean_candidates(graph)
-            self._fast[graph, peaks_matter] = fast_candidates(graph, lean, peaks_matter)
-        options = [self._fast[graph, peaks_matter] for graph in graphs]
-        # Within HiGHS's tolerance of the least memory, only the leanest candidates are sure to fit.
+        options = [self._fast(graph, peaks_matter) for graph in graphs]
+        # HiGHS may call a barely feasible budget infeasible, so try the leanest plan too.
         chosen = _choose(options, constraints, timed=True) or self.leanest(graphs, constraints)
         return chosen if fullness(constraints, chosen).max() <= 1 else None
 
@@ -76,14 +77,8 @@ class Solver:
         self, graphs: Sequence[Graph], constraints: Sequence[Constraint]
     ) -> list[Candidate]:
         """The candidates with the least `fullness`, however long they take."""
-        chosen = _choose([self._lean_candidates(g) for g in graphs], constraints, timed=False)
-        assert chosen is not None
-        return chosen
-
-    def _lean_candidates(self, graph: Graph) -> list[Candidate]:
-        if graph not in self._lean:
-            self._lean[graph] = lean_candidates(graph)
-        return self._lean[graph]
+        options = list(map(self._lean, graphs))
+        return _choose(options, constraints, timed=False) or [own[0] for own in options]
 
 
 def _choose(
@@ -111,8 +106,10 @@ def _choose(
 def _solve_milp(
     options: Sequence[list[Candidate]], points: list[tuple[Constraint, int, float]], timed: bool
 ) -> list[Candidate] | None:
-    """Layers that count alike at every point are pooled. A variable says how many of a pool's
-    layers take one candidate; the last variable is the fullness.
+    """Solve for x, how many layers take each candidate, and for the fullness f.
+
+    Layers that count alike at every point form a pool, whose x add up to its size. At each point,
+    sizes . x + other_bytes <= f * limit. If `timed`, f <= 1 and seconds . x is minimised; else f.
     """
     from scipy.optimize import LinearConstraint, milp  # Slow to import, and one rank needs it.
 
@@ -137,7 +134,7 @@ def _solve_milp(
     limits, other = np.array([(c.limit * share, c.other_bytes[at]) for c, at, share in points]).T
     members, scale = [len(layers) for layers in pools.values()], np.max(sizes) + 1
     is_in_pool = np.equal.outer(range(len(pools)), [*pool_of, -1])
-    found = milp(
+    found = _without_stdout()(milp)(
         [*seconds / (seconds.max() or 1), 0] if timed else [*0 * seconds, 1],
         integrality=[1] * len(columns) + [0],
         bounds=(0, [np.inf] * len(columns) + [1 if timed else np.inf]),
@@ -154,3 +151,14 @@ def _solve_milp(
     picks.sort(key=lambda pick: (pool_of[pick], candidates[pick].kept_bytes))
     layers = [layer for pool in pools.values() for layer in pool]
     return [candidates[pick] for _, pick in sorted(zip(layers, picks, strict=True))]
+
+
+@contextmanager
+def _without_stdout() -> Iterator[None]:
+    """HiGHS has a debugging printf that no option turns off, and `--json` must stay JSON."""
+    with os.fdopen(os.dup(1), "wb") as original, Path(os.devnull).open("wb") as nowhere:
+        os.dup2(nowhere.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 1)

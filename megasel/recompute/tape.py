@@ -39,6 +39,7 @@ class Part:
     module: nn.Module
     run: Callable[[Tape, Tensor], Tensor]
     new_input: Callable[[], Tensor]
+    is_layer: bool = True
 
 
 @dataclass

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
 
+from megasel.errors import UserError
 from megasel.recompute.allocations import Allocations
 from megasel.recompute.boundary import graph_input, graph_output
 from megasel.recompute.graph import BackwardStep, Graph, Op, internals_of, output_of
@@ -153,6 +154,9 @@ def _trace_pass(
         tape.on_unpack = log.read
         end.backward(torch.empty_like(end))
         steps = log.finish()
+    for name in (name for name, weight in part.module.named_parameters() if weight.grad is None):
+        raise UserError(f"the weight {name} gets no gradient; use it in a tape.op, or remove it")
     part.module.zero_grad()
     shapes, work = tuple(tuple(weight.shape) for weight in weights), allocations.work.since(work)
-    return Graph(input_bytes, tuple(tape.ops), frozenset(tape.saved), (), shapes, work), steps
+    ops, saved = tuple(tape.ops), frozenset(tape.saved)
+    return Graph(input_bytes, ops, saved, (), shapes, work, is_layer=part.is_layer), steps

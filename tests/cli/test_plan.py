@@ -125,3 +125,14 @@ def test_the_manuals_worked_example(capsys):
     assert round(first["peak_bytes"] / 2**20) == 2220 + 2 * 32 + 3236
     for each in (answer, answer["alternatives"]["none"], answer["alternatives"]["full"]):
         assert f" {each['step_seconds'] * 1000:.1f}" in page
+
+
+def test_the_solvers_own_output_stays_out_of_the_json(capfd):
+    flags = (
+        "plan --hardware H100 --json --world-size 8 --mock-data --vocab-size 128 --num-layers 24 "
+        "--hidden-size 2048 --seq-length 512 --micro-batch-size 1 --global-batch-size 32 "
+        f"{PP2} --position-embedding-type rope --pipeline-layer-split auto "
+        "--memory-budget 12604801378"
+    )
+    assert main(words(flags)) == 0
+    assert json.loads(capfd.readouterr().out)["fits"]

@@ -1,6 +1,7 @@
 """What a developer may add to the layer: each either trains right or stops the start by name."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -53,6 +54,10 @@ MISTAKES = {
     "op new changes an input": lambda tape, x: tape.op("new", lambda x: x.mul_(2) + 1, x),
     "op new returns its input": lambda tape, x: tape.op("new", lambda x: x.view(x.shape), x),
     "op new has a float as an input": lambda tape, x: tape.op("new", torch.mul, x, 2.0),
+    "op new fails on meta tensors": lambda tape, x: tape.op("new", lambda x: x * x.sum().item(), x),
+    "after op new, the layer returns torch.float64": lambda t, x: t.op(
+        "new", torch.Tensor.double, x
+    ),
     "op new comes twice": twice,
     "op new reads first, which is not among its inputs": captures,
     "op new calls the op inner": lambda t, x: t.op("new", lambda x: t.op("inner", torch.sin, x), x),
@@ -94,13 +99,39 @@ def with_weight(shape):
 
 
 def test_a_weight_that_could_not_be_trained_is_refused(monkeypatch):
-    monkeypatch.setattr(Layer, "__init__", with_weight(()))
-    with pytest.raises(UserError, match="no op reads the weight new"):
+    monkeypatch.setattr(Layer, "__init__", with_weight((1,)))
+    with pytest.raises(UserError, match="the weight new gets no gradient"):
         trace()
-    monkeypatch.setattr(
-        Layer, "run", lambda s, t, x, batch: t.op("new", torch.mul, RUN(s, t, x, batch), s.new)
-    )
-    with pytest.raises(UserError, match="the weight new has no dimension"):
+    monkeypatch.setattr(Layer, "__init__", with_weight(()))
+    with pytest.raises(UserError, match="the weight new is a scalar"):
+        trace()
+
+
+def test_a_buffer_and_a_weight_of_the_local_width_are_refused(monkeypatch):
+    def with_buffer(layer, *arguments):
+        BUILD(layer, *arguments)
+        layer.register_buffer("half_", torch.full((32,), 0.5))
+
+    def with_local_width(layer, *arguments):
+        BUILD(layer, *arguments)
+        layer.new = nn.Parameter(torch.empty(len(layer.fc1.weight)))
+
+    for build, message in ((with_buffer, "half_ would lose"), (with_local_width, "new depends on")):
+        monkeypatch.setattr(Layer, "__init__", build)
+        with pytest.raises(UserError, match=message):
+            trace(TP2)
+
+
+def test_each_layer_is_checked_and_told_apart_by_what_its_ops_do(monkeypatch):
+    def adding(function):
+        return lambda s, tape, x, batch: tape.op(
+            "new", partial(function, s.index), RUN(s, tape, x, batch)
+        )
+
+    monkeypatch.setattr(Layer, "run", adding(lambda n, x: x.sin().cos() if n == 2 else x * (n + 2)))
+    assert list(trace().distinct) == ["embedding", 0, 2, "head"]
+    monkeypatch.setattr(Layer, "run", adding(lambda n, x: F.dropout(x.sin(), 0.1 * n)))
+    with pytest.raises(UserError, match="op new draws"):
         trace()
 
 

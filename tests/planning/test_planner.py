@@ -51,7 +51,7 @@ def test_plans_and_split_together_equal_brute_force(monkeypatch, seed):
     for name in ("lean_candidates", "fast_candidates"):
         monkeypatch.setattr(
             f"megasel.recompute.solver.{name}",
-            lambda graph, *_: offered if graph.can_recompute else every_candidate(graph)[:1],
+            lambda graph, *_: offered if graph.is_layer else every_candidate(graph)[:1],
         )
     outcomes = [
         peak_and_pace(planner, Plan(layers, split))
