@@ -7,7 +7,6 @@ from typing import Any
 
 from megasel.pipeline.schedule import layer_ranges
 
-
 Cost = Callable[[int, range], Any]
 
 
