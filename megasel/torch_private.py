@@ -25,8 +25,11 @@ __all__ = ["TorchDispatchMode"]
 
 
 def version_of(tensor: Tensor) -> int:
-    """The counter that every in-place change advances."""
-    return tensor._version
+    """The counter that every in-place change advances. Inference tensors have none."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return 0
 
 
 def shard_of(tensor: DTensor) -> Tensor:
@@ -43,9 +46,24 @@ def local_tensor(tensor: Tensor) -> Tensor | None:
     return tensor if is_plain and torch._C._has_storage(tensor) else None
 
 
-def buffers_by_name(module: nn.Module) -> dict[str, Tensor | None]:
-    """The module's own table, in which a buffer can be replaced without running any hook."""
-    return module._buffers
+def tables_of(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Its own tables of buffers and of weights, in which one can be replaced without any hook."""
+    return module._buffers, module._parameters
+
+
+class TransparentMode(TorchDispatchMode):
+    """A dispatch mode under which compiled functions, `torch.cond` and the like run as ever."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def is_operator(func: Any) -> bool:
+    """False for what takes functions as arguments, such as `torch.cond`."""
+    return isinstance(func, torch._ops.OpOverload)
 
 
 def arguments_of(operator: Any) -> list[tuple[str, bool]]:

@@ -1,7 +1,7 @@
 """Finding a model's repeated blocks."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from torch import nn
 
@@ -13,7 +13,7 @@ def choose_blocks(model: nn.Module, blocks: Blocks) -> dict[nn.Module, str]:
     """Each block with its name in `model`. Raises ValueError."""
     names = {module: name for name, module in model.named_modules()}
     if blocks is None:
-        chosen = _repeated(model)
+        chosen = _repeated(model) or _repeated_anywhere(model)
     elif isinstance(blocks, type):
         chosen = [module for module in names if isinstance(module, blocks)]
     else:
@@ -48,6 +48,18 @@ def _repeated(module: nn.Module) -> list[nn.Module]:
         is_stage = len(shapes) == len(blocks) and inner and min(map(_matrices, inner)) > 1
         found += [child] if child in blocks and not is_stage else inner
     return found
+
+
+def _repeated_anywhere(model: nn.Module) -> list[nn.Module]:
+    """For a model without such a container: the outermost modules whose class comes again."""
+    classes = Counter(type(module).__name__ for module in model.modules())
+
+    def outermost(module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            is_block = classes[type(child).__name__] > 1 and _is_composite(child)
+            yield from [child] if is_block else outermost(child)
+
+    return list(outermost(model))
 
 
 def _matrices(module: nn.Module) -> int:

@@ -2,10 +2,13 @@
 
 import functools
 import warnings
+from itertools import chain, islice
+from operator import truediv
 from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from megasel.capture.blocks import Blocks, choose_blocks
 from megasel.capture.passes import Passes, Recording
@@ -20,9 +23,10 @@ from megasel.torch_private import has_saved_tensors_hooks, is_compiled, is_in_ba
 
 # A block that is called in more ways than this is checkpointed whole for the others.
 MAX_RECORDINGS = 16
-# Arguments this many times the recorded size are recorded anew. Under a memory budget, anything
-# larger than what was recorded is checkpointed whole, so that happens sooner.
-REGROWTH, REGROWTH_UNDER_MEMORY_BUDGET = 2.0, 1.125
+# Arguments of over this many times the recorded size are recorded anew.
+REGROWTH = 2.0
+# Under a memory budget any larger call is checkpointed whole, so it is recorded anew sooner.
+TIGHT_REGROWTH, MAX_LARGER_CALLS = 1.125, 8
 
 
 class SelectiveRecompute:
@@ -39,7 +43,13 @@ class SelectiveRecompute:
         if not isinstance(model, nn.Module):
             raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
         self._passes = Passes(model, *_budgets(activation_budget, memory_budget))
+        if any(map(is_lazy, chain(model.parameters(), model.buffers()))):
+            raise ValueError("the model has lazy modules; run it once before selective_recompute")
         names = choose_blocks(model, blocks)
+        for block, name in names.items():
+            for weight in block.parameters():
+                if weight.device.type not in ("cpu", "cuda", "meta"):
+                    raise ValueError(f"block {name} is on {weight.device}; use the CPU or CUDA")
         if any(map(is_compiled, model.modules())):
             _refuse_compile()
         if any(isinstance(module.forward, _PlannedForward) for module in model.modules()):
@@ -113,36 +123,41 @@ class _PlannedForward:
             return self._forward(*args, **kwargs)
         if has_saved_tensors_hooks() or is_in_backward():
             raise RuntimeError(
-                f"{self._name} runs under another checkpointing or offloading of activations, "
+                f"block {self._name} runs under other checkpointing or offloading, "
                 "which megasel replaces; turn that off (in transformers, gradient_checkpointing)"
             )
         tensors = list(tensors_in([args, kwargs]))
-        device = next((t.device for t in tensors if not t.is_cpu), torch.device("cpu"))
-        key, size = self._kind_of_call(args, kwargs, device), _size_of(tensors)
-        recording = self.recordings.get(key)
-        growth = max(a / b for a, b in zip(size, recording.size, strict=True)) if recording else 0
-        is_tight = passes.memory_budget is not None
-        if (
-            recording
-            and recording.trial
-            and growth > (REGROWTH_UNDER_MEMORY_BUDGET if is_tight else REGROWTH)
-        ):
-            recording = None
-        elif not recording and len(self.recordings) >= MAX_RECORDINGS:
-            recording = self.recordings.setdefault((), Recording(self._name, size, None))
-            self._owner._fall_back(recording, f"it is called in over {MAX_RECORDINGS} ways")
-
+        devices = (tensor.device for tensor in (*tensors, *islice(self.block.parameters(), 1)))
+        device = next((each for each in devices if each.type != "cpu"), torch.device("cpu"))
+        key, sizes = self._kind_of_call(args, kwargs, device), _sizes_of(tensors)
+        recording, is_usable = self._recording_for(key, sizes)
         plan = passes.plan_for(recording, device)
-        if recording and recording.trial and plan is not None and not (is_tight and growth > 1):
+        if recording and plan is not None and is_usable:
             output = self._run_planned(recording, plan, device, args, kwargs)
         else:
             snapshot = Snapshot(self.block, self._name, (args, kwargs), device)
-            output = checkpoint_whole(self._forward, snapshot, args, kwargs)
             if recording is None:
-                recording = self.recordings[key] = self._record(snapshot, size, device)
-        if (first := next((t for t in tensors_in(output) if t.grad_fn), None)) is not None:
-            passes.follow(recording, first)
+                recording = self.recordings[key] = Recording(self._name, sizes)
+            record_it = functools.partial(self._record, recording, snapshot, sizes, device)
+            output = checkpoint_whole(self._forward, snapshot, args, kwargs, record_it)
+        if results := [tensor for tensor in tensors_in(output) if tensor.grad_fn]:
+            passes.follow(recording, results)
         return output
+
+    def _recording_for(self, key: tuple, sizes: list[int]) -> tuple[Recording | None, bool]:
+        """None if the call needs a new one. And whether its plan is safe at these sizes."""
+        recording = self.recordings.get(key)
+        if recording is None and len(self.recordings) >= MAX_RECORDINGS:
+            recording = self.recordings.setdefault((), Recording(self._name, sizes))
+            self._owner._fall_back(recording, f"it is called in over {MAX_RECORDINGS} ways")
+        if recording is None or recording.trial is None:
+            return recording, False
+        growth = max(map(truediv, sizes, recording.sizes), default=1)
+        if self._owner._passes.memory_budget is None:
+            return (recording if growth <= REGROWTH else None), True
+        recording.larger_calls += growth > 1
+        is_outgrown = growth > TIGHT_REGROWTH or recording.larger_calls > MAX_LARGER_CALLS
+        return (None if is_outgrown else recording), growth <= 1
 
     def _run_planned(
         self,
@@ -161,13 +176,19 @@ class _PlannedForward:
             self._owner._depart(recording, replayer.unexpected)
         return output
 
-    def _record(self, snapshot: Snapshot, size: tuple[int, int], device: torch.device) -> Recording:
-        recording = Recording(self._name, size, None)
+    def _record(
+        self, recording: Recording, snapshot: Snapshot, sizes: list[int], device: torch.device
+    ) -> None:
+        """In backward, so that what hooks collect from it cannot get into the loss."""
+        if recording.trial or recording.reason:
+            return
+        recording.sizes = sizes
         try:
-            recording.trial = record(self.block, self._forward, snapshot, device)
+            recording.trial = record(
+                self.block, self._forward, snapshot, device, recording.others_keep_output
+            )
         except CannotReplay as error:
             self._owner._fall_back(recording, str(error))
-        return recording
 
     def _kind_of_call(self, args: tuple, kwargs: dict, device: torch.device) -> tuple:
         """All that may change which operators a call uses. Sizes other than 1 do not."""
@@ -186,10 +207,9 @@ def _kind(value: Any) -> Any:
     return value if isinstance(value, bool | str) else type(value)
 
 
-def _size_of(tensors: list[Tensor]) -> tuple[int, int]:
-    """All elements, and those of one sample, with which attention may grow faster."""
-    per_sample = (tensor.numel() // max(1, len(tensor)) for tensor in tensors if tensor.dim())
-    return max(1, sum(tensor.numel() for tensor in tensors)), max(1, sum(per_sample))
+def _sizes_of(tensors: list[Tensor]) -> list[int]:
+    """Each one's elements, and those of one sample, with which attention may grow faster."""
+    return [max(1, n) for t in tensors for n in (t.numel(), t.shape[1:].numel())]
 
 
 def _budgets(

@@ -4,12 +4,13 @@ import gc
 import weakref
 from collections.abc import Iterable
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from megasel.recompute.allocations import Allocations, tensors_in
-from megasel.torch_private import local_tensor, set_outermost_mode
+from megasel.torch_private import TransparentMode, is_operator, local_tensor, set_outermost_mode
 
 
 class CudaMeter:
@@ -38,6 +39,18 @@ class CudaMeter:
         return peak
 
 
+class _Follower(TransparentMode):
+    def __init__(self, allocations: Allocations) -> None:
+        super().__init__()
+        self._allocations = allocations
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if is_operator(func):
+            self._allocations.note(func, args, kwargs or {}, result)
+        return result
+
+
 class CpuMeter:
     """The CPU's allocator keeps no figures, so this finds the tensors, and follows each new one."""
 
@@ -54,10 +67,11 @@ class CpuMeter:
         self._at_start = _bytes_of([*tensors, *(weight.grad for weight in weights)])
         self._allocations = Allocations([])
         # It must see the loss, backward and the optimizer, around which no `with` can be put.
-        set_outermost_mode(self._allocations, True)
+        self._mode = _Follower(self._allocations)
+        set_outermost_mode(self._mode, True)
 
     def stop(self) -> None:
-        set_outermost_mode(self._allocations, False)
+        set_outermost_mode(self._mode, False)
 
     def live_bytes(self) -> int:
         return self._at_start + self._allocations.live

@@ -5,16 +5,19 @@ import math
 import os
 import weakref
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
+from torch.autograd.graph import register_multi_grad_hook
 
 from megasel.capture.meter import CpuMeter, CudaMeter
 from megasel.capture.recorder import Trial
 from megasel.config.sizes import format_size, size_argument
 from megasel.device.memory import usable_bytes
+from megasel.recompute.allocations import storages_in
 from megasel.recompute.costs import Candidate, Peak, evaluate
 from megasel.recompute.graph import Graph
 from megasel.recompute.plan import LayerPlan
@@ -27,18 +30,23 @@ class Recording:
     """What is known of one block, for one kind of call."""
 
     block: str
-    # Of its arguments: see `size_of`.
-    size: tuple[int, int]
-    # None if the block is checkpointed whole, and then `reason` says why.
-    trial: Trial | None
+    # For each tensor among its arguments: all elements, and those of one sample.
+    sizes: list[int]
+    # None until its first backward pass, and for good if there is a `reason` against a plan.
+    trial: Trial | None = None
     reason: str = ""
     # None until a pass with this recording has been planned.
     chosen: Candidate | None = None
+    # Whether something else holds the block's output until backward, as the next block does.
+    others_keep_output: bool = False
+    # Calls with larger arguments than were recorded.
+    larger_calls: int = 0
 
 
 @dataclass(eq=False)
 class _Call:
     recording: Recording
+    outputs: list[weakref.ref[UntypedStorage]]
     # While memory is measured: the live bytes when its backward starts, and the peak of whatever
     # ran between its forward and its backward, other than blocks that a plan can change.
     backward_bytes: int = 0
@@ -66,25 +74,34 @@ class Passes:
         self._is_measuring = self._wants_measuring = False
         # The highest peak of the measured pass, the resting bytes at its start, and their most.
         self._highest = self._resting = self._most_resting = 0
+        # The most calls in flight that a memory budget was planned for.
+        self._most_calls = 0
         self._with_plans = weakref.WeakSet[Recording]()
 
     def plan_for(self, recording: Recording | None, device: torch.device) -> frozenset[str] | None:
         """Call before each block. None means: checkpoint it whole."""
-        if self._in_backward is not None or not self._in_flight:
+        # Frozen blocks at the start of a measured pass leave no call in flight.
+        is_starting = self._is_measuring and self._latest is None
+        if self._in_backward is not None or not (self._in_flight or is_starting):
             self.finish()
             self._start(recording, device)
         if self._is_measuring:
             self._note_peak(self._latest)
-        elif recording is None:
+            return None
+        if recording and not recording.trial:
+            return None
+        is_extra = self.memory_budget is not None and len(self._in_flight) >= self._most_calls
+        if recording is None or recording.chosen is None or is_extra:
             self._wants_measuring = True
-        if self._is_measuring or recording is None or recording.chosen is None:
             return None
         return recording.chosen.replayed
 
-    def follow(self, recording: Recording, output: Tensor) -> None:
-        """Call after each block whose output needs a gradient."""
-        call = self._in_flight[next(self._numbers)] = _Call(recording)
-        output.register_hook(lambda gradient: self._enter_backward(call, gradient))
+    def follow(self, recording: Recording, outputs: list[Tensor]) -> None:
+        """Call after each block that has outputs which need a gradient."""
+        call = self._in_flight[next(self._numbers)] = _Call(
+            recording, list(map(weakref.ref, storages_in(outputs)))
+        )
+        register_multi_grad_hook(outputs, partial(self._enter_backward, call), mode="any")
         if self._is_measuring:
             self._note_peak(None)
             self._latest = call
@@ -121,6 +138,7 @@ class Passes:
                 ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
                 self.memory_budget = usable_bytes(device, ranks)
         if self._has_grown():
+            self._wants_measuring = True
             for recording in self._with_plans:
                 recording.chosen = None
         if first is None or self._wants_measuring or (first.trial and first.chosen is None):
@@ -130,22 +148,22 @@ class Passes:
             self._most_resting = max(self._most_resting, self._resting)
 
     def _has_grown(self) -> bool:
-        """By more than half of the room that a plan leaves."""
+        """Whether the resting bytes have taken over half of the room that a plan leaves."""
         assert self._meter
         assert isinstance(self.memory_budget, int)
         return self._meter.resting_bytes() > self._most_resting + self.memory_budget * HEADROOM / 2
 
-    def _enter_backward(self, call: _Call, gradient: Tensor | None) -> None:
+    def _enter_backward(self, call: _Call, _gradient: Tensor | None) -> None:
         is_first = self._in_backward is None
         if is_first:
             self._in_backward = list(self._in_flight.values())
             self._in_flight.clear()
+            for each in self._in_backward:
+                each.recording.others_keep_output = all(s() is not None for s in each.outputs)
         if self._is_measuring and self._meter:
             follows_a_plan = not is_first and self._latest and self._latest.recording.trial
             self._note_peak(None if follows_a_plan else call)
-            # A block's graph counts its incoming gradient.
-            incoming = 0 if gradient is None else gradient.nbytes
-            call.backward_bytes, self._latest = self._meter.live_bytes() - incoming, call
+            call.backward_bytes, self._latest = self._meter.live_bytes(), call
 
     def _note_peak(self, after: _Call | None) -> None:
         assert self._meter
@@ -198,6 +216,7 @@ class Passes:
                 f"can is {size_argument(math.ceil(least * (1 + HEADROOM)))}. A smaller batch or "
                 "shorter sequences would need less"
             )
+        self._most_calls = max(self._most_calls, len(calls))
         self.peak_bytes = int(max(self._highest, live_bytes(budget, chosen).max()))
         self._adopt(recordings, graphs, chosen)
 

@@ -22,10 +22,10 @@ from megasel.recompute.boundary import graph_output
 from megasel.recompute.graph import BackwardStep, Graph, Op, internals_of, output_of
 from megasel.recompute.profiler import Stopwatch
 from megasel.recompute.tracer import BackwardLog
-from megasel.torch_private import TorchDispatchMode, local_tensor
+from megasel.torch_private import TransparentMode, local_tensor
 
-# Beyond this a block loops, as over time steps, and planning it would take minutes.
-MAX_OPS = 600
+# Beyond this a block loops, as over time steps, and planning it would take too long.
+MAX_OPS = 300
 DEPENDS_ON_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 OPAQUE = "it runs a kernel that torch's dispatcher does not see"
 
@@ -45,21 +45,31 @@ class Trial:
     sequence: list[tuple[Any, str]] = field(default_factory=list)
     # The names of the ops that cast a weight, by its id.
     casts: dict[int, str] = field(default_factory=dict)
+    # The ops that change a tensor from outside of the call, such as a buffer.
+    state_writers: set[str] = field(default_factory=set)
 
 
-def record(block: nn.Module, forward: Callable, snapshot: Snapshot, device: torch.device) -> Trial:
+def record(
+    block: nn.Module,
+    forward: Callable,
+    snapshot: Snapshot,
+    device: torch.device,
+    others_keep_output: bool,
+) -> Trial:
     """Raises CannotReplay. The block, its gradients and the generators stay as they are."""
     recorder = _Recorder(block, device, snapshot)
     try:
-        with snapshot.restored(as_it_is_now=True) as (args, kwargs), _no_cached_casts():
-            return recorder.run(forward, args, kwargs)
-    except (CannotReplay, UnknownGenerator):
+        with snapshot.restored(for_recording=True) as (args, kwargs), _no_cached_casts():
+            return recorder.run(forward, args, kwargs, others_keep_output)
+    except (CannotReplay, UnknownGenerator, torch.OutOfMemoryError):
         raise
     except Exception as error:  # The real call has just succeeded, so the recording is at fault.
         raise CannotReplay(f"recording it failed ({str(error).strip().splitlines()[0]})") from None
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(TransparentMode):
+    supports_higher_order_operators = False
+
     def __init__(self, block: nn.Module, device: torch.device, snapshot: Snapshot) -> None:
         super().__init__()
         self._block, self._generators = block, snapshot.generators
@@ -73,7 +83,7 @@ class _Recorder(TorchDispatchMode):
         self._are_unchanged: list[Tensor] = []
         self._log: BackwardLog | None = None
 
-    def run(self, forward: Callable, args: tuple, kwargs: dict) -> Trial:
+    def run(self, forward: Callable, args: tuple, kwargs: dict, others_keep_output: bool) -> Trial:
         inputs = [tensor for tensor in tensors_in([args, kwargs]) if tensor.requires_grad]
         edges = [get_gradient_edge(tensor) for tensor in inputs]
         hidden = next(tensors_in([inputs, args, kwargs]), torch.empty(0)).untyped_storage()
@@ -81,13 +91,13 @@ class _Recorder(TorchDispatchMode):
         with self._naming_modules(), saved_tensors_hooks(self._pack, self._unpack), self:
             outputs = list(tensors_in(forward(*args, **kwargs)))
         self._check_saved_values()
-        # What the block returns is the next one's to keep.
+        # If the next block keeps what this one returns, dropping it here would free nothing.
         returned = {self._values.get(tensor.untyped_storage()) for tensor in outputs} - {0}
+        returned = returned if others_keep_output else set()
         saved = self._saved - returned
+        # The real gradient is in memory already, so this one takes none.
         ends = [
-            graph_output(
-                each, partial(torch.zeros, each.shape, dtype=each.dtype, device=each.device)
-            )
+            graph_output(each, partial(each.new_zeros(()).expand, each.shape))
             for each in outputs
             if each.requires_grad
         ]
@@ -126,12 +136,16 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         self._refuse_if_unsafe(func, operator, args, kwargs)
         written = {tensor.untyped_storage() for tensor in operator.written(args, kwargs)}
-        read = [
-            tensor.untyped_storage() for tensor in tensors_in([args[operator.is_like :], kwargs])
-        ]
+        by_value = args[1:] if operator.is_like else args
+        read = [tensor.untyped_storage() for tensor in tensors_in([by_value, kwargs])]
         for storage in read:
             self._check_unchanged(storage, is_overwritten=storage in written)
         name, index = self._name(func, operator, args), len(self._ops)
+        is_saved = any(self._values.get(storage) in self._saved for storage in written)
+        if is_saved and "batch_norm" not in operator.name:
+            raise CannotReplay(f"it changes a tensor that it has saved for backward ({func})")
+        if any(storage not in self._values for storage in written):
+            self._trial.state_writers.add(name)
         call = partial(func, *args, **kwargs)
         if not written:
             self._stopwatch.time(name, call)  # The first run may be slow for being the first.

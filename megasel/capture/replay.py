@@ -14,7 +14,13 @@ from megasel.capture.recorder import Trial
 from megasel.capture.snapshot import default_generators, drawing_from
 from megasel.recompute.allocations import tensors_in
 from megasel.recompute.saved import Dropped, Kept, Recipe, View
-from megasel.torch_private import TorchDispatchMode, sharing_versions, version_of, without_autocast
+from megasel.torch_private import (
+    TransparentMode,
+    is_operator,
+    sharing_versions,
+    version_of,
+    without_autocast,
+)
 
 Source = Kept | View
 
@@ -64,7 +70,7 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(tensor.untyped_storage().clone(), *geometry)
 
 
-class Replayer(TorchDispatchMode):
+class Replayer(TransparentMode):
     """For one call of a block. If it departs from the trial, the rest of the call is kept."""
 
     def __init__(
@@ -79,6 +85,7 @@ class Replayer(TorchDispatchMode):
         self._block, self._plan, self._device, self._on_mismatch = block, plan, device, on_mismatch
         self._casts, self._expected = trial.casts, iter(trial.sequence)
         self._numbers = itertools.count()
+        self._state_writers, self._state = trial.state_writers, list[UntypedStorage]()
         self._dropped = weakref.WeakKeyDictionary[UntypedStorage, Dropped]()
         # The kept tensors that recipes read, by storage.
         self._read = weakref.WeakKeyDictionary[UntypedStorage, list[weakref.ref[Kept]]]()
@@ -88,14 +95,17 @@ class Replayer(TorchDispatchMode):
     def run(self, forward: Callable, args: tuple, kwargs: dict) -> Any:
         with saved_tensors_hooks(self._source, _unpack), self:
             output = forward(*args, **kwargs)
+        # The block's next call changes its state again, perhaps before this one's backward.
+        while self._state:
+            self._before_writing(self._state.pop())
         # Autograd keeps the hooks, and with them this object, for as long as the graph.
         self._dropped.clear()
         self._read.clear()
         return output
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator, kwargs = describe(func), kwargs or {}
-        if operator.is_view:
+        kwargs = kwargs or {}
+        if not is_operator(func) or (operator := describe(func)).is_view:
             return func(*args, **kwargs)
         if is_weight_cast(func, args):
             name = self._casts.get(id(args[0]))
@@ -107,6 +117,8 @@ class Replayer(TorchDispatchMode):
         recipe = self._recipe(name, func, operator, args, kwargs) if name in self._plan else None
         for tensor in written:
             self._before_writing(tensor.untyped_storage())
+            if name in self._state_writers:
+                self._state.append(tensor.untyped_storage())
         result = func(*args, **kwargs)
         if recipe:
             given = {tensor.untyped_storage() for tensor in tensors_in([args, kwargs])}
@@ -134,8 +146,10 @@ class Replayer(TorchDispatchMode):
             )
         with sharing_versions():
             args, kwargs = map_tensors((args, kwargs), source_of)
-        # Memory from `empty` holds anything, so there is nothing to verify.
-        on_mismatch = None if "empty" in operator.name else self._on_mismatch
+        # Memory from `empty` and a recurrent layer's workspace hold anything: nothing to verify.
+        on_mismatch = (
+            None if "empty" in operator.name or "rnn" in operator.name else self._on_mismatch
+        )
         recipe = _CallRecipe(
             next(self._numbers), f"{self._block}.{name}", func, inputs, on_mismatch
         )
@@ -151,7 +165,7 @@ class Replayer(TorchDispatchMode):
     def _source(self, tensor: Tensor) -> Source:
         dropped = self._dropped.get(tensor.untyped_storage())
         if dropped is None or tensor.is_conj() or tensor.is_neg():
-            return Kept(tensor, version_of(tensor), self._block)
+            return Kept(tensor, version_of(tensor), f"block {self._block}")
         return View(dropped, tensor)
 
     def _before_writing(self, storage: UntypedStorage) -> None:

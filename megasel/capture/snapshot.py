@@ -2,19 +2,22 @@
 
 import copy
 import random
+from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
+from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
+from megasel.capture.operators import describe
+from megasel.recompute.allocations import storages_in, tensors_in
 from megasel.recompute.boundary import graph_input
-from megasel.torch_private import buffers_by_name, version_of
+from megasel.torch_private import TransparentMode, is_operator, tables_of, version_of
 
-# A buffer up to this size is copied without asking whether it changes, which would wait for a GPU.
-SMALL_BUFFER_BYTES = 1 << 16
 MODULE_ATTRIBUTES = frozenset(vars(nn.Module()))
 
 
@@ -62,112 +65,141 @@ def copied(value: Any, change: Callable[[Tensor], Any], memo: dict[int, Any]) ->
     return result
 
 
-class _Argument:
-    """A tensor among a call's arguments, as it was before the call."""
+class _Undo(TransparentMode):
+    """Copies each of the `watched` storages before the first write to it."""
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.version = tensor.detach(), version_of(tensor)
-        self.requires_grad = tensor.requires_grad
-        self.backup = self.tensor.clone() if tensor.requires_grad else None
+    def __init__(self, watched: set[UntypedStorage]) -> None:
+        super().__init__()
+        self._watched, self.backups = watched, dict[UntypedStorage, UntypedStorage]()
 
-    def value(self, block: str) -> Tensor:
-        if self.backup is None and version_of(self.tensor) != self.version:
-            raise RuntimeError(
-                f"an argument of {block} was changed in place, so the block cannot run again; "
-                "pass it a clone"
-            )
-        tensor = self.tensor.detach() if self.backup is None else self.backup.clone()
-        return graph_input(lambda: tensor, tensor.device) if self.requires_grad else tensor
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_operator(func) and (operator := describe(func)).writes:
+            for storage in storages_in(operator.written(args, kwargs or {})):
+                if storage in self._watched and storage not in self.backups:
+                    self.backups[storage] = storage.clone()
+        return func(*args, **(kwargs or {}))
+
+    def undo(self) -> None:
+        for storage, backup in self.backups.items():
+            storage.copy_(backup)
+
+
+class _ModuleState(NamedTuple):
+    attributes: dict[str, Any]
+    buffers: dict[str, Any]
+    weights: dict[str, Any]
+
+    @classmethod
+    def of(cls, module: nn.Module) -> "_ModuleState":
+        """Without nn.Module's own attributes, such as its hooks."""
+        own = vars(module).keys() - MODULE_ATTRIBUTES | {"training"}
+        return cls({name: vars(module)[name] for name in own}, *map(dict, tables_of(module)))
+
+    def with_own_containers(self) -> "_ModuleState":
+        return self._replace(attributes={k: _own(value) for k, value in self.attributes.items()})
+
+    def put_into(self, module: nn.Module) -> None:
+        buffers, weights = tables_of(module)
+        for name in vars(module).keys() - MODULE_ATTRIBUTES:
+            del vars(module)[name]
+        vars(module).update(self.attributes)
+        buffers.clear()
+        buffers.update(self.buffers)
+        # `functional_call` swaps weights. So does FSDP2, which must find them as it left them.
+        for name, weight in self.weights.items():
+            if not isinstance(weight, DTensor) and not isinstance(weights.get(name), DTensor):
+                weights[name] = weight
 
 
 class Snapshot:
-    """A call's arguments, the attributes and buffers of the block's modules, and the generators."""
+    """A call's arguments, the state of the block's modules, and the random generators."""
 
     def __init__(
         self, block: nn.Module, name: str, arguments: tuple[tuple, dict], device: torch.device
     ) -> None:
-        self._name, self._tensors = name, dict[int, _Argument]()
+        self._name, self._inputs = name, list[Tensor]()
 
         def note(tensor: Tensor) -> Tensor:
-            argument = _Argument(tensor)
-            self._tensors[id(argument.tensor)] = argument
-            return argument.tensor
+            self._inputs.append(tensor.detach().requires_grad_(tensor.requires_grad))
+            return self._inputs[-1]
 
         self._arguments = copied(arguments, note, {})
-        self._modules = {module: _attributes(module) for module in block.modules()}
-        self._buffers = {buffer: buffer.detach().clone() for buffer in block.buffers()}
-        self._buffer_names = {module: dict(buffers_by_name(module)) for module in self._modules}
-        values = (value for each in self._modules.values() for value in each.values())
-        generators = [value for value in values if isinstance(value, torch.Generator)]
-        self.generators = {g: g.get_state() for g in (*default_generators(device), *generators)}
-        self._python_state = random.getstate()
+        self._modules = {m: _ModuleState.of(m).with_own_containers() for m in block.modules()}
+        state = list(self._modules.values())
+        self._watched = set(storages_in([state, self._inputs]))
+        generators = (*default_generators(device), *tensors_in(state, torch.Generator))
+        self.generators = {generator: generator.get_state() for generator in generators}
+        self._other_generators = random.getstate(), np.random.get_state()
 
-    def forget_unchanged(self) -> None:
-        """Call after the first run, to free the copies of all that it left as it was."""
-        for argument in self._tensors.values():
-            if version_of(argument.tensor) == argument.version:
-                argument.backup = None
-        self._buffers = {
-            buffer: old
-            for buffer, old in self._buffers.items()
-            if old.nbytes <= SMALL_BUFFER_BYTES or not torch.equal(buffer, old)
-        }
+    def run_first(self, forward: Callable, args: tuple, kwargs: dict) -> Any:
+        with _Undo(self._watched) as undo:
+            output = forward(*args, **kwargs)
+        self._backups, self._versions = undo.backups, self._input_versions()
+        return output
 
     @contextmanager
-    def restored(self, as_it_is_now: bool = False) -> Iterator[tuple[tuple, dict]]:
-        """Yields fresh arguments, while the block works on copies of its state."""
-        now = {
-            module: (dict(vars(module)), dict(buffers_by_name(module))) for module in self._modules
-        }
-        python_state = random.getstate()
-        try:
-            for module, attributes in self._modules.items():
-                buffers = now[module][1] if as_it_is_now else self._buffer_names[module]
-                attributes = _attributes(module) if as_it_is_now else attributes
-                fresh = {
-                    k: self._buffers[b].clone() if b in self._buffers else b
-                    for k, b in buffers.items()
-                }
-                _set_state(module, {k: _own(value) for k, value in attributes.items()}, fresh)
-            random.setstate(self._python_state)
-            with drawing_from(self.generators):
-                yield copied(self._arguments, lambda t: self._tensors[id(t)].value(self._name), {})
-        finally:
-            random.setstate(python_state)
-            for module, state in now.items():
-                _set_state(module, *state)
+    def restored(self, for_recording: bool = False) -> Iterator[tuple[tuple, dict]]:
+        """Yields the arguments, with all state as the call found it. Afterwards it is as now.
+
+        A recording keeps the attributes as they are now, so that it finds caches filled.
+        """
+        if self._versions != self._input_versions():
+            raise RuntimeError(
+                f"an argument of block {self._name} was changed in place after the call, so the "
+                "block cannot run again; write x = x + block(x), not x += block(x)"
+            )
+        with ExitStack() as stack:
+            for module, state in self._modules.items():
+                now = _ModuleState.of(module)
+                stack.callback(now.put_into, module)
+                if for_recording:
+                    attributes = {name: _cut_off(value) for name, value in now.attributes.items()}
+                    state = state._replace(attributes=attributes)
+                state.with_own_containers().put_into(module)
+            for storage, backup in self._backups.items():
+                stack.callback(storage.copy_, storage.clone())
+                storage.copy_(backup)
+            stack.callback(random.setstate, random.getstate())
+            stack.callback(np.random.set_state, np.random.get_state())
+            random.setstate(self._other_generators[0])
+            np.random.set_state(self._other_generators[1])
+            stack.enter_context(drawing_from(self.generators))
+            if for_recording:
+                # Attributes that the call itself has made are in no backup.
+                undo = _Undo(set(storages_in([vars(module) for module in self._modules])))
+                stack.callback(undo.undo)
+                stack.enter_context(undo)
+            yield copied(self._arguments, _as_input, {})
+
+    def _input_versions(self) -> list[int]:
+        return [version_of(tensor) for tensor in self._inputs]
+
+
+def _as_input(tensor: Tensor) -> Tensor:
+    """`data` has its own version, so the block may write to it again unnoticed."""
+    return graph_input(lambda: tensor.data, tensor.device) if tensor.requires_grad else tensor.data
+
+
+def _cut_off(value: Any) -> Any:
+    """Or the recording's backward pass would run on into the real graph."""
+    return _as_input(value) if isinstance(value, Tensor) and value.grad_fn else value
 
 
 def _own(value: Any) -> Any:
-    return copy.copy(value) if type(value) in (list, dict, set) else value
+    return copy.copy(value) if type(value) in (list, dict, set, deque) else value
 
 
-def _attributes(module: nn.Module) -> dict[str, Any]:
-    """With nn.Module's own tables of weights and hooks left as they are, for FSDP2 to change."""
-    return {
-        k: _own(v) for k, v in vars(module).items() if k == "training" or k not in MODULE_ATTRIBUTES
-    }
-
-
-def _set_state(module: nn.Module, attributes: dict[str, Any], buffers: dict[str, Any]) -> None:
-    for name in vars(module).keys() - MODULE_ATTRIBUTES:
-        del vars(module)[name]
-    vars(module).update(attributes)
-    buffers_by_name(module).clear()
-    buffers_by_name(module).update(buffers)
-
-
-def checkpoint_whole(forward: Callable, snapshot: Snapshot, args: tuple, kwargs: dict) -> Any:
+def checkpoint_whole(
+    forward: Callable, snapshot: Snapshot, args: tuple, kwargs: dict, before_rerun: Callable
+) -> Any:
     """`torch.utils.checkpoint`, but a second run updates no buffer and no cache a second time."""
     first = [(args, kwargs)]
 
     def run() -> Any:
         if first:
-            args, kwargs = first.pop()
-            return forward(*args, **kwargs)
+            return snapshot.run_first(forward, *first.pop())
+        before_rerun()
         with snapshot.restored() as (args, kwargs):
             return forward(*args, **kwargs)
 
-    output = checkpoint(run, use_reentrant=False, preserve_rng_state=False)
-    snapshot.forget_unchanged()
-    return output
+    return checkpoint(run, use_reentrant=False, preserve_rng_state=False)

@@ -1,5 +1,6 @@
 """Following what code allocates and computes, call by call."""
 
+import dataclasses
 import re
 import weakref
 from collections.abc import Callable, Iterator
@@ -45,8 +46,8 @@ class Allocations(TorchDispatchMode):
             self._exponentiated += _bytes_in([args, result])
         if torch.Tag.reduction in func.tags:
             self._reduced += args[0].numel()
-        given = set(_storages([args, kwargs]))
-        for storage in _storages(result):
+        given = set(storages_in([args, kwargs]))
+        for storage in storages_in(result):
             if storage not in given and storage not in self._finalizers:
                 self._finalizers[storage] = weakref.finalize(storage, self._add, -storage.nbytes())
                 self._add(storage.nbytes())
@@ -88,15 +89,17 @@ class Allocations(TorchDispatchMode):
 
 
 def tensors_in(nested: Any, kind: Any = Tensor) -> Iterator[Any]:
-    """The tensors, or the items of another `kind`, in lists, tuples and dicts."""
+    """The tensors, or the items of another `kind`, in lists, tuples, dicts and dataclasses."""
     if isinstance(nested, kind):
         yield nested
     elif isinstance(nested, list | tuple | dict):
         for item in nested.values() if isinstance(nested, dict) else nested:
             yield from tensors_in(item, kind)
+    elif hasattr(type(nested), "__dataclass_fields__"):
+        yield from tensors_in([getattr(nested, f.name) for f in dataclasses.fields(nested)], kind)
 
 
-def _storages(nested: Any) -> Iterator[UntypedStorage]:
+def storages_in(nested: Any) -> Iterator[UntypedStorage]:
     return (t.untyped_storage() for t in map(local_tensor, tensors_in(nested)) if t is not None)
 
 

@@ -4,6 +4,7 @@ import contextlib
 import warnings
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 import transformers
@@ -92,6 +93,7 @@ class Block(nn.Module):
         self.norm, self.up, self.down = nn.LayerNorm(16), nn.Linear(16, 64), nn.Linear(64, 16)
         self.inner, self.calls, self.history = inner, 0, []
         self.register_buffer("mean", torch.zeros(64))
+        self.frozen = nn.Parameter(torch.zeros(64), requires_grad=False)
         self.generator = torch.Generator().manual_seed(1)
 
     def forward(self, x):
@@ -132,6 +134,7 @@ def train(model, loss_of, options=None, steps=4, step=None, context=contextlib.n
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     optimizer, numbers = torch.optim.AdamW(weights, 1e-2), []
     torch.manual_seed(1)
+    np.random.seed(1)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(steps):

@@ -3,6 +3,7 @@
 import random
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -53,6 +54,15 @@ def running_mean(block, h):
     return (h - block.mean).tanh()
 
 
+def hidden_state(block, h):
+    """Moving averages that are no buffer, or that autograd does not see change."""
+    if not hasattr(block, "average"):
+        block.average = torch.zeros(64)
+    for average in (block.average, block.mean, block.frozen):
+        average.data.lerp_(h.detach().float().mean(0), 0.1)
+    return (h - block.average + block.mean - block.frozen).tanh()
+
+
 def other_types(_, h):
     turned = torch.view_as_complex(h.float().view(len(h), -1, 2))
     return torch.view_as_real(turned * turned.conj().exp()).flatten(1).to(h.dtype)
@@ -78,6 +88,8 @@ class Square(torch.autograd.Function):
 INNERS = {
     "in place": in_place,
     "a buffer": running_mean,
+    "hidden state": hidden_state,
+    "NumPy's generator": lambda _, h: (h * torch.from_numpy(np.random.rand(64)).to(h.dtype)).tanh(),
     "complex views": other_types,
     "a cache built on first use": lazy_table,
     "several outputs": lambda _, h: h.sort(1).values * h.max(1, keepdim=True).values,
@@ -142,6 +154,31 @@ def test_blocks_that_are_called_twice(context):
         return model[1:](model(torch.randn(40, 16))).float().square().mean()
 
     assert both(stack, twice, context=context).is_planned
+
+
+def test_a_block_with_state_that_is_called_twice(monkeypatch):
+    for seed in range(4):
+        plan_at_random(monkeypatch, seed)
+        both(partial(stack, hidden_state), lambda m: stack_loss(m) + stack_loss(m), steps=3)
+
+
+def test_what_hooks_collect_is_collected_once():
+    def loss_of(model):
+        model.set_attn_implementation("eager")
+        tokens = torch.randint(3, 96, (2, 12))
+        output = model(tokens, labels=tokens, output_attentions=True, output_router_logits=True)
+        assert len(output.attentions) == len(output.router_logits) == 3
+        return output.loss + output.attentions[0].square().mean()
+
+    both(partial(family, "mixtral"), loss_of, steps=2)
+
+
+def test_weights_that_functional_call_swaps_in():
+    def loss_of(model):
+        halved = {name: weight / 2 for name, weight in model.named_parameters()}
+        return torch.func.functional_call(model, halved, torch.randn(40, 16)).square().mean()
+
+    both(stack, loss_of)
 
 
 def test_retain_graph_and_a_gradient_penalty():

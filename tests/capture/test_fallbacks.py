@@ -42,6 +42,7 @@ REASONS = {
     "dispatcher does not see": unseen(torch.empty_like),
     "torch's dispatcher does not see": unseen(torch.zeros_like),
     "something else than was recorded": lambda b, h: h.sin() if b.calls > 2 else h.tanh(),
+    "changes a tensor that it has saved": lambda _, h: torch.rrelu(h, training=True),
     "sparse tensors": lambda _, h: torch.sparse.mm(torch.eye(len(h)).to_sparse(), h),
 }
 
@@ -134,6 +135,8 @@ def test_which_blocks_are_found():
     ]
     stages = [f"resnet.encoder.stages.{stage}.layers.{n}" for stage in (0, 1) for n in (0, 1)]
     assert names(family("resnet")) == stages
+    pairs = nn.ModuleList(nn.ModuleList([Block(None), nn.Linear(2, 2)]) for _ in range(2))
+    assert names(pairs) == ["0.0", "1.0"]
     with pytest.raises(ValueError, match="no repeated blocks; give blocks="):
         names(nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2)))
 

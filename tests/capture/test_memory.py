@@ -18,7 +18,7 @@ from tests.ranks import on_ranks
 LARGER = {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 192, "head_dim": 16}
 
 
-def measure(options, lengths=(128,) * 5, accumulate=1):
+def measure(options, lengths=(128,) * 5, accumulate=1, twice_from=99):
     """Each step's peak, what the blocks keep in the last, and the report; in a fresh process."""
     meter, peaks, levels = MemoryMeter(torch.device("cpu")), [], []
     model = family("llama", **LARGER, attention_dropout=0.0)
@@ -28,10 +28,11 @@ def measure(options, lengths=(128,) * 5, accumulate=1):
     elif options is not None:
         handle = megasel.selective_recompute(model, **options)
     try:
-        for length in lengths:
+        for step, length in enumerate(lengths):
             with meter.record() as memory:
                 for _ in range(accumulate):
-                    family_loss(model, length, rows=4).backward()
+                    calls = range(1 + (step >= twice_from))
+                    sum(family_loss(model, length, rows=4) for _ in calls).backward()
                 optimizer.step()
                 optimizer.zero_grad()
             peaks.append(memory.peak_bytes)
@@ -82,6 +83,13 @@ def test_a_memory_budget_holds_when_sequences_grow(plain, whole):
     lengths = [32, 32, 32, 35, 64, 50, 70, 64, 128, 128, 120, 128]
     peaks, _, _ = measured({"memory_budget": budget}, lengths)
     assert 0.9 * budget < peaks[-1] <= max(peaks) <= budget
+
+
+def test_a_memory_budget_is_planned_anew_when_the_model_is_called_twice(plain):
+    budget = int(0.8 * max(plain[0]))
+    peaks, _, _ = measured({"memory_budget": budget}, (128,) * 7, 1, 3)
+    # Both calls of a block take the leaner of their two plans, which leaves some room unused.
+    assert 0.85 * budget < peaks[-1] <= max(peaks[4:]) <= budget
 
 
 def test_an_unreachable_memory_budget_names_one_that_is_reached():
