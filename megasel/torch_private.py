@@ -23,6 +23,9 @@ from torch.utils.flop_counter import flop_registry
 
 __all__ = ["TorchDispatchMode"]
 
+# The operator behind `Tensor.to`.
+CAST = torch.ops.aten._to_copy.default
+
 
 def version_of(tensor: Tensor) -> int:
     """The counter that every in-place change advances. Inference tensors have none."""

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from megasel.recompute.allocations import tensors_in
-from megasel.torch_private import arguments_of
+from megasel.torch_private import CAST, arguments_of
 
 # They return views, though their schemas do not say so.
 UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
@@ -51,7 +51,7 @@ def describe(func: Any) -> Operator:
 
 def is_weight_cast(func: Any, args: tuple) -> bool:
     """Autocast caches these, so a call of a block may or may not make them."""
-    return func is torch.ops.aten._to_copy.default and isinstance(args[0], nn.Parameter)
+    return func is CAST and isinstance(args[0], nn.Parameter)
 
 
 def map_tensors(value: Any, change: Callable[[Any], Any], kind: Any = Tensor) -> Any:

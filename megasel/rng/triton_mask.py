@@ -14,7 +14,7 @@ COUNTERS_PER_ROW_PROGRAM = 128
 
 
 @triton.jit
-def _fill(mask, seed, start, length, threshold, COUNTERS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _fill(mask, seed, start, length, threshold, ALIGNED: tl.constexpr, COUNTERS: tl.constexpr):  # type: ignore[no-untyped-def]
     """This program's part of `length` elements of the stream `seed`, from position `start`."""
     counter = tl.program_id(0).to(tl.int64) * COUNTERS + tl.arange(0, COUNTERS)
     word0, word1, word2, word3 = tl.randint4x(seed, start // 8 + counter)
@@ -23,9 +23,14 @@ def _fill(mask, seed, start, length, threshold, COUNTERS: tl.constexpr):  # type
     high = tl.where(lane < 6, word2[:, None], word3[:, None])
     word = tl.where(lane < 4, low, high)
     bits = tl.where(lane % 2 == 0, word, word >> 16) & 0xFFFF
-    index = counter[:, None] * 8 + lane - start % 8
     keep = bits.to(tl.int32) >= threshold
-    tl.store(mask + index, keep.to(tl.uint8), mask=(index >= 0) & (index < length))
+    if ALIGNED:
+        # Eight elements in one store. Triton 3.6 would not find that by itself.
+        packed = tl.sum(keep.to(tl.int64) << (8 * lane), 1)
+        tl.store(mask.to(tl.pointer_type(tl.int64)) + counter, packed, mask=counter < length // 8)
+    else:
+        index = counter[:, None] * 8 + lane - start % 8
+        tl.store(mask + index, keep.to(tl.uint8), mask=(index >= 0) & (index < length))
 
 
 @triton.jit(do_not_specialize=["threshold"])
@@ -35,10 +40,7 @@ def spans_kernel(  # type: ignore[no-untyped-def]
     """A row of `spans` is (seed, start, length, place in the mask)."""
     span = spans + 4 * tl.program_id(1)
     start, length, place = tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
-    if ALIGNED:
-        # The compiler can then store eight elements at once.
-        start, length, place = start // 8 * 8, length // 8 * 8, place // 8 * 8
-    _fill(mask + place, tl.load(span), start, length, threshold, COUNTERS)
+    _fill(mask + place, tl.load(span), start, length, threshold, ALIGNED, COUNTERS)
 
 
 @triton.jit(do_not_specialize=["first_head", "threshold"])
@@ -51,7 +53,9 @@ def causal_kernel(  # type: ignore[no-untyped-def]
     stop = tl.minimum((block + 1) * BLOCK, length)
     seed = tl.load(seeds + block * (tl.num_programs(2) // heads) + plane // heads)
     row = (first_head + plane % heads) * (stop - block * BLOCK) + query % BLOCK
-    _fill(mask + (plane * length + query) * length, seed, row * stop, stop, threshold, COUNTERS)
+    _fill(
+        mask + (plane * length + query) * length, seed, row * stop, stop, threshold, False, COUNTERS
+    )
 
 
 def fill_spans(mask: Tensor, spans: Sequence[tuple[int, int, int]], threshold: int) -> None:
