@@ -3,7 +3,6 @@
 python -m benchmarks.any_model [peers] [others] [host]     one CPU thread, about 10 minutes
 """
 
-import argparse
 import time
 from collections.abc import Callable
 from functools import partial
@@ -15,7 +14,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import megasel
-from benchmarks.harness import markdown, mebibytes
+from benchmarks.harness import markdown, mebibytes, print_parts
 from benchmarks.peers import per_op_contexts
 from megasel.capture.blocks import choose_blocks
 from megasel.device.memory import MemoryMeter
@@ -160,17 +159,6 @@ def host() -> str:
     return markdown(rows)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (peers, others, host)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
-    names = parser.parse_args().parts or list(parts)
-    if unknown := set(names) - set(parts):
-        parser.error(f"unknown part {unknown.pop()}")
-    torch.set_num_threads(1)
-    for name in names:
-        print(f"{parts[name]()}\n", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    torch.set_num_threads(1)
+    print_parts(__doc__, peers, others, host)

@@ -1,11 +1,12 @@
 """What the benchmarks share: launching ranks, reading their metrics, and printing tables."""
 
+import argparse
 import json
 import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 
@@ -16,6 +17,18 @@ def markdown(rows: Sequence[Sequence[object]]) -> str:
 
 def mebibytes(size: float) -> str:
     return f"{size / 2**20:,.1f}"
+
+
+def print_parts(description: str, *parts: Callable[[], str]) -> None:
+    """Run those that the command line names, or all."""
+    by_name = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description.splitlines()[0])
+    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(by_name)}; default: all")
+    names = parser.parse_args().parts or list(by_name)
+    if unknown := set(names) - set(by_name):
+        parser.error(f"unknown part {unknown.pop()}")
+    for name in names:
+        print(f"{by_name[name]()}\n", flush=True)
 
 
 def torchrun(ranks: int, *arguments: str, **environment: str) -> str:

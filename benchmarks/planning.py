@@ -3,7 +3,6 @@
 python -m benchmarks.planning [times] [resident] [scale]     two cores, about 8 minutes
 """
 
-import argparse
 import json
 import math
 import os
@@ -15,7 +14,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import median
 
-from benchmarks.harness import markdown, mebibytes, plan, train
+from benchmarks.harness import markdown, mebibytes, plan, print_parts, train
 from megasel.config.run import Config, parse_config
 from megasel.device.memory import less_margin
 from megasel.planning.hardware import KNOWN
@@ -138,16 +137,5 @@ def scale() -> str:
     return markdown(rows)
 
 
-def main() -> None:
-    parts = {part.__name__: part for part in (times, resident, scale)}
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; default: all")
-    names = parser.parse_args().parts or list(parts)
-    if unknown := set(names) - set(parts):
-        parser.error(f"unknown part {unknown.pop()}")
-    for name in names:
-        print(f"{parts[name]()}\n", flush=True)
-
-
 if __name__ == "__main__":
-    main()
+    print_parts(__doc__, times, resident, scale)
