@@ -30,7 +30,6 @@ IGNORED = {
     "the schedule decides when a stage waits for a transfer": "--no-overlap-p2p-communication",
     "each layer is a bucket, unless it is tiny": "--ddp-bucket-size=",
     "gradients always accumulate in fp32 or wider": "--accumulate-allreduce-grads-in-fp32",
-    "no token is masked, so both ways of averaging agree": "--calculate-per-token-loss",
     NO_SHARING: "--distribute-saved-activations",
     "initial weights are the same on any device": "--use-cpu-initialization",
     "start-up's objects are frozen, so collections are short": "--manual-gc --manual-gc-interval=",
@@ -102,16 +101,8 @@ REFUSED = (
         "multi-latent attention",
         ("--multi-latent-attention", "--q-lora-rank", "--kv-lora-rank", "--qk-*head-dim"),
     ),
-    Refusal("sliding-window attention", ("--window-size",)),
-    Refusal("normalized queries and keys", ("--qk-layernorm",)),
-    Refusal("scaled or interleaved rotary positions", ("--*rope-scaling*", "--rotary-interleaved")),
+    Refusal("interleaved rotary positions", ("--rotary-interleaved",)),
     Refusal("optimizers other than AdamW", ("--optimizer",), harmless="adam"),
-    Refusal("a separate learning rate for the embeddings", ("--decoupled-*lr",)),
-    Refusal("batch-size schedules", ("--rampup-batch-size", "--step-batch-size-schedule")),
-    Refusal(
-        "masking at document boundaries",
-        ("--reset-position-ids", "--reset-attention-mask", "--eod-mask-loss"),
-    ),
     Refusal(
         "Megatron's checkpoints",
         ("--pretrained-checkpoint",),
@@ -123,7 +114,6 @@ REFUSED = (
         remedy="any layout loads them as they are, and `megasel export` writes Hugging Face models",
     ),
     Refusal("flags from a checkpoint", ("--use-checkpoint-*",), remedy="use --config"),
-    Refusal("checkpoints without the optimizer", ("--no-save-optim",)),
     Refusal("evaluation without training", ("--skip-train",)),
     Refusal("other sample orders", ("--dataloader-type",), harmless="single"),
     Refusal("extra token ids", ("--vocab-extra-ids",), harmless="0"),
@@ -132,24 +122,30 @@ REFUSED = (
     Refusal("weight-decay schedules", ("--start-weight-decay", "--end-weight-decay")),
     Refusal(
         "other mixes of precisions",
-        ("--grad-reduce-in-bf16", "--fp32-residual-connection", "--apply-query-key-layer-scaling"),
+        ("--fp32-residual-connection", "--apply-query-key-layer-scaling"),
     ),
     Refusal(
         "the old flags for positions",
         ("--use-rotary-position-embeddings", "--no-position-embedding"),
         remedy="use --position-embedding-type",
     ),
-    Refusal(
-        "layer counts for the end stages alone",
-        ("--decoder-*-pipeline-num-layers",),
-        remedy="use --pipeline-layer-split",
-    ),
-    Refusal(
-        "a count of virtual stages",
-        ("--num-virtual-stages-per-pipeline-rank",),
-        remedy="use --num-layers-per-virtual-pipeline-stage",
-    ),
 )
+
+
+def sort_out(arguments: list[Argument], problems: list[str]) -> tuple[list[Argument], list[str]]:
+    """megasel's own arguments, and the names of the ignored ones. Refusals go to `problems`."""
+    own, ignored = [], []
+    for argument in arguments:
+        if is_ignored(argument):
+            ignored.append(argument.name)
+            if has_stray_words(argument):
+                problems.append(f"{argument}: these words belong to no flag; flags start with --")
+        elif refusal := find_refusal(argument):
+            unsupported = f"megasel does not support {refusal.feature}; {refusal.remedy}"
+            problems.append(f"{argument}: {unsupported}")
+        else:
+            own.append(argument)
+    return own, ignored
 
 
 def is_ignored(argument: Argument) -> bool:

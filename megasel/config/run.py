@@ -8,6 +8,7 @@ from megasel.config import megatron
 from megasel.config.checkpoint import CheckpointConfig, ExitConfig
 from megasel.config.data import DataConfig, TokenizerConfig, data_problems
 from megasel.config.flag import flag_name, flags_of
+from megasel.config.loss import LossConfig
 from megasel.config.model import ModelConfig
 from megasel.config.parallel import ParallelConfig
 from megasel.config.parser import Argument, Parsed
@@ -44,6 +45,7 @@ class Config:
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     run: RunConfig = field(default_factory=RunConfig)
     optimizer: OptimizerConfig = field(default_factory=OptimizerConfig)
+    loss: LossConfig = field(default_factory=LossConfig)
     precision: PrecisionConfig = field(default_factory=PrecisionConfig)
     data: DataConfig = field(default_factory=DataConfig)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
@@ -164,8 +166,8 @@ class Config:
         scaling = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
         if not self.precision.fp16 or self.precision.loss_scale:
             yield from self._unused(scaling, "--fp16 with a dynamic loss scale")
-        if not self.model.rotary_size:
-            yield from self._unused(("rotary_base", "rotary_percent"), "rotary positions")
+        for fields, condition in self.model.idle_flags():
+            yield from self._unused(fields, condition)
         rates = self.optimizer
         warmup = rates.lr_warmup_iters or rates.lr_warmup_samples or rates.lr_warmup_fraction
         if rates.lr_warmup_init and not warmup:
@@ -208,18 +210,9 @@ def parse_config(argv: Sequence[str], world_size: int = 1) -> Config:
 def read_config(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple[Config, Parsed]:
     """Convert the flags without judging them together; `Parsed` also holds `extra_groups`."""
     parsed = Parsed(argv)
-    problems, own, ignored = parsed.problems, [], []
-    for argument in _without_overruled(parsed.arguments):
-        if megatron.is_ignored(argument):
-            ignored.append(argument.name)
-            if megatron.has_stray_words(argument):
-                problems.append(f"{argument}: these words belong to no flag; flags start with --")
-        elif refusal := megatron.find_refusal(argument):
-            unsupported = f"megasel does not support {refusal.feature}; {refusal.remedy}"
-            problems.append(f"{argument}: {unsupported}")
-        else:
-            own.append(argument)
-    parsed.arguments = own
+    parsed.arguments, ignored = megatron.sort_out(
+        _without_overruled(parsed.arguments), parsed.problems
+    )
     groups = config_groups()
     parsed.convert([*groups.values(), *extra_groups], also_suggest=list(megatron.IGNORED_NAMES))
     config = Config(
