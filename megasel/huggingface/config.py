@@ -5,16 +5,22 @@ from dataclasses import replace
 from typing import Any
 
 from megasel.config.data import DataConfig, TokenizerConfig
-from megasel.config.flag import flag_name
-from megasel.config.model import ModelConfig
+from megasel.config.model import LLAMA3_FIELDS, YARN_FIELDS, ModelConfig
 from megasel.config.run import Config
 from megasel.config.training import PRETRAINED_LR
 from megasel.data.sources import TextSource, find_blends, sources_in
 from megasel.data.tokenizers.huggingface import GPT2_FILES, MAIN_FILE
 from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
 from megasel.errors import raise_problems
+from megasel.huggingface.equivalence import differences, spelled
 from megasel.huggingface.hub import config_file, model_file, read_object
 from megasel.huggingface.pretrained import Pretrained, read_pretrained
+
+UNSCALED: dict[str, Any] = {
+    "position_embedding_type": "rope",
+    "use_rope_scaling": False,
+    "rotary_seq_len_interpolation_factor": 1.0,
+}
 
 
 def with_pretrained_shape(config: Config) -> Config:
@@ -27,12 +33,14 @@ def with_pretrained_shape(config: Config) -> Config:
         return config
     path = config_file(name)
     pretrained = read_pretrained(read_object(path), str(path))
-    model = _model(config, pretrained)
+    given = {field: value for field, value in vars(config.model).items() if field in config.given}
+    allowed = _extended(pretrained.model, given)
+    model = _with_lengths(replace(allowed, **given), given)
     tokenizer = _tokenizer(config.tokenizer, pretrained, name)
     raise_problems(
         [
-            *_contradictions(config, pretrained, name),
-            *_length_problems(model, pretrained, name),
+            *_contradictions(allowed, given, name),
+            *_length_problems(model, allowed, name),
             *_tokenizer_problems(config, tokenizer, name),
         ]
     )
@@ -47,42 +55,53 @@ def has_tokenizer(name: str) -> bool:
     return any(model_file(name, file) for file in files)
 
 
-def _model(config: Config, pretrained: Pretrained) -> ModelConfig:
-    defaults = {k: value for k, value in pretrained.defaults.items() if k not in config.given}
-    model = replace(config.model, **defaults | pretrained.flags)
-    if "seq_length" in config.given:
+def _extended(model: ModelConfig, given: dict[str, Any]) -> ModelConfig:
+    """With those flags that extend its context. Rotary positions have no weights to contradict."""
+    if not model.rotary_size:
+        return model
+    changes = {field: given[field] for field in LLAMA3_FIELDS + YARN_FIELDS if field in given}
+    # A lower base, or no scaling, is more likely another model's launch script than a wish.
+    for field in ("rotary_base", "window_rotary_base"):
+        if (own := getattr(model, field)) and (given.get(field) or 0) > own:
+            changes[field] = given[field]
+    switches = {field: given.get(field, off) for field, off in UNSCALED.items()}
+    if scalings := replace(model, **switches).rope_scalings:
+        changes |= switches
+    if scalings == ["yarn"] != model.rope_scalings:
+        changes.setdefault("yarn_original_max_position_embeddings", model.max_positions)
+    return replace(model, **changes)
+
+
+def _with_lengths(model: ModelConfig, given: dict[str, Any]) -> ModelConfig:
+    """A window that no sequence reaches is left out, and then limits the positions instead."""
+    is_optional = "window_size" not in given and model.window_rotary_base is None
+    if model.window_size is not None and is_optional:
+        span = model.window_size + 1
+        if max(given.get("seq_length", 0), given.get("max_position_embeddings") or 0) <= span:
+            positions = min(model.max_positions, span)
+            model = replace(
+                model,
+                window_size=None,
+                window_attn_skip_freq=None,
+                max_position_embeddings=positions,
+            )
+    if "seq_length" in given:
         return model
     return replace(model, seq_length=min(model.seq_length, model.max_positions))
 
 
-def _contradictions(config: Config, pretrained: Pretrained, name: str) -> Iterator[str]:
-    for field, needed in pretrained.flags.items():
-        given = getattr(config.model, field)
-        if field in config.given and given != needed:
-            yield (
-                f"{_spelled(field, given)} contradicts {name}, which has "
-                f"{_spelled(field, needed)}; drop the flag"
-            )
+def _contradictions(allowed: ModelConfig, given: dict[str, Any], name: str) -> Iterator[str]:
+    found = differences(replace(allowed, **given), allowed)
+    # The other fields mostly differ because these do.
+    for field in [field for field in found if field in given] or found:
+        asked, needed = (spelled(field, value) for value in found[field])
+        yield f"{asked} contradicts {name}, which has {needed}; drop the flag"
 
 
-def _spelled(field: str, value: Any) -> str:
-    flag = flag_name(field)
-    if isinstance(value, bool):
-        return flag if value else f"no {flag}"
-    return f"{flag} {value}"
-
-
-def _length_problems(model: ModelConfig, pretrained: Pretrained, name: str) -> Iterator[str]:
-    window = pretrained.window
-    if window and max(model.seq_length, model.max_positions) > window:
-        field = "seq_length" if model.seq_length > window else "max_position_embeddings"
+def _length_problems(model: ModelConfig, allowed: ModelConfig, name: str) -> Iterator[str]:
+    if not allowed.rotary_size and model.seq_length > allowed.max_positions:
         yield (
-            f"{_spelled(field, getattr(model, field))} is above the sliding_window of {name}, and "
-            f"megasel has no sliding-window attention; give at most {window}"
-        )
-    if not model.rotary_size and model.seq_length > model.max_positions:
-        yield (
-            f"--seq-length {model.seq_length} is above the {model.max_positions} positions that "
+            f"--seq-length {model.seq_length} is above the {allowed.max_positions} positions that "
             f"{name} has learned; lower it"
         )
 
@@ -99,7 +118,7 @@ def _tokenizer(given: TokenizerConfig, pretrained: Pretrained, name: str) -> Tok
         pieces = model_file(name, SentencePieceTokenizer.MODEL_FILE)
         return replace(own, tokenizer_model=str(pieces)) if pieces else own
     # Qwen2 has files of GPT-2's names too, but splits text by other rules.
-    if given.kind == "gpt2" and not pretrained.flags["swiglu"]:
+    if given.kind == "gpt2" and pretrained.family.model_type == "gpt2":
         vocab, merges = (model_file(name, file) for file in GPT2_FILES)
         if vocab and merges:
             return replace(own, vocab_file=str(vocab), merge_file=str(merges))

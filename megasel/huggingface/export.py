@@ -18,7 +18,7 @@ from megasel.errors import UserError
 from megasel.huggingface.architectures import choose_architecture
 from megasel.huggingface.hub import CONFIG_FILE, GENERATION_FILE
 from megasel.huggingface.names import Stored, stored_tensors
-from megasel.huggingface.origin import is_own_tokenizer, original_dtype, restored_config
+from megasel.huggingface.origin import is_own_tokenizer, original_dtype, restored_architecture
 from megasel.huggingface.output import staged
 from megasel.huggingface.shards import write_shards
 from megasel.huggingface.tokenizer import export_tokenizer
@@ -34,21 +34,22 @@ def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
     chosen = _tokenizer(config, checkpoint, warn)
     keeps_tokens = origin is not None and is_own_tokenizer(origin, chosen)
     tokenizer = export_tokenizer(chosen, None if keeps_tokens else model.max_positions, warn)
-    architecture = choose_architecture(model, tokenizer.suits_qwen2)
+    if origin:
+        architecture = restored_architecture(origin, model, tokenizer.suits_qwen2)
+    else:
+        architecture = choose_architecture(model, tokenizer.suits_qwen2)
+    family = architecture.family
     master = "float64" if checkpoint.dtype_name == "float64" else "float32"
     dtype_name = config.dtype or (original_dtype(origin) if origin else None) or master
     converter = _Converter(checkpoint, architecture.model, getattr(torch, dtype_name))
-    tensors = stored_tensors(architecture.naming, architecture.model, vocab_size)
+    tensors = stored_tensors(family.naming, architecture.model, vocab_size)
     if lost := set(checkpoint.weight_names).difference(stored.weight for stored in tensors):
-        raise UserError(
-            f"{architecture.class_name} has no place for {min(lost)}; it cannot be exported"
-        )
+        raise UserError(f"{family.class_name} has no place for {min(lost)}; it cannot be exported")
 
     ids = {} if keeps_tokens else tokenizer.special_ids
     settings = architecture.config(vocab_size, dtype_name)
     generation = tokenizer.special_ids | _length_limit(model)
     if origin:
-        settings = restored_config(origin, architecture, settings)
         generation = origin["generation_config"]
     documents = {CONFIG_FILE: settings | ids}
     # Without this file, transformers takes an imported model's defaults from its config.json.
@@ -64,7 +65,7 @@ def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
         for name, document in documents.items():
             (folder / name).write_text(json.dumps(document, indent=2) + "\n")
     return (
-        f"wrote {output}: {architecture.class_name} from iteration {checkpoint.iteration}, "
+        f"wrote {output}: {family.class_name} from iteration {checkpoint.iteration}, "
         f"{format_size(size)} of {dtype_name}, with{'' if tokenizer.files else 'out'} a tokenizer"
     )
 
@@ -85,7 +86,7 @@ def _tokenizer(
     if isinstance(tokenizer, NullTokenizer):
         warn("the run had only token ids; to export a tokenizer too, give --tokenizer-model")
         return None
-    if tokenizer.vocab_size > checkpoint.vocab_size:
+    if name and tokenizer.vocab_size > checkpoint.vocab_size:
         raise UserError(
             f"--tokenizer-model {name} has {tokenizer.vocab_size} tokens, but "
             f"the model has {checkpoint.vocab_size}; give the tokenizer that wrote its data"

@@ -14,13 +14,16 @@ from megasel.config.model import ModelConfig
 from megasel.data.textfiles import first_few
 from megasel.data.tokenizers.huggingface import require
 from megasel.errors import UserError, raise_problems
-from megasel.huggingface.hub import CONFIG_FILE, weight_files
-from megasel.huggingface.names import GPT2, LLAMA, OUTPUT, Stored, stored_tensors
+from megasel.huggingface.hub import CONFIG_FILE, config_file, model_file, read_object, weight_files
+from megasel.huggingface.names import OUTPUT, Stored, stored_tensors
+from megasel.huggingface.pretrained import family_of
 from megasel.parallel.layout import Weight
 
 FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
 # Old versions of transformers saved these constants, and newer ones skip them.
 BUFFERS = (".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq")
+# In the names of a model that also reads images: the part that is imported, and the others.
+TEXT_PART, IMAGE_PARTS = "language_model.", ("vision_tower.", "multi_modal_projector.")
 
 
 @dataclass(frozen=True)
@@ -42,9 +45,10 @@ def load_pretrained(
     weights: Iterable[Weight], name: str, model: ModelConfig, vocab_size: int
 ) -> None:
     """Fill `weights`, in any layout, from the model that `with_pretrained_shape` described."""
-    naming = LLAMA if model.rotary_size else GPT2
-    tensors = stored_tensors(naming, model, vocab_size)
-    entries = _read_headers(weight_files(name), naming.prefix)
+    family = family_of(read_object(model_file(name, CONFIG_FILE) or config_file(name)), name)
+    tensors = stored_tensors(family.naming, model, vocab_size)
+    entries = _read_headers(weight_files(name), family.naming.prefix)
+    gain_shift = family.flags.get("apply_layernorm_1p", False) - model.apply_layernorm_1p
     # Either name may stand for a tied pair, and some files hold both.
     tied_output = entries.pop(OUTPUT, None) if model.tied_embeddings else None
     if tied_output and entries.setdefault(tensors[0].name, tied_output) is tied_output:
@@ -63,8 +67,8 @@ def load_pretrained(
                 if tied_output and stored is tensors[0]:
                     _check_tied(entry, tied_output, block, name)
                 target.copy_(values.T if stored.transposed else values)
-                if stored.is_gain and model.apply_layernorm_1p:
-                    target -= 1
+                if stored.is_gain and gain_shift:
+                    target += gain_shift
 
 
 def _overlaps(
@@ -84,10 +88,11 @@ def _read_headers(files: Sequence[Path], prefix: str) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for path in files:
         with _opened(path) as file:
-            names = [name for name in file.keys() if not name.endswith(BUFFERS)]  # noqa: SIM118
-            for name in names:
-                tensor = file.get_slice(name)
-                full_name = name if name == OUTPUT else prefix + name.removeprefix(prefix)
+            for name in file.keys():  # noqa: SIM118
+                if name.endswith(BUFFERS) or name.removeprefix(prefix).startswith(IMAGE_PARTS):
+                    continue
+                tensor, own = file.get_slice(name), name.replace(TEXT_PART, "")
+                full_name = own if own == OUTPUT else prefix + own.removeprefix(prefix)
                 if full_name in entries:
                     raise UserError(
                         f"{entries[full_name].file} and {path} hold {full_name} twice; copy or "

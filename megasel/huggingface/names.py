@@ -52,12 +52,18 @@ LLAMA = Naming(
     modules={
         "attn_norm": ("input_layernorm",),
         "qkv": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
+        "qk_norm.query_norm": ("self_attn.q_norm",),
+        "qk_norm.key_norm": ("self_attn.k_norm",),
         "proj": ("self_attn.o_proj",),
         "mlp_norm": ("post_attention_layernorm",),
         "fc1": ("mlp.gate_proj", "mlp.up_proj"),
         "fc2": ("mlp.down_proj",),
     },
 )
+OLMO2 = LLAMA.with_modules(
+    attn_post_norm=("post_attention_layernorm",), mlp_post_norm=("post_feedforward_layernorm",)
+)
+GEMMA3 = OLMO2.with_modules(mlp_norm=("pre_feedforward_layernorm",))
 UNGATED_LLAMA = LLAMA.with_modules(fc1=("mlp.up_proj",))
 STARCODER2 = LLAMA.with_modules(fc1=("mlp.c_fc",), fc2=("mlp.c_proj",))
 PHI3 = LLAMA.with_modules(qkv=("self_attn.qkv_proj",), fc1=("mlp.gate_up_proj",))
@@ -97,7 +103,7 @@ def stored_tensors(naming: Naming, model: ModelConfig, vocab_size: int) -> list[
     for index in range(model.num_layers):
         theirs, ours = f"{prefix}{naming.layers}.{index}.", f"layers.{index}."
         tensors += [replace(t, name=theirs + t.name, weight=ours + t.weight) for t in layer]
-    tensors += _norm(prefix + naming.final_norm, "final_norm", model)
+    tensors += _norm(prefix + naming.final_norm, "final_norm", width, model)
     if not model.tied_embeddings:
         tensors.append(Stored(OUTPUT, "output.weight", range(vocab_size), width))
     return tensors
@@ -118,14 +124,23 @@ def _layer(naming: Naming, model: ModelConfig) -> Iterator[Stored]:
                 yield Stored(f"{name}.{kind}", f"{module}.{kind}", rows, columns, transposed)
                 start += length
 
-    yield from _norm(naming.modules["attn_norm"][0], "attn_norm", model)
+    norms = {}
+    if model.norm_placement != "post":
+        norms |= {"attn_norm": width, "mlp_norm": width}
+    if model.norm_placement != "pre":
+        norms |= {"attn_post_norm": width, "mlp_post_norm": width}
+    if model.qk_layernorm:
+        by_head = model.qk_layernorm_scope == "head"
+        norms["qk_norm.query_norm"] = model.head_size if by_head else queries
+        norms["qk_norm.key_norm"] = model.head_size if by_head else keys
+    for module, size in norms.items():
+        yield from _norm(naming.modules[module][0], module, size, model)
     yield from linear("qkv", [queries, keys, keys], width, bias or model.add_qkv_bias)
     yield from linear("proj", [width], queries, bias)
-    yield from _norm(naming.modules["mlp_norm"][0], "mlp_norm", model)
-    yield from linear("fc1", [ffn, ffn] if model.swiglu else [ffn], width, bias)
+    yield from linear("fc1", [ffn, ffn] if model.gated else [ffn], width, bias)
     yield from linear("fc2", [width], ffn, bias)
 
 
-def _norm(theirs: str, ours: str, model: ModelConfig) -> list[Stored]:
+def _norm(theirs: str, ours: str, size: int, model: ModelConfig) -> list[Stored]:
     kinds = ("weight", "bias") if model.normalization == "LayerNorm" else ("weight",)
-    return [Stored(f"{theirs}.{k}", f"{ours}.{k}", range(model.hidden_size)) for k in kinds]
+    return [Stored(f"{theirs}.{kind}", f"{ours}.{kind}", range(size)) for kind in kinds]

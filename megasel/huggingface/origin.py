@@ -11,8 +11,9 @@ from megasel.data.tokenizers.huggingface import HuggingFaceTokenizer
 from megasel.errors import UserError
 from megasel.huggingface.architectures import Architecture, choose_architecture
 from megasel.huggingface.config import has_tokenizer
+from megasel.huggingface.equivalence import differences
 from megasel.huggingface.hub import CONFIG_FILE, GENERATION_FILE, model_file, read_object
-from megasel.huggingface.pretrained import read_pretrained
+from megasel.huggingface.pretrained import read_pretrained, text_part
 
 # The model's `config` and `generation_config`, and the `vocabulary_id` of its `tokenizer`.
 Origin = dict[str, Any]
@@ -27,6 +28,8 @@ def read_origin(config: Config, tokenizer: Tokenizer, warn: Callable[[str], None
     paths = {"config": CONFIG_FILE, "generation_config": GENERATION_FILE}
     found = {key: model_file(name, file) for key, file in paths.items()}
     origin: Origin = {key: path and read_object(path) for key, path in found.items()}
+    if text_part(origin["config"]) != origin["config"]:
+        warn(f"only the language model of {name} is imported; an export will not read images")
     own = tokenizer if tokenizer.files else None
     if config.given & {"tokenizer_type", "tokenizer_model", "vocab_file"} and has_tokenizer(name):
         try:
@@ -54,16 +57,32 @@ def original_dtype(origin: Origin) -> str | None:
     return name if name in ("float32", "bfloat16", "float16") else None
 
 
-def restored_config(
-    origin: Origin, architecture: Architecture, written: dict[str, Any]
-) -> dict[str, Any]:
-    """The imported config.json, with those keys of `written` that the user's flags changed."""
-    original = origin["config"]
-    pretrained = read_pretrained(original, f"the imported {CONFIG_FILE}")
-    model = replace(ModelConfig(), **pretrained.defaults | pretrained.flags)
-    imported = choose_architecture(model, may_be_qwen2=True)
-    if imported.model_type != architecture.model_type:
-        return {key: original.get(key) for key in SPECIAL_IDS} | written
-    unchanged = {k for k, value in imported.settings.items() if written[k] == value}
-    unchanged |= {"model_type", "architectures"} if "architectures" in original else {"model_type"}
-    return original | {key: value for key, value in written.items() if key not in unchanged}
+def restored_architecture(origin: Origin, model: ModelConfig, may_be_qwen2: bool) -> Architecture:
+    """With the imported config.json, changed only as far as the user's flags changed the model."""
+    original, name = text_part(origin["config"]), f"the imported {CONFIG_FILE}"
+    pretrained = read_pretrained(original, name)
+    family, whole = pretrained.family, _with_idle_window(model, pretrained.model)
+    own = Architecture.nearest(family, whole)
+    if not own.misfits(whole) and (may_be_qwen2 or family.model_type != "qwen2"):
+        before = family.write(pretrained.model)
+        changed = {key: value for key, value in own.settings.items() if value != before[key]}
+        # A key that stays can overrule a new one, or take its default from one.
+        for settings in (original | changed, original | own.settings):
+            if not differences(read_pretrained(settings, name).model, own.model):
+                return replace(own, settings=settings)
+    fresh = choose_architecture(model, may_be_qwen2)
+    return replace(fresh, settings={key: original.get(key) for key in SPECIAL_IDS} | fresh.settings)
+
+
+def _with_idle_window(model: ModelConfig, imported: ModelConfig) -> ModelConfig:
+    """Import leaves out a window that no sequence reaches. This puts it back if none did."""
+    span = None if imported.window_size is None else imported.window_size + 1
+    if span is None or model.window_size is not None or model.max_positions > span:
+        return model
+    is_default = model.max_positions == min(span, imported.max_positions)
+    return replace(
+        model,
+        window_size=imported.window_size,
+        window_attn_skip_freq=imported.window_attn_skip_freq,
+        max_position_embeddings=(imported if is_default else model).max_positions,
+    )

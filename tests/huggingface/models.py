@@ -1,5 +1,6 @@
 """Tiny random transformers models, and the loss that transformers gives for megasel's batches."""
 
+import copy
 import io
 import json
 from pydoc_data.topics import topics
@@ -49,16 +50,54 @@ MODELS = {
     "mistral": ("mistral", _LLAMA | {"sliding_window": 24}),
     "qwen2": ("qwen2", _LLAMA | {"tie_word_embeddings": True}),
 }
+# At this base and length, each rule slows some of a head's frequencies and leaves others.
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 0.5, "high_freq_factor": 3.0}
+LLAMA3 |= {"original_max_position_embeddings": 32}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 12}
+LINEAR = {"rope_type": "linear", "factor": 3.0}
+_MIXED = ["sliding_attention", "full_attention", "sliding_attention", "sliding_attention"]
+_TODAY = _LLAMA | {"rope_theta": 50.0, "rms_norm_eps": 1e-2, "pad_token_id": None}
+_TODAY |= {"bos_token_id": 0, "eos_token_id": 0}
+# Their windows are shorter than a sample.
+FAMILIES = {
+    "llama3.1": ("llama", _TODAY | {"rope_scaling": LLAMA3, "tie_word_embeddings": True}),
+    "mistral-windowed": ("mistral", _TODAY | {"sliding_window": 7}),
+    "qwen2.5": (
+        "qwen2",
+        _TODAY
+        | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}
+        | {"rope_scaling": YARN},
+    ),
+    "qwen3": ("qwen3", _TODAY | {"head_dim": 12}),
+    "olmo2": ("olmo2", _TODAY),
+    "gemma3": (
+        "gemma3_text",
+        _TODAY
+        | {"head_dim": 12, "num_key_value_heads": 1, "query_pre_attn_scalar": 20}
+        | {"sliding_window": 5, "sliding_window_pattern": 3}
+        | {"rope_scaling": LINEAR, "rope_local_base_freq": 20.0},
+    ),
+    "smollm3": (
+        "smollm3",
+        _TODAY
+        | {"no_rope_layers": [1, 1, 0, 1], "layer_types": _MIXED}
+        | {"use_sliding_window": True, "sliding_window": 6},
+    ),
+}
 # Prose and indented code.
 PARAGRAPHS = [text for topic in sorted(topics)[:30] for text in topics[topic].split("\n\n")]
 QUIET = "--hidden-dropout 0 --attention-dropout 0 --eval-iters 0 --distributed-backend gloo "
 BATCH = "--seq-length 24 --micro-batch-size 2 --global-batch-size 4 --mock-data " + QUIET
 
 
-def save_random_model(name, folder, dtype=torch.float32, **options):
+def config_values(name, **changes):
+    model_type, settings = (MODELS | FAMILIES)[name]
+    return copy.deepcopy({"model_type": model_type, **settings, **changes})
+
+
+def save_random_model(name, folder, dtype=torch.float32, changes=None, **options):
     """No weight is 0 or 1, so one that is left out or misplaced moves the loss."""
-    model_type, settings = MODELS[name]
-    config = transformers.AutoConfig.for_model(model_type, **settings)
+    config = transformers.AutoConfig.for_model(**config_values(name, **changes or {}))
     model = transformers.AutoModelForCausalLM.from_config(config)
     generator = torch.Generator().manual_seed(0)
     for parameter in model.parameters():
@@ -79,11 +118,15 @@ def load_model(folder, dtype=torch.float32):
     return model
 
 
-@torch.no_grad()
-def loss_of(model, samples):
+def mean_loss(model, samples):
     """`samples` is [sample, length + 1]."""
     logits = model(samples[:, :-1]).logits
-    return F.cross_entropy(logits.flatten(0, 1).double(), samples[:, 1:].flatten()).item()
+    return F.cross_entropy(logits.flatten(0, 1).double(), samples[:, 1:].flatten())
+
+
+@torch.no_grad()
+def loss_of(model, samples):
+    return mean_loss(model, samples).item()
 
 
 def first_samples(samples, count):

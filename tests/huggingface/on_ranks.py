@@ -1,7 +1,8 @@
-"""What the tests run on ranks. It leaves transformers out, which takes seconds to import."""
+"""What the tests run on ranks. They get parsed flags, so that none imports transformers."""
 
 import os
 import resource
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -14,12 +15,11 @@ from megasel.huggingface.shards import write_shards
 from megasel.parallel.mesh import process_group
 from megasel.training.loop import train
 from tests.ranks import on_ranks, read_metrics, words
-from tests.steps import build_trainer, reader_for
+from tests.steps import Steps, assemble, build_trainer, pieces_of, reader_for
 
 
-def _first_losses(cases):
+def _first_losses(configs):
     launch = detect_launch(os.environ)
-    configs = [parse_run(words(flags), launch.world_size) for flags in cases]
     results = []
     with process_group(configs[0], launch) as device:
         for config in configs:
@@ -35,17 +35,36 @@ def _first_losses(cases):
 
 def first_losses(ranks, cases):
     """For each case, the first batch's loss or the error, which all ranks must agree on."""
-    first, *others = on_ranks(ranks, _first_losses, cases)
+    first, *others = on_ranks(ranks, _first_losses, [parse_run(words(c), ranks) for c in cases])
     assert all(results == first for results in others)
     return first
 
 
-def _train_and_save(runs):
+def _first_gradients(configs):
+    results = []
+    with process_group(configs[0], detect_launch(os.environ)) as device:
+        for config in configs:
+            trainer = build_trainer(config, device)
+            with reader_for(trainer) as reader:
+                loss, _ = trainer.compute_gradients(reader.read(0))
+            gradients = pieces_of(trainer, lambda weight: weight.local_gradient)
+            results.append((loss, gradients, trainer.recompute.activation_bytes))
+    return results
+
+
+def first_gradients(ranks, cases):
+    """For each case, the `Steps` of its first batch, with whole gradients."""
+    by_rank = on_ranks(ranks, _first_gradients, [parse_run(words(c), ranks) for c in cases])
+    steps = []
+    for results in zip(*by_rank, strict=True):
+        losses, pieces, held = zip(*results, strict=True)
+        gradients = assemble(chain(*pieces))
+        steps.append(Steps(sorted(set(losses)), gradients=gradients, activation_bytes=max(held)))
+    return steps
+
+
+def _train_and_save(configs):
     launch = detect_launch(os.environ)
-    configs = [
-        parse_run([*words(flags), *_outputs(folder)], launch.world_size)
-        for folder, flags in runs.items()
-    ]
     with process_group(configs[0], launch) as device:
         for config in configs:
             train(config, launch, device)
@@ -57,7 +76,8 @@ def _outputs(folder):
 
 def train_and_save(ranks, runs):
     """One iteration of each `{folder: flags}`, in one launch. Returns its metrics by folder."""
-    on_ranks(ranks, _train_and_save, runs)
+    configs = [parse_run([*words(flags), *_outputs(to)], ranks) for to, flags in runs.items()]
+    on_ranks(ranks, _train_and_save, configs)
     return {folder: read_metrics(f"{folder}.jsonl")[0] for folder in runs}
 
 

@@ -13,16 +13,19 @@ from megasel.huggingface.config import with_pretrained_shape
 from megasel.huggingface.hub import read_object
 from megasel.huggingface.pretrained import MODEL_TYPES, read_pretrained
 from tests.data.helpers import random_documents, write_book, write_documents
-from tests.huggingface.models import MODELS, VOCAB, save_byte_level_tokenizer, train_pieces
+from tests.huggingface.models import (
+    LINEAR,
+    VOCAB,
+    YARN,
+    config_values,
+    save_byte_level_tokenizer,
+    train_pieces,
+)
 from tests.ranks import words
 
-LLAMA3_ROPE = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-}
-LLAMA3_ROPE |= {"original_max_position_embeddings": 16}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1] * 6, "long_factor": [2] * 6, "factor": 2}
+GEMMA_ROPES = {"full_attention": {"rope_type": "default"}, "sliding_attention": YARN}
+WITHOUT_BIASES = ("qwen3", "olmo2", "gemma3", "smollm3")
 
 
 @pytest.fixture
@@ -30,9 +33,7 @@ def configured(tmp_path):
     """The run's configuration, for a folder that holds a config.json and no weights."""
 
     def parse(name, flags="--mock-data", **changes):
-        model_type, settings = MODELS[name]
-        text = json.dumps({"model_type": model_type, **settings, **changes})
-        (tmp_path / "config.json").write_text(text)
+        (tmp_path / "config.json").write_text(json.dumps(config_values(name, **changes)))
         return parse_run(["--init-from-hf", str(tmp_path), *words(flags)], 1)
 
     return parse
@@ -81,17 +82,26 @@ def test_both_spellings_of_the_rotary_base(configured, spelling):
     [
         ("llama", {"model_type": "gemma"}, "model_type gemma; give a model of type gpt2, llama"),
         ("llama", {"model_type": None}, "no model_type"),
-        ("llama", {"rope_scaling": LLAMA3_ROPE}, "rope scaling of type llama3"),
-        ("llama", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope scaling of type linear"),
-        (
-            "qwen2",
-            {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}},
-            "rope scaling of type yarn",
-        ),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 2}}, "scaling of type dynamic"),
+        ("qwen3", {"rope_scaling": LONGROPE}, "rope scaling of type longrope"),
+        ("olmo2", {"rope_scaling": {"rope_type": "proportional"}}, "of type proportional"),
+        ("llama", {"rope_scaling": LINEAR | {"factor": None}}, "factor None, which must be a"),
+        ("llama", {"rope_scaling": YARN | {"factor": 1, "attention_factor": 2.0}}, "attention_fa"),
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping 50"),
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping 30"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention True"),
+        ("gemma3", {"rope_parameters": GEMMA_ROPES}, "scaling of its own for sliding_attention"),
+        ("gemma3", {"query_pre_attn_scalar": -1}, "implies --softmax-scale"),
+        ("gemma3", {"hidden_activation": "relu"}, "hidden_activation 'relu'"),
+        *((name, {"attention_bias": True}, "attention_bias") for name in WITHOUT_BIASES),
+        ("smollm3", {"use_sliding_window": False}, "but sliding_window turned off"),
+        ("smollm3", {"no_rope_layers": [1, 0]}, "lists 2 layers"),
+        ("mistral", {"sliding_window": 0}, "sliding_window is 0"),
+        ("qwen3", {"per_layer_config": {"1": {"intermediate_size": 8}}}, "per_layer_config"),
         ("qwen2", {"rope_parameters": {"full_attention": {}}}, "differ by layer"),
         ("qwen2", {"layer_types": ["linear_attention"] * 4}, "linear_attention in layer_types"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5"),
-        ("llama", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ("llama", {"hidden_act": "relu2"}, "hidden_act 'relu2'"),
         ("llama", {"attention_bias": True}, "attention_bias without mlp_bias"),
         ("llama", {"mlp_bias": True}, "mlp_bias without attention_bias"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
@@ -102,11 +112,11 @@ def test_both_spellings_of_the_rotary_base(configured, spelling):
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "inverse_layer_idx True"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention True"),
         ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
-        ("gpt2", {"n_head": 5}, "n_head 5 must divide n_embd 32"),
-        ("gpt2", {"n_head": 0}, "n_head 0 must divide"),
+        ("gpt2", {"n_head": 5}, "5 heads, which do not suit its hidden size of 32"),
+        ("gpt2", {"n_head": 0}, "--num-attention-heads 0, which must be at least 1"),
         ("gpt2", {"n_layer": "4"}, "not valid .*'n_layer' expected int"),
         ("gpt2", {"n_layer": True}, "not valid .*'n_layer' expected int"),
-        ("llama", {"num_key_value_heads": 3}, "num_key_value_heads 3 must divide"),
+        ("llama", {"num_key_value_heads": 3}, "do not suit .* 3 key-value heads"),
         ("llama", {"rms_norm_eps": float("nan")}, "--norm-epsilon nan, which must be a finite"),
         ("llama", {"tie_word_embeddings": "false"}, "'tie_word_embeddings' expected bool"),
         ("llama", {"rope_scaling": 2}, "is not valid"),
@@ -129,12 +139,42 @@ def test_what_megasel_cannot_reproduce_is_named(configured, name, changes, named
         ("qwen2", {"sliding_window": 24, "use_sliding_window": True, "max_window_layers": 3}, 24),
     ],
 )
-def test_a_sliding_window_limits_the_length(configured, name, changes, window):
+def test_a_window_is_left_out_until_a_sequence_reaches_it(configured, name, changes, window):
     model = configured(name, **changes).model
     assert model.seq_length == model.max_positions == (window or 48)
-    if window:
-        with pytest.raises(UserError, match="--seq-length 25 is above the sliding_window"):
-            configured(name, "--mock-data --seq-length 25", **changes)
+    assert model.window_size is None
+    longer = configured(name, "--mock-data --seq-length 25", **changes).model
+    assert (longer.window_size, longer.max_positions) == (window and window - 1, 48)
+
+
+def test_a_mistral_with_layer_types_has_a_window_on_those_layers_only(configured):
+    kinds = ["full_attention", "sliding_attention"] * 2
+    model = configured("mistral", "--mock-data --seq-length 25", layer_types=kinds).model
+    assert model.windowed_layers == (False, True, False, True)
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "named"),
+    [
+        ("llama", "--rotary-base 499", "--rotary-base 499.0 contradicts .* --rotary-base 500"),
+        ("llama", "--qk-layernorm", "which has no --qk-layernorm"),
+        ("llama", "--window-size 5,0", "which has no --window-size"),
+        ("llama", "--softmax-scale 1", "which has no --softmax-scale"),
+        ("llama", "--embedding-multiplier 2", "which has --embedding-multiplier 1"),
+        ("llama-biased", "--group-query-attention --num-query-groups 2", "groups 2 contradicts"),
+        ("llama3.1", "--use-rope-scaling false", "which has --use-rope-scaling"),
+        ("qwen2.5", "--position-embedding-type rope", "which has --position-embedding-type yarn"),
+        ("gpt2", "--position-embedding-type yarn", "which has --position-embedding-type learned"),
+        ("olmo2", "--norm-placement pre", "which has --norm-placement post"),
+        ("gemma3", "--window-attn-skip-freq 2", r"has --window-attn-skip-freq \[1,1,0,1\]"),
+        ("gemma3", "--window-rotary-base 10", "which has --window-rotary-base 20"),
+        ("smollm3", "--no-rope-freq 4", r"which has --no-rope-freq \[0,0,1,0\]"),
+    ],
+)
+def test_a_flag_that_would_make_another_model_is_named(configured, name, flags, named):
+    with pytest.raises(UserError, match=named) as raised:
+        configured(name, f"--mock-data {flags}")
+    assert "problems" not in str(raised.value)
 
 
 def test_only_rotary_positions_can_be_extended(configured):

@@ -2,15 +2,18 @@
 
 import json
 import math
-from dataclasses import replace
+from dataclasses import make_dataclass, replace
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from megasel.config.model import ModelConfig
 from megasel.config.run import parse_config
 from megasel.data.samples import MockSamples
 from megasel.errors import UserError
 from megasel.huggingface import export as exporting
+from megasel.huggingface import families
 from megasel.huggingface.architectures import choose_architecture
 from tests.huggingface.models import (
     BATCH,
@@ -42,6 +45,17 @@ NO_BIAS, QKV_BIAS = " --disable-bias-linear ", " --disable-bias-linear --add-qkv
 GROUPS = " --group-query-attention --num-query-groups 2 "
 UNTIED, CENTRED = " --untie-embeddings-and-output-weights ", " --apply-layernorm-1p "
 WIDE_HEADS, ODD_WIDTH = " --kv-channels 12 ", " --kv-channels 6 --hidden-size 26 "
+GEGLU, QK_NORM, LLAMA = " --geglu ", " --qk-layernorm ", RMS + SWIGLU + ROPE + NO_BIAS
+GEMMA = RMS + GEGLU + ROPE + NO_BIAS + QK_NORM
+GEMMA += f" --norm-placement sandwich --embedding-multiplier {24**0.5} "
+WINDOW = " --window-size 4,0 "
+SOME_WINDOWS = WINDOW + " --window-attn-skip-freq 2 "
+LINEAR = " --rotary-seq-len-interpolation-factor 2.5 "
+LLAMA3 = " --use-rope-scaling --rope-scaling-factor 3 --rope-original-max-position-embeddings 200 "
+YARN = " --position-embedding-type yarn --rotary-scaling-factor 4 "
+YARN += " --yarn-original-max-position-embeddings 40 "
+YARN_OPTIONS = " --no-yarn-correction-range-round-to-int --yarn-beta-fast 4 --yarn-beta-slow 0.2 "
+YARN_OPTIONS += " --mscale 2 --mscale-all-dim 0.7 "
 EXPORTABLE = {
     "gpt2": "",
     "gpt2-adapted": TANH + QKV_BIAS + GROUPS + UNTIED + CENTRED + "--max-position-embeddings 30",
@@ -53,7 +67,19 @@ EXPORTABLE = {
     "arcee": RMS + TANH + ROPE + QKV_BIAS + GROUPS + WIDE_HEADS,
     "stablelm": SWIGLU + PARTIAL + QKV_BIAS + GROUPS + UNTIED,
     "starcoder2": ROPE + GROUPS + ODD_WIDTH + "--no-bias-gelu-fusion",
-    "nemotron": PARTIAL + GROUPS + ODD_WIDTH,
+    "nemotron": PARTIAL + GROUPS + ODD_WIDTH + LLAMA3,
+    "llama-geglu": RMS + GEGLU + ROPE + LLAMA3,
+    "mistral-window": LLAMA + WINDOW + LINEAR,
+    "ministral": LLAMA + SOME_WINDOWS,
+    "qwen3": LLAMA + QK_NORM + SOME_WINDOWS + WIDE_HEADS + CENTRED + YARN,
+    "olmo2": LLAMA + GROUPS + QK_NORM + "--qk-layernorm-scope projection --norm-placement post",
+    "gemma3_text": GEMMA + TANH + SOME_WINDOWS + "--window-rotary-base 20" + YARN,
+    "gemma3_text-one-rope": GEMMA + WINDOW + LINEAR + CENTRED + "--softmax-scale 0.25",
+    "gemma3_text-no-window": GEMMA,
+    "smollm3": RMS + SWIGLU + ROPE + QKV_BIAS + ODD_WIDTH + SOME_WINDOWS + "--no-rope-freq [1,0]",
+    "phi3-window": RMS + GEGLU + PARTIAL + NO_BIAS + WINDOW,
+    "stablelm-yarn": SWIGLU + PARTIAL + NO_BIAS + YARN + YARN_OPTIONS,
+    "starcoder2-window": ROPE + WINDOW + YARN + "--mscale 0.5",
 }
 
 
@@ -118,18 +144,37 @@ def test_a_qkv_bias_with_another_tokenizer_is_a_llama_that_imports_again(trained
 @pytest.mark.parametrize(
     ("flags", "named"),
     [
-        (RMS + SWIGLU, "learned positions with --normalization RMSNorm and --swiglu"),
-        (WIDE_HEADS, "learned positions with --kv-channels 12"),
-        (RMS + SWIGLU + PARTIAL + QKV_BIAS, "--rotary-percent 0.7 with --add-qkv-bias"),
-        (RMS + SWIGLU + ROPE + ODD_WIDTH, "--hidden-size 26 over 4 heads with biases"),
-        (RMS + PARTIAL, "RMSNorm and GELU with --rotary-percent 0.7"),
-        (SWIGLU + ROPE, "LayerNorm and --swiglu with biases"),
-        (SWIGLU + ROPE + NO_BIAS + WIDE_HEADS, "LayerNorm and --swiglu with --kv-channels 12"),
+        (RMS, "gpt2, has --normalization LayerNorm in place of --normalization RMSNorm"),
+        (RMS + SWIGLU, "rope in place of --position-embedding-type learned_absolute"),
+        (WIDE_HEADS, "gpt2, has --kv-channels 6 in place of --kv-channels 12"),
+        (ODD_WIDTH, "in place of --position-embedding-type learned_absolute|4 heads divide"),
+        (WINDOW, "gpt2, has no --window-size in place of --window-size 4"),
+        (RMS + SWIGLU + PARTIAL + QKV_BIAS, "in place of --rotary-percent 0.7"),
+        (RMS + PARTIAL, "in place of --rotary-percent 0.7"),
+        (SWIGLU + ROPE, "in place of --normalization LayerNorm"),
+        (SWIGLU + ROPE + NO_BIAS + WIDE_HEADS, "in place of --normalization LayerNorm"),
+        (LLAMA + PARTIAL + LINEAR, "in place of --rotary-percent 0.7"),
+        (LLAMA + "--softmax-scale 0.3", "llama, has no --softmax-scale in place of"),
+        (LLAMA + QK_NORM + "--no-rope-freq 2", "qwen3, has no --no-rope-freq in place of"),
+        (LLAMA + WINDOW + "--window-rotary-base 20", "in place of --window-rotary-base 20"),
+        (GEMMA + "--embedding-multiplier 4.9", "has --embedding-multiplier 4.898979"),
+        (GEMMA + "--softmax-scale 0.3", "in place of --softmax-scale 0.3"),
+        (GEMMA + YARN + YARN_OPTIONS, "in place of --no-yarn-correction-range-round-to-int"),
     ],
 )
 def test_what_no_architecture_reproduces_is_named(flags, named):
     with pytest.raises(UserError, match=named):
         choose_architecture(parse_config(words(BASE + flags)).model, True)
+
+
+def test_a_field_that_no_family_knows_is_refused():
+    newer = make_dataclass(
+        "Newer", [("parallel_mlp", bool, False)], bases=(ModelConfig,), frozen=True
+    )
+    with patch.object(families, "ModelConfig", newer):
+        assert choose_architecture(newer(), True).family.model_type == "gpt2"
+        with pytest.raises(UserError, match="no --parallel-mlp in place of --parallel-mlp"):
+            choose_architecture(newer(parallel_mlp=True), True)
 
 
 def test_import_then_export_returns_the_same_bits(saved, tmp_path):
