@@ -7,6 +7,7 @@ import ctypes
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass
 from functools import partialmethod
 from pathlib import Path
 from typing import Any
@@ -143,7 +144,11 @@ def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
         # torch 2.11's formula refuses grouped keys and values, which cost as much as whole ones.
         at = int("backward" in str(operator))
         args = (*args[:at], *[args[at]] * 3, *args[at + 3 :])
-    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+    flops = formula(*args, **kwargs, out_val=result) if formula else 0
+    if (window := kwargs.get("window_size_left")) is not None:
+        longest = args[8 if "backward" in str(operator) else 5]
+        flops *= 1 - max(0, 1 - (window + 1) / longest) ** 2
+    return int(flops)
 
 
 def touches_data(operator: Any) -> bool:
@@ -163,6 +168,40 @@ def flash_attention_on_meta(query: Tensor, key: Tensor, value: Tensor) -> Tensor
     """What the flash kernel allocates and saves. SDPA itself takes its unfused path on meta."""
     flash = torch.ops.aten._scaled_dot_product_flash_attention
     return flash(query, key, value, is_causal=True)[0]
+
+
+@dataclass(frozen=True)
+class FlashAttention:
+    """Causal flash attention on [token, head, channel], within the runs between `offsets`.
+
+    torch's public `varlen_attn` has no dropout, and in 2.11 no grouped keys.
+    """
+
+    offsets: Tensor
+    longest: int
+    dropout: float
+    scale: float
+    window: int | None
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """The context, and the state that `backward` needs."""
+        flash = torch.ops.aten._flash_attention_forward
+        context, *state, _ = flash(query, key, value, *self._positional, False, **self._named)
+        return context, state
+
+    def backward(
+        self, grad: Tensor, context: Tensor, q: Tensor, k: Tensor, v: Tensor, state: list[Tensor]
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        flash, (log_sums, *generator) = torch.ops.aten._flash_attention_backward, state
+        return flash(grad, q, k, v, context, log_sums, *self._positional, *generator, **self._named)
+
+    @property
+    def _positional(self) -> tuple:
+        return self.offsets, self.offsets, self.longest, self.longest, self.dropout, True
+
+    @property
+    def _named(self) -> dict[str, Any]:
+        return {"scale": self.scale, "window_size_left": self.window, "window_size_right": 0}
 
 
 class PipelineRuntime(schedules._PipelineScheduleRuntime):

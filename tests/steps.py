@@ -13,6 +13,7 @@ from megasel.device.kernels import choose_kernels
 from megasel.model.blueprint import Blueprint
 from megasel.parallel.mesh import build_mesh, process_group
 from megasel.pipeline.schedule import even_split
+from megasel.planning.job import trace_model
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import LayerPlan, Plan
 from megasel.training.batches import BatchReader
@@ -31,6 +32,13 @@ LLAMA = (
     "--group-query-attention --num-query-groups 2 --disable-bias-linear "
     "--untie-embeddings-and-output-weights "
 )
+GEMMA = (
+    " --normalization RMSNorm --geglu --openai-gelu --ffn-hidden-size 48 --disable-bias-linear "
+    "--position-embedding-type rope --group-query-attention --num-query-groups 1 --qk-layernorm "
+    "--norm-placement sandwich --apply-layernorm-1p --embedding-multiplier 3 --softmax-scale 0.2 "
+    "--window-size 5,0 --window-attn-skip-freq 2 --window-rotary-base 50 "
+)
+OLMO = LLAMA + "--norm-placement post --qk-layernorm --qk-layernorm-scope projection "
 TP2 = " --tensor-model-parallel-size 2 "
 TP4 = " --tensor-model-parallel-size 4 "
 SP = " --sequence-parallel "
@@ -75,6 +83,8 @@ def build_trainer(config, device, layers=None, kernels=None):
     else:
         prediction = RunPlanner(config, blueprint, mesh, detect_launch(os.environ)).prediction
         plan, partial_gradients = prediction.plan, prediction.graphs.partial_gradients
+    if config.model.qk_layernorm and not partial_gradients:
+        partial_gradients = trace_model(config, blueprint.vocab_size, "cpu").partial_gradients
     recompute = RecomputeManager.agreed(
         plan, config.run.seed, mesh, config.recompute.recompute_verify
     )

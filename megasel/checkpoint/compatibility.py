@@ -10,7 +10,7 @@ from megasel.checkpoint.finding import Found
 from megasel.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
 from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.config.flag import flag_name
-from megasel.config.model import ModelConfig
+from megasel.config.model import LLAMA3_FIELDS, YARN_FIELDS, ModelConfig
 from megasel.config.run import Config, config_groups
 from megasel.config.training import OptimizerConfig
 from megasel.data.corpus import Corpus
@@ -26,6 +26,17 @@ ADJUSTABLE_MODEL_FIELDS = (
     "norm_epsilon",
     "rotary_base",
     "rotary_percent",
+    "position_embedding_type",
+    "rotary_seq_len_interpolation_factor",
+    "use_rope_scaling",
+    *LLAMA3_FIELDS,
+    *YARN_FIELDS,
+    "no_rope_freq",
+    "window_size",
+    "window_attn_skip_freq",
+    "window_rotary_base",
+    "softmax_scale",
+    "embedding_multiplier",
 )
 
 
@@ -47,12 +58,16 @@ def _shape(model: ModelConfig) -> dict[str, Any]:
         "--num-query-groups": model.query_groups,
         "--ffn-hidden-size": model.ffn_size,
         "--swiglu": model.swiglu,
+        "--geglu": model.geglu,
+        "--norm-placement": model.norm_placement,
+        "--qk-layernorm": model.qk_layernorm,
+        "--qk-layernorm-scope": model.qk_layernorm_scope if model.qk_layernorm else None,
         "--normalization": model.normalization,
         "--apply-layernorm-1p": model.apply_layernorm_1p,
         "--disable-bias-linear": model.disable_bias_linear,
         "--add-qkv-bias": model.add_qkv_bias and model.disable_bias_linear,
         "--untie-embeddings-and-output-weights": not model.tied_embeddings,
-        "--position-embedding-type": model.position_embedding_type,
+        "--position-embedding-type": model.position_embedding_type.replace("yarn", "rope"),
         "--max-position-embeddings": model.max_positions if has_table else None,
     }
 
@@ -153,7 +168,8 @@ def _changed(old: dict[str, Any], new: dict[str, Any], names: Sequence[str]) -> 
 def model_changes(found: Found, model: ModelConfig, tokenizer: Tokenizer) -> Iterator[str]:
     """Why the loaded weights will not compute what they did."""
     saved = found.manifest
-    yield from _changed(vars(saved.model), vars(model), ADJUSTABLE_MODEL_FIELDS)
+    before, now = (vars(each) | {"window_size": each.window} for each in (saved.model, model))
+    yield from _changed(before, now, ADJUSTABLE_MODEL_FIELDS)
     if saved.model.tanh_gelu != model.tanh_gelu:
         forms = ("tanh", "exact") if saved.model.tanh_gelu else ("exact", "tanh")
         yield (

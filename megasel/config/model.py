@@ -163,6 +163,11 @@ class ModelConfig:
         return self.num_query_groups if self.group_query_attention else self.num_attention_heads
 
     @property
+    def qkv_widths(self) -> tuple[int, int, int]:
+        keys = self.query_groups * self.head_size
+        return self.num_attention_heads * self.head_size, keys, keys
+
+    @property
     def ffn_size(self) -> int:
         if self.ffn_hidden_size:
             return self.ffn_hidden_size
@@ -209,6 +214,12 @@ class ModelConfig:
         if self.window_size is None or not self.window_attn_skip_freq:
             return (self.window_size is not None,) * self.num_layers
         return marks_of(self.window_attn_skip_freq, self.num_layers, False)
+
+    @property
+    def window(self) -> int | None:
+        """`window_size`, unless the sequence is too short for it to hide anything."""
+        hides = self.window_size is not None and self.window_size < self.seq_length - 1
+        return self.window_size if hides else None
 
     @property
     def attention_scale(self) -> float:

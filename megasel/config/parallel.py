@@ -68,7 +68,6 @@ class ParallelConfig:
     def problems(self, model: ModelConfig) -> Iterator[str]:
         divided = {
             "--num-attention-heads": model.num_attention_heads,
-            "--num-query-groups": model.query_groups if model.group_query_attention else 0,
             "--ffn-hidden-size": model.ffn_size,
             "--seq-length": model.seq_length if self.sequence_parallel else 0,
         }
@@ -78,6 +77,16 @@ class ParallelConfig:
                     f"{name} {size} is not a multiple of --tensor-model-parallel-size {self.tp}; "
                     "change one of them"
                 )
+        groups, keys = model.query_groups, model.qkv_widths[1]
+        if (
+            model.group_query_attention
+            and groups % self.tp
+            and (self.tp % groups or keys % self.tp)
+        ):
+            yield (
+                f"--tensor-model-parallel-size {self.tp} must divide --num-query-groups {groups}, "
+                f"or be a multiple of it that divides their {keys} channels; change one of them"
+            )
         yield from self._pipeline_problems(model.num_layers)
 
     def _pipeline_problems(self, layers: int) -> Iterator[str]:

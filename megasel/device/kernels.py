@@ -59,13 +59,27 @@ class Kernels:
         )
         return [*cudnn, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
 
-    def describe(self, model: ModelConfig, precision: PrecisionConfig) -> str:
-        backends = self.sdpa_backends(compute_dtype(precision), model.attention_dropout)
+    def has_varlen_attention(self, dtype: torch.dtype, head_size: int) -> bool:
+        """Whether flash can serve windows and document masks. Otherwise the blocked kernel does."""
+        is_usual_head = head_size % 8 == 0 and head_size <= 256
+        return self.device_type == "cuda" and dtype.itemsize == 2 and is_usual_head
+
+    def describe(
+        self, model: ModelConfig, precision: PrecisionConfig, masks_documents: bool = False
+    ) -> str:
+        dtype = compute_dtype(precision)
+        backends = self.sdpa_backends(dtype, model.attention_dropout)
         attention = "blocked" if model.fused_attention else "unfused"
         if model.fused_attention and backends:
             # On CUDA only the last one takes fp32.
             backends = backends if precision.mixed else backends[-1:]
             attention = f"SDPA ({', else '.join(BACKEND_NAMES[each] for each in backends)})"
+            varlen = self.has_varlen_attention(dtype, model.head_size)
+            limited = "variable-length flash" if varlen else "blocked"
+            if masks_documents or (model.window is not None and all(model.windowed_layers)):
+                attention = limited
+            elif model.window is not None:
+                attention += f" and, under the window, {limited}"
         norm = model.normalization
         return (
             f"attention {attention}, "

@@ -8,9 +8,11 @@ from torch import Tensor
 from megasel.model.blocked_attention import blocked_attention
 from megasel.model.blueprint import Blueprint
 from megasel.model.heads import Heads
-from megasel.model.microbatch import Microbatch
+from megasel.model.microbatch import Documents, Microbatch
 from megasel.model.pointwise import Dropout
 from megasel.model.sdpa import sdpa_attention
+from megasel.model.varlen import varlen_attention
+from megasel.model.visibility import Visibility
 from megasel.recompute.tape import Tape
 from megasel.rng.masks import DropoutRate
 from megasel.rng.tracker import RandomSite
@@ -20,36 +22,40 @@ SITE = "attn.weights"
 
 
 class FusedAttention:
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.heads = Heads.of(blueprint)
+    def __init__(self, blueprint: Blueprint, window: int | None = None) -> None:
+        self.heads, self.window = Heads.of(blueprint), window
+        self.name = "attn.core" if window is None else "attn.window"
         self.rate = DropoutRate(blueprint.model.attention_dropout)
+        kernels, dtype = blueprint.kernels, blueprint.dtype
         self.kernel = partial(blocked_attention)
-        kernels = blueprint.kernels
-        if backends := kernels.sdpa_backends(blueprint.dtype, self.rate.probability):
+        if window is not None or blueprint.loss.reset_attention_mask:
+            if kernels.has_varlen_attention(dtype, self.heads.size):
+                self.kernel = partial(varlen_attention, deterministic=kernels.deterministic)
+        elif backends := kernels.sdpa_backends(dtype, self.rate.probability):
             self.kernel = partial(
                 sdpa_attention, backends=backends, deterministic=kernels.deterministic
             )
 
     def __call__(self, tape: Tape, qkv: Tensor, batch: Microbatch, training: bool) -> Tensor:
-        rate = self.rate if training else DropoutRate(0)
-        core = partial(
-            self.kernel, heads=self.heads, rate=rate, site=tape.site(SITE, batch.samples)
-        )
-        return tape.op("attn.core", core, qkv)
+        rate, site = self.rate if training else DropoutRate(0), tape.site(SITE, batch.samples)
+        core = partial(self.kernel, heads=self.heads, rate=rate, site=site)
+        if (visibility := Visibility(self.window, batch.documents)).is_limited:
+            core = partial(core, visibility=visibility)
+        return tape.op(self.name, core, qkv)
 
 
 class UnfusedAttention:
     """A group's heads are stacked as extra queries, so that they share its keys without a copy."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.heads = Heads.of(blueprint)
+    def __init__(self, blueprint: Blueprint, window: int | None = None) -> None:
+        self.heads, self.window = Heads.of(blueprint), window
         self.dropout = Dropout(blueprint.model.attention_dropout, blueprint)
         self.wide_softmax = blueprint.model.attention_softmax_in_fp32
         self.query_rows = self.heads.heads // self.heads.groups * self.heads.length
 
     def __call__(self, tape: Tape, qkv: Tensor, batch: Microbatch, training: bool) -> Tensor:
         qkv = tape.op("attn.heads", self._by_group, qkv)
-        weights = tape.op("attn.scores", self._scores, qkv)
+        weights = tape.op("attn.scores", partial(self._scores, batch.documents), qkv)
         weights = tape.op("attn.softmax", self._softmax, weights)
         if training and self.dropout.rate:
             site = tape.site(SITE, batch.samples)
@@ -64,11 +70,21 @@ class UnfusedAttention:
         parts = [part.unflatten(1, (heads.groups, -1)) for part in heads.split(qkv)]
         return torch.cat(parts, 2).view(heads.batch * heads.groups, -1, heads.size)
 
-    def _scores(self, qkv: Tensor) -> Tensor:
-        length = self.heads.length
+    def _scores(self, documents: Documents | None, qkv: Tensor) -> Tensor:
+        heads, length = self.heads, self.heads.length
         queries, keys, _ = qkv.split([self.query_rows, length, length], 1)
-        future = qkv.new_full((self.query_rows // length, length, length), -torch.inf).triu_(1)
-        return torch.baddbmm(future.view(-1, length), queries, keys.mT, alpha=self.heads.scale)
+        # Samples differ only in their documents.
+        rows = (heads.batch, heads.heads) if documents else (1, heads.heads // heads.groups)
+        hidden = qkv.new_full((*rows, length, length), -torch.inf).triu_(1)
+        for sample, own in enumerate(hidden):
+            visibility, whole = (
+                Visibility(self.window, documents, sample * length),
+                slice(0, length),
+            )
+            if visibility.is_limited:
+                own.masked_fill_(visibility.too_early(whole, whole, qkv.device), -torch.inf)
+        hidden = hidden.view(-1, self.query_rows, length)
+        return torch.baddbmm(hidden, queries, keys.mT, alpha=heads.scale)
 
     def _softmax(self, scores: Tensor) -> Tensor:
         if self.wide_softmax and scores.dtype.itemsize == 2:

@@ -1,9 +1,10 @@
 """Everything that the model's modules are built from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
+from megasel.config.loss import LossConfig
 from megasel.config.model import ModelConfig
 from megasel.config.run import Config
 from megasel.device.kernels import Kernels, compute_dtype
@@ -19,6 +20,7 @@ class Blueprint:
     dtype: torch.dtype
     parallel: TensorParallel
     kernels: Kernels
+    loss: LossConfig = field(default_factory=LossConfig)
 
     @classmethod
     def of(cls, config: Config, vocab_size: int, group: Group, kernels: Kernels) -> "Blueprint":
@@ -29,7 +31,9 @@ class Blueprint:
             config.parallel.shards_sequence,
             kernels.device_type,
         )
-        return cls(config.model, vocab_size, micro_batch_size, dtype, parallel, kernels)
+        return cls(
+            config.model, vocab_size, micro_batch_size, dtype, parallel, kernels, config.loss
+        )
 
     @property
     def own_tokens(self) -> list[range]:

@@ -2,18 +2,18 @@
 
 import operator
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megasel.model.blueprint import Blueprint
-from megasel.model.heads import Rotary
 from megasel.model.layer import ParallelTransformerLayer
 from megasel.model.microbatch import Microbatch
 from megasel.model.norms import make_norm
 from megasel.model.pointwise import HiddenDropout
+from megasel.model.rotary import Rotary
 from megasel.parallel.vocabulary import VocabParallelTable
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.tape import Tape
@@ -53,10 +53,13 @@ class GPTChunk(nn.Module):
             shape = model.max_positions, model.hidden_size
             self.positions = nn.ParameterDict({"weight": torch.empty(shape)})
         self.dropout = HiddenDropout(blueprint)
-        rotary = Rotary(blueprint) if model.rotary_size else None
-        self.layers = nn.ModuleDict(
-            {str(i): ParallelTransformerLayer(blueprint, i, recompute, rotary) for i in layers}
-        )
+        rotary, self.layers = cache(partial(Rotary, blueprint)), nn.ModuleDict()
+        for index in layers:
+            rotates, slides = _at(model.rotated_layers, index), _at(model.windowed_layers, index)
+            window, base = (model.window, model.window_rotary_base) if slides else (None, None)
+            self.layers[str(index)] = ParallelTransformerLayer(
+                blueprint, index, recompute, rotary(base) if rotates else None, window
+            )
         if is_last:
             self.final_norm = make_norm(blueprint)
             if not model.tied_embeddings:
@@ -82,19 +85,23 @@ class GPTChunk(nn.Module):
     def _look_up(self, batch: Microbatch) -> Tensor:
         assert batch.tokens is not None
         hidden = self.words.embed(batch.tokens)
+        if (multiplier := self.blueprint.model.embedding_multiplier) != 1:
+            hidden = hidden * multiplier
         if self.positions is None:
             return hidden
-        own = (
-            torch.arange(r.start, r.stop, device=hidden.device) for r in self.blueprint.own_tokens
+        own = torch.cat(
+            [torch.arange(r.start, r.stop, device=hidden.device) for r in self.blueprint.own_tokens]
         )
-        places = torch.cat(list(own)) % self.blueprint.model.seq_length
+        length = self.blueprint.model.seq_length
+        places = own % length if batch.positions is None else batch.positions[own]
         return hidden + F.embedding(places, self.positions["weight"])
 
     def loss(self, tape: Tape, hidden: Tensor, batch: Microbatch) -> Tensor:
         assert batch.labels is not None
         table = self.words if self.blueprint.model.tied_embeddings else self.output
         hidden = tape.op("output.norm", self.final_norm, hidden)
-        loss = partial(table.loss, labels=batch.labels, weight=batch.loss_weight)
+        z_weight = self.blueprint.loss.z_loss_weight
+        loss = partial(table.loss, labels=batch.labels, weight=batch.loss_weight, z_weight=z_weight)
         return tape.op("output.loss", loss, hidden)
 
     def allocate(self, device: torch.device) -> None:
@@ -103,3 +110,8 @@ class GPTChunk(nn.Module):
         for module in self.modules():
             if isinstance(module, Rotary):
                 module.build_table(device)
+
+
+def _at(by_layer: tuple[bool, ...], index: int) -> bool:
+    """Where all layers are alike, the index stays unused, so that the planner traces only one."""
+    return by_layer[index if len(set(by_layer)) > 1 else 0]

@@ -1,12 +1,10 @@
-"""The attention heads on one rank: their shapes, their dropout masks and rotary positions."""
+"""The attention heads on one rank: their shapes and their dropout masks."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from megasel.model.blueprint import Blueprint
 from megasel.rng.masks import DropoutRate, Span, keep_mask
@@ -26,17 +24,18 @@ class Heads:
     groups: int
     size: int
     first_head: int
+    softmax_scale: float | None = None
 
     @classmethod
     def of(cls, blueprint: Blueprint) -> "Heads":
         model, group = blueprint.model, blueprint.parallel.group
         heads, groups = model.num_attention_heads // group.size, model.query_groups // group.size
-        batch = blueprint.micro_batch_size
-        return cls(batch, model.seq_length, heads, groups, model.head_size, group.rank * heads)
+        shape = blueprint.micro_batch_size, model.seq_length, heads, max(1, groups), model.head_size
+        return cls(*shape, group.rank * heads, model.softmax_scale)
 
     @property
     def scale(self) -> float:
-        return self.size**-0.5
+        return self.softmax_scale or self.size**-0.5
 
     def split(self, qkv: Tensor) -> list[Tensor]:
         """Views of the queries, keys and values, each [batch, head, position, channel]."""
@@ -76,57 +75,3 @@ class Heads:
         for block in self.query_blocks():
             mask[:, :, block, : block.stop] = self.block_mask(site, block, rate, device)
         return mask
-
-
-def _rotate(qkv: Tensor, cos: Tensor, sin: Tensor, turned: int, size: int, sign: int) -> Tensor:
-    """Turn the first `turned` heads. Channel i pairs with i + half, as in Megatron and Llama."""
-    length, _, half = cos.shape
-    source = qkv.view(-1, length, qkv.shape[1] // size, size)
-    pairs = source[:, :, :turned, : 2 * half].unflatten(-1, (2, half)).to(cos.dtype)
-    signs = (2 * torch.arange(2, device=qkv.device)[:, None] - 1) * sign
-    pairs = (pairs * cos[:, :, None]).addcmul_(pairs.flip(-2), sin[:, :, None] * signs)
-    result = source.clone()
-    # Both halves at once, which compiles to one kernel and no buffer.
-    result[:, :, :turned, : 2 * half] = pairs.flatten(-2)
-    return result.view(qkv.shape)
-
-
-class _Rotation(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, qkv: Tensor, rotary: "Rotary") -> Tensor:
-        ctx.rotary = rotary
-        return rotary.turn(qkv, +1)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.rotary.turn(grad.contiguous(), -1), None
-
-
-class Rotary(nn.Module):
-    """Rotary positions. A chunk's layers share one, and with it one table."""
-
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__()
-        self.blueprint, self.heads = blueprint, Heads.of(blueprint)
-        self.rotate = blueprint.kernels.fuse(_rotate)
-        # Not buffers: the table stays in fp32 when the module is cast to 16 bits.
-        self.cos = self.sin = torch.empty(0)
-
-    def build_table(self, device: torch.device) -> None:
-        model = self.blueprint.model
-        # On the CPU, so that every device gets the same bits. A trace needs no values.
-        arange = partial(
-            torch.arange, dtype=torch.float64, device=device if device.type == "meta" else "cpu"
-        )
-        exponents = arange(0, model.rotary_size, 2) / model.rotary_size
-        positions = arange(model.seq_length)
-        angles = positions[:, None, None] * float(model.rotary_base) ** -exponents
-        dtype = torch.promote_types(self.blueprint.dtype, torch.float32)
-        self.cos, self.sin = angles.cos().to(device, dtype), angles.sin().to(device, dtype)
-
-    def turn(self, qkv: Tensor, sign: int) -> Tensor:
-        heads = self.heads
-        return self.rotate(qkv, self.cos, self.sin, heads.heads + heads.groups, heads.size, sign)
-
-    def forward(self, qkv: Tensor) -> Tensor:
-        return _Rotation.apply(qkv, self)

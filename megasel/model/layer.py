@@ -6,10 +6,11 @@ from torch import Tensor, nn
 
 from megasel.model.attention import FusedAttention, UnfusedAttention
 from megasel.model.blueprint import Blueprint
-from megasel.model.heads import Rotary
 from megasel.model.microbatch import Microbatch
 from megasel.model.norms import make_norm
 from megasel.model.pointwise import Activation, HiddenDropout
+from megasel.model.qkv import QueryKeyNorm, head_ops
+from megasel.model.rotary import Rotary
 from megasel.parallel.linear import ColumnParallelLinear, RowParallelLinear
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.tape import Tape
@@ -17,29 +18,37 @@ from megasel.recompute.tape import Tape
 
 class ParallelTransformerLayer(nn.Module):
     def __init__(
-        self, blueprint: Blueprint, index: int, recompute: RecomputeManager, rotary: Rotary | None
+        self,
+        blueprint: Blueprint,
+        index: int,
+        recompute: RecomputeManager,
+        rotary: Rotary | None,
+        window: int | None,
     ) -> None:
         super().__init__()
         model, parallel, kernels = blueprint.model, blueprint.parallel, blueprint.kernels
         width, ffn, bias = model.hidden_size, model.ffn_size, blueprint.bias
-        queries = model.num_attention_heads * model.head_size
-        keys = model.query_groups * model.head_size
+        before, after = model.norm_placement != "post", model.norm_placement != "pre"
         self.index, self.recompute = index, recompute
         self.dropout = HiddenDropout(blueprint)
 
-        self.attn_norm = make_norm(blueprint)
+        self.attn_norm = make_norm(blueprint) if before else None
         self.qkv = ColumnParallelLinear(
-            width, [queries, keys, keys], parallel, kernels, bias or model.add_qkv_bias
+            width, model.qkv_widths, parallel, kernels, bias or model.add_qkv_bias
         )
+        self.qk_norm = QueryKeyNorm(blueprint) if model.qk_layernorm else None
+        self.head_ops = head_ops(blueprint, self.qk_norm)
         self.rotary = rotary
-        self.attention = (FusedAttention if model.fused_attention else UnfusedAttention)(blueprint)
-        self.proj = RowParallelLinear(queries, width, parallel, kernels, bias)
+        attention = FusedAttention if model.fused_attention else UnfusedAttention
+        self.attention = attention(blueprint, window)
+        self.proj = RowParallelLinear(model.qkv_widths[0], width, parallel, kernels, bias)
+        self.attn_post_norm = make_norm(blueprint) if after else None
 
-        self.mlp_norm = make_norm(blueprint)
+        self.mlp_norm = make_norm(blueprint) if before else None
         # Compiled, the activation adds the bias for free; eagerly, the matmul does.
         self.fc1 = ColumnParallelLinear(
             width,
-            [ffn, ffn] if model.swiglu else [ffn],
+            [ffn, ffn] if model.gated else [ffn],
             parallel,
             kernels,
             bias,
@@ -47,26 +56,36 @@ class ParallelTransformerLayer(nn.Module):
         )
         self.activation = Activation(blueprint)
         self.fc2 = RowParallelLinear(ffn, width, parallel, kernels, bias)
+        self.mlp_post_norm = make_norm(blueprint) if after else None
 
     def forward(self, x: Tensor, batch: Microbatch) -> Tensor:
         return self.run(self.recompute.tape(self, self.index), x, batch)
 
     def run(self, tape: Tape, x: Tensor, batch: Microbatch) -> Tensor:
         """Let go of each tensor after its last use, as the planner assumes."""
-        h = tape.op("attn.norm", self.attn_norm, x)
+        h = tape.op("attn.norm", self.attn_norm, x) if self.attn_norm else x
         h = tape.op("attn.qkv", self.qkv, h)
-        if self.rotary is not None:
-            h = tape.op("attn.rotary", self.rotary, h)
+        for name, op in self.head_ops.items():
+            h = tape.op(name, op, h)
+        if self.rotary:
+            h = tape.op("attn.rotary", partial(self.rotary, positions=batch.positions), h)
         h = self.attention(tape, h, batch, self.training)
-        h = tape.op("attn.proj", self.proj, h)
+        h, bias = tape.op("attn.proj", self.proj, h), self.proj.bias
+        if self.attn_post_norm:
+            h, bias = tape.op("attn.post_norm", partial(_norm, self.attn_post_norm, bias), h), None
         mask = self.dropout.draw(tape, "attn.mask", batch, x.device, self.training)
-        x = tape.op("attn.residual", partial(self.dropout.add, self.proj.bias), x, h, *mask)
+        x = tape.op("attn.residual", partial(self.dropout.add, bias), x, h, *mask)
         del mask
 
-        h = tape.op("mlp.norm", self.mlp_norm, x)
-        h = tape.op("mlp.fc1", self.fc1, h)
-        bias = None if self.fc1.adds_bias else self.fc1.bias
+        h = tape.op("mlp.norm", self.mlp_norm, x) if self.mlp_norm else x
+        h, bias = tape.op("mlp.fc1", self.fc1, h), None if self.fc1.adds_bias else self.fc1.bias
         h = tape.op("mlp.act", partial(self.activation, bias=bias), h)
-        h = tape.op("mlp.fc2", self.fc2, h)
+        h, bias = tape.op("mlp.fc2", self.fc2, h), self.fc2.bias
+        if self.mlp_post_norm:
+            h, bias = tape.op("mlp.post_norm", partial(_norm, self.mlp_post_norm, bias), h), None
         mask = self.dropout.draw(tape, "mlp.mask", batch, x.device, self.training)
-        return tape.op("mlp.residual", partial(self.dropout.add, self.fc2.bias), x, h, *mask)
+        return tape.op("mlp.residual", partial(self.dropout.add, bias), x, h, *mask)
+
+
+def _norm(norm: nn.Module, bias: Tensor | None, x: Tensor) -> Tensor:
+    return norm(x if bias is None else x + bias)

@@ -18,31 +18,41 @@ from megasel.rng.masks import DropoutRate, Span, keep_mask, spans_across
 from megasel.rng.tracker import RandomSite
 
 
-def _activate(x: Tensor, bias: Tensor | None, kind: str) -> Tensor:
-    x = x if bias is None else x + bias
-    if kind == "swiglu":
-        gate, up = x.chunk(2, -1)
-        return F.silu(gate).mul_(up)
-    return F.gelu(x, approximate=kind)
+def _apply(x: Tensor, kind: str) -> Tensor:
+    return F.silu(x) if kind == "silu" else F.gelu(x, approximate=kind)
 
 
-def _activation_gradient(grad: Tensor, x: Tensor, bias: Tensor | None, kind: str) -> Tensor:
-    x = x if bias is None else x + bias
-    if kind == "swiglu":
-        gate, up = x.chunk(2, -1)
-        return torch.cat(
-            [torch.ops.aten.silu_backward(grad * up, gate), F.silu(gate).mul_(grad)], -1
-        )
+def _slope(grad: Tensor, x: Tensor, kind: str) -> Tensor:
+    if kind == "silu":
+        return torch.ops.aten.silu_backward(grad, x)
     return torch.ops.aten.gelu_backward(grad, x, approximate=kind)
 
 
+def _activate(x: Tensor, bias: Tensor | None, kind: str, gated: bool) -> Tensor:
+    x = x if bias is None else x + bias
+    if not gated:
+        return _apply(x, kind)
+    gate, up = x.chunk(2, -1)
+    return _apply(gate, kind).mul_(up)
+
+
+def _activation_gradient(
+    grad: Tensor, x: Tensor, bias: Tensor | None, kind: str, gated: bool
+) -> Tensor:
+    x = x if bias is None else x + bias
+    if not gated:
+        return _slope(grad, x, kind)
+    gate, up = x.chunk(2, -1)
+    return torch.cat([_slope(grad * up, gate, kind), _apply(gate, kind).mul_(grad)], -1)
+
+
 class Activation:
-    """GELU or SwiGLU of `x + bias`."""
+    """GELU, GeGLU or SwiGLU of `x + bias`."""
 
     def __init__(self, blueprint: Blueprint) -> None:
         model = blueprint.model
         # GELU's kinds are the names of torch's approximations.
-        self.kind = "swiglu" if model.swiglu else "tanh" if model.tanh_gelu else "none"
+        self.form = "silu" if model.swiglu else "tanh" if model.tanh_gelu else "none", model.gated
         self.forward = blueprint.kernels.fuse(_activate)
         self.gradient = blueprint.kernels.fuse(_activation_gradient)
 
@@ -55,12 +65,12 @@ class _Activation(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
         ctx.save_for_backward(x, bias)
         ctx.activation = activation
-        return activation.forward(x, bias, activation.kind)
+        return activation.forward(x, bias, *activation.form)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
         x, bias = ctx.saved_tensors
-        grad = ctx.activation.gradient(grad, x, bias, ctx.activation.kind)
+        grad = ctx.activation.gradient(grad, x, bias, *ctx.activation.form)
         return grad, None if bias is None else grad.sum(0), None
 
 

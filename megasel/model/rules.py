@@ -18,6 +18,6 @@ KEPT_BY_SAVE_ATTENTION = ("attn.softmax", "attn.weights_mask", "attn.mask", "mlp
 def rule_plan(recompute: RecomputeConfig, ops: Sequence[str]) -> LayerPlan:
     """The plan of `--recompute-policy` or `--recompute-modules` for a layer with these `ops`."""
     if recompute.recompute_policy:
-        return LayerPlan.of(set(ops[:-1]).difference(KEPT_BY_SAVE_ATTENTION), keep_internals=NORMS)
+        return LayerPlan.of(set(ops[:-1]).difference(KEPT_BY_SAVE_ATTENTION), {*NORMS} & {*ops})
     listed = {op for module in recompute.recompute_modules for op in MODULES[module]}
     return LayerPlan.of(listed.intersection(ops))

@@ -35,7 +35,7 @@ def sdpa_attention(
     if qkv.is_meta:
         context = flash_attention_on_meta(queries, keys, values)
         if context.grad_fn:
-            scratch = _backward_scratch_bytes(heads, qkv.dtype, deterministic)
+            scratch = backward_scratch_bytes(heads, qkv.dtype, deterministic, heads.batch)
 
             def allocate_scratch(*_gradients: object) -> None:
                 torch.empty(scratch, dtype=torch.uint8, device="meta")
@@ -53,6 +53,7 @@ def sdpa_attention(
                 values,
                 dropout_p=rate.probability,
                 is_causal=True,
+                scale=heads.softmax_scale,
                 enable_gqa=grouped,
             )
     except RuntimeError as error:
@@ -65,11 +66,14 @@ def sdpa_attention(
     return heads.merge(context)
 
 
-def _backward_scratch_bytes(heads: Heads, dtype: torch.dtype, deterministic: bool) -> int:
+def backward_scratch_bytes(
+    heads: Heads, dtype: torch.dtype, deterministic: bool, sequences: int, padding: int = 0
+) -> int:
     """Flash sums the queries' gradient in fp32, and groups' gradients from a copy for each head."""
-    elements = heads.batch * heads.heads * heads.length * heads.size
-    sums = -(-MULTIPROCESSORS // (heads.batch * heads.heads)) if deterministic else 1
-    return elements * (4 * sums + 2 * dtype.itemsize * (heads.groups != heads.heads))
+    tokens = heads.batch * heads.length
+    sums = -(-MULTIPROCESSORS // (sequences * heads.heads)) if deterministic else 1
+    copies = 2 * dtype.itemsize * tokens * (heads.groups != heads.heads)
+    return heads.heads * heads.size * (4 * sums * (tokens + padding * sequences) + copies)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from megasel.errors import UserError
-from megasel.model.heads import Rotary
+from megasel.model.rotary import Rotary
 from megasel.parallel.layout import weights_of
 from megasel.recompute.checks import Call
 

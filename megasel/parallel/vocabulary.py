@@ -41,12 +41,14 @@ class VocabParallelTable(ShardedModule):
     def embed(self, tokens: Tensor) -> Tensor:
         return _Lookup.apply(self.weight, tokens, self)
 
-    def loss(self, hidden: Tensor, labels: Tensor, weight: float) -> Tensor:
-        """`weight` times the summed cross-entropy of this table's logits.
+    def loss(self, hidden: Tensor, labels: Tensor, weight: float, z_weight: float = 0) -> Tensor:
+        """`weight` times the summed cross-entropy of this table's logits, where `labels` >= 0.
 
+        The gradient is that of the sum with `z_weight` times each log-normalizer's square.
         The table gets its gradient at once, so backward must start from the result, unscaled.
         """
-        return _SlicedLoss.apply(hidden, self.weight, labels, weight, self, torch.is_grad_enabled())
+        arguments = labels, weight, z_weight, self, torch.is_grad_enabled()
+        return _SlicedLoss.apply(hidden, self.weight, *arguments)
 
     def locate(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Each token's local row (any row where another rank has it), and whether it is here."""
@@ -54,9 +56,9 @@ class VocabParallelTable(ShardedModule):
         return rows % self.rows, (rows >= 0) & (rows < self.rows)
 
     def cross_entropy(
-        self, logits: Tensor, rows: Tensor, owned: Tensor, weight: float | None
+        self, logits: Tensor, rows: Tensor, owned: Tensor, weights: Tensor | None, z_weight: float
     ) -> Tensor:
-        """The summed loss. With a `weight`, its gradient times that is written over `logits`."""
+        """Each token's loss. With `weights`, its gradient times those is written over `logits`."""
         # Not -inf: a rank may hold nothing but padding, and -inf minus -inf is NaN.
         logits[:, self.real_rows :] = torch.finfo(logits.dtype).min
         # Not `gather` and `scatter_`, which on the CPU may widen all the logits.
@@ -70,15 +72,18 @@ class VocabParallelTable(ShardedModule):
         own = torch.stack([own_largest + own_sum.log(), torch.where(owned, at_row, 0)])
         log_sums, label_logits = self.parallel.group.all_gather(own[None])().unbind(1)
         log_total = log_sums.logsumexp(0)
-        if weight is not None:
-            # `weight` carries fp16's loss scale, so it must enter before the rounding.
-            factor = (own_largest - log_total).exp() * weight
+        if weights is not None:
+            softmax = torch.stack([own_largest, at_row]).sub_(log_total).exp_()
+            if z_weight:
+                softmax *= 1 + 2 * z_weight * log_total
+            # `weights` carry fp16's loss scale, so they must enter before the rounding.
+            factor = softmax[0] * weights
             columns = (each[:, None].split(len(blocks[0])) for each in (own_largest, factor))
             for arguments in zip(blocks, *columns, strict=True):
                 self._write_softmax(*arguments)
-            at_label = ((at_row - log_total).exp() - owned.to(at_row.dtype)) * weight
+            at_label = (softmax[1] - owned.to(at_row.dtype)) * weights
             logits[places] = at_label.to(logits.dtype)
-        return (log_total - label_logits.sum(0)).sum()
+        return log_total - label_logits.sum(0)
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -143,20 +148,22 @@ class _SlicedLoss(torch.autograd.Function):
         matrix: Tensor,
         labels: Tensor,
         weight: float,
+        z_weight: float,
         table: VocabParallelTable,
         training: bool,
     ) -> Tensor:
         hidden = table.parallel.gather(own)()
         rows, owned = table.locate(labels)
+        counts = (labels >= 0).to(torch.promote_types(own.dtype, torch.float32))
         grad_hidden = torch.empty_like(hidden) if training else None
         losses = []
         step = max(MIN_SLICE_TOKENS, -(-len(hidden) // LOSS_SLICES))
         for start in range(0, len(hidden), step):
             part = slice(start, start + step)
             logits = F.linear(hidden[part], matrix)
-            losses.append(
-                table.cross_entropy(logits, rows[part], owned[part], weight if training else None)
-            )
+            weights = counts[part] * weight if training else None
+            by_token = table.cross_entropy(logits, rows[part], owned[part], weights, z_weight)
+            losses.append(by_token.mul_(counts[part]).sum())
             if grad_hidden is not None:
                 torch.mm(logits, matrix, out=grad_hidden[part])
                 table.kernels.add_weight_gradient(matrix, logits, hidden[part])
@@ -168,4 +175,4 @@ class _SlicedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         assert_on_device(grad == 1, "scale the loss through its `weight`, not afterwards")
-        return *ctx.saved_tensors, None, None, None, None, None
+        return *ctx.saved_tensors, None, None, None, None, None, None

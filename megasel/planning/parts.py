@@ -14,7 +14,7 @@ from megasel.device.matmul import add_weight_gradient, widen_gradients
 from megasel.model.blueprint import Blueprint
 from megasel.model.gpt import GPTChunk
 from megasel.model.layer import ParallelTransformerLayer
-from megasel.model.microbatch import Microbatch
+from megasel.model.microbatch import Documents, Microbatch
 from megasel.model.weight_checks import check_weights, partial_gradients
 from megasel.parallel.tokens import TensorParallel
 from megasel.recompute.allocations import Allocations
@@ -85,7 +85,17 @@ def build_part(name: PartName, blueprint: Blueprint, device: torch.device) -> Pa
             weight.detach().uniform_(-0.02, 0.02)
     length = blueprint.micro_batch_size * blueprint.model.seq_length
     tokens = torch.arange(length, device=device) % blueprint.vocab_size
-    batch = Microbatch(tuple(range(blueprint.micro_batch_size)), tokens, tokens, 1 / length)
+    # Whole samples as documents, which take the most time and memory.
+    samples, packing = blueprint.micro_batch_size, blueprint.loss
+    documents = Documents.one_per_sample(samples, length // samples, device)
+    batch = Microbatch(
+        tuple(range(samples)),
+        tokens,
+        tokens,
+        1 / length,
+        tokens % (length // samples) if packing.reset_position_ids else None,
+        documents if packing.reset_attention_mask else None,
+    )
 
     def new_input() -> Tensor:
         shape = (0,) if chunk.is_first else blueprint.hidden_shape

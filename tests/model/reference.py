@@ -5,70 +5,96 @@ import torch.nn.functional as F
 from torch import nn
 
 
-def norm(model):
+def norm(model, size=None):
     kind = nn.RMSNorm if model.normalization == "RMSNorm" else nn.LayerNorm
-    return kind(model.hidden_size, model.norm_epsilon)
+    return kind(size or model.hidden_size, model.norm_epsilon)
 
 
-def rotate(x, model):
+def rotate(x, model, base, positions):
     """As a multiplication of complex numbers."""
     turned = int(x.shape[-1] * model.rotary_percent)
     real, imaginary = x[..., :turned].chunk(2, -1)
-    speeds = model.rotary_base ** -(torch.arange(0, turned, 2, dtype=x.dtype) / turned)
-    angles = torch.outer(torch.arange(x.shape[-2], dtype=x.dtype), speeds)
+    speeds = base ** -(torch.arange(0, turned, 2, dtype=x.dtype) / turned)
+    angles = positions[:, None, :, None] * speeds
     product = torch.complex(real, imaginary) * torch.exp(1j * angles)
     return torch.cat([product.real, product.imag, x[..., turned:]], -1)
 
 
+def is_nth(index, every):
+    return every is not None and (index + 1) % int(every) == 0
+
+
 class Layer(nn.Module):
-    def __init__(self, model):
+    def __init__(self, model, index):
         super().__init__()
         self.model, width, bias = model, model.hidden_size, not model.disable_bias_linear
         self.counts = [model.num_attention_heads, model.query_groups, model.query_groups]
-        self.attn_norm, self.mlp_norm = norm(model), norm(model)
+        self.window = None if is_nth(index, model.window_attn_skip_freq) else model.window_size
+        self.base = (self.window is not None and model.window_rotary_base) or model.rotary_base
+        self.rotates = model.position_embedding_type == "rope"
+        self.rotates &= not is_nth(index, model.no_rope_freq)
+        for name, absent in (("norm", "post"), ("post_norm", "pre")):
+            for branch in ("attn", "mlp"):
+                module = nn.Identity() if model.norm_placement == absent else norm(model)
+                setattr(self, f"{branch}_{name}", module)
+        counts = [1, 1] if model.qk_layernorm_scope == "head" else self.counts
+        names = ["query_norm", "key_norm"] * model.qk_layernorm
+        self.qk_norm = nn.ModuleDict(
+            {name: norm(model, counts[i] * model.head_size) for i, name in enumerate(names)}
+        )
         self.qkv = nn.Linear(width, sum(self.counts) * model.head_size, bias or model.add_qkv_bias)
         self.proj = nn.Linear(self.counts[0] * model.head_size, width, bias)
-        self.fc1 = nn.Linear(width, model.ffn_size * (1 + model.swiglu), bias)
+        self.fc1 = nn.Linear(width, model.ffn_size * (1 + (model.swiglu or model.geglu)), bias)
         self.fc2 = nn.Linear(model.ffn_size, width, bias)
 
-    def forward(self, x, dropout):
+    def forward(self, x, dropout, positions):
         model = self.model
-        heads = self.qkv(self.attn_norm(x)).unflatten(-1, (-1, model.head_size)).transpose(1, 2)
-        q, k, v = heads.split(self.counts, 1)
-        if model.position_embedding_type == "rope":
-            q, k = rotate(q, model), rotate(k, model)
+        parts = list(
+            self.qkv(self.attn_norm(x)).split([n * model.head_size for n in self.counts], -1)
+        )
+        for i, each in enumerate(self.qk_norm.values()):
+            parts[i] = each(parts[i].unflatten(-1, (-1, len(each.weight)))).flatten(2)
+        q, k, v = (part.unflatten(-1, (-1, model.head_size)).transpose(1, 2) for part in parts)
+        if self.rotates:
+            q, k = (rotate(t, model, self.base, positions) for t in (q, k))
         k, v = (t.repeat_interleave(self.counts[0] // self.counts[1], 1) for t in (k, v))
-        scores = q @ k.mT / model.head_size**0.5
-        scores = scores.masked_fill(torch.ones_like(scores).triu(1).bool(), -torch.inf)
-        context = dropout("attn.weights", scores.softmax(-1)) @ v
-        x = x + dropout("attn.mask", self.proj(context.transpose(1, 2).flatten(2)))
+        scores = q @ k.mT * (model.softmax_scale or model.head_size**-0.5)
+        seen = torch.ones_like(scores).tril()
+        seen = seen if self.window is None else seen.triu(-self.window)
+        context = dropout("attn.weights", scores.masked_fill(seen == 0, -torch.inf).softmax(-1)) @ v
+        h = self.attn_post_norm(self.proj(context.transpose(1, 2).flatten(2)))
+        x = x + dropout("attn.mask", h)
         h = self.fc1(self.mlp_norm(x))
-        if model.swiglu:
-            h = F.silu(h[..., : model.ffn_size]) * h[..., model.ffn_size :]
-        else:
-            is_exact = model.no_bias_gelu_fusion or model.disable_bias_linear
-            h = F.gelu(h, approximate="none" if is_exact and not model.openai_gelu else "tanh")
-        return x + dropout("mlp.mask", self.fc2(h))
+        is_exact = model.no_bias_gelu_fusion or model.disable_bias_linear or model.geglu
+        form = "none" if is_exact and not model.openai_gelu else "tanh"
+        gate, up = h[..., : model.ffn_size], h[..., model.ffn_size :]
+        h = F.silu(gate) if model.swiglu else F.gelu(gate, approximate=form)
+        return x + dropout("mlp.mask", self.mlp_post_norm(self.fc2(h * up if up.numel() else h)))
 
 
 class ReferenceGPT(nn.Module):
     def __init__(self, model, vocab_size):
         super().__init__()
+        self.multiplier = model.embedding_multiplier
         self.words = nn.Embedding(vocab_size, model.hidden_size)
         if model.position_embedding_type != "rope":
             self.positions = nn.Embedding(model.max_positions, model.hidden_size)
-        self.layers = nn.ModuleList(Layer(model) for _ in range(model.num_layers))
+        self.layers = nn.ModuleList(Layer(model, i) for i in range(model.num_layers))
         self.final_norm = norm(model)
         if model.untie_embeddings_and_output_weights:
             self.output = nn.Linear(model.hidden_size, vocab_size, bias=False)
 
     def forward(self, tokens, dropout):
+        logits = self.logits(tokens[:, :-1], dropout)
+        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+    def logits(self, inputs, dropout=lambda _layer, _site, x: x, positions=None):
         """`dropout(layer, site, x)` applies a mask, with layer -1 for the embedding."""
-        x = self.words(tokens[:, :-1])
+        positions = torch.arange(inputs.shape[1])[None] if positions is None else positions
+        x = self.words(inputs) * self.multiplier
         if hasattr(self, "positions"):
-            x = x + self.positions.weight[: x.shape[1]]
+            x = x + self.positions(positions)
         x = dropout(-1, "embedding.mask", x)
         for index, layer in enumerate(self.layers):
-            x = layer(x, lambda site, t, index=index: dropout(index, site, t))
-        logits = self.final_norm(x) @ getattr(self, "output", self.words).weight.T
-        return F.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+            x = layer(x, lambda site, t, index=index: dropout(index, site, t), positions)
+        return self.final_norm(x) @ getattr(self, "output", self.words).weight.T

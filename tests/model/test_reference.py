@@ -9,7 +9,7 @@ from megasel.rng.masks import DropoutRate, Span, keep_mask
 from megasel.rng.tracker import RNGTracker
 from tests.model.reference import ReferenceGPT
 from tests.ranks import words
-from tests.steps import LLAMA, SELECTIVE, TINY, UNFUSED, Case, mock_samples, take_steps
+from tests.steps import GEMMA, LLAMA, OLMO, SELECTIVE, TINY, UNFUSED, Case, mock_samples, take_steps
 
 BASE = TINY + "--fp64 --num-layers 2 --init-method-std 0.2 --lr 0.01 --weight-decay 0.3 "
 BASE += "--lr-decay-style constant --clip-grad 0.5 --adam-beta2 0.95 "
@@ -20,6 +20,10 @@ MODELS = [
     LLAMA + SELECTIVE,
     LLAMA + UNFUSED + "--add-qkv-bias --rotary-percent 0.5 --rotary-base 100 --num-query-groups 1",
     "--swiglu --ffn-hidden-size 40 --apply-layernorm-1p --norm-epsilon 0.01",
+    GEMMA + SELECTIVE,
+    OLMO + "--no-rope-freq 2 --window-size 66,0 --apply-layernorm-1p",
+    UNFUSED
+    + "--geglu --norm-placement sandwich --qk-layernorm --window-size 9,0 --softmax-scale 1",
 ]
 
 
