@@ -39,6 +39,7 @@ GEMMA = (
     "--window-size 5,0 --window-attn-skip-freq 2 --window-rotary-base 50 "
 )
 OLMO = LLAMA + "--norm-placement post --qk-layernorm --qk-layernorm-scope projection "
+PACKED = " --reset-attention-mask --reset-position-ids --eod-mask-loss "
 TP2 = " --tensor-model-parallel-size 2 "
 TP4 = " --tensor-model-parallel-size 4 "
 SP = " --sequence-parallel "

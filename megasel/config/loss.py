@@ -27,3 +27,9 @@ class LossConfig:
     @property
     def finds_documents(self) -> bool:
         return self.reset_attention_mask or self.reset_position_ids
+
+    @property
+    def needing_eod(self) -> list[str]:
+        """The fields that are set, of those that look for the end-of-document token."""
+        names = "reset_attention_mask", "reset_position_ids", "eod_mask_loss"
+        return [name for name in names if getattr(self, name)]

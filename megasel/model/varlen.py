@@ -32,16 +32,16 @@ def varlen_attention(
 ) -> Tensor:
     documents = visibility.documents
     documents = documents or Documents.one_per_sample(heads.batch, heads.length, qkv.device)
-    calls = list(_calls(documents, heads, rate, visibility.window))
     scratch = 0
     if qkv.is_meta:
-        # The most that any data can take.
+        # A trace draws nothing, and allocates the most that any data can take.
         counts = range(1, _most_documents(heads) + 1) if visibility.documents else [heads.batch]
-        scratch = max(
+        sizes = (
             backward_scratch_bytes(heads, qkv.dtype, deterministic, n, PADDING) for n in counts
         )
-    draws = rate and not qkv.is_meta
-    with seeded(qkv.device, site.keys(heads.first_head)[0]) if draws else nullcontext():
+        rate, scratch = DropoutRate(0), max(sizes)
+    calls = list(_calls(documents, heads, rate, visibility.window))
+    with seeded(qkv.device, site.keys(heads.first_head)[0]) if rate else nullcontext():
         return _VarlenAttention.apply(qkv, heads, calls, scratch)
 
 

@@ -25,7 +25,9 @@ from megasel.torch_private import compile_with_inductor
 from megasel.training.trainer import Trainer
 from tests.ranks import on_ranks, pretrain, words
 from tests.steps import (
+    GEMMA,
     LLAMA,
+    OLMO,
     SELECTIVE,
     SP,
     TINY,
@@ -52,7 +54,7 @@ def as_on_cuda():
     return Kernels("cuda", Compiler(counting_backend))
 
 
-@pytest.mark.parametrize("model", ["", LLAMA], ids=["gpt", "llama"])
+@pytest.mark.parametrize("model", ["", OLMO, GEMMA], ids=["gpt", "olmo", "gemma"])
 def test_cudas_kernels_give_the_cpus_run_and_exact_replays(model):
     flags = FLAGS + model
     modes = ["", SELECTIVE + "--recompute-verify", "--recompute-granularity uniform"]
@@ -80,7 +82,7 @@ def test_profiling_has_compiled_all_that_training_and_replay_need():
     assert counts[0] == counts[1] == counts[2] > 0
 
 
-@pytest.mark.parametrize("model", ["", LLAMA, UNFUSED, TP2 + SP + "--bf16"])
+@pytest.mark.parametrize("model", ["", LLAMA, UNFUSED, TP2 + SP + "--bf16", GEMMA + TP2 + "--bf16"])
 def test_a_microbatch_never_reads_a_value_back(model):
     """Meta tensors have no values, so whatever would wait for a GPU raises on them."""
     config, meta = parse_config(words(TINY + model), 2), torch.device("meta")
@@ -150,6 +152,21 @@ def test_the_trace_counts_flash_attentions_scratch_space():
 
     query_gradient_in_fp32 = 2 * 72 * 32 * 4
     assert backward_peak("--deterministic-mode") > backward_peak("") + 8 * query_gradient_in_fp32
+
+
+def test_a_window_on_a_gpu_costs_its_share_of_the_flops_and_no_s_by_s_tensor():
+    def attention(flags):
+        config = parse_config(words(f"{TINY} {LLAMA} --bf16 --seq-length 4096 {flags}"))
+        graph = trace_model(config, 101, "cuda").layers[0]
+        (op,) = (op for op in graph.ops if op.name in ("attn.core", "attn.window"))
+        return op.work.flops, max(op.running_bytes, *(s.peak_bytes[0] for s in graph.backward))
+
+    (full, _), (half, peak) = (
+        attention(""),
+        attention("--window-size 2047,0 --reset-attention-mask"),
+    )
+    assert half == pytest.approx(0.75 * full)
+    assert peak < 4096**2
 
 
 def settings_when_deterministic():

@@ -10,8 +10,11 @@ from tests.device.test_matmul import accumulation_errors
 from tests.ranks import pretrain
 from tests.rng.test_triton_mask import KEY, SPANS, THRESHOLD, expected_mask
 from tests.steps import (
+    GEMMA,
     INTERLEAVED,
     LLAMA,
+    OLMO,
+    PACKED,
     PP2,
     SELECTIVE,
     SHARDED,
@@ -71,6 +74,18 @@ def test_the_gpu_gives_the_cpus_run():
     for gpu in take_steps(1, [GPU + NO_DROPOUT + "--bf16" + kind for kind in ("", UNFUSED)]):
         assert gpu.losses == pytest.approx(cpu.losses, rel=2e-3)
         assert gpu.grad_norms == pytest.approx(cpu.grad_norms, rel=2e-2)
+
+
+@pytest.mark.parametrize("model", [GEMMA, OLMO + PACKED], ids=["window", "documents"])
+def test_variable_length_flash_gives_the_cpus_run_and_exact_replays(model):
+    (cpu,) = take_steps(1, [SHAPE + model + NO_DROPOUT])
+    cases = [
+        EXACT + model + more for more in (NO_DROPOUT, "", SELECTIVE + "--activation-budget 0.15")
+    ]
+    gpu, dropping, planned = take_steps(1, cases)
+    assert gpu.losses == pytest.approx(cpu.losses, rel=2e-3)
+    assert gpu.grad_norms == pytest.approx(cpu.grad_norms, rel=2e-2)
+    assert identical(planned, dropping)
 
 
 def step_that_may_not_wait(trainer, _case):

@@ -7,8 +7,10 @@ import torch
 
 from tests.ranks import pretrain
 from tests.steps import (
+    GEMMA,
     INTERLEAVED,
     LLAMA,
+    OLMO,
     PP2,
     PP3,
     SELECTIVE,
@@ -62,6 +64,15 @@ def test_layouts_agree_in_float64(ranks, model):
     layouts = LAYOUTS[ranks] + (FOUR_WAY if ranks == 4 and not model else [])
     results = take_steps(ranks, [f"{TINY} {model} --fp64 {layout}" for layout in layouts])
     for layout, steps in zip(layouts, results, strict=True):
+        assert_same_run(steps, alone(model), layout)
+
+
+def test_ranks_may_share_key_value_heads_and_their_norms():
+    """Gemma's one head has four sharers, and OLMo's two heads have two each."""
+    biased = " --group-query-attention --num-query-groups 2 --qk-layernorm --norm-placement post "
+    cases = [(GEMMA, TP4 + SP + SELECTIVE), (OLMO, TP4), (OLMO, TP2 + SP + SHARDED), (biased, TP4)]
+    results = take_steps(4, [f"{TINY} {model} --fp64 {layout}" for model, layout in cases])
+    for (model, layout), steps in zip(cases, results, strict=True):
         assert_same_run(steps, alone(model), layout)
 
 
