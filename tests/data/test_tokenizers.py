@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+import sentencepiece
 import tokenizers
 import transformers
 from hypothesis import example, given, settings
@@ -52,6 +53,40 @@ def test_a_saved_or_pickled_tokenizer_is_the_same(tmp_path, tokenizer):
         assert copy.encode(text) == tokenizer.encode(text)
         assert copy.decode(copy.encode(text)) == text
         assert 0 <= copy.eod < copy.vocab_size
+        assert (copy.pad, copy.pad_is_ambiguous) == (None, False)
+
+
+@pytest.mark.parametrize(
+    ("settings", "expected"),
+    [
+        ({"pad_token": "<|im_end|>", "eos_token": "<|endoftext|>"}, (1, False)),
+        ({"pad_token": "<|endoftext|>", "eos_token": "<|im_end|>"}, (0, False)),
+        ({"pad_token": "<new>", "extra_special_tokens": ["<new>"]}, (300, False)),
+        ({"pad_token": "<|im_end|>", "eos_token": "<|im_end|>"}, (1, True)),
+        ({"pad_token": "<|im_end|>", "bos_token": "<|im_end|>"}, (1, True)),
+        ({"pad_token": "<|im_end|>", "unk_token": "<|im_end|>"}, (1, True)),
+        ({"pad_token": "<|endoftext|>"}, (0, True)),
+        ({"tokenizer_class": "Qwen2Tokenizer"}, (0, True)),
+        ({"tokenizer_class": "GPT2Tokenizer"}, (None, False)),
+    ],
+)
+def test_the_pad_token_is_autotokenizers_and_is_saved(tmp_path, gpt2_folder, settings, expected):
+    with_template(gpt2_folder, tmp_path, "$A", **settings)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).pad_token_id == expected[0]
+    tokenizer = from_model(tmp_path)
+    saved = load_saved_tokenizer(tmp_path / "saved", tokenizer.save(tmp_path / "saved"))
+    for copy in (tokenizer, saved, pickle.loads(pickle.dumps(tokenizer))):
+        assert (copy.pad, copy.pad_is_ambiguous) == expected
+
+
+def test_a_sentencepiece_model_may_have_a_pad_token(tmp_path):
+    options = {"vocab_size": 50, "hard_vocab_limit": False, "minloglevel": 2, "num_threads": 1}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences(20)), model_prefix=tmp_path / "m", pad_id=3, **options
+    )
+    tokenizer = from_model(tmp_path / "m.model")
+    saved = load_saved_tokenizer(tmp_path / "saved", tokenizer.save(tmp_path / "saved"))
+    assert {(each.pad, each.pad_is_ambiguous) for each in (tokenizer, saved)} == {(3, False)}
 
 
 def test_a_changed_or_newer_saved_tokenizer_is_refused(tmp_path, sentencepiece_file):

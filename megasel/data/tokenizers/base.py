@@ -20,6 +20,10 @@ class Tokenizer(ABC):
     vocab_size: int
     # The token that ends a document, if the tokenizer has one.
     eod: int | None
+    # The token that pads, if it has one, and whether that id has another role too, such as ending
+    # a document. Both follow from `files`, so `describe` leaves them out.
+    pad: int | None = None
+    pad_is_ambiguous: bool = False
     # What it puts before and after each document, such as Llama's start token.
     prefix: tuple[int, ...] = ()
     suffix: tuple[int, ...] = ()

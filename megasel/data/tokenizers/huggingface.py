@@ -22,6 +22,7 @@ MAIN_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
 GPT2_FILES = ("vocab.json", "merges.txt")
 USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
+ROLES_BESIDE_PAD = ("bos", "eos", "unk", "sep", "cls", "mask")
 
 
 class HuggingFaceTokenizer(Tokenizer):
@@ -45,6 +46,15 @@ class HuggingFaceTokenizer(Tokenizer):
         self._tokenizer.encode_special_tokens = self.settings.get("split_special_tokens") is True
         self.files, self.eod, self.prefix, self.suffix = files, eod, tuple(prefix), tuple(suffix)
         self.vocab_size = max(self.vocabulary().values(), default=0) + 1
+        self.pad = self._token_for("pad")
+        others = {eod, *prefix, *suffix, *map(self._token_for, ROLES_BESIDE_PAD)}
+        self.pad_is_ambiguous = self.pad is not None and self.pad in others
+
+    def _token_for(self, role: str) -> int | None:
+        token = self.settings.get(f"{role}_token")
+        # Older files describe a token as an object.
+        token = token.get("content") if isinstance(token, dict) else token
+        return self._tokenizer.token_to_id(token) if isinstance(token, str) else None
 
     @classmethod
     def from_name(cls, name: str, **settings: Any) -> Self:

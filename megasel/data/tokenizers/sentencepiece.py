@@ -20,6 +20,8 @@ class SentencePieceTokenizer(Tokenizer):
         self._processor.LoadFromSerializedProto(model)
         self.vocab_size = self._processor.vocab_size()
         self.eod = self._processor.eos_id() if self._processor.eos_id() >= 0 else None
+        # Each role has a piece of its own, so this one is never ambiguous.
+        self.pad = self._processor.pad_id() if self._processor.pad_id() >= 0 else None
         self.files = {self.MODEL_FILE: model}
 
     @classmethod
