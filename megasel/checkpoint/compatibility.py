@@ -18,6 +18,8 @@ from megasel.data.samples import Samples
 from megasel.data.tokenizers import Tokenizer, load_saved_tokenizer
 from megasel.errors import UserError
 
+# These decide how many iterations and samples a run has.
+LENGTH_FIELDS = ("train_iters", "train_samples", "rampup_batch_size", "step_batch_size_schedule")
 # These change the numbers, but leave the weights their meaning.
 ADJUSTABLE_MODEL_FIELDS = (
     "seq_length",
@@ -34,6 +36,11 @@ def flags_to_record(config: Config) -> dict[str, Any]:
     groups = (getattr(config, name) for name in config_groups() if name not in ("model", "exit"))
     flags = {name: value for group in groups for name, value in dataclasses.asdict(group).items()}
     return json.loads(json.dumps(flags))
+
+
+def saved_flags(saved: Manifest) -> dict[str, Any]:
+    """Flags that are newer than the checkpoint have their defaults."""
+    return flags_to_record(Config()) | saved.flags
 
 
 def _shape(model: ModelConfig) -> dict[str, Any]:
@@ -61,6 +68,9 @@ def _differences(saved: dict[str, Any], current: dict[str, Any]) -> str:
     def shown(value: Any) -> str:
         if isinstance(value, bool):
             return "on" if value else "off"
+        if isinstance(value, list):
+            words = (":".join(map(str, v)) if isinstance(v, list) else str(v) for v in value)
+            return " ".join(words)
         return "unset" if value is None else str(value)
 
     return ", ".join(
@@ -168,19 +178,18 @@ def model_changes(found: Found, model: ModelConfig, tokenizer: Tokenizer) -> Ite
 
 def has_other_schedule(saved: Manifest, config: Config) -> bool:
     """Whether the learning rate's decay, or the run, ends elsewhere than it did."""
-    new = flags_to_record(config)
-    names = ("train_iters", "train_samples", "lr_decay_iters", "lr_decay_samples")
+    old, new = saved_flags(saved), flags_to_record(config)
+    names = (*LENGTH_FIELDS, "lr_decay_iters", "lr_decay_samples", "lr_decay_style", "min_lr")
     return saved.global_batch_size != config.global_batch_size or any(
-        saved.flags.get(name) != new[name] for name in (*names, "lr_decay_style", "min_lr")
+        old[name] != new[name] for name in names
     )
 
 
 def run_changes(saved: Manifest, config: Config, samples: Samples) -> Iterator[str]:
     """Why else a resumed run will not be the run that was stopped."""
-    new = flags_to_record(config)
-    old = new | saved.flags
+    old, new = saved_flags(saved), flags_to_record(config)
     names = [each.name for each in dataclasses.fields(OptimizerConfig)]
-    yield from _changed(old, new, [*names, "train_iters", "train_samples"])
+    yield from _changed(old, new, [*names, *LENGTH_FIELDS])
     if saved.dtype_name != config.precision.dtype_name:
         yield f"the precision was {saved.dtype_name} and is now {config.precision.dtype_name}"
     if saved.global_batch_size != config.global_batch_size:

@@ -3,8 +3,10 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from megasel.config import megatron
+from megasel.config.batch_sizes import BatchSizes
 from megasel.config.checkpoint import CheckpointConfig, ExitConfig
 from megasel.config.data import DataConfig, TokenizerConfig, data_problems
 from megasel.config.flag import flag_name, flags_of
@@ -53,9 +55,10 @@ class Config:
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     exit: ExitConfig = field(default_factory=ExitConfig)
     world_size: int = 1
-    # Samples consumed beyond iterations x batch size, in a run resumed with another batch size.
-    sample_offset: int = 0
-    # Those of them that the learning rate's schedule does not count: see checkpoint/upgrade.py.
+    # The iterations done and the samples consumed before this job.
+    resumed_iterations: int = 0
+    resumed_samples: int = 0
+    # The part of `sample_offset` that the learning rate does not count: see checkpoint/upgrade.py.
     unscheduled_samples: int = 0
     # Field names of the flags that the user set, as opposed to defaults.
     given: frozenset[str] = frozenset()
@@ -65,25 +68,72 @@ class Config:
     def dp(self) -> int:
         return max(1, self.world_size // (self.parallel.tp * self.parallel.pp))
 
+    @cached_property
+    def batch_sizes(self) -> BatchSizes:
+        run, least, final = self.run, self._least_batch_size, self._named_batch_size
+        steps = BatchSizes.constant(final).steps
+        if schedule := run.step_batch_size_schedule:
+            steps = tuple((tokens // self.model.seq_length, size) for tokens, size in schedule)
+        elif run.rampup_batch_size and not run.rampup_batch_size.problem(final):
+            steps = run.rampup_batch_size.steps(final)
+        if run.decrease_batch_size_if_needed:
+            steps = tuple((at, size - size % least or size) for at, size in steps)
+        return BatchSizes(steps)
+
     @property
     def global_batch_size(self) -> int:
-        return self.run.global_batch_size or self.run.micro_batch_size * self.dp
+        """The last of `batch_sizes`. Evaluation uses it throughout."""
+        return self.batch_sizes.steps[-1][1]
 
     @property
     def microbatches(self) -> int:
-        """Microbatches per iteration on one rank."""
-        return self.global_batch_size // (self.run.micro_batch_size * self.dp)
+        """Microbatches per iteration on one rank, at `global_batch_size`."""
+        return self.microbatches_in(self.global_batch_size)
+
+    def microbatches_in(self, batch_size: int) -> int:
+        return batch_size // self._least_batch_size
 
     @property
+    def microbatch_counts(self) -> list[int]:
+        """At each batch size that is still to come, and that this layout can run."""
+        sizes = self.batch_sizes.since(self.resumed_samples)
+        return [self.microbatches_in(size) for size in sizes if not self._size_problem(size)]
+
+    @cached_property
     def train_iters(self) -> int:
-        if self.run.train_samples:
-            return max(0, self.run.train_samples - self.sample_offset) // self.global_batch_size
-        return self.run.train_iters or DEFAULT_TRAIN_ITERS
+        sizes, samples = self.batch_sizes, self.run.train_samples
+        if not samples:
+            return self.run.train_iters or DEFAULT_TRAIN_ITERS
+        left = sizes.batches_within(self.resumed_samples, samples)
+        # Megatron drops a partial last batch, but under a schedule of steps it completes it.
+        if self.run.step_batch_size_schedule and sizes.after(self.resumed_samples, left) < samples:
+            left += 1
+        return self.resumed_iterations + left
 
     @property
     def train_samples(self) -> int:
-        whole_batches = self.train_iters * self.global_batch_size
-        return self.run.train_samples or whole_batches + self.sample_offset
+        """What the dataset is built for: Megatron's count, unless the run consumes more."""
+        whole_batches = self.train_iters * self.global_batch_size + self.sample_offset
+        count = self.run.train_samples or whole_batches
+        return max(count, self._samples_at_end) if self.run.step_batch_size_schedule else count
+
+    @property
+    def sample_offset(self) -> int:
+        """What earlier jobs' other batch sizes add to the samples consumed at the end."""
+        return self._samples_at_end - self.batch_sizes.after(0, self.train_iters)
+
+    @property
+    def _samples_at_end(self) -> int:
+        left = self.train_iters - self.resumed_iterations
+        return self.batch_sizes.after(self.resumed_samples, left)
+
+    @property
+    def _least_batch_size(self) -> int:
+        return self.run.micro_batch_size * self.dp
+
+    @property
+    def _named_batch_size(self) -> int:
+        return self.run.global_batch_size or self._least_batch_size
 
     @property
     def valid_samples(self) -> int:
@@ -119,9 +169,10 @@ class Config:
 
     def _limit_problems(self) -> Iterator[str]:
         tokens, chunks = self.model.seq_length, self.parallel.pp * self.chunks_per_stage
+        most = self.microbatches_in(max(self.batch_sizes.since(0)))
         totals = {
-            "microbatches per rank and iteration": self.microbatches,
-            "microbatches times pipeline chunks": self.microbatches * chunks,
+            "microbatches per rank and iteration": most,
+            "microbatches times pipeline chunks": most * chunks,
             "tokens in a microbatch": self.run.micro_batch_size * tokens,
             "training tokens": self.train_samples * tokens,
             "validation tokens": self.valid_samples * tokens,
@@ -131,25 +182,47 @@ class Config:
                 yield f"{totals[name]:,} {name} are over the limit of {limit:,}; {remedy}"
 
     def _batch_problems(self) -> Iterator[str]:
-        tp, pp, micro = self.parallel.tp, self.parallel.pp, self.run.micro_batch_size
+        tp, pp, ramp = self.parallel.tp, self.parallel.pp, self.run.rampup_batch_size
         if self.world_size % (tp * pp):
             yield (
                 f"--tensor-model-parallel-size {tp} x --pipeline-model-parallel-size {pp} needs a "
                 f"multiple of {tp * pp} ranks, not {self.world_size}; change the layout or the "
                 "number of ranks (torchrun --nproc-per-node)"
             )
-        elif self.global_batch_size % (micro * self.dp):
-            yield (
-                f"--global-batch-size {self.global_batch_size} must be a multiple of "
-                f"--micro-batch-size {micro} x {self.dp} data-parallel ranks"
-            )
-        elif self.chunks_per_stage > 1 and self.microbatches % max(1, self.microbatches // pp):
-            yield (
-                f"an interleaved pipeline cannot divide {self.microbatches} microbatches into "
-                f"equal rounds; make --global-batch-size a multiple of {pp * micro * self.dp}"
-            )
+        elif problem := self._size_problem(self.global_batch_size):
+            yield problem
+        elif not self.checkpoint.load:
+            yield from self.batch_size_problems()[:1]
+        if ramp and (problem := ramp.problem(self._named_batch_size)):
+            yield problem
         if self.train_iters == 0:
-            yield f"--train-samples must be at least one global batch, {self.global_batch_size}"
+            yield f"--train-samples must be at least one global batch, {self.batch_sizes.at(0)}"
+
+    def batch_size_problems(self) -> list[str]:
+        """Of the sizes still to come. A run that is past a size may move to ranks it does not suit,
+        so with --load these are judged once the checkpoint is known.
+        """
+        sizes = self.batch_sizes.since(self.resumed_samples)
+        return [problem for size in sizes if (problem := self._size_problem(size))]
+
+    def _size_problem(self, size: int) -> str | None:
+        pp, least, count = self.parallel.pp, self._least_batch_size, self.microbatches_in(size)
+        name = "--global-batch-size"
+        if self.run.step_batch_size_schedule:
+            name = "the --step-batch-size-schedule size"
+        elif size != self.global_batch_size:
+            name = "the --rampup-batch-size size"
+        if size % least:
+            return (
+                f"{name} {size} must be a multiple of --micro-batch-size "
+                f"{self.run.micro_batch_size} x {self.dp} data-parallel ranks"
+            )
+        if self.chunks_per_stage > 1 and count % max(1, count // pp):
+            return (
+                f"an interleaved pipeline cannot divide {count} microbatches into equal rounds; "
+                f"make {name} {size} a multiple of {pp * least}"
+            )
+        return None
 
     def notices(self) -> Iterator[str]:
         """Flags that were given and have no effect on this run."""
@@ -163,6 +236,8 @@ class Config:
             yield "--recompute-modules core_attn saves nothing with fused attention"
         if self.recompute.recompute_verify and self.recompute.mode == "none":
             yield "--recompute-verify has nothing to check: nothing is recomputed"
+        for problem in self.batch_size_problems()[-1:]:
+            yield f"these flags can only resume a run that is past a batch size: {problem}"
         scaling = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
         if not self.precision.fp16 or self.precision.loss_scale:
             yield from self._unused(scaling, "--fp16 with a dynamic loss scale")

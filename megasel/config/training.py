@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from megasel.config.batch_sizes import MAX_BATCH_SIZE, Ramp, parse_ramp, parse_steps
 from megasel.config.flag import flag, flag_name
 
 PRETRAINED_LR = 2e-5
@@ -27,7 +28,24 @@ class RunConfig:
         None,
         "Samples per iteration. Default: microbatch x data-parallel size.",
         at_least=1,
-        at_most=2**26,
+        at_most=MAX_BATCH_SIZE,
+    )
+    rampup_batch_size: Ramp | None = flag(  # noqa: RUF009 (a tuple)
+        None,
+        "Grow the global batch from START by STEP to --global-batch-size, evenly over SAMPLES.",
+        metavar="START STEP SAMPLES",
+        parse=parse_ramp,
+        commas=True,
+    )
+    step_batch_size_schedule: tuple[tuple[int, int], ...] | None = flag(
+        None,
+        "The global batch size from each count of tokens on, such as 0:16 2.4B:320.",
+        metavar="TOKENS:SIZE ...",
+        parse=parse_steps,
+        commas=True,
+    )
+    decrease_batch_size_if_needed: bool = flag(
+        False, "Round each global batch down to a multiple of microbatch x data-parallel size."
     )
     train_iters: int | None = flag(
         None, f"Iterations to train. Default: {DEFAULT_TRAIN_ITERS}.", at_least=1, at_most=10**12
@@ -51,6 +69,13 @@ class RunConfig:
 
     def problems(self) -> Iterator[str]:
         yield from _at_most_one(self, "train_iters", "train_samples")
+        yield from _at_most_one(self, "rampup_batch_size", "step_batch_size_schedule")
+        steps = self.step_batch_size_schedule
+        if steps and self.global_batch_size not in (None, steps[-1][1]):
+            yield (
+                f"--step-batch-size-schedule ends at {steps[-1][1]}, not at --global-batch-size "
+                f"{self.global_batch_size}; drop one of them"
+            )
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """One rank's part of the pipeline: what each action of the schedule does."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from megasel.parallel.data_parallel import Replica
 from megasel.parallel.mesh import Mesh
 from megasel.pipeline.actions import Action
+from megasel.pipeline.schedule import Schedule
 from megasel.recompute.boundary import graph_input, graph_output
 from megasel.torch_private import PipelineRuntime
 
@@ -24,17 +25,17 @@ class Stage:
     def __init__(
         self,
         chunks: Mapping[int, Replica],
-        actions: Sequence[Action],
+        schedule_for: Callable[[int], Schedule],
         mesh: Mesh,
         hidden_shape: tuple[int, ...],
         dtype: torch.dtype,
     ) -> None:
+        """`schedule_for` takes the number of microbatches, which may change with each batch."""
         self._chunks, self._mesh = chunks, mesh
         self._last_chunk = len(chunks) * mesh.pp.size - 1
         self._new_buffer = partial(torch.empty, hidden_shape, dtype=dtype, device=mesh.device)
-        forwards = [action for action in actions if action.kind.endswith("F")]
-        self._training = PipelineRuntime(actions, mesh.pp.rank, mesh.pp.size)
-        self._evaluation = PipelineRuntime(forwards, mesh.pp.rank, mesh.pp.size)
+        # One for training and one for evaluation.
+        self._runtime = lru_cache(2)(partial(_make_runtime, schedule_for, mesh))
         # By pass: its input, the receive that fills it, and its result until that is sent.
         self._inputs: dict[Action, Tensor] = {}
         self._receives: dict[Action, list[dist.Work]] = {}
@@ -45,19 +46,19 @@ class Stage:
 
     def train(self, microbatches: Sequence[Any]) -> Tensor | None:
         """Accumulate gradients. The last stage gets the sum of the microbatches' losses."""
-        return self._run(self._training, microbatches)
+        return self._run(microbatches, training=True)
 
     @torch.no_grad()
     def evaluate(self, microbatches: Sequence[Any]) -> Tensor | None:
         """Forward passes only. Call `finish_evaluation` after the last batch."""
-        return self._run(self._evaluation, microbatches)
+        return self._run(microbatches, training=False)
 
     def finish_evaluation(self) -> None:
         for replica in self._chunks.values():
             replica.release()
 
-    def _run(self, runtime: PipelineRuntime, microbatches: Sequence[Any]) -> Tensor | None:
-        training = runtime is self._training
+    def _run(self, microbatches: Sequence[Any], training: bool) -> Tensor | None:
+        runtime = self._runtime(len(microbatches), training)
         for replica in self._chunks.values():
             if replica.chunk.training != training:  # It would visit every module.
                 replica.chunk.train(training)
@@ -107,6 +108,14 @@ class Stage:
         return dist.batch_isend_irecv(
             [dist.P2POp(start, tensor, group=link.handle, group_peer=peer)]
         )
+
+
+def _make_runtime(
+    schedule_for: Callable[[int], Schedule], mesh: Mesh, microbatches: int, training: bool
+) -> PipelineRuntime:
+    actions = schedule_for(microbatches).actions(mesh.pp.rank)
+    wanted = [action for action in actions if training or action.kind.endswith("F")]
+    return PipelineRuntime(wanted, mesh.pp.rank, mesh.pp.size)
 
 
 def _wait_for(transfers: list[dist.Work]) -> None:

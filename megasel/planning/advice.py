@@ -94,11 +94,12 @@ def _what_is_traced(config: Config) -> tuple:
 
 def _changes(config: Config) -> Iterator[Change]:
     """The valid candidates, each with the global batch size as it was."""
-    batch = config.global_batch_size
+    batch, unusable = config.global_batch_size, len(config.batch_size_problems())
     for flags, changed in _candidates(config):
         pin = f" with --global-batch-size {batch}" if changed.global_batch_size != batch else ""
-        pinned = _with(changed, "run", global_batch_size=batch)
-        if changed != config and not any(pinned.problems()):
+        pinned = _with(changed, "run", global_batch_size=batch) if pin else changed
+        is_valid = not any(pinned.problems()) and len(pinned.batch_size_problems()) <= unusable
+        if changed != config and is_valid and pinned.batch_sizes == config.batch_sizes:
             yield flags + pin, pinned
 
 

@@ -1,5 +1,7 @@
 """From a job's flags to its graphs and its planner. The rest of planning needs no `Config`."""
 
+from functools import partial
+
 from megasel.config.run import Config
 from megasel.device.kernels import compute_dtype, master_dtype
 from megasel.model.blueprint import Blueprint
@@ -32,8 +34,11 @@ def make_planner(
     device_type: str,
     memory_budget: int | None = None,
     rates: Rates | None = None,
+    microbatches: int | None = None,
 ) -> Planner:
+    """For all of the run's batch sizes, or only for iterations of so many `microbatches`."""
     model, chunks = config.model, config.chunks_per_stage
+    counts = [microbatches] if microbatches else config.microbatch_counts
     memory = WeightMemory(
         compute_dtype(config.precision).itemsize,
         master_dtype(config.precision).itemsize,
@@ -44,10 +49,12 @@ def make_planner(
     )
     overhead = model.seq_length * model.rotary_size * memory.master * chunks
     if device_type == "cuda":
-        tokens_and_labels = 2 * 8 * model.seq_length * config.global_batch_size // config.dp
+        tokens_and_labels = 2 * 8 * model.seq_length * config.run.micro_batch_size * max(counts)
         overhead += tokens_and_labels + CUDA_WORKSPACE_BYTES
-    schedule = Schedule.of(config.parallel, model.num_layers, config.microbatches)
-    simulator = Simulator(graphs, schedule, memory, model.tied_embeddings, overhead, rates)
+    schedule_for = partial(Schedule.of, config.parallel, model.num_layers)
+    last = schedule_for(microbatches or config.microbatches)
+    others = tuple(map(schedule_for, counts))
+    simulator = Simulator(graphs, last, memory, model.tied_embeddings, overhead, rates, others)
     split = config.parallel.pipeline_layer_split
     return Planner(simulator, config.recompute, memory_budget, split, plan_shape(config))
 

@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
-from megasel.pipeline.actions import Action, Pass, simulate
+from megasel.pipeline.actions import Action, simulate
 from megasel.pipeline.schedule import Schedule, layer_ranges
 from megasel.planning.parts import ModelGraphs
 from megasel.planning.prediction import Prediction
 from megasel.planning.rates import Rates
-from megasel.planning.stage_memory import StageMemory
+from megasel.planning.stage_memory import Situation, StageMemory
 from megasel.planning.weight_memory import ChunkWeights, WeightMemory
 from megasel.recompute.costs import Candidate, evaluate
 from megasel.recompute.graph import Graph
@@ -30,6 +30,8 @@ class Simulator:
     overhead_bytes: int
     # Without them, a step is only its forward and backward passes.
     rates: Rates | None = None
+    # At the run's other batch sizes. Bytes are the most under any; seconds are for `schedule`.
+    other_schedules: tuple[Schedule, ...] = ()
     _stages: dict[tuple, StageMemory] = field(default_factory=dict, init=False)
     _baselines: dict[tuple[int, ...], Prediction] = field(default_factory=dict, init=False)
 
@@ -39,7 +41,7 @@ class Simulator:
         if (index, parts) not in self._stages:
             weights = [ChunkWeights.of(chunk, self.is_tied) for chunk in parts]
             sizes = self.graphs.layers[0].input_bytes, self.overhead_bytes
-            stage = StageMemory(parts, weights, self._passes[index], self.memory, *sizes)
+            stage = StageMemory(parts, weights, self._situations[index], self.memory, *sizes)
             self._stages[index, parts] = stage
         return self._stages[index, parts]
 
@@ -114,6 +116,13 @@ class Simulator:
         return self.schedule.shortened().orders
 
     @cached_property
-    def _passes(self) -> list[list[Pass]]:
-        """What a stage holds follows from its list alone, whatever the passes take."""
-        return simulate(self._orders, lambda _: 0)
+    def _situations(self) -> list[list[Situation]]:
+        """By stage. The largest batch need not hold the most: a smaller may have longer rounds."""
+        by_stage: list[dict[Situation, None]] = [{} for _ in range(self.schedule.stages)]
+        schedules = (each.shortened() for each in (self.schedule, *self.other_schedules))
+        for index, schedule in enumerate(dict.fromkeys(schedules)):
+            # What a stage holds follows from its list alone, whatever the passes take.
+            passes = simulate(schedule.orders if index else self._orders, lambda _: 0)
+            for found, own in zip(by_stage, passes, strict=True):
+                found.update((Situation.of(each, schedule.microbatches), None) for each in own)
+        return list(map(list, by_stage))

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,12 +16,31 @@ from megasel.recompute.graph import Graph
 from megasel.recompute.solver import Constraint, live_bytes
 
 
+class Situation(NamedTuple):
+    """All that decides a stage's memory during a pass. Most passes repeat an earlier one's."""
+
+    kind: str
+    own_chunk: int
+    # Whether this is the chunk's last microbatch to go backward.
+    is_last: bool
+    phases: tuple[Phase, ...]
+    in_flight: tuple[int, ...]
+    transfers: int
+
+    @classmethod
+    def of(cls, running: Pass, microbatches: int) -> "Situation":
+        action, _, _, own, in_flight, done, transfers = running
+        counts = zip(in_flight, done, strict=True)
+        phases = tuple(Phase.after(waiting + gone, gone, microbatches) for waiting, gone in counts)
+        return cls(action.kind, own, done[own] == microbatches - 1, phases, in_flight, transfers)
+
+
 @dataclass(frozen=True, eq=False)
 class StageMemory:
     # By chunk: the graphs of its parts, which are its layers and any embedding or loss.
     chunks: Sequence[Sequence[Graph]]
     weights: Sequence[ChunkWeights]
-    passes: Sequence[Pass]
+    passes: Sequence[Situation]
     memory: WeightMemory
     # The size of a tensor that goes from one stage to the next.
     hidden_bytes: int
@@ -50,16 +70,14 @@ class StageMemory:
     def peak_constraints(self) -> list[Constraint]:
         """For all live bytes, in each pass that may be the fullest. The highest is `peak_bytes`."""
         # Passes that treat the weights alike differ only in what the stage holds around them.
-        around, microbatches = defaultdict(set), len(self.passes) // (2 * len(self.chunks))
+        around = defaultdict(set)
         fixed = self.memory.static(self.elements) + self.overhead_bytes
         for each in self.passes:
-            own, counts = each.own_chunk, zip(each.in_flight, each.done, strict=True)
-            phases = [Phase.after(waiting + done, done, microbatches) for waiting, done in counts]
-            is_last = each.done[own] == microbatches - 1
+            own, phases = each.own_chunk, each.phases
             others = (c for c in range(len(phases)) if c != own)
             resting = sum(self.memory.resting(self.weights[c].elements, phases[c]) for c in others)
             held = fixed + resting + each.transfers * self.hidden_bytes
-            around[each.action.kind, own, phases[own], is_last].add((held, *each.in_flight))
+            around[each.kind, own, phases[own], each.is_last].add((held, *each.in_flight))
         constraints = []
         for (kind, chunk, phase, is_last), situations in around.items():
             for peak, weight_bytes in self._weight_bytes(kind, self.weights[chunk], phase, is_last):

@@ -21,6 +21,11 @@ def say(text: str) -> None:
     print(text, flush=True)
 
 
+def microbatches_text(config: Config) -> str:
+    counts = config.microbatch_counts
+    return f"{min(counts)} to {max(counts)}" if len(counts) > 1 else str(config.microbatches)
+
+
 def perplexity(loss: float) -> float:
     """Capped, as in Megatron."""
     return math.exp(min(20, loss))
@@ -62,7 +67,8 @@ class Console:
             f"consumed samples: {record.consumed_samples:12d}",
             f"elapsed time per iteration (ms): {seconds * 1000:.1f}",
         ]
-        to_mean = record.step_seconds / seconds
+        batch_size = fmean(each.batch_size for each in self._interval)
+        to_mean = record.step_seconds / seconds * batch_size / record.batch_size
         if self._config.logging.log_throughput:
             fields.append(f"throughput per GPU (TFLOP/s/GPU): {record.tflops * to_mean:.1f}")
         not_finite = sum(not math.isfinite(each.loss) for each in self._interval)

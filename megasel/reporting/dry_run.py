@@ -6,6 +6,7 @@ from megasel.config.sizes import format_size, size_argument
 from megasel.planning.dry_run import DryRun
 from megasel.planning.prediction import Prediction
 from megasel.recompute.solver import HEADROOM
+from megasel.reporting.console import microbatches_text
 from megasel.reporting.tables import layers_text, op_tables, recomputed_table
 from megasel.tables import format_seconds, format_table
 
@@ -51,7 +52,8 @@ def as_text(run: DryRun) -> str:
     config = run.config
     sections = [
         f"{config.world_size} x {device_name(run)}: TP {config.parallel.tp}, "
-        f"PP {config.parallel.pp}, DP {config.dp}; microbatches per rank: {config.microbatches}; "
+        f"PP {config.parallel.pp}, DP {config.dp}; "
+        f"microbatches per rank: {microbatches_text(config)}; "
         f"{format_size(run.available_bytes)} available per rank",
         op_tables(run.chosen),
         f"Layers:\n{recomputed_table(run.chosen)}",
@@ -111,7 +113,11 @@ def _what_is_estimated(run: DryRun) -> str:
     if not run.hardware:
         source = "ops timed here" if run.was_timed else "rates measured here"
     peak = f"{run.peak_flops / 1e12:.3g} TFLOP/s"
-    return (
+    sizes = ""
+    if len(run.config.microbatch_counts) > 1:
+        last = run.config.global_batch_size
+        sizes = f"Memory is the most at any batch size, and times are for the last, {last}.\n"
+    return sizes + (
         "Sizes are traced from the model's code; peaks add the schedule and a model of FSDP2.\n"
         f"A peak fits if it leaves {HEADROOM:.0%} to spare.\n"
         f"All times and MFU are estimates, from {source}. MFU is against {peak}, with\n"

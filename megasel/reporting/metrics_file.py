@@ -14,6 +14,7 @@ from megasel.reporting.tails import move_tail, numbered
 KEYS = (
     "iteration",
     "consumed_samples",
+    "batch_size",
     "loss",
     "grad_norm",
     "lr",

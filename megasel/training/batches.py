@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from megasel.config.batch_sizes import BatchSizes
 from megasel.config.run import Config
 from megasel.data.samples import Samples
 from megasel.parallel.mesh import Mesh
@@ -24,9 +25,18 @@ class Batch:
 
 class BatchReader:
     def __init__(
-        self, samples: Samples, config: Config, mesh: Mesh, poll: Poll | None = None
+        self,
+        samples: Samples,
+        config: Config,
+        mesh: Mesh,
+        poll: Poll | None = None,
+        sizes: BatchSizes | None = None,
     ) -> None:
-        """With a `poll` after each read, the ranks need not tell each other how the next went."""
+        """With a `poll` after each read, the ranks need not tell each other how the next went.
+
+        `sizes` replace those of training.
+        """
+        self._sizes = sizes or config.batch_sizes
         self._samples, self._config, self._mesh = samples, config, mesh
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="megasel-reader")
         self._ahead: tuple[int, Future[Batch]] | None = None
@@ -43,9 +53,9 @@ class BatchReader:
         is_safe = ahead and self._failures and not self.will_fail
         with nullcontext() if is_safe else self._mesh.failing_together():
             batch = ahead.result() if ahead else self._load(first_sample)
-        size, self._ahead = self._config.global_batch_size, None
-        if first_sample + 2 * size <= len(self._samples):
-            self._ahead = first_sample + size, self._thread.submit(self._load, first_sample + size)
+        following, self._ahead = first_sample + self._sizes.at(first_sample), None
+        if following + self._sizes.at(following) <= len(self._samples):
+            self._ahead = following, self._thread.submit(self._load, following)
         if batch.tokens is None:
             return batch
         return Batch(batch.samples, batch.tokens.to(self._mesh.device, non_blocking=True))
@@ -59,8 +69,8 @@ class BatchReader:
     def _load(self, first_sample: int) -> Batch:
         config, mesh = self._config, self._mesh
         # As in Megatron, the data ranks take turns, a microbatch at a time.
-        indices = np.arange(first_sample, first_sample + config.global_batch_size)
-        own = indices.reshape(config.microbatches, mesh.dp.size, -1)[:, mesh.dp.rank]
+        indices = np.arange(first_sample, first_sample + self._sizes.at(first_sample))
+        own = indices.reshape(-1, mesh.dp.size, config.run.micro_batch_size)[:, mesh.dp.rank]
         samples = [tuple(row) for row in own.tolist()]
         if 0 < mesh.pp.rank < mesh.pp.size - 1:
             return Batch(samples, None)

@@ -76,7 +76,8 @@ class BudgetGuard:
             return
         self._iterations += 1
         name = f"iteration {self._run.trainer.progress.iteration}"
-        measured = zip(self._missed, self._predicted, *self._gather(name, memory), strict=True)
+        expected = self._run.planner.current.peak_bytes
+        measured = zip(self._missed, expected, *self._gather(name, memory), strict=True)
         for missed, predicted, peak, live in measured:
             missed.after_iteration(peak - predicted if self._iterations > 1 else 0, live)
         if self._iterations == 1:
@@ -97,6 +98,7 @@ class BudgetGuard:
 
     @property
     def _predicted(self) -> list[int]:
+        """At the batch size that takes the most."""
         return self._run.prediction.peak_bytes
 
     def _is_tight(self, peak: int) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from megasel.checkpoint.finding import on_leader
+from megasel.config.batch_sizes import BatchSizes
 from megasel.config.launch import Launch
 from megasel.config.run import Config
 from megasel.data.samples import Samples
@@ -85,7 +86,7 @@ def _run(run: Run, guard: BudgetGuard, early_exit: EarlyExit, reporter: Reporter
         )
     with run.mesh.failing_together():
         reporter.flush()
-    reporter.summarize(run.prediction)
+    reporter.summarize(run.planner.current)
 
 
 def _iterate(
@@ -104,9 +105,11 @@ def _iterate(
     with closing(BatchReader(run.splits.train, config, mesh, poll)) as reader:
         while progress.iteration < config.train_iters and not exit_reason:
             has_new_plan = guard.before_iteration()
+            if run.planner.resize(config.microbatches_in(run.trainer.batch_size)):
+                run.trainer.recompute.follow(run.prediction.plan)  # To count activations again.
             try:
                 memory = steps.step(
-                    reader.read(progress.consumed_samples), run.prediction, has_new_plan
+                    reader.read(progress.consumed_samples), run.planner.current, has_new_plan
                 )
             except UserError:
                 with suppress(UserError):
@@ -154,8 +157,8 @@ def _iterate(
 
 
 def _evaluate(run: Run, samples: Samples, earlier_evaluations: int) -> float:
-    """As in Megatron, each evaluation goes on where the one before stopped."""
+    """As in Megatron, each evaluation goes on where the one before stopped, at the full size."""
     batches, size = run.config.run.eval_iters, run.config.global_batch_size
-    first = earlier_evaluations * batches * size
-    with closing(BatchReader(samples, run.config, run.mesh)) as reader:
+    first, sizes = earlier_evaluations * batches * size, BatchSizes.constant(size)
+    with closing(BatchReader(samples, run.config, run.mesh, sizes=sizes)) as reader:
         return run.trainer.evaluate(reader.read(first + i * size) for i in range(batches))

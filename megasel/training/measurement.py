@@ -39,7 +39,7 @@ class MeasuredSteps:
     def __init__(self, trainer: Trainer, meter: MemoryMeter, vocab_size: int) -> None:
         config = trainer.config
         self._trainer, self._meter = trainer, meter
-        self._flops = flops_per_sample(config.model, vocab_size) * config.global_batch_size
+        self._flops = flops_per_sample(config.model, vocab_size)
         # The first iteration also compiles and fills caches, so the second is the typical one.
         self._first_measured = min(trainer.progress.iteration + 2, config.train_iters)
         self._peak_flops = peak_flops_of(trainer.mesh.device)
@@ -102,19 +102,19 @@ class MeasuredSteps:
         iteration, seconds = int(by_stage[0, 0]), by_stage[1].max().item()
         if iteration not in self._waiting:
             return
-        config = self._trainer.config
+        known, length = self._waiting.pop(iteration), self._trainer.config.model.seq_length
+        samples_per_second = known["batch_size"] / seconds
         activation_bytes, *sizes = by_stage[2:].long().tolist()
-        flops_per_rank = self._flops / seconds / self._trainer.mesh.world.size
+        flops_per_rank = self._flops * samples_per_second / self._trainer.mesh.world.size
         record = IterationRecord(
             iteration=iteration,
-            batch_size=config.global_batch_size,
             step_seconds=seconds,
-            tokens_per_second=config.global_batch_size * config.model.seq_length / seconds,
+            tokens_per_second=samples_per_second * length,
             tflops=flops_per_rank / 1e12,
             mfu=flops_per_rank / self._peak_flops if self._peak_flops else None,
             activation_bytes=activation_bytes,
             **{name: size for name, size in zip(MEMORY_FIELDS, sizes, strict=True) if any(size)},
-            **self._waiting.pop(iteration),
+            **known,
         )
         self._records.append(record)
 

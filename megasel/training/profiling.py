@@ -1,6 +1,7 @@
 """Planning for a run: the leader solves, with its tensor-parallel group's times."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from megasel.config.launch import Launch
@@ -17,7 +18,11 @@ Result = TypeVar("Result")
 
 
 class RunPlanner:
-    """Every rank makes the same calls, and gets the same `prediction`. Make it before the model."""
+    """Every rank makes the same calls, and gets the same predictions. Make it before the model.
+
+    One plan serves all batch sizes. `prediction` has the most at any of them, and `current` is
+    for the one last given to `resize`.
+    """
 
     def __init__(self, config: Config, blueprint: Blueprint, mesh: Mesh, launch: Launch) -> None:
         self._mesh, device_type = mesh, mesh.device.type
@@ -37,12 +42,31 @@ class RunPlanner:
         if device_type == "cuda" or mesh.pp.rank == mesh.dp.rank == 0:
             graphs = graphs.timed(time_parts(graphs.distinct, blueprint, mesh.device))
         self._planner = make_planner(config, graphs, device_type, budget)
+        self._planner_at = partial(make_planner, config, graphs, device_type)
+        self._sizes_differ = len(config.microbatch_counts) > 1
+        self._microbatches: int | None = None
         self.prediction: Prediction = self._from_leader(self._planner.predict)
+        self.current = self.prediction
+
+    def resize(self, microbatches: int) -> bool:
+        """Call before each iteration. Returns whether `current` has changed."""
+        if not self._sizes_differ or microbatches == self._microbatches:
+            return False
+        self._microbatches = microbatches
+        self._predict_current()
+        return True
 
     def refit(self, budget: int, missed: Sequence[float]) -> None:
         """Plan again, where each stage holds `missed` bytes more than the model says."""
         planner, split = self._planner.within(budget), self.prediction.plan.split
         self.prediction = self._from_leader(lambda: planner.predict(planner.refit(split, missed)))
+        self._predict_current()
+
+    def _predict_current(self) -> None:
+        self.current = most = self.prediction
+        if self._microbatches:
+            planner = self._planner_at(most.memory_budget, microbatches=self._microbatches)
+            self.current = self._from_leader(lambda: planner.predict(most.plan))
 
     def _from_leader(self, work: Callable[[], Result]) -> Result:
         with self._mesh.failing_together():

@@ -20,7 +20,7 @@ from megasel.config.run import Config
 from megasel.data.corpus import Corpus, Splits, open_corpus
 from megasel.device.kernels import Kernels, choose_kernels
 from megasel.device.memory import MemoryMeter
-from megasel.errors import UserError
+from megasel.errors import UserError, raise_problems
 from megasel.huggingface.architectures import choose_architecture
 from megasel.huggingface.origin import Origin, read_origin
 from megasel.model.blueprint import Blueprint
@@ -28,7 +28,7 @@ from megasel.parallel.mesh import Mesh, build_mesh
 from megasel.planning.advice import Advisor
 from megasel.planning.prediction import Prediction
 from megasel.recompute.manager import RecomputeManager
-from megasel.reporting.console import FLOP_CONVENTION
+from megasel.reporting.console import FLOP_CONVENTION, microbatches_text
 from megasel.reporting.reporter import Reporter
 from megasel.training.learning_rate import LearningRate
 from megasel.training.out_of_memory import explaining_out_of_memory
@@ -128,12 +128,17 @@ def _say_if_not_exportable(config: Config, reporter: Reporter) -> None:
 
 def _check_schedule(start: Start, config: Config, reporter: Reporter) -> None:
     """Before the slow steps, refuse a schedule that is impossible or leaves nothing to learn."""
-    rate, batch = LearningRate(config), config.global_batch_size
+    rate, consumed = LearningRate(config), config.resumed_samples
     saved = start.found.manifest if start.found and start.resumes else None
     done = saved.iteration if saved else 0
     trained = saved.progress["trained_samples"] if saved and start.loads_optimizer else 0
-    left = range(trained, trained + (config.train_iters - done) * batch, batch)
-    useful = bisect.bisect_left(left, True, key=rate.has_run_out)
+    left = range(config.train_iters - done)
+    raise_problems(config.batch_size_problems()[:1] if left else ())
+
+    def has_run_out_after(batches: int) -> bool:
+        return rate.has_run_out(trained + config.batch_sizes.after(consumed, batches) - consumed)
+
+    useful = bisect.bisect_left(left, True, key=has_run_out_after)
     if useful == len(left):
         return
     problem = (
@@ -189,6 +194,6 @@ def _describe(config: Config, device: torch.device) -> str:
         f"model: {model.num_layers} layers, hidden {model.hidden_size}, "
         f"{model.num_attention_heads} heads, sequence {model.seq_length}, "
         f"{config.precision.dtype_name}\n"
-        f"layout: {layout}, on {device.type}; microbatches per rank: {config.microbatches} x "
+        f"layout: {layout}, on {device.type}; microbatches per rank: {microbatches_text(config)} x "
         f"{config.run.micro_batch_size} samples"
     )

@@ -12,6 +12,7 @@ from megasel.checkpoint.compatibility import (
     check_shape,
     flags_to_record,
     model_flags,
+    saved_flags,
     tokenizer_flags,
 )
 from megasel.checkpoint.finding import (
@@ -63,15 +64,19 @@ class Start:
         """`config` with what only the checkpoint can tell."""
         if self.found is None:
             return config
-        saved, offset = self.found.manifest, 0
+        saved = self.found.manifest
         config = with_imported_defaults(saved, config, self.resumes)
         is_complete = not config.run.train_samples and saved.iteration >= config.train_iters
         if self.resumes and not is_complete:
-            offset = saved.progress["consumed_samples"] - saved.iteration * config.global_batch_size
-            config = dataclasses.replace(config, unscheduled_samples=saved.unscheduled_samples)
+            config = dataclasses.replace(
+                config,
+                resumed_iterations=saved.iteration,
+                resumed_samples=saved.progress["consumed_samples"],
+                unscheduled_samples=saved.unscheduled_samples,
+            )
         config = dataclasses.replace(config, model=model_flags(saved, config))
         tokenizer = tokenizer_flags(self.found, config.tokenizer)
-        return dataclasses.replace(config, tokenizer=tokenizer, sample_offset=offset)
+        return dataclasses.replace(config, tokenizer=tokenizer)
 
     def apply(self, trainer: Trainer, reporter: Reporter) -> None:
         if self.found is None:
@@ -147,7 +152,7 @@ def _was_saved_with(root: Path, config: Config) -> bool:
         if config.run.init_from_hf:
             # The model implies these, and format 1 spelled them in another way.
             flags |= {name: saved.flags[name] for name in TOKENIZER_FIELDS - config.given}
-        return (saved.model, saved.flags) == (model_flags(saved, config), flags)
+        return (saved.model, saved_flags(saved)) == (model_flags(saved, config), flags)
     return False
 
 

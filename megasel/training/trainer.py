@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -34,6 +35,7 @@ class StepResult:
     grad_norm: float
     lr: float
     loss_scale: float
+    batch_size: int
     # An fp16 overflow: the weights stayed as they were.
     skipped: bool
 
@@ -70,9 +72,8 @@ class Trainer:
             if weight.name in partial_gradients
             or (config.parallel.shards_sequence and weight.layout.dim is None)
         ]
-        schedule = Schedule.of(config.parallel, config.model.num_layers, config.microbatches)
-        actions = schedule.actions(mesh.pp.rank)
-        self._stage = Stage(replicas, actions, mesh, blueprint.hidden_shape, blueprint.dtype)
+        schedule = partial(Schedule.of, config.parallel, config.model.num_layers)
+        self._stage = Stage(replicas, schedule, mesh, blueprint.hidden_shape, blueprint.dtype)
 
     def _build_chunk(self, blueprint: Blueprint, index: int) -> tuple[GPTChunk, Replica]:
         """Built and sharded on the meta device, so a rank only ever allocates its own part."""
@@ -98,6 +99,11 @@ class Trainer:
         with self.mesh.failing_together():
             load_pretrained(self.weights, name, model, vocab_size)
 
+    @property
+    def batch_size(self) -> int:
+        """Of the next iteration."""
+        return self.config.batch_sizes.at(self.progress.consumed_samples)
+
     def step(self, batch: Batch) -> StepResult:
         return self.update(*self.compute_gradients(batch))
 
@@ -113,7 +119,7 @@ class Trainer:
         return totals[-1, :, 0, 0].mean().item() / scale, totals[..., 1].sum().sqrt().item() / scale
 
     def update(self, loss: float, grad_norm: float) -> StepResult:
-        config, progress = self.config, self.progress
+        config, progress, size = self.config, self.progress, self.batch_size
         scale, lr = progress.loss_scale, self.learning_rate.at(progress.trained_samples)
         overflowed = not (math.isfinite(loss) and math.isfinite(grad_norm))
         if overflowed:
@@ -123,13 +129,13 @@ class Trainer:
             clipping = min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0
             self.optimizer.step(progress.optimizer_steps, lr, clipping / scale)
             progress.optimizer_steps += 1
-            progress.trained_samples += config.global_batch_size
+            progress.trained_samples += size
         self.optimizer.drop_gradients()
         progress.iteration += 1
-        progress.consumed_samples += config.global_batch_size
+        progress.consumed_samples += size
         progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if overflowed else 0
         progress.adjust_loss_scale(config.precision, overflowed)
-        return StepResult(loss, grad_norm, lr, scale, overflowed)
+        return StepResult(loss, grad_norm, lr, scale, size, overflowed)
 
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """The mean token loss, without dropout."""

@@ -1,5 +1,6 @@
 """The running pipeline does what its list of actions says, which is what the planner simulates."""
 
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -80,7 +81,8 @@ def test_passes_and_transfers_run_in_the_order_of_the_list(stages, shapes):
 def observed_with_torchs_list(trainer, case):
     stage, actions = trainer._stage, torchs_orders(Schedule(2, 2, 6))[trainer.mesh.pp.rank]
     shape = stage._new_buffer().shape
-    trainer._stage = Stage(stage._chunks, actions, trainer.mesh, shape, torch.float32)
+    schedule = SimpleNamespace(actions=lambda _: actions)
+    trainer._stage = Stage(stage._chunks, lambda _: schedule, trainer.mesh, shape, torch.float32)
     return observed_orders(trainer, case)
 
 
