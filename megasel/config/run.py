@@ -247,6 +247,8 @@ class Config:
         warmup = rates.lr_warmup_iters or rates.lr_warmup_samples or rates.lr_warmup_fraction
         if rates.lr_warmup_init and not warmup:
             yield from self._unused(("lr_warmup_init",), "a warm-up, such as --lr-warmup-iters")
+        if rates.decoupled_lr is None:
+            yield from self._unused(("decoupled_min_lr",), "--decoupled-lr")
         if rates.lr_decay_style != "WSD":
             yield from self._unused(("lr_wsd_decay_style",), "--lr-decay-style WSD")
         yield from self._checkpoint_notices()

@@ -86,6 +86,12 @@ class OptimizerConfig:
         1e-3, f"Peak learning rate. --init-from-hf makes the default {PRETRAINED_LR}.", at_least=0
     )
     min_lr: float = flag(0.0, "Learning rate at the end of the decay.", at_least=0)
+    decoupled_lr: float | None = flag(
+        None, "Peak learning rate of the word embeddings and the output layer.", at_least=0
+    )
+    decoupled_min_lr: float | None = flag(
+        None, "Their learning rate at the end of the decay. Default: --min-lr.", at_least=0
+    )
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = flag(
         "linear", "Shape of the decay."
     )
@@ -110,6 +116,10 @@ class OptimizerConfig:
     adam_beta2: float = flag(0.999, "Decay of Adam's mean square.", at_least=0, below=1)
     adam_eps: float = flag(1e-8, "Adam's epsilon.", above=0)
 
+    @property
+    def decoupled_floor(self) -> float:
+        return self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
+
     def problems(self) -> Iterator[str]:
         yield from _at_most_one(self, "lr_decay_iters", "lr_decay_samples")
         yield from _at_most_one(self, "lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
@@ -117,6 +127,11 @@ class OptimizerConfig:
         for name in ("min_lr", "lr_warmup_init"):
             if (rate := getattr(self, name)) > self.lr:
                 yield f"{flag_name(name)} {rate} is above --lr {self.lr}; lower it"
+        if self.decoupled_lr is not None and self.decoupled_floor > self.decoupled_lr:
+            yield (
+                f"--decoupled-lr {self.decoupled_lr} would rise to {self.decoupled_floor}; give a "
+                "lower --decoupled-min-lr"
+            )
         has_wsd_length = bool(self.lr_wsd_decay_iters or self.lr_wsd_decay_samples)
         if has_wsd_length != (self.lr_decay_style == "WSD"):
             yield "--lr-decay-style WSD and --lr-wsd-decay-iters (or -samples) need each other"

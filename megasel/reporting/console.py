@@ -72,8 +72,10 @@ class Console:
         if self._config.logging.log_throughput:
             fields.append(f"throughput per GPU (TFLOP/s/GPU): {record.tflops * to_mean:.1f}")
         not_finite = sum(not math.isfinite(each.loss) for each in self._interval)
+        fields.append(f"learning rate: {record.lr:.6E}")
+        if record.decoupled_lr is not None:
+            fields.append(f"decoupled learning rate: {record.decoupled_lr:.6E}")
         fields += [
-            f"learning rate: {record.lr:.6E}",
             f"global batch size: {record.batch_size:5d}",
             *([f"lm loss: {fmean(losses):.6E}"] if losses else []),
             f"loss scale: {record.loss_scale:.1f}",

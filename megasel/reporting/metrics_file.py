@@ -18,6 +18,7 @@ KEYS = (
     "loss",
     "grad_norm",
     "lr",
+    "decoupled_lr",
     "loss_scale",
     "skipped",
     "step_seconds",

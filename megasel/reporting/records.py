@@ -25,6 +25,7 @@ class IterationRecord:
     mfu: float | None
     activation_bytes: list[int]
     predicted_peak_bytes: list[int]
+    decoupled_lr: float | None = None
     memory_budget_bytes: int | None = None
     # These are None on iterations whose memory was not measured.
     peak_bytes: list[int] | None = None

@@ -53,6 +53,8 @@ class TensorBoard:
             self._against_both("lm loss", record.loss, record)
             self._against_both("grad-norm", record.grad_norm, record)
         self._against_both("learning-rate", record.lr, record)
+        if record.decoupled_lr is not None:
+            self._against_both("decoupled-learning-rate", record.decoupled_lr, record)
         self._against_both("loss-scale", record.loss_scale, record)
         self._against_both("batch-size", record.batch_size, record)
         self._scalar("iteration-time", record.step_seconds, step)

@@ -44,17 +44,25 @@ class LearningRate:
 
     def at(self, samples: int) -> float:
         """The rate of the step that follows `samples` trained samples."""
+        return self._between(self.flags.lr, self.flags.min_lr, samples)
+
+    def decoupled_at(self, samples: int) -> float | None:
+        """The same for the word tables, if they have a rate of their own."""
+        peak = self.flags.decoupled_lr
+        return None if peak is None else self._between(peak, self.flags.decoupled_floor, samples)
+
+    def _between(self, peak: float, floor: float, samples: int) -> float:
         flags, style = self.flags, self.flags.lr_decay_style
         if self.warmup and samples <= self.warmup:
-            return flags.lr_warmup_init + (flags.lr - flags.lr_warmup_init) * samples / self.warmup
+            return flags.lr_warmup_init + (peak - flags.lr_warmup_init) * samples / self.warmup
         if style == "constant":
-            return flags.lr
+            return peak
         if samples > self.decay_end:
-            return flags.min_lr
+            return floor
         if style == "inverse-square-root":
-            return max(flags.min_lr, flags.lr * math.sqrt(max(self.warmup, 1) / max(samples, 1)))
+            return max(floor, peak * math.sqrt(max(self.warmup, 1) / max(samples, 1)))
         start, decay = self.warmup, _DECAYS[flags.lr_wsd_decay_style if style == "WSD" else style]
         if style == "WSD":
             start = self.decay_end - self.final_decay
         passed = max(0, samples - start) / (self.decay_end - start)
-        return flags.min_lr + decay(passed) * (flags.lr - flags.min_lr)
+        return floor + decay(passed) * (peak - floor)

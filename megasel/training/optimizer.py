@@ -1,5 +1,6 @@
 """AdamW on each rank's own part of the master weights."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 
 import torch
@@ -7,10 +8,13 @@ from torch import Tensor
 
 from megasel.config.training import OptimizerConfig
 from megasel.device.apex import Apex
+from megasel.model.gpt import WORDS
 from megasel.parallel.layout import Weight
 from megasel.torch_private import scale_in_place
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
+# As in Megatron, --decoupled-lr leaves out learned positions.
+DECOUPLED = (WORDS, "output.weight")
 
 
 class Optimizer:
@@ -29,10 +33,13 @@ class Optimizer:
         }
         self._weights = weights
         self._masters = [(weight, weight.local) for weight in weights if weight.local.numel()]
+        alike = defaultdict(list)
+        for weight, master in self._masters:
+            is_decoupled = flags.decoupled_lr is not None and weight.name in DECOUPLED
+            alike[flags.weight_decay if master.dim() > 1 else 0.0, is_decoupled].append(master)
         groups = [
-            {"params": params, "weight_decay": decay, "lr": flags.lr}
-            for is_vector, decay in ((False, flags.weight_decay), (True, 0.0))
-            if (params := [each for _, each in self._masters if (each.dim() == 1) == is_vector])
+            {"params": params, "weight_decay": decay, "lr": flags.lr, "is_decoupled": is_decoupled}
+            for (decay, is_decoupled), params in alike.items()
         ]
         betas, self._is_apex = (flags.adam_beta1, flags.adam_beta2), apex is not None
         if apex:
@@ -43,7 +50,9 @@ class Optimizer:
             self._adam.state[master] = dict(self.moments[weight.name])
         self._steps: int | None = None
 
-    def step(self, steps_so_far: int, lr: float, gradient_factor: float) -> None:
+    def step(
+        self, steps_so_far: int, lr: float, decoupled_lr: float | None, gradient_factor: float
+    ) -> None:
         if self._steps is None:
             for weight, master in self._masters:
                 master.data = weight.local  # FSDP2 may move a shard when it first runs.
@@ -55,7 +64,7 @@ class Optimizer:
         for (_, master), gradient in zip(self._masters, gradients, strict=True):
             master.grad = gradient
         for group in self._adam.param_groups:
-            group["lr"] = lr
+            group["lr"] = decoupled_lr if group["is_decoupled"] else lr
         self._adam.step()
         self._steps = steps_so_far + 1
 

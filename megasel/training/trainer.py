@@ -34,6 +34,7 @@ class StepResult:
     loss: float
     grad_norm: float
     lr: float
+    decoupled_lr: float | None
     loss_scale: float
     batch_size: int
     # An fp16 overflow: the weights stayed as they were.
@@ -121,13 +122,14 @@ class Trainer:
     def update(self, loss: float, grad_norm: float) -> StepResult:
         config, progress, size = self.config, self.progress, self.batch_size
         scale, lr = progress.loss_scale, self.learning_rate.at(progress.trained_samples)
+        decoupled_lr = self.learning_rate.decoupled_at(progress.trained_samples)
         overflowed = not (math.isfinite(loss) and math.isfinite(grad_norm))
         if overflowed:
             check_overflow(config.precision, progress, loss, grad_norm)
         else:
             limit = config.optimizer.clip_grad
             clipping = min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0
-            self.optimizer.step(progress.optimizer_steps, lr, clipping / scale)
+            self.optimizer.step(progress.optimizer_steps, lr, decoupled_lr, clipping / scale)
             progress.optimizer_steps += 1
             progress.trained_samples += size
         self.optimizer.drop_gradients()
@@ -135,7 +137,7 @@ class Trainer:
         progress.consumed_samples += size
         progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if overflowed else 0
         progress.adjust_loss_scale(config.precision, overflowed)
-        return StepResult(loss, grad_norm, lr, scale, size, overflowed)
+        return StepResult(loss, grad_norm, lr, decoupled_lr, scale, size, overflowed)
 
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """The mean token loss, without dropout."""

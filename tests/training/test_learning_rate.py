@@ -3,13 +3,17 @@
 import types
 
 import pytest
+import torch
 
 from megasel.config.run import parse_config
 from megasel.errors import UserError
 from megasel.training.learning_rate import LearningRate
 from megasel.training.progress import Progress
+from tests.checkpoint.runs import MOCK, train
+from tests.steps import PP2, TINY, Case, take_steps
 
 RUN = "--lr 3e-4 --min-lr 2e-5 --micro-batch-size 4 --train-iters 50 "
+DECOUPLED = "--decoupled-lr 9e-4 --decoupled-min-lr 0"
 WSD = "WSD --lr-wsd-decay-iters 10 --lr-wsd-decay-style "
 STYLES = ["constant", "linear", "cosine", "inverse-square-root"]
 STYLES += [WSD + shape for shape in ("exponential", "linear", "cosine", "minus_sqrt")]
@@ -27,10 +31,10 @@ LENGTHS = {
 @pytest.mark.parametrize("lengths", LENGTHS)
 def test_schedules_are_megatrons(style, lengths):
     megatron = pytest.importorskip("megatron.core.optimizer_param_scheduler")
-    config = parse_config(f"{RUN} {lengths} --lr-decay-style {style}".split())
-    group, flags = {}, config.optimizer
+    config = parse_config(f"{RUN} {lengths} --lr-decay-style {style} {DECOUPLED}".split())
+    group, tables, flags = {}, {"max_lr": 9e-4, "min_lr": 0.0}, config.optimizer
     theirs = megatron.OptimizerParamScheduler(
-        types.SimpleNamespace(param_groups=[group]),
+        types.SimpleNamespace(param_groups=[group, tables]),
         *(1e-4 if "1e-4" in lengths else 0.0, 3e-4, 2e-5, *LENGTHS[lengths], flags.lr_decay_style),
         *(0.0, 0.0, 200, "constant"),
         wsd_decay_steps=40,
@@ -38,7 +42,29 @@ def test_schedules_are_megatrons(style, lengths):
     )
     for samples in range(0, 200, 4):
         assert LearningRate(config).at(samples) == pytest.approx(group["lr"], rel=1e-12)
+        assert LearningRate(config).decoupled_at(samples) == pytest.approx(tables["lr"], rel=1e-12)
         theirs.step(4)
+
+
+def test_the_decoupled_rate_moves_the_word_tables_and_nothing_else():
+    flags = f"{TINY} --num-layers 2 --seq-length 8 --lr 1e-3 {PP2}"
+    for model in ("", "--untie-embeddings-and-output-weights"):
+        changes = ("", "--lr 4e-3", "--decoupled-lr 4e-3")
+        low, high, mixed = take_steps(2, [Case(f"{flags} {model} {c}", steps=1) for c in changes])
+        for name, weight in mixed.weights.items():
+            same, other = (high, low) if name in ("words.weight", "output.weight") else (low, high)
+            assert torch.equal(weight, same.weights[name]), name
+            assert not torch.equal(weight, other.weights[name]), name
+
+
+def test_the_decoupled_rate_is_logged_and_ends_at_the_min_lr_by_default():
+    run = train(f"{MOCK} --train-iters 4 --lr-decay-iters 3 --min-lr 1e-3 --decoupled-lr 0.04")
+    assert run.column("decoupled_lr") == pytest.approx([0, 0.02, 0.04, 1e-3])
+    assert "decoupled learning rate: 1.000000E-03" in run.output
+    with pytest.raises(UserError, match="give a lower --decoupled-min-lr"):
+        parse_config(f"{RUN} --decoupled-lr 1e-5".split())
+    (notice,) = parse_config(["--decoupled-min-lr", "0"]).notices()
+    assert "no effect without --decoupled-lr" in notice
 
 
 def test_a_warm_up_longer_than_the_schedule_is_refused():
