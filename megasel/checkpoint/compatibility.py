@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from megasel.checkpoint.finding import Found
+from megasel.checkpoint.finding import Found, newest_with_optimizer
 from megasel.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
 from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.config.flag import flag_name
@@ -108,6 +108,19 @@ def check_data_is_named(found: Found, data: DataConfig) -> None:
             f"{found.path} was trained with {shlex.join(words)}, but this command names no data; "
             "give that again, or another --data-path"
         )
+
+
+def check_has_optimizer(found: Found) -> None:
+    """A new optimizer would make it another run, so the user must ask for one."""
+    if found.manifest.has_optimizer:
+        return
+    whole = newest_with_optimizer(found.path.parent)
+    go_back = f"--ckpt-step {whole} for the last checkpoint that has it, " if whole else ""
+    raise UserError(
+        f"{found.path} was saved with --no-save-optim, so it has no optimizer state to resume "
+        f"with; give {go_back}--no-load-optim to go on with a new optimizer and learning-rate "
+        "schedule, or --finetune to start a new run"
+    )
 
 
 def tokenizer_flags(found: Found, flags: TokenizerConfig) -> TokenizerConfig:

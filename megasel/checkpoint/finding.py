@@ -1,6 +1,7 @@
 """Choosing the checkpoint to load: the newest whose every byte is as it was written."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -98,6 +99,15 @@ def iterations_in(folder: Path) -> list[int]:
         return saved_iterations(folder)
     except OSError as error:
         raise UserError(f"cannot read {folder}: {error.strerror}; check the path") from None
+
+
+def newest_with_optimizer(folder: Path) -> int | None:
+    """The latest iteration whose checkpoint is more than weights."""
+    for iteration in iterations_in(folder):
+        with suppress(UserError):
+            if read_manifest(checkpoint_path(folder, iteration)).has_optimizer:
+                return iteration
+    return None
 
 
 def candidates(folder: Path, warn: Warn) -> list[Path]:

@@ -67,11 +67,17 @@ def publish(root: Path, iteration: int) -> None:
     sync_folder(root)
 
 
-def prune(root: Path, keep: int) -> None:
-    """Call this right after `publish`, so that the newest is known to be whole."""
+def prune(root: Path, keep: int, resumable: int | None, say: Warn) -> None:
+    """Call this right after `publish`, so that the newest is known to be whole.
+
+    `resumable`, the latest iteration with an optimizer's state, always stays.
+    """
     for iteration in saved_iterations(root)[keep:]:
         checkpoint = checkpoint_path(root, iteration)
-        _remove(checkpoint.rename(partial_path(checkpoint)))
+        if iteration == resumable:
+            say(f"also keeping {checkpoint}, since no later checkpoint has the optimizer's state")
+        else:
+            _remove(checkpoint.rename(partial_path(checkpoint)))
 
 
 def rewind(root: Path, iteration: int, warn: Warn) -> None:

@@ -93,6 +93,10 @@ class Manifest:
     def iteration(self) -> int:
         return self.progress["iteration"]
 
+    @property
+    def has_optimizer(self) -> bool:
+        return not self.flags.get("no_save_optim")
+
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
     content = {"format_version": FORMAT_VERSION, "written_by": f"megasel {__version__}"}

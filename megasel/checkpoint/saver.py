@@ -15,6 +15,7 @@ import torch.distributed as dist
 from megasel.checkpoint import folder
 from megasel.checkpoint.blocks import Block
 from megasel.checkpoint.checksums import Checksum, write_file
+from megasel.checkpoint.finding import newest_with_optimizer
 from megasel.checkpoint.manifest import TOKENIZER_FOLDER, Manifest, write_manifest
 from megasel.checkpoint.staging import Staging
 from megasel.checkpoint.storage import write_blocks
@@ -137,7 +138,7 @@ class Saver:
     def _prune(self) -> None:
         try:
             if self._keep:
-                folder.prune(self._root, self._keep)
+                folder.prune(self._root, self._keep, newest_with_optimizer(self._root), self._say)
         except OSError as error:
             self._say(f"warning: cannot remove the old {error.filename}: {error.strerror}")
 

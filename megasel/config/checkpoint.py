@@ -27,6 +27,9 @@ class CheckpointConfig:
         None, "After each save, remove all but this many. Default: keep all.", at_least=1
     )
     async_save: bool = flag(False, "Copy the state to host memory, and write it while training.")
+    no_save_optim: bool = flag(
+        False, "Leave out Adam's moments. Such a checkpoint exports, but cannot resume its run."
+    )
     finetune: bool = flag(False, "Load only the weights, and start a new run at iteration 0.")
     no_load_optim: bool = flag(
         False, "Resume, but start Adam, the learning-rate schedule and the loss scale anew."

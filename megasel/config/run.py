@@ -256,11 +256,13 @@ class Config:
     def _checkpoint_notices(self) -> Iterator[str]:
         if not self.checkpoint.save:
             saving = ("save_interval", "keep_last_checkpoints", "async_save", "requeue_file")
-            yield from self._unused(saving, "--save")
+            yield from self._unused((*saving, "no_save_optim"), "--save")
             if self.exit != ExitConfig():
                 yield "without --save, a run that exits early keeps nothing"
         elif not self.checkpoint.save_interval:
             yield from self._unused(("async_save",), "--save-interval")
+        if self.checkpoint.save and self.checkpoint.no_save_optim:
+            yield "with --no-save-optim, a run that is stopped can go on only with a new optimizer"
         if not self.checkpoint.load:
             yield from self._unused(("ckpt_step", "finetune", "no_load_optim"), "--load")
         if self.checkpoint.no_load_rng:

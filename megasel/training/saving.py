@@ -41,8 +41,8 @@ class Checkpoints:
         self._failures = run.trainer.poll.ask(lambda: [self._saver.has_failed])
 
     def blocks(self) -> list[Block]:
-        trainer = self._run.trainer
-        return blocks_of(trainer.owned, trainer.optimizer.moments)
+        trainer, flags = self._run.trainer, self._run.config.checkpoint
+        return blocks_of(trainer.owned, None if flags.no_save_optim else trainer.optimizer.moments)
 
     @property
     def is_due(self) -> bool:

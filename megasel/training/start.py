@@ -9,6 +9,7 @@ from typing import Any
 from megasel.checkpoint.blocks import blocks_of
 from megasel.checkpoint.compatibility import (
     check_data_is_named,
+    check_has_optimizer,
     check_shape,
     flags_to_record,
     model_flags,
@@ -106,7 +107,8 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
         own = Path(flags.save)
         if on_leader(mesh, lambda: _was_saved_with(own, config)):
             # Whatever told the first attempt how to begin, this one goes on with its work.
-            flags = CheckpointConfig(save=flags.save, load=flags.save)
+            anew = flags.no_save_optim and flags.no_load_optim
+            flags = CheckpointConfig(save=flags.save, load=flags.save, no_load_optim=anew)
     start = Start(recorded)
     if flags.load:
         folder = Path(flags.load)
@@ -115,9 +117,12 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
         resumes = not flags.finetune
         found = find_checkpoint(folder, reporter.warn, mesh, lambda f: _check(f, config, resumes))
         if found:
+            loads_optimizer = resumes and not flags.no_load_optim
+            if loads_optimizer:
+                on_leader(mesh, lambda: check_has_optimizer(found))
             recorded = flags_to_record(with_imported_defaults(found.manifest, config, resumes))
             goes_back = resumes and on_leader(mesh, lambda: _has_later_checkpoints(found))
-            start = Start(recorded, found, resumes, resumes and not flags.no_load_optim, goes_back)
+            start = Start(recorded, found, resumes, loads_optimizer, goes_back)
         else:
             on_leader(mesh, lambda: _refuse_if_one_was_expected(folder, config))
     on_leader(mesh, lambda: _refuse_to_overwrite(flags, start))
