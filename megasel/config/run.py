@@ -150,6 +150,10 @@ class Config:
         return self.dp > 1 or self.precision.mixed
 
     @property
+    def reduces_in_bf16(self) -> bool:
+        return self.precision.grad_reduce_in_bf16 and self.precision.bf16 and self.dp > 1
+
+    @property
     def optimizer_shards(self) -> int:
         return self.dp if self.parallel.use_distributed_optimizer else 1
 
@@ -238,6 +242,8 @@ class Config:
             yield "--recompute-verify has nothing to check: nothing is recomputed"
         for problem in self.batch_size_problems()[-1:]:
             yield f"these flags can only resume a run that is past a batch size: {problem}"
+        if self.precision.grad_reduce_in_bf16 and not self.reduces_in_bf16:
+            yield "--grad-reduce-in-bf16 has no effect without --bf16 and data parallelism"
         scaling = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
         if not self.precision.fp16 or self.precision.loss_scale:
             yield from self._unused(scaling, "--fp16 with a dynamic loss scale")

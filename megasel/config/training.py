@@ -144,6 +144,9 @@ class PrecisionConfig:
     bf16: bool = flag(False, "Compute in bfloat16, with fp32 master weights and gradients.")
     fp16: bool = flag(False, "Compute in float16, likewise, with loss scaling.")
     fp64: bool = flag(False, "Do everything in float64, to check that two runs agree.")
+    grad_reduce_in_bf16: bool = flag(
+        False, "With --bf16, average the gradients over the data-parallel ranks in bfloat16."
+    )
     loss_scale: float | None = flag(None, "Fixed fp16 loss scale. Default: dynamic.", above=0)
     initial_loss_scale: float = flag(2.0**32, "First dynamic loss scale.", above=0)
     min_loss_scale: float = flag(1.0, "Lowest dynamic loss scale.", above=0)

@@ -7,6 +7,7 @@ its hooks, and replay finds the weights in place.
 
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -44,9 +45,21 @@ class GatheredReplica(Replica):
     """A chunk that computes in `dtype` on copies of its master weights, which `mesh` divides."""
 
     def __init__(
-        self, chunk: nn.Module, layers: Sequence[nn.Module], mesh: DeviceMesh, dtype: torch.dtype
+        self,
+        chunk: nn.Module,
+        layers: Sequence[nn.Module],
+        mesh: DeviceMesh,
+        dtype: torch.dtype,
+        reduces_in_bf16: bool = False,
     ) -> None:
         super().__init__(chunk)
+        after_scatter = let_gloo_release if mesh.device_type == "cpu" and mesh.size() > 1 else None
+        # FSDP2's own `reduce_dtype` would leave the fp32 gradients in another stream's pool, so
+        # only the collectives are narrowed. Its all-reduce cannot be replaced, only left out.
+        if reduces_in_bf16 and mesh.ndim == 2:
+            after_scatter = partial(_average_in_bf16, mesh.get_group("replica"))
+            shards = mesh.get_group("shard")
+            mesh = DeviceMesh.from_group(shards, mesh.device_type, mesh_dim_names=("shard",))
         policy = MixedPrecisionPolicy()
         if dtype.itemsize == 2:
             policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
@@ -57,9 +70,10 @@ class GatheredReplica(Replica):
         # A bucket's first module stands for it. The chunk's own has the embedding and the head.
         self._buckets = [cast(FSDPModule, bucket[0]) for bucket in ([chunk], *buckets)]
         for unit in self._buckets:
-            unit.set_custom_reduce_scatter(cast(Any, _ReduceScatter(mesh.device_type)))
-            if mesh.device_type == "cpu" and mesh.size() > 1:
-                unit.set_all_reduce_hook(let_gloo_release)
+            scatter = _ReduceScatter(mesh.device_type, reduces_in_bf16)
+            unit.set_custom_reduce_scatter(cast(Any, scatter))
+            if after_scatter:
+                unit.set_all_reduce_hook(after_scatter)
         self._ungathered = deque(self._buckets)
         self._gathering: Any = None
         self._has_copies = False
@@ -97,6 +111,13 @@ class GatheredReplica(Replica):
         self._has_copies = True
 
 
+def _average_in_bf16(replicas: dist.ProcessGroup, gradients: Tensor) -> None:
+    narrow = gradients.bfloat16()
+    dist.all_reduce(narrow, dist.ReduceOp.AVG, replicas)
+    gradients.copy_(narrow)
+    let_gloo_release(gradients)
+
+
 class _ReduceScatter:
     """FSDP2's own, with buffers from the compute stream's pool.
 
@@ -105,8 +126,8 @@ class _ReduceScatter:
     stream waits for it before the optimizer step, after which the gradients are freed.
     """
 
-    def __init__(self, device_type: str) -> None:
-        self._device = torch.get_device_module(device_type)
+    def __init__(self, device_type: str, in_bf16: bool) -> None:
+        self._device, self._in_bf16 = torch.get_device_module(device_type), in_bf16
         self._stream = self._device.current_stream()
 
     def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -116,4 +137,10 @@ class _ReduceScatter:
     def __call__(
         self, output_tensor: Tensor, input_tensor: Tensor, **options: Any
     ) -> dist.Work | None:
-        return reduce_scatter(output_tensor, input_tensor, **options)
+        if not self._in_bf16:
+            return reduce_scatter(output_tensor, input_tensor, **options)
+        # FSDP2 asks for a blocking call, so its stream orders the casts around the collective.
+        narrow = torch.empty_like(output_tensor, dtype=torch.bfloat16)
+        reduce_scatter(narrow, input_tensor.bfloat16(), **options)
+        output_tensor.copy_(narrow)
+        return None

@@ -39,13 +39,15 @@ def make_planner(
     """For all of the run's batch sizes, or only for iterations of so many `microbatches`."""
     model, chunks = config.model, config.chunks_per_stage
     counts = [microbatches] if microbatches else config.microbatch_counts
+    master = master_dtype(config.precision).itemsize
     memory = WeightMemory(
         compute_dtype(config.precision).itemsize,
-        master_dtype(config.precision).itemsize,
+        master,
         config.uses_fsdp,
         config.dp,
         config.optimizer_shards,
         on_cpu=device_type == "cpu",
+        reduced=2 if config.reduces_in_bf16 else master,
     )
     overhead = model.seq_length * model.rotary_size * memory.master * chunks
     if device_type == "cuda":

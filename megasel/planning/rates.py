@@ -68,7 +68,8 @@ class Rates:
         elements = sum(chunk.elements for chunk in chunks)
         copying = elements * (2 * memory.compute + 5 * memory.master) / self.memory
         # Replicas all-reduce; shards reduce-scatter, and gather the weights that compute.
-        sent = elements * (memory.master + (memory.compute if memory.shards > 1 else memory.master))
+        back = memory.compute if memory.shards > 1 else memory.reduced
+        sent = elements * (memory.reduced + back)
         sending = sent * (1 - 1 / memory.ranks) / self.network
         rounds = 2 if memory.shards > 1 else int(memory.ranks > 1)
         if memory.on_cpu:

@@ -90,6 +90,8 @@ class WeightMemory:
     ranks: int
     shards: int
     on_cpu: bool
+    # Bytes per element of the gradients as they travel between data-parallel ranks.
+    reduced: int
 
     def masters(self, elements: int) -> int:
         return elements * self.master // self.shards
@@ -147,10 +149,13 @@ class WeightMemory:
         flat = elements * self.master
         filled = live - self.copies(elements) + flat
         after = filled - flat + self.masters(elements)
+        sent = elements * self.reduced
+        narrowed = sent if self.reduced < self.master else 0
         if self.shards == 1:
-            return max(filled, after), after
+            return max(filled, after + narrowed), after
         # The CPU fills the buffer from padded copies of the gradients that do not divide.
         uneven = _elements([shape for shape in bucket if shape[0] % self.shards])
         filled += uneven * self.master * self.on_cpu
         # While it scatters, FSDP2 still holds the last gradient, and gloo a copy of them all.
-        return max(filled, after + prod(bucket[-1]) * self.master + flat * self.on_cpu), after
+        held = prod(bucket[-1]) * self.master + sent * self.on_cpu
+        return max(filled, after + held + narrowed + narrowed // self.shards), after

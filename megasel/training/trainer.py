@@ -85,8 +85,8 @@ class Trainer:
         chunk.to(master_dtype(self.config.precision))
         replica = Replica(chunk)
         if self.mesh.fsdp is not None:
-            layers = list(chunk.layers.values())
-            replica = GatheredReplica(chunk, layers, self.mesh.fsdp, blueprint.dtype)
+            layers, in_bf16 = list(chunk.layers.values()), self.config.reduces_in_bf16
+            replica = GatheredReplica(chunk, layers, self.mesh.fsdp, blueprint.dtype, in_bf16)
         chunk.allocate(self.mesh.device)
         return chunk, replica
 
