@@ -2,10 +2,20 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import combinations
 from typing import Literal
 
-from megasel.config.flag import flag
+from megasel.config.flag import flag, flag_name
 from megasel.config.model import ModelConfig
+from megasel.config.pipeline_layout import parse_layout
+
+# The fields of Megatron's flags that divide the layers, and which of them go together.
+BY_SIZE, BY_COUNT = "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"
+ENDS = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
+ACCOUNTED = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
+STAGE_FIELDS = (BY_SIZE, BY_COUNT, *ENDS, *ACCOUNTED, "pipeline_model_parallel_layout")
+COMPATIBLE = ((BY_SIZE, *ACCOUNTED), (BY_COUNT, *ACCOUNTED), (BY_COUNT, *ENDS))
+ANY_SPLIT = "change a count, or spell the chunks out with --pipeline-model-parallel-layout"
 
 
 def _parse_split(text: str) -> tuple[int, ...] | str:
@@ -39,6 +49,29 @@ class ParallelConfig:
     num_layers_per_virtual_pipeline_stage: int | None = flag(
         None, "Interleave the pipeline in chunks of this many layers.", at_least=1
     )
+    num_virtual_stages_per_pipeline_rank: int | None = flag(
+        None,
+        "Interleave the pipeline with this many chunks on each stage.",
+        at_least=1,
+        at_most=2**12,
+    )
+    decoder_first_pipeline_num_layers: int | None = flag(
+        None, "Layers on the first stage. The other stages share the rest equally.", at_least=1
+    )
+    decoder_last_pipeline_num_layers: int | None = flag(
+        None, "Layers on the last stage, likewise.", at_least=1
+    )
+    account_for_embedding_in_pipeline_split: bool = flag(
+        False, "Count the embedding as a layer when dividing the layers equally."
+    )
+    account_for_loss_in_pipeline_split: bool = flag(False, "Count the loss as a layer, likewise.")
+    pipeline_model_parallel_layout: tuple[int, ...] | None = flag(
+        None,
+        "Every chunk's parts, such as Et*3|(tt|)*2,L: E is the embedding, t a layer and L the "
+        "loss. More chunks than stages interleave.",
+        metavar="LAYOUT",
+        parse=parse_layout,
+    )
     use_distributed_optimizer: bool = flag(
         False, "Divide master weights and optimizer state among the data-parallel ranks."
     )
@@ -61,9 +94,39 @@ class ParallelConfig:
     def shards_sequence(self) -> bool:
         return self.sequence_parallel and self.tp > 1
 
+    @property
+    def stage_fields(self) -> list[str]:
+        """Those of `STAGE_FIELDS` that ask for something."""
+        values = {name: getattr(self, name) for name in STAGE_FIELDS}
+        return [name for name, value in values.items() if value and (name, value) != (BY_COUNT, 1)]
+
     def chunks_per_stage(self, num_layers: int) -> int:
-        chunk = self.num_layers_per_virtual_pipeline_stage
-        return max(1, num_layers // (self.pp * chunk)) if chunk else 1
+        if layout := self.pipeline_model_parallel_layout:
+            return max(1, len(layout) // self.pp)
+        if size := self.num_layers_per_virtual_pipeline_stage:
+            total = num_layers + sum(getattr(self, name) for name in ACCOUNTED)
+            return max(1, total // (self.pp * size))
+        return self.num_virtual_stages_per_pipeline_rank or 1
+
+    def layer_split(self, layers: int) -> tuple[int, ...] | Literal["auto"] | None:
+        """Layers per chunk, if the flags say. The first and the last chunk may have none.
+
+        Raises ValueError if the flags do not fit the model.
+        """
+        given, layout = self.stage_fields, self.pipeline_model_parallel_layout
+        if not given:
+            return self.pipeline_layer_split
+        if self.pp == 1 and (BY_SIZE in given or self.chunks_per_stage(layers) > 1):
+            raise ValueError(
+                f"{flag_name(given[0])} needs --pipeline-model-parallel-size 2 or more"
+            )
+        if layout and (len(layout) % self.pp or sum(layout) != layers):
+            raise ValueError(
+                f"--pipeline-model-parallel-layout has {sum(layout)} layers in {len(layout)} "
+                f"chunks; give it --num-layers {layers} in a multiple of {self.pp} chunks"
+            )
+        has_ends = any(name in given for name in ENDS)
+        return layout or (self._split_with_ends if has_ends else self._accounted_split)(layers)
 
     def problems(self, model: ModelConfig) -> Iterator[str]:
         divided = {
@@ -82,21 +145,62 @@ class ParallelConfig:
 
     def _pipeline_problems(self, layers: int) -> Iterator[str]:
         stages, split = self.pp, self.pipeline_layer_split
-        if layers < stages:
-            yield (
-                f"--num-layers {layers} cannot fill {stages} stages; "
-                "lower --pipeline-model-parallel-size"
-            )
         if isinstance(split, tuple) and (len(split) != stages or sum(split) != layers):
             yield (
                 f"--pipeline-layer-split {','.join(map(str, split))} must give one count for each "
                 f"of the {stages} stages, adding up to --num-layers {layers}"
             )
-        if chunk := self.num_layers_per_virtual_pipeline_stage:
-            name = "--num-layers-per-virtual-pipeline-stage"
-            if stages == 1:
-                yield f"{name} needs --pipeline-model-parallel-size 2 or more"
-            elif layers % (stages * chunk):
-                yield f"{name} {chunk} times {stages} stages must divide --num-layers {layers}"
-            if split is not None:
-                yield f"{name} makes equal chunks; drop it or --pipeline-layer-split"
+        given = self.stage_fields
+        for one, other in combinations(given, 2):
+            if not any({one, other} <= set(fields) for fields in COMPATIBLE):
+                yield f"{flag_name(one)} and {flag_name(other)} exclude each other; keep one"
+                return
+        if given and split is not None:
+            yield f"{flag_name(given[0])} divides the layers; drop it or --pipeline-layer-split"
+        if not given and layers < stages:
+            yield (
+                f"--num-layers {layers} cannot fill {stages} stages; "
+                "lower --pipeline-model-parallel-size"
+            )
+        try:
+            self.layer_split(layers)
+        except ValueError as error:
+            yield str(error)
+
+    def _accounted_split(self, layers: int) -> tuple[int, ...]:
+        """Equal chunks, if the embedding and the loss each count as the layer that they replace."""
+        first, last = (int(getattr(self, name)) for name in ACCOUNTED)
+        total, size = layers + first + last, self.num_layers_per_virtual_pipeline_stage
+        what = f"--num-layers {layers}" + "".join(
+            f", plus 1 for {flag_name(name)}" for name in ACCOUNTED if getattr(self, name)
+        )
+        if size and total % (self.pp * size):
+            raise ValueError(
+                f"{flag_name(BY_SIZE)} {size} times {self.pp} stages must divide {what}"
+            )
+        chunks = self.pp * self.chunks_per_stage(layers)
+        if total % chunks:
+            raise ValueError(f"the pipeline's {chunks} chunks must divide {what}; {ANY_SPLIT}")
+        split = [total // chunks] * chunks
+        split[0] -= first
+        split[-1] -= last
+        return tuple(split)
+
+    def _split_with_ends(self, layers: int) -> tuple[int, ...]:
+        """The other stages share the rest equally, and each stage's chunks are equal."""
+        first, last = ([count] if (count := getattr(self, name)) else [] for name in ENDS)
+        rest, others = layers - sum(first + last), self.pp - len(first + last)
+        stages = first + [rest // max(1, others)] * others + last
+        if len(stages) != self.pp or sum(stages) != layers or min(stages) < 1:
+            given = (f"{flag_name(n)} {getattr(self, n)}" for n in ENDS if getattr(self, n))
+            raise ValueError(
+                f"with {' and '.join(given)}, the rest of the {self.pp} stages cannot share the "
+                f"rest of the {layers} layers equally; {ANY_SPLIT}"
+            )
+        chunks = self.chunks_per_stage(layers)
+        if any(count % chunks for count in stages):
+            raise ValueError(
+                f"{flag_name(BY_COUNT)} {chunks} must divide each stage's layers, which are "
+                f"{', '.join(map(str, stages))}; {ANY_SPLIT}"
+            )
+        return tuple(count // chunks for count in stages) * chunks

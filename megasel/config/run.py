@@ -234,6 +234,8 @@ class Config:
             yield megatron.ignored_notice(list(self.ignored_flags))
         if self.parallel.sequence_parallel and self.parallel.tp == 1:
             yield "--sequence-parallel is off: it needs --tensor-model-parallel-size 2 or more"
+        if self.parallel.pp == 1:
+            yield from self._unused(self.parallel.stage_fields, "a pipeline")
         if self.parallel.use_distributed_optimizer and self.dp == 1:
             yield "--use-distributed-optimizer has nothing to divide with one data-parallel rank"
         if "core_attn" in self.recompute.recompute_modules and self.model.fused_attention:

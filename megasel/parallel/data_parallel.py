@@ -23,8 +23,9 @@ from megasel.parallel.group import let_gloo_release, reduce_scatter
 MIN_BUCKET_ELEMENTS = 1 << 15
 
 
-def layers_per_bucket(layer_elements: int) -> int:
-    return -(-MIN_BUCKET_ELEMENTS // layer_elements)
+def layers_per_bucket(elements_by_layer: Sequence[int]) -> int:
+    """For a chunk, which may have no layer."""
+    return -(-MIN_BUCKET_ELEMENTS // elements_by_layer[0]) if elements_by_layer else 1
 
 
 class Replica:
@@ -63,7 +64,7 @@ class GatheredReplica(Replica):
         policy = MixedPrecisionPolicy()
         if dtype.itemsize == 2:
             policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-        count = layers_per_bucket(sum(weight.numel() for weight in layers[0].parameters()))
+        count = layers_per_bucket([sum(map(Tensor.numel, layer.parameters())) for layer in layers])
         buckets = [list(layers[at : at + count]) for at in range(0, len(layers), count)]
         for bucket in (*buckets, [chunk]):
             fully_shard(bucket, mesh=mesh, reshard_after_forward=False, mp_policy=policy)

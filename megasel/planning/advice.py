@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from megasel.config.flag import flag_name
+from megasel.config.parallel import ParallelConfig
 from megasel.config.recompute import RecomputeConfig
 from megasel.config.run import Config
 from megasel.config.sizes import format_size, size_argument
@@ -108,11 +110,13 @@ def _candidates(config: Config) -> Iterator[Change]:
     parallel = config.parallel
     if config.dp > 1:
         yield "--use-distributed-optimizer", _with(config, use_distributed_optimizer=True)
+    plain = _with(config, **{name: getattr(ParallelConfig, name) for name in parallel.stage_fields})
+    dropped = " and ".join(map(flag_name, parallel.stage_fields))
     if config.chunks_per_stage > 1:
-        plain = _with(config, num_layers_per_virtual_pipeline_stage=None)
-        yield "dropping --num-layers-per-virtual-pipeline-stage", plain
+        yield f"dropping {dropped}", plain
     elif parallel.pp > 1:
-        yield "--pipeline-layer-split auto", _with(config, pipeline_layer_split="auto")
+        instead = f" in place of {dropped}" if dropped else ""
+        yield f"--pipeline-layer-split auto{instead}", _with(plain, pipeline_layer_split="auto")
     flags, deeper = _doubled(config, pipeline_model_parallel_size=2 * parallel.pp)
     if isinstance(parallel.pipeline_layer_split, tuple):
         flags += " with --pipeline-layer-split auto"

@@ -57,7 +57,7 @@ def make_planner(
     last = schedule_for(microbatches or config.microbatches)
     others = tuple(map(schedule_for, counts))
     simulator = Simulator(graphs, last, memory, model.tied_embeddings, overhead, rates, others)
-    split = config.parallel.pipeline_layer_split
+    split = config.parallel.layer_split(model.num_layers)
     return Planner(simulator, config.recompute, memory_budget, split, plan_shape(config))
 
 

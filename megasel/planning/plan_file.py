@@ -110,7 +110,7 @@ def _header_problems(document: PlanFile, layers: int, shape: Mapping[str, object
     elif changed := [name for name in recorded if recorded[name] != shape[name]]:
         differences = (f"--{name} {recorded[name]!r} (now {shape[name]})" for name in changed)
         yield f"it was made for {', '.join(differences)}; make a plan for this shape"
-    elif split is not None and (sum(split) != layers or min(split) < 1):
+    elif split is not None and (sum(split) != layers or min(split) < 0 or 0 in split[1:-1]):
         yield f'"split" must list layer counts that add up to {layers}'
     elif len(document.layers) > layers:
         yield f"it has {len(document.layers)} entries for {layers} layers; list each layer once"

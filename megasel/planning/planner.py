@@ -35,7 +35,7 @@ class Planner:
     recompute: RecomputeConfig
     # `--memory-budget` in bytes, with `auto` resolved.
     memory_budget: int | None
-    # `--pipeline-layer-split`.
+    # Layers per chunk, as far as the flags say.
     split: Split | Literal["auto"] | None
     # The flags that a plan file must have been made for.
     shape: Mapping[str, object]
@@ -92,7 +92,9 @@ class Planner:
         if fraction := self.recompute.activation_fraction:
             stages = self._stages(self._choose_split())
             share = max(
-                self._least(s, s.activation_constraints)[0] / _plain_bytes(s) for s in stages
+                self._least(s, s.activation_constraints)[0] / _plain_bytes(s)
+                for s in stages
+                if s.has_layers
             )
             if share > fraction:
                 raise self._activation_budget_error(fraction, share)
@@ -118,7 +120,8 @@ class Planner:
             plans = chain.from_iterable(map(self._fixed_plans, layers))
             each = [next(plans) if graph.is_layer else LayerPlan() for graph in stage.graphs]
             return 0, evaluate(stage.graphs, each)
-        constraints = self._constraints(stage)
+        if not (constraints := self._constraints(stage)):
+            return 0, evaluate(stage.graphs, [LayerPlan()] * len(stage.graphs))
         parts = self.solver.fastest(stage.graphs, constraints)
         parts = parts or self.solver.leanest(stage.graphs, constraints)
         return max(0, fullness(constraints, parts).max() - 1), parts
@@ -134,7 +137,7 @@ class Planner:
 
     def _constraints(self, stage: StageMemory) -> list[Constraint]:
         constraints = []
-        if fraction := self.recompute.activation_fraction:
+        if (fraction := self.recompute.activation_fraction) and stage.has_layers:
             constraints += _limited(stage.activation_constraints, fraction * _plain_bytes(stage))
         if self.memory_budget is not None:
             constraints += _limited(stage.peak_constraints, self.memory_budget / (1 + HEADROOM))
@@ -174,7 +177,7 @@ class Planner:
         pairs = replace(self, recompute=RecomputeConfig("uniform"), split=self._choose_split())
         uniform = self.simulator.predict(pairs.plan())
         sizes = uniform.activation_bytes, (uniform.baseline or uniform).activation_bytes
-        share = max(kept / plain for kept, plain in zip(*sizes, strict=True))
+        share = max(kept / plain for kept, plain in zip(*sizes, strict=True) if plain)
         instead = f". In its place, --recompute-granularity uniform keeps {share:.3g}"
         return UserError(
             f"--activation-budget {fraction:g} cannot be met, since each layer must keep its "
@@ -188,7 +191,7 @@ class Planner:
         is_free = self.split is None and self.simulator.schedule.chunks == 1
         if is_free and len(plan.split) == len(split):
             split = plan.split
-        for last in (layers[-1] for layers in layer_ranges(split)):
+        for last in (layers[-1] for layers in layer_ranges(split) if layers):
             if ops[last][-1] in plan.layers[last].recompute:
                 raise UserError(
                     f"plan file {path}: layer {last} ends a pipeline chunk, so its output "

@@ -37,9 +37,13 @@ class Simulator:
 
     def stage(self, index: int, chunks: Sequence[range]) -> StageMemory:
         """Stage `index`, if its chunks hold these layers."""
-        parts = tuple(map(self._parts, chunks))
+        ends = [self._ends(index + n * self.schedule.stages) for n in range(len(chunks))]
+        parts = tuple(self._parts(layers, *own) for layers, own in zip(chunks, ends, strict=True))
         if (index, parts) not in self._stages:
-            weights = [ChunkWeights.of(chunk, self.is_tied) for chunk in parts]
+            weights = [
+                ChunkWeights.of(chunk, *own, self.is_tied)
+                for chunk, own in zip(parts, ends, strict=True)
+            ]
             sizes = self.graphs.layers[0].input_bytes, self.overhead_bytes
             stage = StageMemory(parts, weights, self._situations[index], self.memory, *sizes)
             self._stages[index, parts] = stage
@@ -54,10 +58,13 @@ class Simulator:
 
     def _predict(self, plan: Plan, baseline: Prediction | None) -> Prediction:
         count, ranges = self.schedule.stages, layer_ranges(plan.split)
-        graphs = self._parts(range(len(plan.layers)))
+        graphs = self._parts(range(len(plan.layers)), True, True)
         everything = evaluate(graphs, [LayerPlan(), *plan.layers, LayerPlan()])
         unused = iter(everything)
-        chunks = [[(graph, next(unused)) for graph in self._parts(layers)] for layers in ranges]
+        chunks = [
+            [(graph, next(unused)) for graph in self._parts(layers, *self._ends(chunk))]
+            for chunk, layers in enumerate(ranges)
+        ]
         forward = np.array([sum(graph.forward_seconds for graph, _ in chunk) for chunk in chunks])
         backward = np.array(
             [sum(g.backward_seconds + c.seconds for g, c in chunk) for chunk in chunks]
@@ -104,11 +111,14 @@ class Simulator:
             float(ends.max()) + max(self.memory.masters(s.elements) for s in stages) / rates.update
         )
 
-    def _parts(self, layers: range) -> tuple[Graph, ...]:
+    def _ends(self, chunk: int) -> tuple[bool, bool]:
+        """Whether it has the embedding, and whether it has the head."""
+        return chunk == 0, chunk == self.schedule.stages * self.schedule.chunks - 1
+
+    def _parts(self, layers: range, has_embedding: bool, has_head: bool) -> tuple[Graph, ...]:
         """The graphs of a chunk with these layers."""
         graphs = self.graphs
-        embedding = (graphs.embedding,) if layers.start == 0 else ()
-        head = (graphs.head,) if layers.stop == len(graphs.layers) else ()
+        embedding, head = (graphs.embedding,) * has_embedding, (graphs.head,) * has_head
         return embedding + graphs.layers[layers.start : layers.stop] + head
 
     @cached_property

@@ -51,6 +51,10 @@ class StageMemory:
     def graphs(self) -> list[Graph]:
         return [graph for chunk in self.chunks for graph in chunk]
 
+    @property
+    def has_layers(self) -> bool:
+        return any(graph.is_layer for graph in self.graphs)
+
     @cached_property
     def elements(self) -> int:
         return sum(chunk.elements for chunk in self.weights)
@@ -114,8 +118,10 @@ class StageMemory:
             "weights": memory.masters(self.elements) + memory.copies(self.elements),
             "gradients": self.elements * memory.master,
             "optimizer": 2 * memory.masters(self.elements),
-            "activations": int(live_bytes(self.activation_constraints, parts).max()),
-            "backward": max(p.live_bytes[Peak.BACKWARD] - p.kept_bytes for p in layers),
+            "activations": int(live_bytes(self.activation_constraints, parts).max(initial=0)),
+            "backward": max(
+                (p.live_bytes[Peak.BACKWARD] - p.kept_bytes for p in layers), default=0
+            ),
             "vocabulary": max((max(part.live_bytes) for part in ends), default=0),
             "buffers": transfers * self.hidden_bytes + self.overhead_bytes,
         }

@@ -42,8 +42,10 @@ class ChunkWeights:
     shares_table: bool
 
     @classmethod
-    def of(cls, parts: Sequence[Graph], is_tied: bool) -> "ChunkWeights":
-        ends = not parts[0].is_layer, not parts[-1].is_layer
+    def of(
+        cls, parts: Sequence[Graph], has_embedding: bool, has_head: bool, is_tied: bool
+    ) -> "ChunkWeights":
+        ends = has_embedding, has_head
         return cls([part.weight_shapes for part in parts], *ends, is_tied and all(ends))
 
     @cached_property
@@ -63,7 +65,7 @@ class ChunkWeights:
     def buckets(self) -> dict[int, list[Shape]]:
         """The layers' weights that FSDP2 gathers and reduces together, by their first part."""
         layers = self.parts[: len(self.parts) - self.has_head]
-        count = layers_per_bucket(self.part_elements[self.has_embedding])
+        count = layers_per_bucket(self.part_elements[self.has_embedding : len(layers)])
         return {
             first: [shape for layer in layers[first : first + count] for shape in layer]
             for first in range(self.has_embedding, len(layers), count)
@@ -114,7 +116,7 @@ class WeightMemory:
         """The chunk's bytes while a forward pass is in each of its parts."""
         running = Phase.HAS_WEIGHTS if phase == Phase.IDLE else phase
         sizes = [self.resting(chunk.elements, running)] * len(chunk.parts)
-        if phase == Phase.IDLE and self.shards > 1:
+        if phase == Phase.IDLE and self.shards > 1 and chunk.buckets:
             # The next bucket is on its way, in a buffer that stands for its copies. gloo stages it
             # in another, and it is then copied out.
             arriving = self.copies(max(map(_elements, chunk.buckets.values())))

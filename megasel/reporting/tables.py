@@ -29,7 +29,7 @@ def layers_text(layers: Sequence[int]) -> str:
     for layer in sorted(layers):
         start = runs.pop().start if runs and runs[-1].stop == layer else layer
         runs.append(range(start, layer + 1))
-    return ",".join(map(range_text, runs))
+    return ",".join(map(range_text, runs)) or "none"
 
 
 def op_tables(prediction: Prediction) -> str:
