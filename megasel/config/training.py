@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Literal
 
+from megasel.config.batch_sizes import MAX_BATCH_SIZE, Ramp, parse_ramp, parse_steps
 from megasel.config.flag import flag, flag_name
 
 PRETRAINED_LR = 2e-5
@@ -27,7 +28,24 @@ class RunConfig:
         None,
         "Samples per iteration. Default: microbatch x data-parallel size.",
         at_least=1,
-        at_most=2**26,
+        at_most=MAX_BATCH_SIZE,
+    )
+    rampup_batch_size: Ramp | None = flag(  # noqa: RUF009 (a tuple)
+        None,
+        "Grow the global batch from START by STEP to --global-batch-size, evenly over SAMPLES.",
+        metavar="START STEP SAMPLES",
+        parse=parse_ramp,
+        commas=True,
+    )
+    step_batch_size_schedule: tuple[tuple[int, int], ...] | None = flag(
+        None,
+        "The global batch size from each count of tokens on, such as 0:16 2.4B:320.",
+        metavar="TOKENS:SIZE ...",
+        parse=parse_steps,
+        commas=True,
+    )
+    decrease_batch_size_if_needed: bool = flag(
+        False, "Round each global batch down to a multiple of microbatch x data-parallel size."
     )
     train_iters: int | None = flag(
         None, f"Iterations to train. Default: {DEFAULT_TRAIN_ITERS}.", at_least=1, at_most=10**12
@@ -51,6 +69,13 @@ class RunConfig:
 
     def problems(self) -> Iterator[str]:
         yield from _at_most_one(self, "train_iters", "train_samples")
+        yield from _at_most_one(self, "rampup_batch_size", "step_batch_size_schedule")
+        steps = self.step_batch_size_schedule
+        if steps and self.global_batch_size not in (None, steps[-1][1]):
+            yield (
+                f"--step-batch-size-schedule ends at {steps[-1][1]}, not at --global-batch-size "
+                f"{self.global_batch_size}; drop one of them"
+            )
 
 
 @dataclass(frozen=True)
@@ -61,6 +86,12 @@ class OptimizerConfig:
         1e-3, f"Peak learning rate. --init-from-hf makes the default {PRETRAINED_LR}.", at_least=0
     )
     min_lr: float = flag(0.0, "Learning rate at the end of the decay.", at_least=0)
+    decoupled_lr: float | None = flag(
+        None, "Peak learning rate of the word embeddings and the output layer.", at_least=0
+    )
+    decoupled_min_lr: float | None = flag(
+        None, "Their learning rate at the end of the decay. Default: --min-lr.", at_least=0
+    )
     lr_decay_style: Literal["constant", "linear", "cosine", "inverse-square-root", "WSD"] = flag(
         "linear", "Shape of the decay."
     )
@@ -85,6 +116,10 @@ class OptimizerConfig:
     adam_beta2: float = flag(0.999, "Decay of Adam's mean square.", at_least=0, below=1)
     adam_eps: float = flag(1e-8, "Adam's epsilon.", above=0)
 
+    @property
+    def decoupled_floor(self) -> float:
+        return self.min_lr if self.decoupled_min_lr is None else self.decoupled_min_lr
+
     def problems(self) -> Iterator[str]:
         yield from _at_most_one(self, "lr_decay_iters", "lr_decay_samples")
         yield from _at_most_one(self, "lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction")
@@ -92,6 +127,11 @@ class OptimizerConfig:
         for name in ("min_lr", "lr_warmup_init"):
             if (rate := getattr(self, name)) > self.lr:
                 yield f"{flag_name(name)} {rate} is above --lr {self.lr}; lower it"
+        if self.decoupled_lr is not None and self.decoupled_floor > self.decoupled_lr:
+            yield (
+                f"--decoupled-lr {self.decoupled_lr} would rise to {self.decoupled_floor}; give a "
+                "lower --decoupled-min-lr"
+            )
         has_wsd_length = bool(self.lr_wsd_decay_iters or self.lr_wsd_decay_samples)
         if has_wsd_length != (self.lr_decay_style == "WSD"):
             yield "--lr-decay-style WSD and --lr-wsd-decay-iters (or -samples) need each other"
@@ -104,6 +144,9 @@ class PrecisionConfig:
     bf16: bool = flag(False, "Compute in bfloat16, with fp32 master weights and gradients.")
     fp16: bool = flag(False, "Compute in float16, likewise, with loss scaling.")
     fp64: bool = flag(False, "Do everything in float64, to check that two runs agree.")
+    grad_reduce_in_bf16: bool = flag(
+        False, "With --bf16, average the gradients over the data-parallel ranks in bfloat16."
+    )
     loss_scale: float | None = flag(None, "Fixed fp16 loss scale. Default: dynamic.", above=0)
     initial_loss_scale: float = flag(2.0**32, "First dynamic loss scale.", above=0)
     min_loss_scale: float = flag(1.0, "Lowest dynamic loss scale.", above=0)

@@ -7,6 +7,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from megasel.config.flag import flag_name
+from megasel.config.parallel import ParallelConfig
 from megasel.config.recompute import RecomputeConfig
 from megasel.config.run import Config
 from megasel.config.sizes import format_size, size_argument
@@ -94,11 +96,12 @@ def _what_is_traced(config: Config) -> tuple:
 
 def _changes(config: Config) -> Iterator[Change]:
     """The valid candidates, each with the global batch size as it was."""
-    batch = config.global_batch_size
+    batch, unusable = config.global_batch_size, len(config.batch_size_problems())
     for flags, changed in _candidates(config):
         pin = f" with --global-batch-size {batch}" if changed.global_batch_size != batch else ""
-        pinned = _with(changed, "run", global_batch_size=batch)
-        if changed != config and not any(pinned.problems()):
+        pinned = _with(changed, "run", global_batch_size=batch) if pin else changed
+        is_valid = not any(pinned.problems()) and len(pinned.batch_size_problems()) <= unusable
+        if changed != config and is_valid and pinned.batch_sizes == config.batch_sizes:
             yield flags + pin, pinned
 
 
@@ -107,11 +110,13 @@ def _candidates(config: Config) -> Iterator[Change]:
     parallel = config.parallel
     if config.dp > 1:
         yield "--use-distributed-optimizer", _with(config, use_distributed_optimizer=True)
+    plain = _with(config, **{name: getattr(ParallelConfig, name) for name in parallel.stage_fields})
+    dropped = " and ".join(map(flag_name, parallel.stage_fields))
     if config.chunks_per_stage > 1:
-        plain = _with(config, num_layers_per_virtual_pipeline_stage=None)
-        yield "dropping --num-layers-per-virtual-pipeline-stage", plain
+        yield f"dropping {dropped}", plain
     elif parallel.pp > 1:
-        yield "--pipeline-layer-split auto", _with(config, pipeline_layer_split="auto")
+        instead = f" in place of {dropped}" if dropped else ""
+        yield f"--pipeline-layer-split auto{instead}", _with(plain, pipeline_layer_split="auto")
     flags, deeper = _doubled(config, pipeline_model_parallel_size=2 * parallel.pp)
     if isinstance(parallel.pipeline_layer_split, tuple):
         flags += " with --pipeline-layer-split auto"

@@ -42,8 +42,10 @@ class ChunkWeights:
     shares_table: bool
 
     @classmethod
-    def of(cls, parts: Sequence[Graph], is_tied: bool) -> "ChunkWeights":
-        ends = not parts[0].is_layer, not parts[-1].is_layer
+    def of(
+        cls, parts: Sequence[Graph], has_embedding: bool, has_head: bool, is_tied: bool
+    ) -> "ChunkWeights":
+        ends = has_embedding, has_head
         return cls([part.weight_shapes for part in parts], *ends, is_tied and all(ends))
 
     @cached_property
@@ -63,7 +65,7 @@ class ChunkWeights:
     def buckets(self) -> dict[int, list[Shape]]:
         """The layers' weights that FSDP2 gathers and reduces together, by their first part."""
         layers = self.parts[: len(self.parts) - self.has_head]
-        count = layers_per_bucket(self.part_elements[self.has_embedding])
+        count = layers_per_bucket(self.part_elements[self.has_embedding : len(layers)])
         return {
             first: [shape for layer in layers[first : first + count] for shape in layer]
             for first in range(self.has_embedding, len(layers), count)
@@ -90,6 +92,8 @@ class WeightMemory:
     ranks: int
     shards: int
     on_cpu: bool
+    # Bytes per element of the gradients as they travel between data-parallel ranks.
+    reduced: int
 
     def masters(self, elements: int) -> int:
         return elements * self.master // self.shards
@@ -112,7 +116,7 @@ class WeightMemory:
         """The chunk's bytes while a forward pass is in each of its parts."""
         running = Phase.HAS_WEIGHTS if phase == Phase.IDLE else phase
         sizes = [self.resting(chunk.elements, running)] * len(chunk.parts)
-        if phase == Phase.IDLE and self.shards > 1:
+        if phase == Phase.IDLE and self.shards > 1 and chunk.buckets:
             # The next bucket is on its way, in a buffer that stands for its copies. gloo stages it
             # in another, and it is then copied out.
             arriving = self.copies(max(map(_elements, chunk.buckets.values())))
@@ -147,10 +151,13 @@ class WeightMemory:
         flat = elements * self.master
         filled = live - self.copies(elements) + flat
         after = filled - flat + self.masters(elements)
+        sent = elements * self.reduced
+        narrowed = sent if self.reduced < self.master else 0
         if self.shards == 1:
-            return max(filled, after), after
+            return max(filled, after + narrowed), after
         # The CPU fills the buffer from padded copies of the gradients that do not divide.
         uneven = _elements([shape for shape in bucket if shape[0] % self.shards])
         filled += uneven * self.master * self.on_cpu
         # While it scatters, FSDP2 still holds the last gradient, and gloo a copy of them all.
-        return max(filled, after + prod(bucket[-1]) * self.master + flat * self.on_cpu), after
+        held = prod(bucket[-1]) * self.master + sent * self.on_cpu
+        return max(filled, after + held + narrowed + narrowed // self.shards), after

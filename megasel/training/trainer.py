@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -33,7 +34,9 @@ class StepResult:
     loss: float
     grad_norm: float
     lr: float
+    decoupled_lr: float | None
     loss_scale: float
+    batch_size: int
     # An fp16 overflow: the weights stayed as they were.
     skipped: bool
 
@@ -70,9 +73,8 @@ class Trainer:
             if weight.name in partial_gradients
             or (config.parallel.shards_sequence and weight.layout.dim is None)
         ]
-        schedule = Schedule.of(config.parallel, config.model.num_layers, config.microbatches)
-        actions = schedule.actions(mesh.pp.rank)
-        self._stage = Stage(replicas, actions, mesh, blueprint.hidden_shape, blueprint.dtype)
+        schedule = partial(Schedule.of, config.parallel, config.model.num_layers)
+        self._stage = Stage(replicas, schedule, mesh, blueprint.hidden_shape, blueprint.dtype)
 
     def _build_chunk(self, blueprint: Blueprint, index: int) -> tuple[GPTChunk, Replica]:
         """Built and sharded on the meta device, so a rank only ever allocates its own part."""
@@ -83,8 +85,8 @@ class Trainer:
         chunk.to(master_dtype(self.config.precision))
         replica = Replica(chunk)
         if self.mesh.fsdp is not None:
-            layers = list(chunk.layers.values())
-            replica = GatheredReplica(chunk, layers, self.mesh.fsdp, blueprint.dtype)
+            layers, in_bf16 = list(chunk.layers.values()), self.config.reduces_in_bf16
+            replica = GatheredReplica(chunk, layers, self.mesh.fsdp, blueprint.dtype, in_bf16)
         chunk.allocate(self.mesh.device)
         return chunk, replica
 
@@ -97,6 +99,11 @@ class Trainer:
         vocab_size = self.chunks[self.mesh.pp.rank].blueprint.vocab_size
         with self.mesh.failing_together():
             load_pretrained(self.weights, name, model, vocab_size)
+
+    @property
+    def batch_size(self) -> int:
+        """Of the next iteration."""
+        return self.config.batch_sizes.at(self.progress.consumed_samples)
 
     def step(self, batch: Batch) -> StepResult:
         return self.update(*self.compute_gradients(batch))
@@ -113,23 +120,24 @@ class Trainer:
         return totals[-1, :, 0, 0].mean().item() / scale, totals[..., 1].sum().sqrt().item() / scale
 
     def update(self, loss: float, grad_norm: float) -> StepResult:
-        config, progress = self.config, self.progress
+        config, progress, size = self.config, self.progress, self.batch_size
         scale, lr = progress.loss_scale, self.learning_rate.at(progress.trained_samples)
+        decoupled_lr = self.learning_rate.decoupled_at(progress.trained_samples)
         overflowed = not (math.isfinite(loss) and math.isfinite(grad_norm))
         if overflowed:
             check_overflow(config.precision, progress, loss, grad_norm)
         else:
             limit = config.optimizer.clip_grad
             clipping = min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0
-            self.optimizer.step(progress.optimizer_steps, lr, clipping / scale)
+            self.optimizer.step(progress.optimizer_steps, lr, decoupled_lr, clipping / scale)
             progress.optimizer_steps += 1
-            progress.trained_samples += config.global_batch_size
+            progress.trained_samples += size
         self.optimizer.drop_gradients()
         progress.iteration += 1
-        progress.consumed_samples += config.global_batch_size
+        progress.consumed_samples += size
         progress.skipped_in_a_row = progress.skipped_in_a_row + 1 if overflowed else 0
         progress.adjust_loss_scale(config.precision, overflowed)
-        return StepResult(loss, grad_norm, lr, scale, overflowed)
+        return StepResult(loss, grad_norm, lr, decoupled_lr, scale, size, overflowed)
 
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """The mean token loss, without dropout."""
