@@ -46,7 +46,7 @@ def measure(run: Run, root: Path, reporter: Reporter, rounds: int) -> dict[str, 
     """The kinds of save take turns, so that a drifting disk is the same for all."""
     trainer, times = run.trainer, defaultdict(list)
     assert run.splits.train is not None
-    with closing(BatchReader(run.splits.train, run.config, run.mesh)) as reader:
+    with closing(BatchReader(run.splits.train, run.packing, run.config, run.mesh)) as reader:
         batch = reader.read(0)
 
     def step() -> None:

@@ -90,7 +90,7 @@ class MegaselTrainer:
         run = set_up(config, detect_launch(os.environ), meter, reporter, kernels)
         self.trainer = run.trainer
         self.trainer.initialize()
-        with closing(BatchReader(run.splits.train, config, run.mesh)) as reader:
+        with closing(BatchReader(run.splits.train, run.packing, config, run.mesh)) as reader:
             self.batch = reader.read(0)
 
     def step(self, count_kept: bool = False) -> None:

@@ -17,6 +17,7 @@ from megasel.planning.job import trace_model
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import LayerPlan, Plan
 from megasel.training.batches import BatchReader
+from megasel.training.packing import Packing
 from megasel.training.profiling import RunPlanner
 from megasel.training.trainer import Trainer
 from tests.ranks import on_ranks, words
@@ -40,6 +41,8 @@ GEMMA = (
 )
 OLMO = LLAMA + "--norm-placement post --qk-layernorm --qk-layernorm-scope projection "
 PACKED = " --reset-attention-mask --reset-position-ids --eod-mask-loss "
+# Mock data has these ids often. The second pads only under --allow-ambiguous-pad-tokens.
+EOD, PAD = 5, 9
 TP2 = " --tensor-model-parallel-size 2 "
 TP4 = " --tensor-model-parallel-size 4 "
 SP = " --sequence-parallel "
@@ -99,7 +102,9 @@ def mock_samples(config):
 
 
 def reader_for(trainer):
-    return closing(BatchReader(mock_samples(trainer.config), trainer.config, trainer.mesh))
+    config = trainer.config
+    packing = Packing(config.loss, EOD, PAD if config.loss.allow_ambiguous_pad_tokens else None)
+    return closing(BatchReader(mock_samples(config), packing, config, trainer.mesh))
 
 
 def _with_trainers(function, cases):

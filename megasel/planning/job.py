@@ -49,10 +49,12 @@ def make_planner(
         on_cpu=device_type == "cpu",
         reduced=2 if config.reduces_in_bf16 else master,
     )
-    overhead = model.seq_length * model.rotary_size * memory.master * chunks
+    rotary_tables = chunks * (2 if model.window_rotary_base else 1)
+    overhead = model.seq_length * model.rotary_size * memory.master * rotary_tables
     if device_type == "cuda":
-        tokens_and_labels = 2 * 8 * model.seq_length * config.run.micro_batch_size * max(counts)
-        overhead += tokens_and_labels + CUDA_WORKSPACE_BYTES
+        # Inputs, labels and positions, in int64.
+        tokens = model.seq_length * config.run.micro_batch_size * max(counts)
+        overhead += 8 * tokens * (2 + config.loss.reset_position_ids) + CUDA_WORKSPACE_BYTES
     schedule_for = partial(Schedule.of, config.parallel, model.num_layers)
     last = schedule_for(microbatches or config.microbatches)
     others = tuple(map(schedule_for, counts))

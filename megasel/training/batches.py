@@ -1,8 +1,9 @@
 """Reading this rank's share of each global batch, one batch ahead."""
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -11,22 +12,58 @@ from torch import Tensor
 from megasel.config.batch_sizes import BatchSizes
 from megasel.config.run import Config
 from megasel.data.samples import Samples
+from megasel.model.microbatch import Documents, Microbatch
 from megasel.parallel.mesh import Mesh
 from megasel.parallel.poll import Poll
+from megasel.training.packing import NO_LOSS, Packing
 
 
 @dataclass(frozen=True)
 class Batch:
-    # By microbatch, each sample's index among all that the run consumes.
+    """This rank's share of a global batch. Lists are by microbatch."""
+
+    # Each sample's index among all that the run consumes.
     samples: list[tuple[int, ...]]
-    # [inputs or labels, microbatch, token]; None on stages that need neither.
-    tokens: Tensor | None
+    # How many tokens take a loss, and how many there are in a microbatch.
+    counted: list[int]
+    length: int
+    # [inputs, labels and, if they are reset, positions; microbatch; token]. Empty on stages that
+    # need none of them.
+    tokens: Tensor
+    # Under document masks: where the documents start, and the same end to end as a tensor.
+    bounds: list[tuple[int, ...]]
+    offsets: Tensor
+
+    @property
+    def counted_share(self) -> float:
+        return sum(self.counted) / (len(self.counted) * self.length)
+
+    def map(self, move: Callable[[Tensor], Tensor]) -> "Batch":
+        tokens, offsets = (move(t) if t.numel() else t for t in (self.tokens, self.offsets))
+        return replace(self, tokens=tokens, offsets=offsets)
+
+    def microbatches(self, scale: float, per_token: bool) -> list[Microbatch]:
+        """Their losses add up to `scale` times the mean of their means.
+
+        With `per_token`, to that times the mean over all tokens, the masked ones as 0.
+        """
+        offsets = self.offsets.split(list(map(len, self.bounds))) if self.bounds else ()
+        documents = list(map(Documents, self.bounds, offsets)) or [None] * len(self.samples)
+        microbatches = []
+        for at, (samples, counted) in enumerate(zip(self.samples, self.counted, strict=True)):
+            weight = scale / (len(self.samples) * (self.length if per_token else max(1, counted)))
+            inputs, labels, positions, *_ = *self.tokens[:, at], None, None, None
+            microbatches.append(
+                Microbatch(samples, inputs, labels, weight, positions, documents[at])
+            )
+        return microbatches
 
 
 class BatchReader:
     def __init__(
         self,
         samples: Samples,
+        packing: Packing,
         config: Config,
         mesh: Mesh,
         poll: Poll | None = None,
@@ -36,7 +73,7 @@ class BatchReader:
 
         `sizes` replace those of training.
         """
-        self._sizes = sizes or config.batch_sizes
+        self._packing, self._sizes = packing, sizes or config.batch_sizes
         self._samples, self._config, self._mesh = samples, config, mesh
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="megasel-reader")
         self._ahead: tuple[int, Future[Batch]] | None = None
@@ -56,9 +93,7 @@ class BatchReader:
         following, self._ahead = first_sample + self._sizes.at(first_sample), None
         if following + self._sizes.at(following) <= len(self._samples):
             self._ahead = following, self._thread.submit(self._load, following)
-        if batch.tokens is None:
-            return batch
-        return Batch(batch.samples, batch.tokens.to(self._mesh.device, non_blocking=True))
+        return batch.map(lambda tensor: tensor.to(self._mesh.device, non_blocking=True))
 
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
@@ -72,12 +107,26 @@ class BatchReader:
         indices = np.arange(first_sample, first_sample + self._sizes.at(first_sample))
         own = indices.reshape(-1, mesh.dp.size, config.run.micro_batch_size)[:, mesh.dp.rank]
         samples = [tuple(row) for row in own.tolist()]
-        if 0 < mesh.pp.rank < mesh.pp.size - 1:
-            return Batch(samples, None)
+        length, nothing = own.shape[1] * config.model.seq_length, torch.empty(0, len(own))
+        if 0 < mesh.pp.rank < mesh.pp.size - 1 and not config.loss.finds_documents:
+            return Batch(samples, [length] * len(own), length, nothing, [], nothing)
         rows = np.stack([self._samples[index] for row in samples for index in row])
-        tokens = torch.from_numpy(np.stack([rows[:, :-1], rows[:, 1:]]).reshape(2, len(own), -1))
-        if mesh.device.type == "cuda":
-            # A new thread starts on GPU 0, and pinning would open a context there.
-            with torch.cuda.device(mesh.device):
-                tokens = tokens.pin_memory()
-        return Batch(samples, tokens)
+        inputs, bounds = rows[:, :-1], []
+        parts = [inputs, self._packing.labels(inputs, rows[:, 1:])]
+        if config.loss.finds_documents:
+            positions = self._packing.positions(inputs)
+            parts += [positions] * config.loss.reset_position_ids
+        if config.loss.reset_attention_mask:
+            starts = positions.reshape(len(own), -1) == 0
+            bounds = [(*np.flatnonzero(each).tolist(), length) for each in starts]
+        tokens = np.stack(parts).reshape(len(parts), len(own), length)
+        offsets = np.array([bound for each in bounds for bound in each], np.int32)
+        counted = (tokens[1] != NO_LOSS).sum(1).tolist()
+        batch = Batch(
+            samples, counted, length, torch.from_numpy(tokens), bounds, torch.from_numpy(offsets)
+        )
+        if mesh.device.type != "cuda":
+            return batch
+        # A new thread starts on GPU 0, and pinning would open a context there.
+        with torch.cuda.device(mesh.device):
+            return batch.map(Tensor.pin_memory)

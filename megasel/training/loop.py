@@ -102,7 +102,7 @@ def _iterate(
     early_exit.take_part(poll, mesh.is_leader)
     first, exit_reason = progress.iteration + 1, None
     assert run.splits.train is not None
-    with closing(BatchReader(run.splits.train, config, mesh, poll)) as reader:
+    with closing(BatchReader(run.splits.train, run.packing, config, mesh, poll)) as reader:
         while progress.iteration < config.train_iters and not exit_reason:
             has_new_plan = guard.before_iteration()
             if run.planner.resize(config.microbatches_in(run.trainer.batch_size)):
@@ -160,5 +160,5 @@ def _evaluate(run: Run, samples: Samples, earlier_evaluations: int) -> float:
     """As in Megatron, each evaluation goes on where the one before stopped, at the full size."""
     batches, size = run.config.run.eval_iters, run.config.global_batch_size
     first, sizes = earlier_evaluations * batches * size, BatchSizes.constant(size)
-    with closing(BatchReader(samples, run.config, run.mesh, sizes=sizes)) as reader:
+    with closing(BatchReader(samples, run.packing, run.config, run.mesh, sizes=sizes)) as reader:
         return run.trainer.evaluate(reader.read(first + i * size) for i in range(batches))

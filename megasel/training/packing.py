@@ -1,24 +1,28 @@
 """Packed documents: where attention and positions start again, and which tokens take no loss."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
 from megasel.config.flag import flag_name
 from megasel.config.loss import LossConfig
+from megasel.data.indexed import IndexedDataset
+from megasel.data.sources import Source
 from megasel.data.tokenizers import Tokenizer
 from megasel.errors import UserError
 
 NO_LOSS = -1
+SEQUENCES_TO_CHECK = 1000
 
 
 @dataclass(frozen=True)
 class Packing:
     """Its methods take arrays whose last dimension is a sample."""
 
-    flags: LossConfig = field(default_factory=LossConfig)
-    eod: int | None = None
-    pad: int | None = None
+    flags: LossConfig
+    eod: int | None
+    pad: int | None
 
     @classmethod
     def of(cls, flags: LossConfig, tokenizer: Tokenizer) -> "Packing":
@@ -30,6 +34,18 @@ class Packing:
             )
         masks_pad = flags.allow_ambiguous_pad_tokens or not tokenizer.pad_is_ambiguous
         return cls(flags, tokenizer.eod, tokenizer.pad if masks_pad else None)
+
+    def notices(self, datasets: Mapping[Source, IndexedDataset]) -> Iterator[str]:
+        """Without end tokens in the data, the flags would silently do nothing."""
+        for source, dataset in datasets.items() if self.flags.needing_eod else ():
+            last = (dataset[at][-1:] for at in range(min(len(dataset), SEQUENCES_TO_CHECK)))
+            if not any(self.eod in token for token in last):
+                yield (
+                    f"the first documents of {source.name} do not end in the end-of-document token "
+                    f"{self.eod}, which {flag_name(self.flags.needing_eod[0])} looks for; give the "
+                    "data's own tokenizer, or preprocess it with --append-eod"
+                )
+                return
 
     def labels(self, inputs: np.ndarray, following: np.ndarray) -> np.ndarray:
         masked = following == self.pad

@@ -32,6 +32,7 @@ from megasel.reporting.console import FLOP_CONVENTION, microbatches_text
 from megasel.reporting.reporter import Reporter
 from megasel.training.learning_rate import LearningRate
 from megasel.training.out_of_memory import explaining_out_of_memory
+from megasel.training.packing import Packing
 from megasel.training.profiling import RunPlanner
 from megasel.training.start import Start, find_start
 from megasel.training.trainer import Trainer
@@ -43,6 +44,7 @@ class Run:
     mesh: Mesh
     corpus: Corpus
     splits: Splits
+    packing: Packing
     planner: RunPlanner
     meter: MemoryMeter
     trainer: Trainer
@@ -95,13 +97,14 @@ def set_up(
             origin = origin or read_origin(config, corpus.tokenizer, reporter.warn)
             if start.found:
                 check_vocabulary(start.found, config, corpus, start.resumes)
-            splits = _splits(corpus, config)
+            splits, packing = _splits(corpus, config), Packing.of(config.loss, corpus.tokenizer)
             if mesh.is_leader:
                 _warn_of_changes(start, config, corpus, splits, reporter)
-        for notice in splits.notices:
+        for notice in (*splits.notices, *packing.notices(corpus.datasets)):
             reporter.notice(notice)
         reporter.say(_describe(config, mesh.device))
-        reporter.say(f"kernels: {kernels.describe(config.model, config.precision)}")
+        masks = config.loss.reset_attention_mask
+        reporter.say(f"kernels: {kernels.describe(config.model, config.precision, masks)}")
         reporter.say(f"data: {corpus.description}")
         if config.logging.log_throughput:
             reporter.say(FLOP_CONVENTION)
@@ -115,7 +118,17 @@ def set_up(
             recompute = RecomputeManager.agreed(plan, config.run.seed, mesh, verify)
             trainer = Trainer(config, blueprint, mesh, recompute, graphs.partial_gradients)
         return Run(
-            config, mesh, corpus, splits, planner, meter, trainer, start, origin, claim.pop_all()
+            config,
+            mesh,
+            corpus,
+            splits,
+            packing,
+            planner,
+            meter,
+            trainer,
+            start,
+            origin,
+            claim.pop_all(),
         )
 
 

@@ -1,6 +1,7 @@
 """One rank's model and optimizer, and what an iteration does with them."""
 
 import math
+import statistics
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +14,6 @@ from megasel.huggingface.load import load_pretrained
 from megasel.model.blueprint import Blueprint
 from megasel.model.gpt import WORDS, GPTChunk
 from megasel.model.initialization import initialize
-from megasel.model.microbatch import Microbatch
 from megasel.parallel.data_parallel import GatheredReplica, Replica
 from megasel.parallel.gradients import complete_gradients, owned_weights, squared_norm
 from megasel.parallel.layout import weights_of
@@ -22,6 +22,7 @@ from megasel.parallel.poll import Poll
 from megasel.pipeline.schedule import Schedule, layer_ranges
 from megasel.pipeline.stage import Stage
 from megasel.recompute.manager import RecomputeManager
+from megasel.torch_private import scale_in_place
 from megasel.training.batches import Batch
 from megasel.training.health import check_overflow
 from megasel.training.learning_rate import LearningRate
@@ -111,13 +112,18 @@ class Trainer:
     def compute_gradients(self, batch: Batch) -> tuple[float, float]:
         """The global batch's mean loss and gradient norm, the same on every rank."""
         scale, mesh = self.progress.loss_scale, self.mesh
-        loss = self._stage.train(self._microbatches(batch, scale))
+        per_token = self.config.loss.calculate_per_token_loss
+        loss = self._stage.train(batch.microbatches(scale, per_token))
         complete_gradients(self.weights, self._partial, mesh, self._tied_name)
-        square = squared_norm(self.owned)
+        square, share = squared_norm(self.owned), batch.counted_share if per_token else 1.0
         # The iteration's only wait for the device.
-        totals = self.poll.take([0.0 if loss is None else loss.item(), square.item()])
+        totals = self.poll.take([0.0 if loss is None else loss.item(), square.item(), share])
         self.recompute.finish_iteration(mesh)
-        return totals[-1, :, 0, 0].mean().item() / scale, totals[..., 1].sum().sqrt().item() / scale
+        # Only now is it known how many tokens all data ranks have masked.
+        if (share := totals[-1, :, 0, 2].mean().item() or 1.0) != 1:
+            scale_in_place([weight.local_gradient for weight in self.weights], 1 / share)
+        mean, norm = totals[-1, :, 0, 0].mean().item(), totals[..., 1].sum().sqrt().item()
+        return mean / (scale * share), norm / (scale * share)
 
     def update(self, loss: float, grad_norm: float) -> StepResult:
         config, progress, size = self.config, self.progress, self.batch_size
@@ -140,17 +146,13 @@ class Trainer:
         return StepResult(loss, grad_norm, lr, decoupled_lr, scale, size, overflowed)
 
     def evaluate(self, batches: Iterable[Batch]) -> float:
-        """The mean token loss, without dropout."""
-        losses = [self._stage.evaluate(self._microbatches(batch, 1.0)) for batch in batches]
+        """The mean over all unmasked tokens, without dropout."""
+        losses, shares = [], []
+        for batch in batches:
+            losses.append(self._stage.evaluate(batch.microbatches(1.0, per_token=True)))
+            shares.append(batch.counted_share)
         self._stage.finish_evaluation()
         own = [loss for loss in losses if loss is not None]
         mean = torch.stack(own).mean().item() if own else 0.0
-        return self.mesh.gather_numbers([mean])[-1, :, 0, 0].mean().item()
-
-    def _microbatches(self, batch: Batch, scale: float) -> list[Microbatch]:
-        # The mean over this rank's tokens; FSDP2 then averages over the data ranks.
-        weight = scale / (sum(map(len, batch.samples)) * self.config.model.seq_length)
-        if batch.tokens is None:
-            return [Microbatch(samples, None, None, weight) for samples in batch.samples]
-        rows = zip(batch.samples, batch.tokens[0], batch.tokens[1], strict=True)
-        return [Microbatch(samples, tokens, labels, weight) for samples, tokens, labels in rows]
+        by_rank = self.mesh.gather_numbers([mean, statistics.fmean(shares)])[-1, :, 0]
+        return by_rank[:, 0].mean().item() / (by_rank[:, 1].mean().item() or 1.0)
