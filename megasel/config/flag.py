@@ -116,6 +116,9 @@ class Flag(Bounds):
         return self._convert_word(words[0])
 
     def _convert_word(self, word: str) -> Any:
+        if (self.commas or self.parse) and not self.is_path:
+            # A script that builds its flags in a string leaves the quotes in: --split "'99,1,0'".
+            word = word.strip("'\"")
         if not word:
             raise ValueError("is empty (is a shell variable unset?)")
         if self.parse:

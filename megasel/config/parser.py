@@ -15,6 +15,8 @@ from megasel.errors import UserError
 
 Group = TypeVar("Group")
 MAX_KEYS = 2000
+# Each search among Megatron's names takes some milliseconds.
+MAX_SUGGESTIONS = 30
 CONFIG_HELP = "Take flags from a TOML file whose keys are flag names. The command line wins."
 
 
@@ -25,8 +27,12 @@ class Argument:
     file: str | None = None
     # The words as TOML typed them, if they come from a file.
     values: tuple[Any, ...] = ()
+    # What the user wrote, if that was another spelling.
+    typed: "Argument | None" = None
 
     def __str__(self) -> str:
+        if self.typed:
+            return str(self.typed)
         return " ".join((self.name, *self.words)) + (f" (in {self.file})" if self.file else "")
 
 
@@ -49,7 +55,8 @@ class Parsed:
         for name, argument in latest.items():
             flag = flags.get(name)
             if flag is None:
-                known = [*flags, *also_suggest, "--config"]
+                is_early = len(self.problems) < MAX_SUGGESTIONS
+                known = [*flags, *also_suggest, "--config"] if is_early else []
                 close = difflib.get_close_matches(name.replace("_", "-"), known, 1, 0.7)
                 remedy = f"did you mean {close[0]}?" if close else "see --help"
                 self.problems.append(f"unknown flag {argument}; {remedy}")

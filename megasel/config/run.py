@@ -210,11 +210,10 @@ def parse_config(argv: Sequence[str], world_size: int = 1) -> Config:
 def read_config(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple[Config, Parsed]:
     """Convert the flags without judging them together; `Parsed` also holds `extra_groups`."""
     parsed = Parsed(argv)
-    parsed.arguments, ignored = megatron.sort_out(
-        _without_overruled(parsed.arguments), parsed.problems
-    )
+    arguments = _without_overruled(megatron.respelled(parsed.arguments, parsed.problems))
+    parsed.arguments, ignored = megatron.sort_out(arguments, parsed.problems)
     groups = config_groups()
-    parsed.convert([*groups.values(), *extra_groups], also_suggest=list(megatron.IGNORED_NAMES))
+    parsed.convert([*groups.values(), *extra_groups], also_suggest=megatron.ACCEPTED_NAMES)
     config = Config(
         **{name: parsed.build(group) for name, group in groups.items()},
         given=frozenset(parsed.values),

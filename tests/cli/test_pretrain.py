@@ -22,10 +22,9 @@ def test_an_installed_wheel_learns_from_the_default_text(tmp_path):
         shutil.copy(ROOT / name, source)
     pip("wheel", source, "--no-build-isolation", "--wheel-dir", tmp_path)
     pip("install", next(tmp_path.glob("*.whl")), "--target", installed)
-    modules = [
-        {p.relative_to(root) for p in root.glob("megasel/**/*.py")} for root in (source, installed)
-    ]
-    assert modules[0] == modules[1]
+    for files in ("megasel/**/*.py", "megasel/**/*.toml"):
+        names = [{p.relative_to(root) for p in root.glob(files)} for root in (source, installed)]
+        assert names[0] == names[1]
 
     work.mkdir()
     flags = "--recompute-granularity selective --train-iters 20 --eval-interval 10 --eval-iters 2"
@@ -41,7 +40,7 @@ def test_an_installed_wheel_learns_from_the_default_text(tmp_path):
 
 
 def test_two_ranks_with_wrong_flags_give_one_message(tmp_path):
-    done = torchrun(2, ROOT / "pretrain_gpt.py", "--sead", "1", "--qk-layernorm", cwd=tmp_path)
+    done = torchrun(2, ROOT / "pretrain_gpt.py", "--sead", "1", "--squared-relu", cwd=tmp_path)
     assert done.returncode != 0
     assert done.stdout.count("megasel: error: 2 problems") == 1
     assert not re.search(r'File ".*(pretrain_gpt|megasel/(cli|config)/\w+)\.py"', done.stdout)

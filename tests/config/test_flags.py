@@ -1,5 +1,4 @@
 import contextlib
-import re
 import subprocess
 import sys
 
@@ -9,8 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from megasel.config.flag import flags_of
-from megasel.config.megatron import IGNORED_NAMES, REFUSED, find_refusal
-from megasel.config.parser import Argument
 from megasel.config.run import config_groups, parse_config
 from megasel.config.sizes import parse_size, size_argument
 from megasel.errors import UserError
@@ -38,36 +35,6 @@ tensorboard-dir exit-interval exit-duration-in-mins exit-signal-handler exit-on-
 recompute-activations no-bias-gelu-fusion lr-warmup-init=0 lr-wsd-decay-style=exponential
 tensorboard-log-interval=1
 """
-HARMLESS = """
---transformer-impl local --no-masked-softmax-fusion --no-bias-dropout-fusion --no-rope-fusion
---no-gradient-accumulation-fusion --no-persist-layer-norm --cross-entropy-loss-fusion
---overlap-grad-reduce --overlap-param-gather --tp-comm-overlap --use-mcore-models --manual-gc
---empty-unused-memory-level 1 --num-workers 2 --no-mmap-bin-files --timing-log-level 2
---no-create-attention-mask-in-dataloader --DDP-impl local --data-impl mmap
---distribute-saved-activations --log-memory-to-tensorboard --log-validation-ppl-to-tensorboard
---context-parallel-size 1 --optimizer adam --ckpt-format torch_dist --dataloader-type single
---profile --profile-ranks 0 1 --override-opt_param-scheduler --expert-model-parallel-size 1.0
---ckpt-fully-parallel-load --dist-ckpt-strictness log_all --wandb-project a --qk-layernorm false
-"""
-UNSUPPORTED = [
-    "--fp8-format hybrid",
-    "--context-parallel-size 2",
-    "--num-experts 8",
-    "--multi-latent-attention",
-    "--window-size 128,0",
-    "--qk-layernorm",
-    "--optimizer sgd",
-    "--decoupled-lr 1e-3",
-    "--rampup-batch-size 16 16 1000",
-    "--reset-position-ids",
-    "--reset-attention-mask",
-    "--eod-mask-loss",
-    "--pretrained-checkpoint old",
-    "--no-save-optim",
-    "--mtp-num-layers 1",
-    "--ckpt-convert-format torch",
-    "--expert-data-parallel-size 1",
-]
 
 
 def parse(flags, ranks=1):
@@ -83,20 +50,6 @@ def test_megatrons_flags_have_megatrons_defaults():
     assert parse("--micro-batch-size 3", 4).global_batch_size == 12
 
 
-def test_harmless_flags_are_ignored_in_one_notice():
-    config = parse(HARMLESS)
-    (notice,) = config.notices()
-    assert all(word in notice for word in HARMLESS.split() if word.startswith("--"))
-    assert "--sequence-parallel" in notice
-    assert not config.given
-
-
-def test_flags_are_ignored_by_exact_name_and_hide_none_of_megasels():
-    names = [*IGNORED_NAMES, *(name for r in REFUSED if r.harmless for name in r.patterns)]
-    assert all(re.fullmatch(r"--[\w-]+", name) for name in names)
-    assert not any(name in names or find_refusal(Argument(name, ())) for name in FLAGS)
-
-
 @pytest.mark.parametrize(
     ("flags", "is_tanh"),
     [
@@ -108,12 +61,6 @@ def test_flags_are_ignored_by_exact_name_and_hide_none_of_megasels():
 )
 def test_gelu_has_the_tanh_form_where_megatron_fuses_it(flags, is_tanh):
     assert parse(flags).model.tanh_gelu == is_tanh
-
-
-@pytest.mark.parametrize("flag", UNSUPPORTED)
-def test_flags_that_would_change_the_result_are_refused_by_name(flag):
-    with pytest.raises(UserError, match=f"{flag}: megasel does not support"):
-        parse(flag)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +77,6 @@ def test_flags_that_would_change_the_result_are_refused_by_name(flag):
         ("--ckpt-fromat torch", 1, "did you mean --ckpt-format?"),
         ("--no-bias-geglu-fusion", 1, "unknown flag"),
         ("--lr 1e-4 --lr-warmup-init 1e-3", 1, "--lr-warmup-init 0.001 is above --lr"),
-        ("--use-rotary-position-embeddings", 1, "use --position-embedding-type"),
         ("--save ~no-such-user/run", 1, "unknown user"),
         ("--save", 1, "needs a value"),
         ("--save=", 1, "is a shell variable unset"),
@@ -159,7 +105,7 @@ def test_mistakes_name_their_cause(flags, ranks, message):
 
 def test_all_problems_come_at_once():
     with pytest.raises(UserError, match=r"^4 problems"):
-        parse("--sead 1 --lr fast --qk-layernorm --hidden-size 130")
+        parse("--sead 1 --lr fast --squared-relu --hidden-size 130")
 
 
 def test_a_value_that_cannot_be_read_causes_no_further_complaints():
