@@ -35,14 +35,18 @@ def parse_run(argv: Sequence[str], world_size: int) -> Config:
 
 
 def read_run(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple[Config, Parsed]:
-    """`read_config`, with what --init-from-hf decides filled in."""
+    """`read_config`, with what --use-checkpoint-args and --init-from-hf decide filled in."""
     config, parsed = read_config(argv, extra_groups)
-    if config.run.init_from_hf:
-        from megasel.huggingface.config import with_pretrained_shape
+    try:
+        if config.checkpoint.use_checkpoint_args and config.checkpoint.load:
+            from megasel.checkpoint.saved_model import with_saved_model
 
-        try:
+            config = with_saved_model(config)
+        if config.run.init_from_hf:
+            from megasel.huggingface.config import with_pretrained_shape
+
             config = with_pretrained_shape(config)
-        except UserError as error:
-            # Without the model's shape, the other flags cannot be judged together.
-            raise_problems([*parsed.problems, str(error)])
+    except UserError as error:
+        # Without the model's shape, the other flags cannot be judged together.
+        raise_problems([*parsed.problems, str(error)])
     return config, parsed

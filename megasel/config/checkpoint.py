@@ -33,10 +33,15 @@ class CheckpointConfig:
     )
     no_load_rng: bool = flag(False, "Accepted for Megatron's scripts: no RNG state is stored.")
     exit_on_missing_checkpoint: bool = flag(False, "Fail if --load holds no checkpoint.")
+    use_checkpoint_args: bool = flag(
+        False, "Take the model's flags that are not given from the checkpoint in --load."
+    )
 
     def problems(self) -> Iterator[str]:
         if self.exit_on_missing_checkpoint and not self.load:
             yield "--exit-on-missing-checkpoint needs --load"
+        if self.use_checkpoint_args and not self.load:
+            yield "--use-checkpoint-args needs --load"
         for name, path in (("--save", self.save), ("--load", self.load)):
             if path and "://" in path:
                 yield f"{name} {path} is a URL; give a folder on a mounted file system"

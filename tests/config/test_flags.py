@@ -77,6 +77,7 @@ def test_gelu_has_the_tanh_form_where_megatron_fuses_it(flags, is_tanh):
         ("--ckpt-fromat torch", 1, "did you mean --ckpt-format?"),
         ("--no-bias-geglu-fusion", 1, "unknown flag"),
         ("--lr 1e-4 --lr-warmup-init 1e-3", 1, "--lr-warmup-init 0.001 is above --lr"),
+        ("--use-checkpoint-args", 1, "needs --load"),
         ("--save ~no-such-user/run", 1, "unknown user"),
         ("--save", 1, "needs a value"),
         ("--save=", 1, "is a shell variable unset"),
