@@ -2,16 +2,21 @@
 
 import dataclasses
 import json
-import sys
+import os
 from collections.abc import Sequence
 
+from megasel.cli.failure import log
 from megasel.cli.pretrain import read_run
 from megasel.config.parser import format_help, wants_help
 from megasel.config.plan import PlanConfig
-from megasel.config.run import config_groups, validated
+from megasel.config.run import Config, config_groups, validated
+from megasel.errors import UserError
 
 USAGE = "megasel plan [TRAINING FLAGS] [--world-size N] [--hardware NAME] [--json] [--plot F.png]"
 DESCRIPTION = "Say what each stage will hold and how long a step will take, without training."
+# By the kind of a tokenizer that is not at hand: GPT-2's and Llama 2's. Any other gets Llama 3's.
+USUAL_VOCAB_SIZES = {"gpt2": 50257, "sentencepiece": 32000}
+LARGE_VOCAB_SIZE = 128256
 
 
 def run(argv: Sequence[str]) -> None:
@@ -23,9 +28,8 @@ def run(argv: Sequence[str]) -> None:
     world_size = flags.world_size or config.parallel.tp * config.parallel.pp
     config = validated(dataclasses.replace(config, world_size=world_size), parsed)
     for notice in config.notices():
-        print(f"notice: {notice}", file=sys.stderr)
+        log(f"notice: {notice}")
 
-    from megasel.data.corpus import vocab_size_of
     from megasel.planning.dry_run import DryRun
     from megasel.planning.hardware import find_hardware
     from megasel.planning.job import save_plan
@@ -33,9 +37,16 @@ def run(argv: Sequence[str]) -> None:
     from megasel.reporting.tables import stall_text
 
     hardware = find_hardware(flags.hardware) if flags.hardware else None
-    dry_run = DryRun(config, vocab_size_of(config.data, config.tokenizer), hardware)
+    wants_gpu = config.parallel.distributed_backend == "nccl"
+    if wants_gpu:
+        # The default is nccl too, wherever this machine can run it.
+        parallel = dataclasses.replace(config.parallel, distributed_backend=None)
+        config = dataclasses.replace(config, parallel=parallel)
+    dry_run = DryRun(config, _vocab_size(config), hardware)
+    if wants_gpu and dry_run.device_type == "cpu":
+        log("warning: there is no GPU here, so this plan is for the CPU; give --hardware")
     for stall in dry_run.chosen.graphs.stalls:
-        print(f"warning: {stall_text(stall)}", file=sys.stderr)
+        log(f"warning: {stall_text(stall)}")
     save_plan(config, dry_run.chosen)
     print(json.dumps(as_json(dry_run)) if flags.json else as_text(dry_run))
     if flags.plot:
@@ -49,3 +60,23 @@ def run(argv: Sequence[str]) -> None:
             {name: (max(each.peak_bytes), each.step_seconds) for name, each in marks.items()},
             dry_run.available_bytes,
         )
+
+
+def _vocab_size(config: Config) -> int:
+    """A script is often planned far from the cluster that has its tokenizer."""
+    from megasel.data.corpus import vocab_size_of
+    from megasel.data.tokenizers import load_tokenizer
+
+    flags = config.tokenizer
+    paths = [path for path in (flags.tokenizer_model, flags.vocab_file, flags.merge_file) if path]
+    try:
+        if paths and not any(map(os.path.exists, paths)):
+            load_tokenizer(dataclasses.replace(flags, vocab_size=None))  # It may be on the hub.
+    except UserError as error:
+        kind = "gpt2" if flags.vocab_file else flags.kind or ""
+        size = flags.vocab_size or USUAL_VOCAB_SIZES.get(kind, LARGE_VOCAB_SIZE)
+        guess = "" if flags.vocab_size else ", which is a guess; give --vocab-size"
+        log(f"warning: training would stop: {error}")
+        log(f"warning: this plan is for a vocabulary of {size:,}{guess}")
+        return size
+    return vocab_size_of(config.data, config.tokenizer)
