@@ -40,6 +40,11 @@ RUNS = {
     "--attention-dropout 0.1",
     "small, fp32": "--mock-data --vocab-size 50257 --hidden-size 512 --micro-batch-size 1 --swiglu "
     "--seq-length 1024 --normalization RMSNorm --position-embedding-type rope --rotary-percent 0.5",
+    "Gemma's layer, packed": f"--config {CONFIGS}/gpt3-1.3b.toml --normalization RMSNorm --geglu "
+    "--openai-gelu --qk-layernorm --norm-placement sandwich --position-embedding-type rope "
+    "--reset-position-ids",
+    "OLMo's layer": f"--config {CONFIGS}/llama-8b.toml --qk-layernorm --norm-placement post "
+    "--qk-layernorm-scope projection",
 }
 H100 = SimpleNamespace(
     name="NVIDIA H100 80GB HBM3",

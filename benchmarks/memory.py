@@ -55,6 +55,14 @@ LLAMA = (
     "--normalization RMSNorm --swiglu --position-embedding-type rope --disable-bias-linear "
     "--group-query-attention --num-query-groups 4"
 )
+FAMILIES = {
+    "GPT": "",
+    "Llama": LLAMA,
+    "Gemma": LLAMA.replace("--swiglu", "--geglu") + " --num-query-groups 1 --qk-layernorm "
+    "--norm-placement sandwich --window-size 20,0 --window-attn-skip-freq 2 --window-rotary-base 99",
+    "OLMo": f"{LLAMA} --norm-placement post --qk-layernorm --qk-layernorm-scope projection",
+    "packed Llama": f"{LLAMA} --reset-attention-mask --reset-position-ids --eod-mask-loss",
+}
 UNTIED = "--untie-embeddings-and-output-weights"
 # Two on the leanest plan, one half the way, and one on the plan that the run settles on.
 ITERATIONS = 4
@@ -87,19 +95,20 @@ def sweep(count: int, seed: int) -> list[Case]:
         length, micro = draw.choice([(32, 1), (64, 4), (128, 2), (192, 1), (256, 2)])
         # From models that are nearly all activations to ones that are nearly all vocabulary.
         vocab = draw.choice([10_000, 30_000] if length == 32 else [300, 1000, 3000])
-        microbatches, is_llama = draw.choice([1, 2, 4]), draw.random() < 0.35
+        microbatches, family = draw.choice([1, 2, 4]), draw.choice(["GPT", *FAMILIES])
         is_unfused, is_untied = draw.random() < 0.25, draw.random() < 0.5
         model = (
             f"--num-layers {layers} --hidden-size {hidden} --num-attention-heads 8 "
             f"--seq-length {length} --vocab-size {vocab} {PRECISIONS[precision]} "
-            f"--attention-dropout {draw.choice([0, 0.1])} {LLAMA * is_llama} {UNTIED * is_untied} "
+            f"--attention-dropout {draw.choice([0, 0.1])} {FAMILIES[family]} "
+            f"{UNTIED * is_untied} "
             f"{'--attention-backend unfused' * is_unfused} --mock-data --distributed-backend gloo"
         )
         layout_flags += (
             f" --micro-batch-size {micro} --global-batch-size {micro * microbatches * dp}"
         )
         name = (
-            f"{layout}, {precision}, {'Llama' if is_llama else 'GPT'}{' unfused' * is_unfused}"
+            f"{layout}, {precision}, {family}{' unfused' * is_unfused}"
             f"{' untied' * is_untied}, L{layers} h{hidden} s{length} v{vocab}, "
             f"{microbatches} x {micro}"
         )
