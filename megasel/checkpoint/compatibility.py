@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from megasel.checkpoint.finding import Found
+from megasel.checkpoint.finding import Found, newest_with_optimizer
 from megasel.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
 from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.config.flag import flag_name
@@ -18,6 +18,8 @@ from megasel.data.samples import Samples
 from megasel.data.tokenizers import Tokenizer, load_saved_tokenizer
 from megasel.errors import UserError
 
+# These decide how many iterations and samples a run has.
+LENGTH_FIELDS = ("train_iters", "train_samples", "rampup_batch_size", "step_batch_size_schedule")
 # These change the numbers, but leave the weights their meaning.
 ADJUSTABLE_MODEL_FIELDS = (
     "seq_length",
@@ -45,6 +47,11 @@ def flags_to_record(config: Config) -> dict[str, Any]:
     groups = (getattr(config, name) for name in config_groups() if name not in ("model", "exit"))
     flags = {name: value for group in groups for name, value in dataclasses.asdict(group).items()}
     return json.loads(json.dumps(flags))
+
+
+def saved_flags(saved: Manifest) -> dict[str, Any]:
+    """Flags that are newer than the checkpoint have their defaults."""
+    return flags_to_record(Config()) | saved.flags
 
 
 def _shape(model: ModelConfig) -> dict[str, Any]:
@@ -76,6 +83,9 @@ def _differences(saved: dict[str, Any], current: dict[str, Any]) -> str:
     def shown(value: Any) -> str:
         if isinstance(value, bool):
             return "on" if value else "off"
+        if isinstance(value, list):
+            words = (":".join(map(str, v)) if isinstance(v, list) else str(v) for v in value)
+            return " ".join(words)
         return "unset" if value is None else str(value)
 
     return ", ".join(
@@ -113,6 +123,19 @@ def check_data_is_named(found: Found, data: DataConfig) -> None:
             f"{found.path} was trained with {shlex.join(words)}, but this command names no data; "
             "give that again, or another --data-path"
         )
+
+
+def check_has_optimizer(found: Found) -> None:
+    """A new optimizer would make it another run, so the user must ask for one."""
+    if found.manifest.has_optimizer:
+        return
+    whole = newest_with_optimizer(found.path.parent)
+    go_back = f"--ckpt-step {whole} for the last checkpoint that has it, " if whole else ""
+    raise UserError(
+        f"{found.path} was saved with --no-save-optim, so it has no optimizer state to resume "
+        f"with; give {go_back}--no-load-optim to go on with a new optimizer and learning-rate "
+        "schedule, or --finetune to start a new run"
+    )
 
 
 def tokenizer_flags(found: Found, flags: TokenizerConfig) -> TokenizerConfig:
@@ -184,19 +207,18 @@ def model_changes(found: Found, model: ModelConfig, tokenizer: Tokenizer) -> Ite
 
 def has_other_schedule(saved: Manifest, config: Config) -> bool:
     """Whether the learning rate's decay, or the run, ends elsewhere than it did."""
-    new = flags_to_record(config)
-    names = ("train_iters", "train_samples", "lr_decay_iters", "lr_decay_samples")
+    old, new = saved_flags(saved), flags_to_record(config)
+    names = (*LENGTH_FIELDS, "lr_decay_iters", "lr_decay_samples", "lr_decay_style", "min_lr")
     return saved.global_batch_size != config.global_batch_size or any(
-        saved.flags.get(name) != new[name] for name in (*names, "lr_decay_style", "min_lr")
+        old[name] != new[name] for name in names
     )
 
 
 def run_changes(saved: Manifest, config: Config, samples: Samples) -> Iterator[str]:
     """Why else a resumed run will not be the run that was stopped."""
-    new = flags_to_record(config)
-    old = new | saved.flags
+    old, new = saved_flags(saved), flags_to_record(config)
     names = [each.name for each in dataclasses.fields(OptimizerConfig)]
-    yield from _changed(old, new, [*names, "train_iters", "train_samples"])
+    yield from _changed(old, new, [*names, *LENGTH_FIELDS])
     if saved.dtype_name != config.precision.dtype_name:
         yield f"the precision was {saved.dtype_name} and is now {config.precision.dtype_name}"
     if saved.global_batch_size != config.global_batch_size:

@@ -1,5 +1,7 @@
 """From a job's flags to its graphs and its planner. The rest of planning needs no `Config`."""
 
+from functools import partial
+
 from megasel.config.run import Config
 from megasel.device.kernels import compute_dtype, master_dtype
 from megasel.model.blueprint import Blueprint
@@ -32,23 +34,32 @@ def make_planner(
     device_type: str,
     memory_budget: int | None = None,
     rates: Rates | None = None,
+    microbatches: int | None = None,
 ) -> Planner:
+    """For all of the run's batch sizes, or only for iterations of so many `microbatches`."""
     model, chunks = config.model, config.chunks_per_stage
+    counts = [microbatches] if microbatches else config.microbatch_counts
+    master = master_dtype(config.precision).itemsize
     memory = WeightMemory(
         compute_dtype(config.precision).itemsize,
-        master_dtype(config.precision).itemsize,
+        master,
         config.uses_fsdp,
         config.dp,
         config.optimizer_shards,
         on_cpu=device_type == "cpu",
+        reduced=2 if config.reduces_in_bf16 else master,
     )
-    overhead = model.seq_length * model.rotary_size * memory.master * chunks
+    rotary_tables = chunks * (2 if model.window_rotary_base else 1)
+    overhead = model.seq_length * model.rotary_size * memory.master * rotary_tables
     if device_type == "cuda":
-        tokens_and_labels = 2 * 8 * model.seq_length * config.global_batch_size // config.dp
-        overhead += tokens_and_labels + CUDA_WORKSPACE_BYTES
-    schedule = Schedule.of(config.parallel, model.num_layers, config.microbatches)
-    simulator = Simulator(graphs, schedule, memory, model.tied_embeddings, overhead, rates)
-    split = config.parallel.pipeline_layer_split
+        # Inputs, labels and positions, in int64.
+        tokens = model.seq_length * config.run.micro_batch_size * max(counts)
+        overhead += 8 * tokens * (2 + config.loss.reset_position_ids) + CUDA_WORKSPACE_BYTES
+    schedule_for = partial(Schedule.of, config.parallel, model.num_layers)
+    last = schedule_for(microbatches or config.microbatches)
+    others = tuple(map(schedule_for, counts))
+    simulator = Simulator(graphs, last, memory, model.tied_embeddings, overhead, rates, others)
+    split = config.parallel.layer_split(model.num_layers)
     return Planner(simulator, config.recompute, memory_budget, split, plan_shape(config))
 
 

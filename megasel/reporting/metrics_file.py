@@ -14,9 +14,11 @@ from megasel.reporting.tails import move_tail, numbered
 KEYS = (
     "iteration",
     "consumed_samples",
+    "batch_size",
     "loss",
     "grad_norm",
     "lr",
+    "decoupled_lr",
     "loss_scale",
     "skipped",
     "step_seconds",

@@ -9,9 +9,11 @@ from typing import Any
 from megasel.checkpoint.blocks import blocks_of
 from megasel.checkpoint.compatibility import (
     check_data_is_named,
+    check_has_optimizer,
     check_shape,
     flags_to_record,
     model_flags,
+    saved_flags,
     tokenizer_flags,
 )
 from megasel.checkpoint.finding import (
@@ -63,15 +65,19 @@ class Start:
         """`config` with what only the checkpoint can tell."""
         if self.found is None:
             return config
-        saved, offset = self.found.manifest, 0
+        saved = self.found.manifest
         config = with_imported_defaults(saved, config, self.resumes)
         is_complete = not config.run.train_samples and saved.iteration >= config.train_iters
         if self.resumes and not is_complete:
-            offset = saved.progress["consumed_samples"] - saved.iteration * config.global_batch_size
-            config = dataclasses.replace(config, unscheduled_samples=saved.unscheduled_samples)
+            config = dataclasses.replace(
+                config,
+                resumed_iterations=saved.iteration,
+                resumed_samples=saved.progress["consumed_samples"],
+                unscheduled_samples=saved.unscheduled_samples,
+            )
         config = dataclasses.replace(config, model=model_flags(saved, config))
         tokenizer = tokenizer_flags(self.found, config.tokenizer)
-        return dataclasses.replace(config, tokenizer=tokenizer, sample_offset=offset)
+        return dataclasses.replace(config, tokenizer=tokenizer)
 
     def apply(self, trainer: Trainer, reporter: Reporter) -> None:
         if self.found is None:
@@ -101,7 +107,8 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
         own = Path(flags.save)
         if on_leader(mesh, lambda: _was_saved_with(own, config)):
             # Whatever told the first attempt how to begin, this one goes on with its work.
-            flags = CheckpointConfig(save=flags.save, load=flags.save)
+            anew = flags.no_save_optim and flags.no_load_optim
+            flags = CheckpointConfig(save=flags.save, load=flags.save, no_load_optim=anew)
     start = Start(recorded)
     if flags.load:
         folder = Path(flags.load)
@@ -110,9 +117,12 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
         resumes = not flags.finetune
         found = find_checkpoint(folder, reporter.warn, mesh, lambda f: _check(f, config, resumes))
         if found:
+            loads_optimizer = resumes and not flags.no_load_optim
+            if loads_optimizer:
+                on_leader(mesh, lambda: check_has_optimizer(found))
             recorded = flags_to_record(with_imported_defaults(found.manifest, config, resumes))
             goes_back = resumes and on_leader(mesh, lambda: _has_later_checkpoints(found))
-            start = Start(recorded, found, resumes, resumes and not flags.no_load_optim, goes_back)
+            start = Start(recorded, found, resumes, loads_optimizer, goes_back)
         else:
             on_leader(mesh, lambda: _refuse_if_one_was_expected(folder, config))
     on_leader(mesh, lambda: _refuse_to_overwrite(flags, start))
@@ -147,7 +157,7 @@ def _was_saved_with(root: Path, config: Config) -> bool:
         if config.run.init_from_hf:
             # The model implies these, and format 1 spelled them in another way.
             flags |= {name: saved.flags[name] for name in TOKENIZER_FIELDS - config.given}
-        return (saved.model, saved.flags) == (model_flags(saved, config), flags)
+        return (saved.model, saved_flags(saved)) == (model_flags(saved, config), flags)
     return False
 
 
