@@ -111,8 +111,7 @@ def stored_tensors(naming: Naming, model: ModelConfig, vocab_size: int) -> list[
 
 def _layer(naming: Naming, model: ModelConfig) -> Iterator[Stored]:
     width, ffn, bias = model.hidden_size, model.ffn_size, not model.disable_bias_linear
-    queries = model.num_attention_heads * model.head_size
-    keys = model.query_groups * model.head_size
+    queries, keys, _ = model.qkv_widths
 
     def linear(module: str, sections: list[int], inputs: int, has_bias: bool) -> Iterator[Stored]:
         names = naming.modules[module]

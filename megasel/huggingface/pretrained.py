@@ -74,7 +74,11 @@ def read_pretrained(values: Values, origin: str) -> Pretrained:
     vocab_size = flags.pop("vocab_size")
     model = model_of(flags)
     heads, width = model.num_attention_heads, model.hidden_size
-    if heads % model.query_groups or (family.divides_width and width % heads):
+    if (
+        heads % model.query_groups
+        or not model.head_size
+        or (family.divides_width and width % heads)
+    ):
         raise UserError(
             f"{origin} has {heads} heads, which do not suit its hidden size of {width} and its "
             f"{model.query_groups} key-value heads; mend it"

@@ -9,11 +9,15 @@ import torch
 
 from megasel.cli.pretrain import parse_run
 from megasel.config.launch import detect_launch
+from megasel.device.kernels import choose_kernels
 from megasel.errors import UserError
 from megasel.huggingface.names import Stored
 from megasel.huggingface.shards import write_shards
-from megasel.parallel.mesh import process_group
+from megasel.model.blueprint import Blueprint
+from megasel.parallel.mesh import build_mesh, process_group
+from megasel.recompute.manager import RecomputeManager
 from megasel.training.loop import train
+from megasel.training.trainer import Trainer
 from tests.ranks import on_ranks, read_metrics, words
 from tests.steps import Steps, assemble, build_trainer, pieces_of, reader_for
 
@@ -40,21 +44,27 @@ def first_losses(ranks, cases):
     return first
 
 
-def _first_gradients(configs):
+def _first_gradients(cases):
     results = []
-    with process_group(configs[0], detect_launch(os.environ)) as device:
-        for config in configs:
-            trainer = build_trainer(config, device)
+    with process_group(cases[0][0], detect_launch(os.environ)) as device:
+        # One for all, since each keeps the threads of its groups until the launch ends.
+        mesh = build_mesh(cases[0][0], device)
+        for config, plan, partial_gradients in cases:
+            kernels = choose_kernels(config, device)
+            blueprint = Blueprint.of(config, config.tokenizer.vocab_size, mesh.tp, kernels)
+            recompute = RecomputeManager.agreed(plan, config.run.seed, mesh, False)
+            trainer = Trainer(config, blueprint, mesh, recompute, partial_gradients)
+            trainer.initialize()
             with reader_for(trainer) as reader:
                 loss, _ = trainer.compute_gradients(reader.read(0))
             gradients = pieces_of(trainer, lambda weight: weight.local_gradient)
-            results.append((loss, gradients, trainer.recompute.activation_bytes))
+            results.append((loss, gradients, recompute.activation_bytes))
     return results
 
 
 def first_gradients(ranks, cases):
-    """For each case, the `Steps` of its first batch, with whole gradients."""
-    by_rank = on_ranks(ranks, _first_gradients, [parse_run(words(c), ranks) for c in cases])
+    """For each configuration, plan and partial gradients, all in one layout, the `Steps`."""
+    by_rank = on_ranks(ranks, _first_gradients, cases)
     steps = []
     for results in zip(*by_rank, strict=True):
         losses, pieces, held = zip(*results, strict=True)

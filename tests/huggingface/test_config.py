@@ -1,6 +1,7 @@
 """From config.json and the user's flags to a run's configuration."""
 
 import json
+import random
 
 import pytest
 import transformers
@@ -14,7 +15,9 @@ from megasel.huggingface.hub import read_object
 from megasel.huggingface.pretrained import MODEL_TYPES, read_pretrained
 from tests.data.helpers import random_documents, write_book, write_documents
 from tests.huggingface.models import (
+    FAMILIES,
     LINEAR,
+    MODELS,
     VOCAB,
     YARN,
     config_values,
@@ -175,6 +178,21 @@ def test_a_flag_that_would_make_another_model_is_named(configured, name, flags, 
     with pytest.raises(UserError, match=named) as raised:
         configured(name, f"--mock-data {flags}")
     assert "problems" not in str(raised.value)
+
+
+def test_any_damaged_configuration_gives_a_model_or_a_message():
+    rng, outcomes = random.Random(0), set()
+    junk = [None, True, 0, -1, 3, 0.5, 1e308, 10**30, float("nan"), "8", "x", [], [1], {}, {"a": 1}]
+    for _ in range(400):
+        values = config_values(rng.choice([*MODELS, *FAMILIES]))
+        part = rng.choice([values, values.get("rope_scaling", values)])
+        part[rng.choice([*part, "layer_types", "attention_factor"])] = rng.choice(junk)
+        try:
+            pretrained = read_pretrained(values, "")
+            outcomes.add(bool(pretrained.family.write(pretrained.model)))
+        except UserError:
+            outcomes.add("refused")
+    assert outcomes == {True, "refused"}
 
 
 def test_only_rotary_positions_can_be_extended(configured):

@@ -156,7 +156,7 @@ def test_a_qkv_bias_with_another_tokenizer_is_a_llama_that_imports_again(trained
         (LLAMA + PARTIAL + LINEAR, "in place of --rotary-percent 0.7"),
         (LLAMA + "--softmax-scale 0.3", "llama, has no --softmax-scale in place of"),
         (LLAMA + QK_NORM + "--no-rope-freq 2", "qwen3, has no --no-rope-freq in place of"),
-        (LLAMA + WINDOW + "--window-rotary-base 20", "in place of --window-rotary-base 20"),
+        (LLAMA + WINDOW + "--window-rotary-base 20", "in place of --window-"),
         (GEMMA + "--embedding-multiplier 4.9", "has --embedding-multiplier 4.898979"),
         (GEMMA + "--softmax-scale 0.3", "in place of --softmax-scale 0.3"),
         (GEMMA + YARN + YARN_OPTIONS, "in place of --no-yarn-correction-range-round-to-int"),

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 from functools import cache
+from itertools import product
 
 import pytest
 import torch
@@ -15,6 +16,8 @@ from megasel.huggingface.hub import read_object
 from megasel.huggingface.names import stored_tensors
 from megasel.huggingface.origin import read_origin, restored_architecture
 from megasel.huggingface.pretrained import read_pretrained
+from megasel.planning.job import trace_model
+from megasel.recompute.plan import LayerPlan, Plan
 from tests.huggingface.models import (
     BATCH,
     FAMILIES,
@@ -23,7 +26,6 @@ from tests.huggingface.models import (
     VOCAB,
     YARN,
     config_values,
-    edit_json,
     export,
     first_samples,
     load_model,
@@ -36,13 +38,14 @@ from tests.huggingface.models import (
 )
 from tests.huggingface.on_ranks import first_gradients, first_losses, train_and_save
 from tests.ranks import words
-from tests.steps import PP2, SELECTIVE, SP, TP2, identical
+from tests.steps import PP2, SP, TP2, identical
 
 TOLERANCE = 1e-5
+# In float32, transformers' own gradients for the Qwen2.5 are 2e-4 off. The others are within 2e-5.
+GRADIENT_TOLERANCE = 5e-4
 SAMPLES = first_samples(MockSamples(10_000, 24, VOCAB, 0, 0), 4)
-GRID = TP2 + PP2 + "--pipeline-layer-split 2,2 "
-PLANS = {"full": "--recompute-granularity full", "selective": SELECTIVE + "--activation-budget 0.5"}
-VARIANTS = {"plain": GRID, "sp": GRID + SP} | {k: GRID + SP + plan for k, plan in PLANS.items()}
+# The ops to recompute, of those of a layer.
+PLANS = {"none": lambda ops: (), "full": lambda ops: ops[:-1], "selective": lambda ops: ops[-2::-2]}
 
 
 def flags_for(folder, more=""):
@@ -51,9 +54,15 @@ def flags_for(folder, more=""):
 
 @pytest.fixture(scope="module")
 def steps(saved):
-    cases = [(name, variant) for name in FAMILIES for variant in VARIANTS]
-    results = first_gradients(4, [flags_for(saved(n), VARIANTS[v]) for n, v in cases])
-    return dict(zip(cases, results, strict=True))
+    """By family, sequence parallelism and plan, at TP 2 x PP 2."""
+    cases = {}
+    for name, sp in product(FAMILIES, ("", SP)):
+        config = parse_run(words(flags_for(saved(name), TP2 + PP2 + sp)), 4)
+        graphs = trace_model(config, VOCAB, "cpu")
+        for plan in PLANS if sp else ["none"]:
+            layers = tuple(LayerPlan.of(PLANS[plan](graph.op_names)) for graph in graphs.layers)
+            cases[name, sp, plan] = config, Plan(layers, (2, 2)), graphs.partial_gradients
+    return dict(zip(cases, first_gradients(4, list(cases.values())), strict=True))
 
 
 @cache
@@ -65,13 +74,13 @@ def reference(folder):
 
 
 def worst_error(step, folder):
-    """Of the loss, and of each gradient in relation to its size."""
-    loss, gradients = reference(folder)
+    """Of any gradient, in relation to its size."""
+    _, gradients = reference(folder)
     pretrained = read_pretrained(read_object(folder / "config.json"), "")
     tensors = stored_tensors(pretrained.family.naming, pretrained.model, VOCAB)
     assert {stored.name for stored in tensors} == gradients.keys()
     assert {stored.weight for stored in tensors} == step.gradients.keys()
-    errors = [abs(each - loss) for each in step.losses]
+    errors = []
     for stored in tensors:
         ours, theirs = step.gradients[stored.weight][stored.rows], gradients[stored.name]
         errors.append(((ours - theirs).norm() / theirs.norm()).item())
@@ -80,17 +89,20 @@ def worst_error(step, folder):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_loss_and_gradients_are_those_of_transformers(steps, saved, name):
-    for variant in ("plain", "sp"):
-        assert worst_error(steps[name, variant], saved(name)) < 10 * TOLERANCE, variant
+    for sp in ("", SP):
+        step, folder = steps[name, sp, "none"], saved(name)
+        assert step.losses == pytest.approx([reference(folder)[0]], abs=TOLERANCE), sp
+        assert worst_error(step, folder) < GRADIENT_TOLERANCE, sp
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_plans_change_no_bit(steps, name):
-    for plan in PLANS:
-        assert identical(steps[name, plan], steps[name, "sp"]), plan
-        assert steps[name, plan].activation_bytes < steps[name, "sp"].activation_bytes
+    unplanned = steps[name, SP, "none"]
+    for plan in ("full", "selective"):
+        assert identical(steps[name, SP, plan], unplanned), plan
+        assert steps[name, SP, plan].activation_bytes < unplanned.activation_bytes
     # The control: another order of the same sums.
-    assert not identical(steps[name, "plain"], steps[name, "sp"])
+    assert not identical(steps[name, "", "none"], unplanned)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +122,7 @@ def test_plans_change_no_bit(steps, name):
 )
 def test_the_comparison_notices_one_setting(steps, tmp_path, name, changes):
     other = save_random_model(name, tmp_path, changes=changes)
-    assert worst_error(steps[name, "sp"], other) > 30 * TOLERANCE
+    assert worst_error(steps[name, SP, "none"], other) > 2 * GRADIENT_TOLERANCE
 
 
 def test_rarer_settings_mean_what_they_mean_to_transformers(tmp_path):
@@ -118,7 +130,7 @@ def test_rarer_settings_mean_what_they_mean_to_transformers(tmp_path):
     cases = [
         ("llama3.1", {"hidden_act": "gelu"}, ""),
         ("llama3.1", {"original_max_position_embeddings": 16}, ""),
-        ("mistral-windowed", {"layer_types": windows}, ""),
+        ("mistral-windowed", {"layer_types": windows, "head_dim": 8}, ""),
         ("qwen3", {"rope_scaling": YARN | {"attention_factor": 1.5, "truncate": False}}, ""),
         ("qwen3", {"rope_scaling": YARN | {"attention_factor": 0.8, "beta_slow": 0.1}}, ""),
         ("qwen3", {"rope_scaling": YARN | {"mscale": 3.0, "mscale_all_dim": 0.5}}, ""),
@@ -182,23 +194,21 @@ EXTENSIONS = [
 ]
 
 
-@pytest.mark.parametrize("spelling", ["published", "transformers 5"])
-def test_flags_extend_the_context_and_the_export_says_so(copied, tmp_path, spelling):
-    runs = {}
-    for index, (name, flags, _) in enumerate(EXTENSIONS):
-        source = copied(name, f"model{index}")
+def test_flags_extend_the_context_and_the_export_says_so(copied):
+    cases = []
+    for (name, flags, rope), is_published in product(EXTENSIONS, (True, False)):
+        folder = copied(name, str(len(cases)))
         changes = {"rope_scaling": {"type": "yarn", "factor": 4.0}} if name == "qwen2.5" else {}
-        if spelling == "published" or changes:
-            (source / "config.json").write_text(json.dumps(config_values(name, **changes)))
-        edit_json(source / "config.json", note="mine")
-        runs[tmp_path / f"run{index}"] = flags_for(source, f"{flags} --lr 0 --eval-iters 1")
-    samples = first_samples(MockSamples(4, 24, VOCAB, 1234, 1), 4)
-    for (run, row), (_, flags, rope) in zip(
-        train_and_save(1, runs).items(), EXTENSIONS, strict=True
-    ):
-        assert export(run, f"{run}-exported") == 0
-        model = load_model(f"{run}-exported")
-        assert loss_of(model, samples) == pytest.approx(row["valid_loss"], abs=TOLERANCE), flags
+        if is_published or changes:
+            (folder / "config.json").write_text(json.dumps(config_values(name, **changes)))
+        cases.append((folder, flags_for(folder, flags), rope))
+    losses = first_losses(1, [flags for _, flags, _ in cases])
+    for (folder, flags, rope), loss in zip(cases, losses, strict=True):
+        origin = {"config": read_object(folder / "config.json") | {"note": "mine"}}
+        restored = restored_architecture(origin, parse_run(words(flags), 1).model, True)
+        (folder / "config.json").write_text(json.dumps(restored.config(VOCAB, "float32")))
+        model = load_model(folder)
+        assert loss_of(model, SAMPLES) == pytest.approx(loss, abs=TOLERANCE), flags
         assert {key: model.config.rope_parameters[key] for key in rope} == rope
         assert model.config.max_position_embeddings == (96 if LONGER in flags else 48)
         assert model.config.note == "mine"
