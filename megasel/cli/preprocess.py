@@ -1,4 +1,4 @@
-"""`megasel preprocess`: text or JSON Lines to Megatron's .bin and .idx."""
+"""`megasel preprocess`: text, JSON Lines or Parquet to Megatron's .bin and .idx."""
 
 import dataclasses
 import glob
@@ -13,16 +13,17 @@ from megasel.config.parser import format_help, wants_help
 from megasel.config.preprocess import GROUPS, PreprocessConfig, parse_preprocess
 from megasel.config.textfile import set_aside
 from megasel.data.documents import DocumentReader
+from megasel.data.listing import find_text_files
 from megasel.data.partial import open_partial, publish
 from megasel.data.preprocess import write_datasets
-from megasel.data.textfiles import find_text_files
+from megasel.data.streams import pipes_among, rereadable
 from megasel.data.tokenizers import Tokenizer, load_tokenizer
 from megasel.data.tokenizers.training import train_sentencepiece
 from megasel.errors import UserError
 
 USAGE = "megasel preprocess --input PATH ... --output-prefix PREFIX [FLAGS]"
 DESCRIPTION = (
-    "Tokenize text or JSON Lines into Megatron's .bin and .idx. Without a tokenizer,\n"
+    "Tokenize text, JSON Lines or Parquet into Megatron's .bin and .idx. Without a tokenizer,\n"
     "train a SentencePiece model on the input first, and write it to PREFIX.model."
 )
 
@@ -47,21 +48,27 @@ def run(argv: Sequence[str]) -> None:
 def _preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig) -> None:
     files = find_text_files(config.input, log)
     reader = DocumentReader(files, config.json_keys, config.skip_bad_lines, config.text_documents)
-    tokenizer = load_tokenizer(tokenizer_config)
+    pipes, tokenizer = pipes_among(files), load_tokenizer(tokenizer_config)
     output = Path(config.output_prefix)
     output.parent.mkdir(parents=True, exist_ok=True)
     prefixes = [Path(f"{output}_{key}_document") for key in config.json_keys]
     must_train = tokenizer is None
-    if tokenizer is None:
-        vocab_size = tokenizer_config.vocab_size or DEFAULT_TRAINED_VOCAB_SIZE
-        log(f"training a tokenizer of {vocab_size:,} pieces")
-        tokenizer = train_sentencepiece(reader, vocab_size)
-        _refuse_to_strand(tokenizer, output, prefixes)
-
-    log(f"tokenizing {len(files):,} file{'s' * (len(files) > 1)}")
-    results = write_datasets(
-        reader, tokenizer, prefixes, append_eod=config.append_eod, workers=config.workers, log=log
-    )
+    # Training a tokenizer takes a pass of its own.
+    with rereadable(pipes if must_train else [], output.parent):
+        if tokenizer is None:
+            vocab_size = tokenizer_config.vocab_size or DEFAULT_TRAINED_VOCAB_SIZE
+            log(f"training a tokenizer of {vocab_size:,} pieces")
+            tokenizer = train_sentencepiece(reader, vocab_size)
+            _refuse_to_strand(tokenizer, output, prefixes)
+        log(f"tokenizing {len(files):,} file{'s' * (len(files) > 1)}")
+        results = write_datasets(
+            reader,
+            tokenizer,
+            prefixes,
+            append_eod=config.append_eod,
+            workers=config.workers,
+            log=log,
+        )
     if must_train:
         model = _write_model(tokenizer, Path(f"{output}.model"))
         tokenizer_config = dataclasses.replace(tokenizer_config, tokenizer_model=str(model))

@@ -24,8 +24,31 @@ TOKENIZER_KINDS: dict[str, TokenizerKind] = {
     "Llama2Tokenizer": "sentencepiece",
     "GPT2BPETokenizer": "gpt2",
     "HuggingFaceTokenizer": "huggingface",
+    "Llama3Tokenizer": "huggingface",
     "NullTokenizer": "null",
 }
+AS_HUGGING_FACE = "give HuggingFaceTokenizer, with {} as --tokenizer-model"
+# Types of Megatron and its forks, with the remedy. Their files or their added tokens differ.
+OTHER_TOKENIZERS = {
+    "TikTokenizer": AS_HUGGING_FACE.format("the model's tokenizer.json"),
+    "MistralTokenizer": AS_HUGGING_FACE.format("the model's tokenizer.json"),
+    "TokenizerFromFile": AS_HUGGING_FACE.format("the value of --tokenizer-file"),
+    "PretrainedFromHF": AS_HUGGING_FACE.format("the value of --tokenizer-name-or-path"),
+    "HFTokenizer": AS_HUGGING_FACE.format("the same tokenizer"),
+    "BertWordPieceCase": AS_HUGGING_FACE.format("a folder that has the vocabulary"),
+    "BertWordPieceLowerCase": AS_HUGGING_FACE.format("a folder that has the vocabulary"),
+}
+
+
+def parse_tokenizer_type(word: str) -> str:
+    if word in OTHER_TOKENIZERS:
+        raise ValueError(f"is not supported; {OTHER_TOKENIZERS[word]}")
+    if word not in TOKENIZER_KINDS:
+        raise ValueError(
+            f"must be one of {', '.join(TOKENIZER_KINDS)}; HuggingFaceTokenizer takes whatever "
+            "transformers can load, and tokenized data needs only --vocab-size"
+        )
+    return word
 
 
 def parse_shares(text: str) -> tuple[float, ...]:
@@ -46,7 +69,7 @@ def parse_blend(words: Sequence[str]) -> tuple[tuple[str, ...], tuple[float, ...
     if len(words) != 2 * len(weights) or len(words) % 2:
         raise ValueError(
             "give a weight before every path or before none, such as 0.7 web 0.3 books "
-            "(write a path that looks like a number as ./2024)"
+            "(quote a pattern, and write a path that looks like a number as ./2024)"
         )
     if min(weights) <= 0 or sum(weights) == math.inf:
         raise ValueError("every weight must be above 0 and finite; leave out what you do not want")
@@ -67,8 +90,9 @@ class DataConfig:
 
     data_path: tuple[str, ...] = flag(
         (),
-        "Prefixes of .bin/.idx pairs, text or JSON Lines files, or folders of them; a weight "
-        "before each path makes a blend. Default: documentation that ships with Python.",
+        "Prefixes of .bin/.idx pairs; text, JSON Lines or Parquet files; folders or patterns of "
+        "either; or - for standard input. A weight before each path makes a blend. Default: "
+        "documentation that ships with Python.",
         metavar="[WEIGHT] PATH",
     )
     split: str = flag(
@@ -86,6 +110,14 @@ class DataConfig:
     test_data_path: tuple[str, ...] = flag(
         (), "Test data, with --train-data-path.", metavar="[WEIGHT] PATH"
     )
+    data_args_path: str | None = flag(
+        None, "A text file that holds the weights and paths of --data-path.", metavar="FILE"
+    )
+    per_split_data_args_path: str | None = flag(
+        None,
+        "A JSON file that holds the weights and paths of each split, under train, valid and test.",
+        metavar="FILE",
+    )
     data_cache_path: str | None = flag(
         None,
         "Folder for tokenized text and sample orders. Default: $XDG_CACHE_HOME/megasel or "
@@ -100,7 +132,7 @@ class DataConfig:
         parse=parse_size,
     )
     mock_data: bool = flag(False, "Train on made-up tokens; needs --vocab-size or a tokenizer.")
-    json_key: str = flag("text", "The field of JSON Lines data that holds the text.", metavar="KEY")
+    json_key: str = flag("text", "The JSON field or Parquet column with the text.", metavar="KEY")
     text_documents: Literal["file", "paragraph"] | None = flag(
         None, f"{TEXT_DOCUMENTS_HELP} Default: file, or what a resumed run had."
     )
@@ -115,6 +147,11 @@ class DataConfig:
             "--valid-data-path": self.valid_data_path,
             "--test-data-path": self.test_data_path,
         }
+        files = {
+            "--data-args-path": self.data_args_path,
+            "--per-split-data-args-path": self.per_split_data_args_path,
+        }
+        flags |= {name: (path,) for name, path in files.items() if path}
         return {name: words for name, words in flags.items() if words}
 
     def problems(self) -> Iterator[str]:
@@ -122,19 +159,25 @@ class DataConfig:
             parse_shares(self.split)
         except ValueError as error:
             yield f"--split {self.split}: {error}"
-        for name, words in self.paths_by_flag.items():
+        given = self.paths_by_flag
+        file = next((name for name in given if name.endswith("-args-path")), None)
+        for name, words in given.items():
             try:
-                parse_blend(words)
+                parse_blend(() if name.endswith("-args-path") else words)
             except ValueError as error:
                 yield f"{name} {' '.join(words)}: {error}"
             if self.mock_data:
                 yield f"--mock-data reads no files; drop it or {name}"
+            elif file:
+                if name != file:
+                    yield f"{file} names all of the data; drop it or {name}"
             elif name != "--data-path" and self.data_path:
                 yield f"--data-path is divided by --split; drop it or {name}"
             elif name != "--data-path" and not self.train_data_path:
                 yield f"{name} needs --train-data-path"
-        if self.train_data_path and self.split != DEFAULT_SPLIT:
-            yield "--train-data-path is used whole; drop --split, or give --data-path instead"
+        for name in ("--train-data-path", "--per-split-data-args-path"):
+            if name in given and self.split != DEFAULT_SPLIT:
+                yield f"{name} is used whole; drop --split, or give --data-path instead"
 
 
 @dataclass(frozen=True)
@@ -146,6 +189,7 @@ class TokenizerConfig:
         "Default: what the tokenizer's files imply; without files, a SentencePiece model is "
         "trained on the text.",
         choices=tuple(TOKENIZER_KINDS),
+        parse=parse_tokenizer_type,
     )
     tokenizer_model: str | None = flag(
         None,

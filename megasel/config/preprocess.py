@@ -27,14 +27,17 @@ class PreprocessConfig:
 
     input: tuple[str, ...] = flag(
         (),
-        "Text or JSON Lines files, plain or gzip, or folders of them.",
+        "Parquet files, text or JSON Lines files (plain, gzip or Zstandard), or folders or "
+        "patterns of them; - is standard input.",
         metavar="PATH",
         required=True,
     )
     output_prefix: str = flag(
         "", "Write PREFIX_KEY_document.bin and .idx for each key.", metavar="PREFIX", required=True
     )
-    json_keys: tuple[str, ...] = flag(("text",), "The JSON fields to tokenize.", metavar="KEY")
+    json_keys: tuple[str, ...] = flag(
+        ("text",), "The JSON fields or Parquet columns to tokenize.", metavar="KEY"
+    )
     append_eod: bool = flag(False, "End each document with the tokenizer's end token.")
     text_documents: Literal["file", "paragraph"] = flag("file", TEXT_DOCUMENTS_HELP)
     skip_bad_lines: bool = flag(False, SKIP_BAD_LINES_HELP)

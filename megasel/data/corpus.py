@@ -26,10 +26,12 @@ from megasel.data.sources import (
     find_blends,
     join_texts,
     open_dataset,
+    pipes_in,
     sources_in,
     trained_tokenizer,
 )
 from megasel.data.splits import Part, SampleBuilder, Splits
+from megasel.data.streams import rereadable
 from megasel.data.textfiles import first_few
 from megasel.data.tokenizers import Tokenizer, load_tokenizer
 from megasel.data.tokenizers.null import NullTokenizer
@@ -85,7 +87,7 @@ class Corpus:
         self, split: int, count: int, seq_length: int, seed: int, notices: list[str]
     ) -> Samples | None:
         name, shares = SPLIT_NAMES[split], parse_shares(self.data.split)
-        is_divided = not self.data.train_data_path
+        is_divided = "--train-data-path" not in self.blends
         if is_divided and not shares[split]:
             return None
         if self.cache is None:
@@ -93,30 +95,38 @@ class Corpus:
         blend = self.blends.get("--data-path" if is_divided else f"--{name}-data-path")
         if blend is None:
             return None
-        parts = []
-        for source in blend.sources:
+
+        def part_of(source: Source) -> Part:
             dataset = self.datasets[source]
             whole = range(len(dataset))
             sequences = split_ranges(shares, len(dataset))[split] if is_divided else whole
-            parts.append(Part(source.name, dataset, sequences, dataset.count_tokens(sequences)))
+            return Part(source.name, dataset, sequences, dataset.count_tokens(sequences))
 
-        too_small = [
-            f"the {name} split of {part.name} has {part.tokens:,} tokens, but one sample takes "
-            f"{seq_length + 1:,}"
-            for part in parts
-            if part.tokens <= seq_length
-        ]
+        def shortfall(part: Part) -> str:
+            return (
+                f"the {name} split of {part.name} has {part.tokens:,} tokens, but one sample takes "
+                f"{seq_length + 1:,}"
+            )
+
+        groups = [list(map(part_of, group)) for group in blend.groups]
+        too_small = [part for group in groups for part in group if part.tokens <= seq_length]
         if too_small and name == "test" and is_divided:
-            notices.append(f"no test at the end: {too_small[0]}")
+            notices.append(f"no test at the end: {shortfall(too_small[0])}")
             return None
         remedy = "give more data or lower --seq-length"
         remedy += f", or give it more of --split {self.data.split}" if is_divided else ""
         remedy += ", or turn evaluation off with --eval-iters 0" if name != "train" else ""
-        raise_problems(f"{problem}; {remedy}" for problem in too_small)
+        # A folder's last shard is often tiny, so one that is large enough will do.
+        largest = (max(group, key=lambda part: part.tokens) for group in groups)
+        raise_problems(f"{shortfall(p)}; {remedy}" for p in largest if p.tokens <= seq_length)
+        if too_small:
+            names = first_few([part.name for part in too_small])
+            notices.append(f"the {name} split leaves out {names}: too few tokens for a sample")
+        groups = [[part for part in group if part.tokens > seq_length] for group in groups]
 
         builder = SampleBuilder(self.cache, self.vocab_size, seq_length, seed)
         try:
-            samples = builder.build(parts, blend.weights, count)
+            samples = builder.build(groups, blend.weights, count)
         except MemoryError:
             raise UserError(
                 f"the order of {count:,} {name} samples does not fit in memory; check "
@@ -152,11 +162,13 @@ def open_corpus(
     has_text_flag = data.skip_bad_lines or data.text_documents or data.json_key != "text"
     if has_text_flag and not reads_own_text:
         log("ignoring --json-key, --text-documents and --skip-bad-lines: no path names raw text")
-    blends = blends or {"--data-path": Blend((default_source(cache),))}
+    blends = blends or {"--data-path": Blend(((default_source(cache),),))}
     sources = sources_in(blends)
-    loaded = loaded or _implied_tokenizer(tokenizer, blends, sources, cache)
     _allow_open_files(len(sources))
-    datasets = {source: open_dataset(source, loaded, cache) for source in sources}
+    # The cache knows text by its content, which a pipe tells only at its end.
+    with rereadable(pipes_in(sources), cache.folder):
+        loaded = loaded or _implied_tokenizer(tokenizer, blends, sources, cache)
+        datasets = {source: open_dataset(source, loaded, cache) for source in sources}
     for dataset in datasets.values():
         dataset.spot_check_tokens(vocab_size)
     return Corpus(data, loaded, vocab_size, cache, blends, datasets)

@@ -1,16 +1,26 @@
-"""Reading documents from plain text and from JSON Lines."""
+"""Reading documents from plain text, JSON Lines and Parquet."""
 
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
-from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from megasel.config.data import TextDocuments
+from megasel.data.parquet import RIGHT_KEY, read_rows
 from megasel.data.pieces import Piece, cut_into_pieces
-from megasel.data.textfiles import JSON_SUFFIXES, LineReader, first_few, format_suffix, is_unicode
+from megasel.data.streams import Input, peek
+from megasel.data.textfiles import (
+    JSON_SUFFIXES,
+    PARQUET_MAGIC,
+    PARQUET_SUFFIX,
+    LineReader,
+    first_few,
+    format_suffix,
+    is_unicode,
+    refuse_other_formats,
+)
 from megasel.errors import UserError
 
 # Covers reading, cutting and encoding: raise it when the same file would give other tokens.
@@ -23,6 +33,7 @@ BRACKET = re.compile(r"[][{}]")
 # Text without blank lines must still give --split something to divide.
 MAX_PARAGRAPH_CHARS = 8192
 ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*(\{|$)")
+FITTING_TOKENIZER = "give the tokenizer that fits it"
 JSON_TYPES = {type(None): "null", bool: "true or false", float: "a number", list: "a list"}
 # Raw tabs in strings are harmless, and integers are never used, however long.
 DECODER = json.JSONDecoder(strict=False, parse_int=float)
@@ -38,7 +49,7 @@ Passage = tuple[Piece, ...]
 class DocumentReader:
     """The documents of `files` in order, as a stream of passages."""
 
-    files: Sequence[Path]
+    files: Sequence[Input]
     keys: Sequence[str]
     skip_bad_lines: bool
     text_documents: TextDocuments = "file"
@@ -47,16 +58,32 @@ class DocumentReader:
         """`lines` then tells of this pass."""
         self.lines = LineReader(self.skip_bad_lines)
         for path in self.files:
-            yield from self._read(path, self.lines.read(path), refusal)
+            with self.lines.open(path) as file:
+                head, stream = peek(file)
+                if _is_parquet(path, head):
+                    yield from self._read_parquet(path, file, refusal)
+                else:
+                    yield from self._read(path, self.lines.read(path, stream), refusal)
 
     def nothing_to_read(self) -> UserError:
         skipped = f"; {self.lines.summary()}" if self.lines.skipped else ""
         return UserError(f"found no text in {first_few(self.files, 1)}; check the input{skipped}")
 
-    def _read(self, path: Path, lines: Lines, refusal: Refusal) -> Iterator[Passage]:
+    def _read_parquet(self, path: Input, file: IO[bytes], refusal: Refusal) -> Iterator[Passage]:
+        for number, cells in enumerate(read_rows(path, file, self.keys), start=1):
+            try:
+                texts = list(map(_text_of_cell, self.keys, cells))
+                if problem := refusal(texts):
+                    raise _BadRecord(problem, FITTING_TOKENIZER)
+            except _BadRecord as error:
+                self.lines.report(path, number, error.args[0], error.args[1], "row")
+            else:
+                yield tuple(map(Piece, texts))
+
+    def _read(self, path: Input, lines: Lines, refusal: Refusal) -> Iterator[Passage]:
         def is_taken(number: int, *texts: str) -> bool:
             if problem := refusal(texts):
-                self.lines.report(path, number, problem, "give the tokenizer that fits it")
+                self.lines.report(path, number, problem, FITTING_TOKENIZER)
             return not problem
 
         head, filled = [], []
@@ -89,7 +116,7 @@ class DocumentReader:
             taken = (line for number, line in lines if is_taken(number, line))
             yield from ((piece,) for piece in cut_into_pieces(taken))
 
-    def _records(self, path: Path, lines: Lines) -> Iterator[tuple[int, tuple[str, ...]]]:
+    def _records(self, path: Input, lines: Lines) -> Iterator[tuple[int, tuple[str, ...]]]:
         for number, line in lines:
             # Files joined with cat keep their byte-order marks.
             line = line.lstrip("\ufeff")
@@ -125,10 +152,7 @@ class _BadRecord(Exception):
 def _text_at(record: dict[str, Any], key: str) -> str:
     if key not in record:
         present = ", ".join(repr(name[:40]) for name in list(record)[:8]) or "none"
-        raise _BadRecord(
-            f"no key {key!r} (it has {present})",
-            "name the right one with --json-keys (when training, --json-key)",
-        )
+        raise _BadRecord(f"no key {key!r} (it has {present})", RIGHT_KEY)
     text = record[key]
     if not isinstance(text, str):
         found = JSON_TYPES.get(type(text), "an object")
@@ -136,6 +160,22 @@ def _text_at(record: dict[str, Any], key: str) -> str:
     if not is_unicode(text):
         raise _BadRecord(f"{key!r} holds half of a surrogate pair", "mend the line")
     return text
+
+
+def _text_of_cell(column: str, cell: bytes | None) -> str:
+    if cell is None:
+        raise _BadRecord(f"{column!r} is null, not a string", "mend the row")
+    try:
+        return cell.decode()
+    except UnicodeDecodeError:
+        raise _BadRecord(f"{column!r} holds bytes that are not UTF-8", "mend the row") from None
+
+
+def _is_parquet(path: Input, head: bytes) -> bool:
+    if head.startswith(PARQUET_MAGIC):
+        return True
+    refuse_other_formats(path, head)
+    return path.name.lower().endswith(PARQUET_SUFFIX)
 
 
 def _is_record(line: str) -> bool:

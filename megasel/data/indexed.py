@@ -8,6 +8,7 @@ import numpy as np
 
 from megasel.errors import UserError
 
+PAIR_SUFFIXES = (".bin", ".idx")
 MAGIC = b"MMIDIDX\0\0"
 VERSION = 1
 # Magic, version, dtype code, sequences, document boundaries.

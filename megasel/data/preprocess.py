@@ -8,6 +8,7 @@ from pathlib import Path
 from megasel.data.documents import DocumentReader
 from megasel.data.encoding import Batch, Encoder, encode_batches
 from megasel.data.indexed_writer import IndexedWriter, token_dtype
+from megasel.data.streams import Input
 from megasel.data.tokenizers import Tokenizer
 from megasel.errors import UserError
 
@@ -34,7 +35,7 @@ def write_datasets(
         )
     encoder = Encoder(tokenizer, tokenizer.eod if append_eod else None)
     dtype = token_dtype(tokenizer.vocab_size)
-    total_bytes = sum(path.stat().st_size for path in reader.files if path.exists())
+    total_bytes = _total_bytes(reader.files)
     started = shown = time.monotonic()
     with ExitStack() as stack:
         writers = [stack.enter_context(IndexedWriter(prefix, dtype)) for prefix in prefixes]
@@ -64,11 +65,20 @@ def _batches(reader: DocumentReader, tokenizer: Tokenizer) -> Iterator[Batch]:
         yield batch
 
 
-def _progress(writer: IndexedWriter, bytes_read: int, total_bytes: int, elapsed: float) -> str:
+def _total_bytes(files: Sequence[Input]) -> int | None:
+    paths = [path for path in files if isinstance(path, Path)]
+    if len(paths) < len(files):
+        return None  # A pipe does not tell.
+    return sum(path.stat().st_size for path in paths if path.exists())
+
+
+def _progress(
+    writer: IndexedWriter, bytes_read: int, total_bytes: int | None, elapsed: float
+) -> str:
+    written = f"{writer.documents:,} documents | {writer.tokens:,} tokens"
+    if total_bytes is None:
+        return written
     done = max(1, bytes_read)
     total, speed = max(done, total_bytes), done / elapsed
     minutes, seconds = divmod(round((total - done) / speed), 60)
-    return (
-        f"{done / total:4.0%} | {writer.documents:,} documents | {writer.tokens:,} tokens | "
-        f"{speed / 1e6:.1f} MB/s | {minutes}:{seconds:02} left"
-    )
+    return f"{done / total:4.0%} | {written} | {speed / 1e6:.1f} MB/s | {minutes}:{seconds:02} left"

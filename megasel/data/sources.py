@@ -2,16 +2,20 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megasel.config.data import DataConfig, TextDocuments, parse_blend
+from megasel.config.launch import detect_launch
+from megasel.data.blend_files import blend_words
 from megasel.data.cache import Cache, Log, identify_files
 from megasel.data.documents import TEXT_VERSION, DocumentReader
-from megasel.data.indexed import IndexedDataset, pair_paths
+from megasel.data.indexed import PAIR_SUFFIXES, IndexedDataset, pair_paths
+from megasel.data.listing import Listing, find_text_files, is_listing, note_empty
 from megasel.data.preprocess import write_datasets
-from megasel.data.textfiles import find_text_files, first_few, format_suffix
+from megasel.data.streams import STANDARD_INPUT, Input, Pipe, pipes_among
+from megasel.data.textfiles import first_few, format_suffix
 from megasel.data.tokenizers import Tokenizer
 from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
 from megasel.data.tokenizers.training import TRAINING_VERSION, train_sentencepiece
@@ -27,7 +31,7 @@ class TokenizedSource:
 @dataclass(frozen=True)
 class TextSource:
     name: str
-    files: tuple[Path, ...]
+    files: tuple[Input, ...]
     json_key: str = "text"
     skip_bad_lines: bool = False
     text_documents: TextDocuments = "file"
@@ -36,8 +40,10 @@ class TextSource:
         return DocumentReader(self.files, [self.json_key], self.skip_bad_lines, self.text_documents)
 
     def cache_key(self) -> dict[str, object]:
+        """Pipes must have been made `rereadable`."""
+        stamps = iter(identify_files([file for file in self.files if isinstance(file, Path)]))
         return {
-            "files": identify_files(self.files),
+            "files": [f.sha256 if isinstance(f, Pipe) else next(stamps) for f in self.files],
             "suffixes": [format_suffix(path) for path in self.files],
             "json_key": self.json_key,
             "skip_bad_lines": self.skip_bad_lines,
@@ -47,34 +53,37 @@ class TextSource:
 
 
 Source = TokenizedSource | TextSource
+# What one path names: a source, or the shards of a folder or pattern.
+Group = tuple[Source, ...]
 
 
 @dataclass(frozen=True)
 class Blend:
-    sources: tuple[Source, ...]
+    groups: tuple[Group, ...]
     weights: tuple[float, ...] | None = None
+
+    @property
+    def sources(self) -> list[Source]:
+        return [source for group in self.groups for source in group]
 
 
 def find_blends(data: DataConfig, log: Log) -> dict[str, Blend]:
     """What each path flag names."""
     blends, problems = {}, []
-    for flag, words in data.paths_by_flag.items():
+    for flag, words in blend_words(data).items():
         names, weights = parse_blend(words)
-        sources = []
+        groups = []
         for name in names:
             try:
-                sources.append(_find_source(name, data, log))
+                groups.append(_find_sources(name, data, log))
             except UserError as error:
-                problems.append(f"{flag}: {error}")
+                given = flag if flag in data.paths_by_flag else next(iter(data.paths_by_flag))
+                problems.append(f"{given}: {error}")
         if weights is None:
-            sources = [source for source in sources if not _repeats_a_bin(source, names)]
-        texts = [source for source in sources if isinstance(source, TextSource)]
-        if weights is None and len(texts) == len(sources) > 1:
-            # What a shell makes of *.txt is one corpus, however small each file is.
-            sources = [join_texts(texts)]
-        if flag != "--data-path" and len(sources) == 1:
+            groups = _joined(groups, set(names))
+        if flag != "--data-path" and sum(map(len, groups)) == 1:
             weights = None  # Megatron keeps a lone weight for --data-path only.
-        blends[flag] = Blend(tuple(sources), weights)
+        blends[flag] = Blend(tuple(groups), weights)
     raise_problems(problems)
     return blends
 
@@ -83,7 +92,26 @@ def sources_in(blends: dict[str, Blend]) -> list[Source]:
     return list(dict.fromkeys(source for blend in blends.values() for source in blend.sources))
 
 
-def _repeats_a_bin(source: Source, names: Sequence[str]) -> bool:
+def pipes_in(sources: Sequence[Source]) -> list[Pipe]:
+    texts = (source for source in sources if isinstance(source, TextSource))
+    pipes = pipes_among(file for text in texts for file in text.files)
+    if pipes and (ranks := detect_launch(os.environ).world_size) > 1:
+        raise UserError(
+            f"{ranks} ranks cannot all read {pipes[0]}; pipe the text into `megasel preprocess "
+            "--input - --append-eod`, and train on what that writes"
+        )
+    return pipes
+
+
+def _joined(groups: list[Group], names: Set[str]) -> list[Group]:
+    """Undo what a shell's patterns do to a blend without weights."""
+    groups = [group for group in groups if not _repeats_a_bin(group[0], names)]
+    texts = [source for source, *_ in groups if isinstance(source, TextSource)]
+    # What a shell makes of *.txt is one corpus, however small each file is.
+    return [(join_texts(texts),)] if len(texts) == len(groups) > 1 else groups
+
+
+def _repeats_a_bin(source: Source, names: Set[str]) -> bool:
     """What a shell makes of PREFIX.* is one dataset."""
     return source.name.endswith(".idx") and source.name.removesuffix("idx") + "bin" in names
 
@@ -93,23 +121,27 @@ def join_texts(texts: list[TextSource]) -> TextSource:
     return replace(texts[0], name=first_few([text.name for text in texts], 1), files=files)
 
 
-def _find_source(name: str, data: DataConfig, log: Log) -> Source:
+def _find_sources(name: str, data: DataConfig, log: Log) -> Group:
+    def text(name: str, files: Sequence[Input]) -> Group:
+        options = data.json_key, data.skip_bad_lines, data.text_documents or "file"
+        return (TextSource(name, tuple(files), *options),)
+
     path = Path(name)
+    if name == STANDARD_INPUT:
+        return text(str(pipe := Pipe(name)), [pipe])
     # Megatron keeps its own cache in a folder named like the prefix, so the pair comes first.
     if any(map(os.path.exists, pair_paths(path))):
-        return TokenizedSource(name, path)
-    if path.suffix in (".bin", ".idx"):
-        return TokenizedSource(name, path.with_suffix(""))
+        return (TokenizedSource(name, path),)
+    if is_listing(name):
+        listing = Listing(name)
+        if shards := listing.shards(log):
+            return tuple(TokenizedSource(str(shard), shard) for shard in shards)
+        note_empty(files := listing.text_files(log), log)
+        return text(name, files)
+    if path.suffix in PAIR_SUFFIXES:
+        return (TokenizedSource(name, path.with_suffix("")),)
     if os.access(path, os.F_OK):
-        files = tuple(find_text_files([name], log))
-        if index := min(path.glob("*.idx"), default=None):
-            raise UserError(
-                f"{name} holds both text and tokenized data; give the text files, or a prefix "
-                f"such as {index.with_suffix('')}"
-            )
-        return TextSource(
-            name, files, data.json_key, data.skip_bad_lines, data.text_documents or "file"
-        )
+        return text(name, find_text_files([name], log))
     if any(map(os.path.exists, pair_paths(f"{path}_text_document"))):
         raise UserError(f"there is no {name}.bin; did you mean {name}_text_document?")
     raise UserError(f"there is no file or folder {name}, and no {name}.bin; check the path")

@@ -42,18 +42,27 @@ class SampleBuilder:
     seq_length: int
     seed: int
 
-    def build(self, parts: Sequence[Part], weights: Sequence[float] | None, count: int) -> Samples:
-        """At least `count` samples."""
+    def build(
+        self, groups: Sequence[Sequence[Part]], weights: Sequence[float] | None, count: int
+    ) -> Samples:
+        """At least `count` samples. The parts of a group share its weight."""
         if weights is not None:
             weights = normalized(weights)
             shares = [math.ceil(count * weight) for weight in weights]
-            packed = [self._pack(p, with_surplus(n)) for p, n in zip(parts, shares, strict=True)]
-            return BlendedSamples(sum(shares), packed, **self._blend(weights, sum(shares)))
+            mixed = [self._mix(g, with_surplus(n)) for g, n in zip(groups, shares, strict=True)]
+            return BlendedSamples(sum(shares), mixed, **self._blend(weights, sum(shares)))
+        parts = [part for group in groups for part in group]
         if len(parts) == 1:
             return self._pack(parts[0], count)
         packed = [self._pack(part, None) for part in parts]
         sizes = [len(samples) for samples in packed]
         return BlendedSamples(count, packed, **self._blend(sizes, min(count, sum(sizes))))
+
+    def _mix(self, shards: Sequence[Part], count: int) -> Samples:
+        """A blend of its own, so that the outer one keeps its weights from the first step on."""
+        if len(shards) == 1:
+            return self._pack(shards[0], count)
+        return self.build([[shard] for shard in shards], [shard.tokens for shard in shards], count)
 
     def _pack(self, part: Part, count: int | None) -> PackedSamples:
         dataset, sequences = part.dataset, part.sequences

@@ -1,27 +1,28 @@
-"""Finding files of raw text and reading their lines, however they were saved."""
+"""Opening files of raw text and reading their lines, however they were saved."""
 
-import gzip
 import io
 import json
-import os
-import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
+from megasel.data.streams import DamagedStream, Input, Pipe, decompressed, peek
 from megasel.errors import UserError
 
 JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 TEXT_SUFFIXES = (".txt", ".text")
+PARQUET_SUFFIX = ".parquet"
+PARQUET_MAGIC = b"PAR1\x15"
 MAX_LINE_CHARS = 1 << 26
 MAX_EXAMPLES = 5
-GZIP_MAGIC = b"\x1f\x8b"
 OTHER_FORMATS = {
-    b"\x28\xb5\x2f\xfd": "a Zstandard archive",
     b"\xfd7zXZ\0": "an xz archive",
     b"BZh91AY&SY": "a bzip2 archive",
     b"PK\x03\x04": "a zip archive or an office document",
-    b"PAR1\x15": "a Parquet file",
+    PARQUET_MAGIC: "a Parquet file inside an archive",
+    b"ARROW1\0": "an Arrow file",
+    b"\xff\xff\xff\xff": "an Arrow stream, as from save_to_disk()",
     b"%PDF-": "a PDF",
     b"MMIDIDX\0": "the index of tokenized data",
     b"version https://git-lfs": "a Git LFS pointer to the data",
@@ -33,57 +34,18 @@ def first_few(names: Sequence[object], shown: int = 3) -> str:
     return ", ".join(map(str, names[:shown])) + more
 
 
-def format_suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
+def format_suffix(path: Input) -> str:
+    if isinstance(path, Pipe):
+        return ""
+    return Path(path.name.lower().removesuffix(".gz").removesuffix(".zst")).suffix
 
 
-def find_text_files(names: Sequence[str], log: Callable[[str], None]) -> list[Path]:
-    """The named files in the given order, with each folder's text files in order of name."""
-    files = []
-    for path in map(Path, names):
-        if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where this says no)
-            files += _files_in(path, log)
-        elif os.path.isfile(path):  # noqa: PTH113
-            files.append(path)
-        else:
-            remedy = (
-                "leave a pattern unquoted, for the shell" if "*" in path.name else "check the path"
+def refuse_other_formats(path: Input, head: bytes) -> None:
+    for magic, name in OTHER_FORMATS.items():
+        if head.startswith(magic):
+            raise UserError(
+                f"{path} is {name}; give Parquet, or text or JSON Lines (plain, gzip or Zstandard)"
             )
-            raise UserError(f"{path} is not a regular file or a folder; {remedy}")
-    if empty := [path for path in files if path.is_file() and not path.stat().st_size]:
-        log(f"{empty[0]} is empty" + f", as are {len(empty) - 1} more" * (len(empty) > 1))
-    return files
-
-
-def _files_in(folder: Path, log: Callable[[str], None]) -> list[Path]:
-    def refuse(error: OSError) -> None:
-        raise UserError(f"cannot list {error.filename}: {error.strerror}; check its permissions")
-
-    found = []
-    visited = set()
-    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if Path(parent).resolve() in visited:
-            raise UserError(f"{parent} leads to a folder that is read already; remove the link")
-        visited.add(Path(parent).resolve())
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        found += [Path(parent, name) for name in names if not name.startswith(".")]
-    suffixes = TEXT_SUFFIXES + JSON_SUFFIXES
-    files = sorted(path for path in found if format_suffix(path) in suffixes)
-    others = sorted(set(found) - set(files))
-    if not files:
-        indexes = [path.with_suffix("") for path in others if path.suffix == ".idx"]
-        remedy = f"for tokenized data give a prefix, such as {indexes[0]}" if indexes else None
-        raise UserError(
-            f"{folder} holds no file that ends in {', '.join(suffixes)} (or in those and .gz); "
-            f"{remedy or 'name the files themselves'}"
-        )
-    if others:
-        shown = first_few([path.relative_to(folder) for path in others], MAX_EXAMPLES)
-        log(
-            f"left out {len(others)} of the files in {folder} for their endings ({shown}); "
-            "name them to include them"
-        )
-    return files
 
 
 class LineReader:
@@ -98,11 +60,24 @@ class LineReader:
     @property
     def bytes_read(self) -> int:
         """How far reading has come in the files on disk."""
-        current = self._file.tell() if self._file and not self._file.closed else 0
-        return self._finished_bytes + current
+        return self._finished_bytes + (self._file.tell() if self._file else 0)
 
-    def report(self, path: Path, line: int, problem: str, remedy: str) -> None:
-        message = f"{path}, line {line}: {problem}"
+    @contextmanager
+    def open(self, path: Input) -> Iterator[IO[bytes]]:
+        try:
+            with path.open("rb") as file:
+                self._file = file if isinstance(path, Path) else None
+                yield file
+                self._finished_bytes += path.stat().st_size if isinstance(path, Path) else 0
+        except OSError as error:
+            raise UserError(f"cannot read {path}: {error.strerror}; check the path") from None
+        finally:
+            self._file = None
+
+    def report(
+        self, path: Input, number: int, problem: str, remedy: str, unit: str = "line"
+    ) -> None:
+        message = f"{path}, {unit} {number}: {problem}"
         if not self._skip_bad_lines:
             raise UserError(f"{message}; {remedy}, or give --skip-bad-lines")
         self.skipped += 1
@@ -114,11 +89,11 @@ class LineReader:
         lines = "".join(f"\n  {example}" for example in self._examples)
         return f"skipped {self.skipped:,} bad line{'s' * (self.skipped != 1)}:{lines}{more}"
 
-    def read(self, path: Path) -> Iterator[tuple[int, str]]:
-        """Numbered lines with Unix ends, from a plain or gzip file in any Unicode encoding."""
+    def read(self, path: Input, stream: IO[bytes]) -> Iterator[tuple[int, str]]:
+        """Numbered lines with Unix ends, from plain or compressed text in any Unicode encoding."""
         number = 0
         try:
-            with path.open("rb") as self._file, _decoded(path, self._file) as text:
+            with decompressed(stream) as plain, _decoded(path, plain) as text:
                 while line := text.readline(MAX_LINE_CHARS + 1):
                     number += 1
                     if len(line) > MAX_LINE_CHARS and line[-1] != "\n":
@@ -135,31 +110,19 @@ class LineReader:
                         self.report(path, number, problem, "save it as UTF-8")
                     else:
                         yield number, line
-                self._finished_bytes += self._file.tell()
         except UnicodeDecodeError as error:
             problem = f"not valid {error.encoding.upper()} ({error.reason})"
             if error.end < len(error.object) or error.end - error.start > 3:
                 # Decoding cannot go on, so skipping would lose more than a line.
                 raise UserError(f"{path} is {problem}; save it as UTF-8") from None
             self.report(path, number + 1, problem, "copy the file again")
-        except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-            raise UserError(
-                f"{path}, after line {number}: the gzip data is cut off or damaged "
-                f"({error}); copy the file again"
-            ) from None
-        except OSError as error:
-            raise UserError(f"cannot read {path}: {error.strerror}; check the path") from None
+        except DamagedStream as error:
+            raise UserError(f"{path}, after line {number}: {error}; copy the file again") from None
 
 
-def _decoded(path: Path, file: IO[bytes]) -> IO[str]:
-    is_gzip = file.read(len(GZIP_MAGIC)) == GZIP_MAGIC
-    file.seek(0)
-    stream: Any = gzip.GzipFile(fileobj=file) if is_gzip else file
-    head = stream.read(64)
-    stream.seek(0)
-    for magic, name in OTHER_FORMATS.items():
-        if head.startswith(magic):
-            raise UserError(f"{path} is {name}; give text or JSON Lines, plain or gzip")
+def _decoded(path: Input, stream: IO[bytes]) -> IO[str]:
+    head, stream = peek(stream)
+    refuse_other_formats(path, head)
     encoding = json.detect_encoding(head)
     # Either handler turns bad bytes into lone surrogates, which stay with their line.
     errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"

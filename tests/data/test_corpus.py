@@ -155,10 +155,10 @@ def test_a_split_too_small_for_a_sample_is_an_error_or_for_test_a_notice(tmp_pat
 
 def test_wrong_paths_are_reported_together_with_hints(tmp_path, prefix):
     with pytest.raises(UserError, match="3 problems") as error:
-        corpus_of(tmp_path, tmp_path / "web", tmp_path / "typo.txt", tmp_path)
+        corpus_of(tmp_path, tmp_path / "web", tmp_path / "typo.txt", tmp_path / "x*")
     assert f"did you mean {prefix}?" in str(error.value)
     assert f"no file or folder {tmp_path}/typo.txt" in str(error.value)
-    assert f"give a prefix, such as {prefix}" in str(error.value)
+    assert f"no file matches {tmp_path}/x*" in str(error.value)
 
 
 def test_either_file_of_a_pair_names_it(tmp_path, prefix):
@@ -260,9 +260,3 @@ def test_a_blend_may_need_more_files_than_the_soft_limit(tmp_path):
 def test_a_shell_pattern_for_both_files_is_one_dataset(tmp_path, prefix):
     both = corpus_of(tmp_path, f"{prefix}.bin", f"{prefix}.idx")
     assert rows(splits_of(both).train) == rows(splits_of(corpus_of(tmp_path, prefix)).train)
-
-
-def test_a_folder_of_tokenized_data_does_not_train_on_its_readme(tmp_path, prefix):
-    write_book(tmp_path / "README.txt")
-    with pytest.raises(UserError, match=f"or a prefix such as {prefix}"):
-        corpus_of(tmp_path, tmp_path)

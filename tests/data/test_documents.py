@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from megasel.data import documents, textfiles
 from megasel.data.documents import MAX_NESTING, MAX_PARAGRAPH_CHARS, DocumentReader
-from megasel.data.textfiles import find_text_files
+from megasel.data.listing import find_text_files
 from megasel.errors import UserError
 
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)
@@ -121,11 +121,11 @@ def test_undecodable_text_is_named_by_line_or_skipped(tmp_path, data):
     ("data", "message"),
     [
         (gzip.compress(JSON_LINES.encode())[:-12], "gzip data is cut off"),
-        (b"\x28\xb5\x2f\xfd....", "is a Zstandard archive"),
+        (b"\xfd7zXZ\0....", "is an xz archive"),
         (b"\xff\xfe\0\0" + b"\xff" * 4 + "more\n".encode("utf-32-le"), "not valid UTF-32"),
         (b'[\n{"text": "a"},\n{"text": "b"}\n]', "is one JSON array"),
     ],
-    ids=["gzip", "zstd", "utf-32", "array"],
+    ids=["gzip", "xz", "utf-32", "array"],
 )
 def test_a_file_that_cannot_be_read_on_is_never_skipped(tmp_path, data, message):
     with pytest.raises(UserError, match=message):
