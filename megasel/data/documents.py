@@ -10,7 +10,7 @@ from typing import IO, Any
 from megasel.config.data import TextDocuments
 from megasel.data.parquet import RIGHT_KEY, read_rows
 from megasel.data.pieces import Piece, cut_into_pieces
-from megasel.data.streams import Input, peek
+from megasel.data.streams import Input, Pipe, peek
 from megasel.data.textfiles import (
     JSON_SUFFIXES,
     PARQUET_MAGIC,
@@ -33,6 +33,7 @@ BRACKET = re.compile(r"[][{}]")
 # Text without blank lines must still give --split something to divide.
 MAX_PARAGRAPH_CHARS = 8192
 ARRAY_OF_RECORDS = re.compile(r"\s*\[\s*(\{|$)")
+START_OF_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 FITTING_TOKENIZER = "give the tokenizer that fits it"
 JSON_TYPES = {type(None): "null", bool: "true or false", float: "a number", list: "a list"}
 # Raw tabs in strings are harmless, and integers are never used, however long.
@@ -96,6 +97,8 @@ class DocumentReader:
         lines = chain(head, lines)
         records = [_is_record(line) for line in filled]
         is_json = format_suffix(path) in JSON_SUFFIXES
+        if isinstance(path, Pipe):  # It has no ending to say that broken JSON is not prose.
+            is_json = bool(START_OF_JSON.match("".join(line[:100] for line in filled)))
         if is_json and filled and ARRAY_OF_RECORDS.match(filled[0]):
             raise UserError(
                 f"{path} is one JSON array, not JSON Lines; put one object on each line, as "

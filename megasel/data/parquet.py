@@ -42,9 +42,14 @@ def read_rows(
             page_checksum_verification=True,
         )
         _check_columns(path, table.schema_arrow, columns)
+        rows = 0
         for batch in table.iter_batches(BATCH_ROWS, columns=columns, use_threads=False):
             cells = (batch[name].cast(arrow.binary()).to_pylist() for name in columns)
             yield from zip(*cells, strict=True)
+            rows += len(batch)
+        # pyarrow goes by the counts in the pages' headers, which no checksum covers.
+        if rows != table.metadata.num_rows:
+            raise ValueError(f"it gives {rows:,} of its {table.metadata.num_rows:,} rows")
     except (arrow.ArrowException, OSError, ValueError) as error:
         reason = " ".join(str(error).split()).rstrip(".")
         raise UserError(

@@ -43,7 +43,7 @@ class TextSource:
         """Pipes must have been made `rereadable`."""
         stamps = iter(identify_files([file for file in self.files if isinstance(file, Path)]))
         return {
-            "files": [f.sha256 if isinstance(f, Pipe) else next(stamps) for f in self.files],
+            "files": [next(stamps) if isinstance(f, Path) else [f.sha256] for f in self.files],
             "suffixes": [format_suffix(path) for path in self.files],
             "json_key": self.json_key,
             "skip_bad_lines": self.skip_bad_lines,

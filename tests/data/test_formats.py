@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import tracemalloc
+from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -54,7 +55,7 @@ def pipe_in(monkeypatch):
     opened = []
 
     def write(end, data):
-        with os.fdopen(end, "wb", buffering=0) as file:
+        with suppress(BrokenPipeError), os.fdopen(end, "wb", buffering=0) as file:
             file.writelines([data[:1], data[1:2], data[2:]])
 
     def pipe_in(data):
@@ -108,7 +109,14 @@ def with_a_flipped_bit():
     return data.replace(b"pipeline", b"Pipeline", 1)
 
 
+def with_a_short_page():
+    """The header of its one page counts 2 values, not 3."""
+    data = parquet({"text": ["a", "b", "c"]}, use_dictionary=False, data_page_version="1.0")
+    return data.replace(b"\x2c\x15\x06", b"\x2c\x15\x04", 1)
+
+
 WRONG_PARQUET = {
+    "gives 2 of its 3 rows": with_a_short_page(),
     "no column 'text'; its text is in 'body'.*--json-keys": parquet({"id": [1], "body": ["a"]}),
     "holds int64 in column 'text'.*give a file with": parquet({"text": [1]}),
     "holds list<.* in column 'text'": parquet({"text": [["a"]]}),
@@ -248,11 +256,13 @@ def test_with_a_tokenizer_a_pipe_is_not_copied(
     [
         (b"", [], "found no text in standard input"),
         (b'{"text": "1"}\n{"text": ', [], "standard input, line 2: not valid JSON"),
+        (b'{"text": "1', [], "standard input, line 1: not valid JSON"),
+        (b'[\n {\n  "text": "1"\n }\n]', [], "standard input is one JSON array"),
         (parquet({"text": ["1"]}), [], "Parquet, which cannot be read from a pipe"),
         (b"1", ["--input", "-", "-"], "standard input can be read only once"),
         (None, [], "nothing is piped in"),
     ],
-    ids=["empty", "cut off", "parquet", "twice", "closed"],
+    ids=["empty", "cut off", "cut off at once", "array", "parquet", "twice", "closed"],
 )
 def test_a_wrong_pipe_is_named(tmp_path, pipe_in, monkeypatch, capsys, data, words, message):
     pipe_in(data) if data is not None else monkeypatch.setattr(sys, "stdin", None)
