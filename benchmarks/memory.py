@@ -59,7 +59,7 @@ FAMILIES = {
     "GPT": "",
     "Llama": LLAMA,
     "Gemma": LLAMA.replace("--swiglu", "--geglu") + " --num-query-groups 1 --qk-layernorm "
-    "--norm-placement sandwich --window-size 20,0 --window-attn-skip-freq 2 --window-rotary-base 99",
+    "--norm-placement sandwich --window-size 20,0 --window-attn-skip-freq 2 --window-rotary-base 9",
     "OLMo": f"{LLAMA} --norm-placement post --qk-layernorm --qk-layernorm-scope projection",
     "packed Llama": f"{LLAMA} --reset-attention-mask --reset-position-ids --eod-mask-loss",
 }

@@ -10,6 +10,7 @@ from megasel.checkpoint.finding import Found, newest_with_optimizer
 from megasel.checkpoint.manifest import TOKENIZER_FOLDER, Manifest
 from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.config.flag import flag_name
+from megasel.config.loss import LossConfig
 from megasel.config.model import LLAMA3_FIELDS, YARN_FIELDS, ModelConfig
 from megasel.config.run import Config, config_groups
 from megasel.config.training import OptimizerConfig
@@ -114,10 +115,12 @@ def check_data_is_named(found: Found, data: DataConfig) -> None:
     """Without a flag for data, a resumed run would go on with the demo corpus."""
     if data.mock_data or data.paths_by_flag:
         return
-    saved = found.manifest.flags
+    saved = saved_flags(found.manifest)
     words = ["--mock-data"] if saved["mock_data"] else []
     for name in ("data_path", "train_data_path", "valid_data_path", "test_data_path"):
         words += [flag_name(name), *saved[name]] if saved[name] else []
+    for name in ("data_args_path", "per_split_data_args_path"):
+        words += [flag_name(name), saved[name]] if saved[name] else []
     if words:
         raise UserError(
             f"{found.path} was trained with {shlex.join(words)}, but this command names no data; "
@@ -217,7 +220,8 @@ def has_other_schedule(saved: Manifest, config: Config) -> bool:
 def run_changes(saved: Manifest, config: Config, samples: Samples) -> Iterator[str]:
     """Why else a resumed run will not be the run that was stopped."""
     old, new = saved_flags(saved), flags_to_record(config)
-    names = [each.name for each in dataclasses.fields(OptimizerConfig)]
+    groups = OptimizerConfig, LossConfig
+    names = [each.name for group in groups for each in dataclasses.fields(group)]
     yield from _changed(old, new, [*names, *LENGTH_FIELDS])
     if saved.dtype_name != config.precision.dtype_name:
         yield f"the precision was {saved.dtype_name} and is now {config.precision.dtype_name}"

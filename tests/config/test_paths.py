@@ -24,7 +24,7 @@ def home(tmp_path, monkeypatch):
 def test_every_flag_that_takes_a_path_expands_it(tmp_path):
     groups = [*config_groups().values(), ExportConfig, PlanConfig, PreprocessConfig]
     flags = [flag for group in groups for flag in flags_of(group)]
-    for flag in (flag for flag in flags if flag.kind is str and not flag.choices):
+    for flag in (flag for flag in flags if flag.kind is str and not (flag.choices or flag.parse)):
         expected = "~/a/" if flag.name in NOT_PATHS else f"{tmp_path}/a/"
         assert flag.convert(["~/a/"]) == ((expected,) if flag.is_list else expected), flag.name
 
