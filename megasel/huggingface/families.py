@@ -148,7 +148,7 @@ IMPORTED = (
         (*LLAMA, BIASES, LAYER_WINDOWS, ROPE_LAYERS),
     ),
 )
-# Nobody has listed what import would have to refuse of these.
+# They have further keys that change the result, which `only` would have to list for import.
 ONLY_EXPORTED = (
     Family(
         "phi3",

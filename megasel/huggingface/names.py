@@ -123,7 +123,7 @@ def _layer(naming: Naming, model: ModelConfig) -> Iterator[Stored]:
                 yield Stored(f"{name}.{kind}", f"{module}.{kind}", rows, columns, transposed)
                 start += length
 
-    norms = {}
+    norms: dict[str, int] = {}
     if model.norm_placement != "post":
         norms |= {"attn_norm": width, "mlp_norm": width}
     if model.norm_placement != "pre":
