@@ -24,9 +24,9 @@ def test_each_ranks_fp32_sum_is_rounded_once_and_averaged_in_bf16():
 
 
 def test_the_prediction_holds_where_the_reduction_is_the_peak():
-    flags = f"{BF16} --hidden-size 128 --vocab-size 8000 --micro-batch-size 1 --train-iters 2"
+    flags = f"{BF16} --hidden-size 128 --micro-batch-size 1 --global-batch-size 4 --train-iters 2"
     jobs = [f"{flags} {layout} {narrow}" for layout in ("", SHARDED) for narrow in ("", NARROW)]
-    rows = [succeeded(run).metrics[1] for run in train_each(2, jobs)]
+    rows = [succeeded(run).metrics[1] for run in train_each(2, jobs, isolated=True)]
     for row in rows:
         assert row["peak_bytes"] == pytest.approx(row["predicted_peak_bytes"], rel=0.005)
     for wide, narrow in (rows[:2], rows[2:]):

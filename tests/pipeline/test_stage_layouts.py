@@ -131,7 +131,7 @@ def test_chunks_of_any_size_give_the_same_run_and_the_predicted_peak(tmp_path):
         f"{LAYOUT} Ettt|L --memory-budget 1GiB",
         f"{LAYOUT} E|tttL --memory-budget 1000",
     ]
-    *runs, refused = train_each(2, [RUN + PP2 + job for job in jobs])
+    *runs, refused = train_each(2, [RUN + PP2 + job for job in jobs], isolated=True)
     for run in map(succeeded, runs):
         assert_same_run_as_predicted(run, alone)
     assert json.loads(plan.read_text())["split"] == [0, 3]

@@ -78,7 +78,7 @@ def test_the_budget_and_the_prediction_hold_at_every_size():
     last_alone = make_planner(config, trace_model(config, 101, "cpu"), "cpu").predict()
     budget = int(max(last_alone.peak_bytes) * (1 + 2 * HEADROOM))
     jobs = [f"{flags} {ramp} --memory-budget {n}" for n in (budget, 10 * budget)]
-    held, free = map(succeeded, train_each(2, jobs))
+    held, free = map(succeeded, train_each(2, jobs, isolated=True))
     assert held.column("batch_size") == [2, 2, 2, 2, 6, 8]
     assert max(map(max, held.column("peak_bytes"))) <= budget < max(free.column("peak_bytes")[4])
     assert held.column("loss") == free.column("loss")
