@@ -1,8 +1,9 @@
 """`selective_recompute` on transformers' models, beside their own checkpointing and PyTorch's.
 
-python -m benchmarks.any_model [peers] [others] [host]     one CPU thread, about 10 minutes
+python -m benchmarks.any_model [peers] [others] [host]     one CPU thread, about 20 minutes
 """
 
+import ctypes
 import time
 from collections.abc import Callable
 from functools import partial
@@ -20,7 +21,7 @@ from megasel.capture.blocks import choose_blocks
 from megasel.device.memory import MemoryMeter
 
 LAYERS, HIDDEN, LENGTH, BATCH, VOCAB = 4, 512, 512, 2, 512
-ROUNDS, WARM_UP_STEPS = 8, 2
+ROUNDS, WARM_UP_STEPS = 12, 2
 Setting = Callable[[nn.Module], object]
 
 
@@ -40,7 +41,7 @@ def build(family: str, layers: int, hidden: int) -> nn.Module:
 
 
 def whole_blocks(model: nn.Module) -> None:
-    model.gradient_checkpointing_enable()
+    model.activation_checkpointing_enable()
 
 
 def per_op(model: nn.Module, every: int) -> None:
@@ -159,6 +160,14 @@ def host() -> str:
     return markdown(rows)
 
 
+def cache_freed_memory() -> None:
+    """As CUDA's allocator does. Page faults would otherwise slow whichever setting keeps most."""
+    trim_threshold, mmap_max = -1, -4  # glibc's numbers for these two options.
+    for option, value in ((trim_threshold, -1), (mmap_max, 0)):
+        ctypes.CDLL(None).mallopt(option, value)
+
+
 if __name__ == "__main__":
+    cache_freed_memory()
     torch.set_num_threads(1)
     print_parts(__doc__, peers, others, host)

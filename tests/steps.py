@@ -76,8 +76,8 @@ class Steps:
     activation_bytes: int = 0
 
 
-def build_trainer(config, device, layers=None, kernels=None):
-    mesh = build_mesh(config, device)
+def build_trainer(config, device, layers=None, kernels=None, mesh=None):
+    mesh = mesh or build_mesh(config, device)
     kernels = kernels() if kernels else choose_kernels(config, device)
     blueprint = Blueprint.of(config, config.tokenizer.vocab_size, mesh.tp, kernels)
     count, chunks = config.model.num_layers, mesh.pp.size * config.chunks_per_stage
@@ -110,10 +110,18 @@ def reader_for(trainer):
 def _with_trainers(function, cases):
     launch = detect_launch(os.environ)
     configs = [parse_config(words(case.flags), launch.world_size) for case in cases]
-    results = []
+    # Each group has threads that poll, and a few hundred of them would take most of the time.
+    results, meshes = [], {}
     with process_group(configs[0], launch) as device:
         for case, config in zip(cases, configs, strict=True):
-            trainer = build_trainer(config, device, case.layers, case.kernels)
+            layout = (
+                config.parallel.tp,
+                config.parallel.pp,
+                config.optimizer_shards,
+                config.uses_fsdp,
+            )
+            trainer = build_trainer(config, device, case.layers, case.kernels, meshes.get(layout))
+            meshes[layout] = trainer.mesh
             if case.prepare:
                 case.prepare(trainer)
             results.append(function(trainer, case))

@@ -186,7 +186,7 @@ def vocab_size_of(data: DataConfig, tokenizer: TokenizerConfig) -> int:
 def _vocab_size(config: TokenizerConfig, loaded: Tokenizer | None) -> int:
     if loaded is None:
         return config.vocab_size or DEFAULT_TRAINED_VOCAB_SIZE
-    return max(loaded.vocab_size, config.vocab_size or 0)
+    return max(loaded.least_vocab_size, config.vocab_size or loaded.vocab_size)
 
 
 def _implied_tokenizer(

@@ -86,7 +86,7 @@ def _tokenizer(
     if isinstance(tokenizer, NullTokenizer):
         warn("the run had only token ids; to export a tokenizer too, give --tokenizer-model")
         return None
-    if name and tokenizer.vocab_size > checkpoint.vocab_size:
+    if tokenizer.least_vocab_size > checkpoint.vocab_size:
         raise UserError(
             f"--tokenizer-model {name} has {tokenizer.vocab_size} tokens, but "
             f"the model has {checkpoint.vocab_size}; give the tokenizer that wrote its data"

@@ -110,8 +110,9 @@ class ShardedRMSNorm(ShardedModule):
         model, self.group, self.size = blueprint.model, blueprint.parallel.group, size
         self.eps, self.zero_centred = model.norm_epsilon, model.apply_layernorm_1p
         self.weight = self.add_parameter("weight", Layout.cut((size,), 0, [size], self.group))
-        kernels = _sum_of_products, _scale, _sharded_gradients
-        self.sum_of_products, self.scale, self.gradients = map(blueprint.kernels.fuse, kernels)
+        fuse = blueprint.kernels.fuse
+        self.sum_of_products, self.scale = fuse(_sum_of_products), fuse(_scale)
+        self.gradients = fuse(_sharded_gradients)
 
     def mean_product(self, a: Tensor, b: Tensor, gain: Tensor | None) -> Tensor:
         return self.group.all_reduce(self.sum_of_products(a, b, gain))().div_(self.size)

@@ -20,7 +20,7 @@ class QueryKeyNorm(nn.Module):
         self.is_per_head = model.qk_layernorm_scope == "head"
         if self.is_per_head:
             self.widths = [count * heads.size for count in (heads.heads, *[heads.groups] * 2)]
-            norms: list[nn.Module] = [Norm(blueprint, heads.size) for _ in range(2)]
+            norms: list[Norm | ShardedRMSNorm] = [Norm(blueprint, heads.size) for _ in range(2)]
         else:
             self.widths = [width // blueprint.parallel.group.size for width in model.qkv_widths]
             norms = [ShardedRMSNorm(blueprint, width) for width in model.qkv_widths[:2]]

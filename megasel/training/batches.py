@@ -48,14 +48,12 @@ class Batch:
         With `per_token`, to that times the mean over all tokens, the masked ones as 0.
         """
         offsets = self.offsets.split(list(map(len, self.bounds))) if self.bounds else ()
-        documents = list(map(Documents, self.bounds, offsets)) or [None] * len(self.samples)
         microbatches = []
         for at, (samples, counted) in enumerate(zip(self.samples, self.counted, strict=True)):
             weight = scale / (len(self.samples) * (self.length if per_token else max(1, counted)))
             inputs, labels, positions, *_ = *self.tokens[:, at], None, None, None
-            microbatches.append(
-                Microbatch(samples, inputs, labels, weight, positions, documents[at])
-            )
+            documents = Documents(self.bounds[at], offsets[at]) if self.bounds else None
+            microbatches.append(Microbatch(samples, inputs, labels, weight, positions, documents))
         return microbatches
 
 

@@ -18,6 +18,8 @@ RECIPES = {
     "gpt-22b": (8, 22e9),
     "gpt-175b": (64, 175e9),
     "llama-8b": (8, 8.03e9),
+    "llama3.1-8b": (8, 8.03e9),
+    "qwen3-8b": (8, 8.19e9),
 }
 HARDWARE = 'name = "Mine"\nmemory = "24GiB"\ntflops = 100\nmemory-bandwidth = 900\n'
 

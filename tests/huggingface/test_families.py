@@ -18,11 +18,13 @@ from megasel.huggingface.origin import read_origin, restored_architecture
 from megasel.huggingface.pretrained import read_pretrained
 from megasel.planning.job import trace_model
 from megasel.recompute.plan import LayerPlan, Plan
+from tests.data.helpers import write_book
 from tests.huggingface.models import (
     BATCH,
     FAMILIES,
     LINEAR,
     LLAMA3,
+    QUIET,
     VOCAB,
     YARN,
     config_values,
@@ -246,3 +248,17 @@ def test_the_text_part_of_a_gemma_that_reads_images(saved, tmp_path):
     warnings = []
     read_origin(parse_run(words(flags_for(published)), 1), NullTokenizer(VOCAB), warnings.append)
     assert ["will not read images" in warning for warning in warnings] == [True]
+
+
+def test_gemmas_image_token_needs_no_embedding(copied, tmp_path):
+    folder, book = copied("gemma3"), write_book(tmp_path / "book.txt")
+    tokenizer = save_byte_level_tokenizer(folder, 90, tokenizer_class="PreTrainedTokenizerFast")
+    tokenizer.add_tokens([f"<unused{number}>" for number in range(VOCAB - 90)])
+    tokenizer.add_special_tokens(["<image_soft_token>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    assert tokenizer.token_to_id("<image_soft_token>") == VOCAB
+    flags = f"--init-from-hf {folder} --data-path {book} --seq-length 24 --lr 0 {QUIET}"
+    train_and_save(1, {tmp_path / "run": flags})
+    assert export(tmp_path / "run", tmp_path / "exported") == 0
+    assert same_bits(tensors_in(tmp_path / "exported"), tensors_in(folder))
+    assert len(transformers.AutoTokenizer.from_pretrained(tmp_path / "exported")) == VOCAB + 1

@@ -7,13 +7,12 @@ from tests.ranks import on_ranks, pretrain
 from tests.steps import PP2, SELECTIVE, TINY
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
-def test_peaks_stay_in_budget_and_near_the_prediction(ranks):
-    cases = [case for case in sweep(len(LAYOUTS), seed=1) if case.ranks == ranks]
-    for case, result in zip(cases, on_ranks(ranks, run_cases, cases)[0], strict=True):
-        assert result["highest"] <= result["budget"], case
-        assert abs(worst_error(result)) < 0.03, case
-        assert result["rows"][-1]["activation_bytes"] == result["saved_plans_activations"], case
+@pytest.mark.parametrize("case", sweep(len(LAYOUTS), seed=1), ids=lambda case: case.name)
+def test_peaks_stay_in_budget_and_near_the_prediction(case):
+    ((result,), *_) = on_ranks(case.ranks, run_cases, [case])
+    assert result["highest"] <= result["budget"]
+    assert abs(worst_error(result)) < 0.03
+    assert result["rows"][-1]["activation_bytes"] == result["saved_plans_activations"]
 
 
 def test_a_hopeless_budget_stops_every_rank_before_training():

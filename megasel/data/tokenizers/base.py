@@ -30,6 +30,11 @@ class Tokenizer(ABC):
     # Held in memory, so a checkpoint gets what the run used even if the originals have changed.
     files: dict[str, bytes]
 
+    @property
+    def least_vocab_size(self) -> int:
+        """The fewest embeddings that a model can have and still read its text."""
+        return self.vocab_size
+
     @abstractmethod
     def encode_batch(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         """The tokens of each text, without `prefix`, `suffix` or end token."""

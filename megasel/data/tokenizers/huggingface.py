@@ -118,6 +118,12 @@ class HuggingFaceTokenizer(Tokenizer):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.files, self.eod, self.prefix, self.suffix)
 
+    @property
+    def least_vocab_size(self) -> int:
+        """Gemma 3's last token stands for an image, and its text models have no row for it."""
+        last = self._tokenizer.id_to_token(self.vocab_size - 1)
+        return self.vocab_size - (last == "<image_soft_token>")
+
     def encode_batch(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
         # The library sizes its own thread pool.
         encodings = self._tokenizer.encode_batch_fast(list(texts), add_special_tokens=False)

@@ -31,7 +31,7 @@ def load_tokenizer(config: TokenizerConfig) -> Tokenizer | None:
             tokenizer = SentencePieceTokenizer.from_file(model)
     else:
         return None
-    if config.vocab_size and config.vocab_size < tokenizer.vocab_size:
+    if config.vocab_size and config.vocab_size < tokenizer.least_vocab_size:
         raise UserError(
             f"--vocab-size {config.vocab_size} is less than the {tokenizer.vocab_size} tokens of "
             f"{config.tokenizer_model or config.vocab_file}; raise it or drop it. With "
