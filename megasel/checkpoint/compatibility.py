@@ -15,7 +15,6 @@ from megasel.config.model import LLAMA3_FIELDS, YARN_FIELDS, ModelConfig
 from megasel.config.run import Config, config_groups
 from megasel.config.training import OptimizerConfig
 from megasel.data.corpus import Corpus
-from megasel.data.samples import Samples
 from megasel.data.tokenizers import Tokenizer, load_saved_tokenizer
 from megasel.errors import UserError
 
@@ -217,7 +216,7 @@ def has_other_schedule(saved: Manifest, config: Config) -> bool:
     )
 
 
-def run_changes(saved: Manifest, config: Config, samples: Samples) -> Iterator[str]:
+def run_changes(saved: Manifest, config: Config) -> Iterator[str]:
     """Why else a resumed run will not be the run that was stopped."""
     old, new = saved_flags(saved), flags_to_record(config)
     groups = OptimizerConfig, LossConfig
@@ -236,16 +235,3 @@ def run_changes(saved: Manifest, config: Config, samples: Samples) -> Iterator[s
             f"--seed was {old['seed']} and is now {new['seed']}, which changes the dropout masks "
             "and the data order"
         )
-    yield from _order_changes(saved, samples)
-
-
-def _order_changes(saved: Manifest, samples: Samples) -> Iterator[str]:
-    (consumed, past), (planned, whole) = saved.data_order
-    cause = "It follows from the data, --split, --seed, --seq-length and the length of the run"
-    if consumed <= len(samples) and samples.order_fingerprint(consumed) != past:
-        yield (
-            f"the data order has changed since the checkpoint: the run goes on at sample "
-            f"{consumed} of a new order, so it will repeat some samples and miss others. {cause}"
-        )
-    elif planned <= len(samples) and samples.order_fingerprint(planned) != whole:
-        yield f"the data order of the samples still to come has changed. {cause}"

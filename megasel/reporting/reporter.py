@@ -18,7 +18,7 @@ from megasel.reporting.tables import plan_text, recomputed_table, stage_table, s
 
 class Reporter:
     def __init__(self, config: Config, is_leader: bool) -> None:
-        self._is_leader = self._is_writing = is_leader
+        self.is_leader = self._is_writing = is_leader
         self._console = Console(config)
         self._files: list[Any] = []
         self._overrun: str | None = None
@@ -28,7 +28,7 @@ class Reporter:
         self._tensorboard_dir = Path(config.logging.tensorboard_dir or default)
 
     def say(self, text: str) -> None:
-        if self._is_leader:
+        if self.is_leader:
             say(text)
 
     def notice(self, text: str) -> None:
@@ -49,7 +49,7 @@ class Reporter:
 
         If the run `goes_back` from later checkpoints, they stay so until `take_over`.
         """
-        if not self._is_leader:
+        if not self.is_leader:
             return
         # Here, since only the leader need spend a second on TensorBoard and matplotlib.
         from megasel.reporting.tensorboard import TensorBoard
@@ -68,7 +68,7 @@ class Reporter:
 
     def change_plan(self, prediction: Prediction, iteration: int) -> None:
         """Another plan comes into force after `iteration`."""
-        if self._is_leader:
+        if self.is_leader:
             self._show_plan(
                 prediction,
                 iteration,

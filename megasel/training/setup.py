@@ -1,6 +1,5 @@
 """Setting a run up: data, plan, model. Every rank takes the same steps."""
 
-import bisect
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +9,6 @@ import torch
 from megasel.checkpoint.claim import claimed
 from megasel.checkpoint.compatibility import (
     check_vocabulary,
-    has_other_schedule,
     model_changes,
     run_changes,
 )
@@ -20,7 +18,7 @@ from megasel.config.run import Config
 from megasel.data.corpus import Corpus, Splits, open_corpus
 from megasel.device.kernels import Kernels, choose_kernels
 from megasel.device.memory import MemoryMeter
-from megasel.errors import UserError, raise_problems
+from megasel.errors import UserError
 from megasel.huggingface.architectures import choose_architecture
 from megasel.huggingface.origin import Origin, read_origin
 from megasel.model.blueprint import Blueprint
@@ -30,10 +28,11 @@ from megasel.planning.prediction import Prediction
 from megasel.recompute.manager import RecomputeManager
 from megasel.reporting.console import FLOP_CONVENTION, microbatches_text
 from megasel.reporting.reporter import Reporter
-from megasel.training.learning_rate import LearningRate
+from megasel.training.changes import check_schedule, warn_of_changes
 from megasel.training.out_of_memory import explaining_out_of_memory
 from megasel.training.packing import Packing
 from megasel.training.profiling import RunPlanner
+from megasel.training.splits import open_splits
 from megasel.training.start import Start, find_start
 from megasel.training.trainer import Trainer
 
@@ -85,7 +84,7 @@ def set_up(
         start = find_start(config, launch, mesh, reporter)
         given, config = config, start.adapt(config)
         with mesh.failing_together():
-            _check_schedule(start, config, reporter)
+            check_schedule(start, config, reporter)
             kernels = kernels or choose_kernels(config, mesh.device)
             found, tokenizer = start.found, None
             if found:
@@ -97,9 +96,10 @@ def set_up(
             origin = origin or read_origin(config, corpus.tokenizer, reporter.warn)
             if start.found:
                 check_vocabulary(start.found, config, corpus, start.resumes)
-            splits, packing = _splits(corpus, config), Packing.of(config.loss, corpus.tokenizer)
+            splits = open_splits(corpus, config, start, reporter)
+            packing = Packing.of(config.loss, corpus.tokenizer)
             if mesh.is_leader:
-                _warn_of_changes(start, config, corpus, splits, reporter)
+                warn_of_changes(start, config, corpus, reporter)
         for notice in (*splits.notices, *packing.notices(corpus.datasets)):
             reporter.notice(notice)
         reporter.say(_describe(config, mesh.device))
@@ -139,32 +139,6 @@ def _say_if_not_exportable(config: Config, reporter: Reporter) -> None:
         reporter.notice(f"`megasel export` will refuse this run's checkpoints: {error}")
 
 
-def _check_schedule(start: Start, config: Config, reporter: Reporter) -> None:
-    """Before the slow steps, refuse a schedule that is impossible or leaves nothing to learn."""
-    rate, consumed = LearningRate(config), config.resumed_samples
-    saved = start.found.manifest if start.found and start.resumes else None
-    done = saved.iteration if saved else 0
-    trained = saved.progress["trained_samples"] if saved and start.loads_optimizer else 0
-    left = range(config.train_iters - done)
-    raise_problems(config.batch_size_problems()[:1] if left else ())
-
-    def has_run_out_after(batches: int) -> bool:
-        return rate.has_run_out(trained + config.batch_sizes.after(consumed, batches) - consumed)
-
-    useful = bisect.bisect_left(left, True, key=has_run_out_after)
-    if useful == len(left):
-        return
-    problem = (
-        f"the learning rate is 0 from iteration {done + useful + 1} to {config.train_iters}, "
-        f"since its decay ends after {rate.decay_end} samples; raise --lr-decay-iters or "
-        "--lr-decay-samples, or give a --min-lr"
-    )
-    # A run that planned such an end, and is only started again, may finish.
-    if saved and not useful and has_other_schedule(saved, config):
-        raise UserError(f"{problem}. To train with frozen weights, give --lr 0")
-    reporter.warn(problem)
-
-
 def _warn_of_changes(
     start: Start, config: Config, corpus: Corpus, splits: Splits, reporter: Reporter
 ) -> None:
@@ -176,23 +150,6 @@ def _warn_of_changes(
         changes += run_changes(start.found.manifest, config, splits.train)
     for change in changes:
         reporter.warn(change)
-
-
-def _splits(corpus: Corpus, config: Config) -> Splits:
-    """The counts are Megatron's, since the order of the samples depends on them."""
-    run, batch = config.run, config.global_batch_size
-    splits = corpus.splits(
-        seq_length=config.model.seq_length,
-        seed=run.seed,
-        train_samples=config.train_samples,
-        valid_samples=config.valid_samples,
-        test_samples=run.eval_iters * batch,
-    )
-    if splits.train is None:
-        raise UserError(
-            f"--split {config.data.split} leaves no training data; raise its first share"
-        )
-    return splits
 
 
 def _describe(config: Config, device: torch.device) -> str:
