@@ -1,7 +1,7 @@
 """Fine-tune a pretrained model with transformers' Trainer, within a memory budget.
 
 pip install megasel transformers accelerate
-python finetune.py corpus.txt --memory-budget 3GiB
+python finetune.py corpus.txt --memory-budget 2.5GiB
 """
 
 import argparse

@@ -69,9 +69,16 @@ def _table(graph: Graph, chosen: Candidate) -> str:
 
 
 def _names(names: list[str]) -> str:
-    """As `model.layers.0, 1, 2`."""
-    parents = [name.rpartition(".") for name in dict.fromkeys(names)]
-    before = [None, *(parent for parent, _, _ in parents)]
+    """As `model.layers.0-2, 5`."""
+    runs: list[list[str]] = []
+    for parent, _, last in (name.rpartition(".") for name in dict.fromkeys(names)):
+        follows = runs and runs[-1][0] == parent and last.isdecimal()
+        if follows and runs[-1][-1] == str(int(last) - 1):
+            runs[-1][2:] = [last]
+        else:
+            runs.append([parent, last])
+    before = [None, *(parent for parent, *_ in runs)]
     return ", ".join(
-        p[2] if p[0] == last else "".join(p) for p, last in zip(parents, before, strict=False)
+        f"{parent}." * (parent not in ("", previous)) + "-".join(ends)
+        for (parent, *ends), previous in zip(runs, before, strict=False)
     )

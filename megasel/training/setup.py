@@ -9,8 +9,6 @@ import torch
 from megasel.checkpoint.claim import claimed
 from megasel.checkpoint.compatibility import (
     check_vocabulary,
-    model_changes,
-    run_changes,
 )
 from megasel.checkpoint.inheritance import inherited_tokenizer
 from megasel.config.launch import Launch
@@ -137,19 +135,6 @@ def _say_if_not_exportable(config: Config, reporter: Reporter) -> None:
         choose_architecture(config.model, may_be_qwen2=True)
     except UserError as error:
         reporter.notice(f"`megasel export` will refuse this run's checkpoints: {error}")
-
-
-def _warn_of_changes(
-    start: Start, config: Config, corpus: Corpus, splits: Splits, reporter: Reporter
-) -> None:
-    if start.found is None:
-        return
-    assert splits.train is not None
-    changes = list(model_changes(start.found, config.model, corpus.tokenizer))
-    if start.resumes:
-        changes += run_changes(start.found.manifest, config, splits.train)
-    for change in changes:
-        reporter.warn(change)
 
 
 def _describe(config: Config, device: torch.device) -> str:

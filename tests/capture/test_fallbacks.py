@@ -64,7 +64,7 @@ def test_control_replaying_an_unseen_kernels_output_is_wrong(monkeypatch):
 def test_experts():
     planned = both(partial(family, "mixtral"), family_loss)
     assert len(planned.warnings) == 1
-    assert "model.layers.0, 1, 2: checkpointed whole" in str(planned.handle)
+    assert "model.layers.0-2: checkpointed whole" in str(planned.handle)
 
 
 def test_a_generator_that_cannot_be_rewound_is_refused():
