@@ -4,7 +4,6 @@ from pathlib import Path
 
 from megasel.config.export import ExportConfig
 from megasel.config.flag import MAX_INTEGER, flags_of
-from megasel.config.megatron import IGNORED, REFUSED, SPELLINGS, after_equals
 from megasel.config.parser import default_text, group_title
 from megasel.config.plan import PlanConfig
 from megasel.config.preprocess import PreprocessConfig
@@ -12,12 +11,10 @@ from megasel.config.run import TOTAL_LIMITS, config_groups
 from megasel.config.textfile import MAX_SETTINGS_BYTES
 
 PAGE = Path(__file__).parent.parent / "docs" / "flags.md"
-# Of a group of ignored flags.
-SHOWN = 3
 INTRODUCTION = """\
 # Flags
 
-`python scripts/flag_reference.py` writes this page from the code. `--help` shows the same.
+`--help` shows the same. For Megatron's other flags, see [Coming from Megatron-LM](megatron.md).
 
 Every command takes `--config F.toml`. Its keys are flag names without the dashes in front, a
 switch is `true` or `false`, and a flag with several values takes a list. The command line wins
@@ -52,43 +49,6 @@ def limits() -> list[str]:
     ]
 
 
-def code(flags: str) -> list[str]:
-    """`--a= --b=1` as a user would write them."""
-    return [
-        f"`{name} {value}`" if value else f"`{name}`" for name, value in after_equals(flags).items()
-    ]
-
-
-def first_few(flags: str) -> str:
-    names = code(flags)
-    if len(names) <= SHOWN + 1:
-        return ", ".join(names)
-    return f"{', '.join(names[:SHOWN])} and {len(names) - SHOWN} more"
-
-
-def unless_harmless(flags: str) -> str:
-    return ", ".join(
-        f"`{name}`" + (f" (unless {value.replace('|', ' or ')})" if value else "")
-        for name, value in after_equals(flags).items()
-    )
-
-
-def megatron_tables() -> list[str]:
-    spellings = [[*code(old), " with ".join(code(new))] for old, new in SPELLINGS.items()]
-    ignored = [[first_few(group.flags), group.reason] for group in IGNORED]
-    refused = [[unless_harmless(each.flags), each.feature, each.remedy] for each in REFUSED]
-    return [
-        "## Megatron flags with another spelling\n\nTwo spellings that disagree are an error.",
-        markdown([["Flag", "Means"], *spellings]),
-        "## Megatron flags that are refused\n\nThey ask for something that megasel does not do. "
-        "A pattern leaves out the names that are ignored.",
-        markdown([["Flag", "Not supported", "Remedy"], *refused]),
-        "## Megatron flags that are ignored\n\nThey change no result. One notice lists those that "
-        "were given.\n[megatron.toml](../megasel/config/megatron.toml) has every name.",
-        markdown([["Flag", "In megasel"], *ignored]),
-    ]
-
-
 def page() -> str:
     sections = [INTRODUCTION, "## Training"]
     for group in config_groups().values():
@@ -96,7 +56,7 @@ def page() -> str:
     sections += ["## `megasel plan`\n\nAll training flags, and:", table(PlanConfig)]
     sections += ["## `megasel preprocess`\n\nThe [tokenizer's flags](#tokenizer), and:"]
     sections += [table(PreprocessConfig), "## `megasel export`", table(ExportConfig)]
-    return "\n\n".join(sections + limits() + megatron_tables()) + "\n"
+    return "\n\n".join(sections + limits()) + "\n"
 
 
 if __name__ == "__main__":

@@ -93,7 +93,7 @@ def test_control_another_list_gives_another_order():
 
 
 class AllForwardFirst(Schedule):
-    """The example in docs/architecture.md."""
+    """The example in docs/extending.md."""
 
     repeats = 0
 
