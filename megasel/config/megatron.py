@@ -57,7 +57,7 @@ def respelled(arguments: list[Argument], problems: list[str]) -> list[Argument]:
     first: dict[tuple[str | None, str], Argument] = {}
     for each in {(a.file, a.name, (a.typed or a).name): a for a in result}.values():
         other = first.setdefault((each.file, each.name), each)
-        if _meaning(other.words) != _meaning(each.words):
+        if other is not each and _meaning(other.words) != _meaning(each.words):
             problems.append(f"{other} and {each} disagree about {each.name}; keep the right one")
     return result
 
