@@ -110,6 +110,12 @@ class DataConfig:
     test_data_path: tuple[str, ...] = flag(
         (), "Test data, with --train-data-path.", metavar="[WEIGHT] PATH"
     )
+    multiple_validation_sets: bool = flag(
+        False, "Report a validation loss for each path, instead of one for their blend."
+    )
+    validation_set_names: tuple[str, ...] = flag(
+        (), "Names for those losses, instead of the paths' last parts.", metavar="LABEL"
+    )
     data_args_path: str | None = flag(
         None, "A text file that holds the weights and paths of --data-path.", metavar="FILE"
     )

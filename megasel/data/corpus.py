@@ -1,6 +1,8 @@
 """The trainer's way in: from the data flags to a tokenizer and three splits of samples."""
 
 import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -16,8 +18,8 @@ from megasel.config.data import (
 from megasel.data.cache import Cache, Log, default_cache_folder
 from megasel.data.default_corpus import default_source
 from megasel.data.indexed import IndexedDataset
-from megasel.data.order import split_ranges
-from megasel.data.samples import BlendedSamples, MockSamples, Samples
+from megasel.data.order import count_samples, split_ranges
+from megasel.data.samples import MockSamples, Samples
 from megasel.data.sources import (
     Blend,
     Source,
@@ -30,11 +32,12 @@ from megasel.data.sources import (
     sources_in,
     trained_tokenizer,
 )
-from megasel.data.splits import Part, SampleBuilder, Splits
+from megasel.data.splits import DatasetShare, Part, Parts, SampleBuilder, Splits
 from megasel.data.streams import rereadable
 from megasel.data.textfiles import first_few
 from megasel.data.tokenizers import Tokenizer, load_tokenizer
 from megasel.data.tokenizers.null import NullTokenizer
+from megasel.data.validation import name_sets
 from megasel.errors import UserError, raise_problems
 
 # Each mapping holds a descriptor: two for a dataset, and three for each split's order.
@@ -72,27 +75,76 @@ class Corpus:
         train_samples: int,
         valid_samples: int,
         test_samples: int,
+        to_come: range | None = None,
     ) -> Splits:
-        """Each split has at least the samples asked for, or is None where it is not used."""
-        notices: list[str] = []
-        train, valid, test = (
-            self._split(split, count, seq_length, seed, notices) if count else None
-            for split, count in enumerate((train_samples, valid_samples, test_samples))
-        )
-        if self.cache:
-            self.cache.evict(self.data.data_cache_size or DEFAULT_CACHE_BYTES)
-        return Splits(train, valid, test, notices)
+        """Each split has at least the samples asked for, or is None where it is not used.
 
-    def _split(
-        self, split: int, count: int, seq_length: int, seed: int, notices: list[str]
-    ) -> Samples | None:
-        name, shares = SPLIT_NAMES[split], parse_shares(self.data.split)
-        is_divided = "--train-data-path" not in self.blends
-        if is_divided and not shares[split]:
-            return None
+        `to_come` are the training samples that the run has yet to read. Default: all.
+        """
+        counts = train_samples, valid_samples, test_samples
+        notices = list(self._idle_flags(valid_samples))
         if self.cache is None:
-            return MockSamples(count, seq_length, self.vocab_size, seed, split)
-        blend = self.blends.get("--data-path" if is_divided else f"--{name}-data-path")
+            shares = parse_shares(self.data.split)
+            train, valid, test = (
+                MockSamples(n, seq_length, self.vocab_size, seed, k) if n and shares[k] else None
+                for k, n in enumerate(counts)
+            )
+            return Splits(train, valid, test, notices)
+
+        builder = SampleBuilder(self.cache, self.vocab_size, seq_length, seed)
+        training, validation, testing = (
+            self._parts(split, seq_length, notices) if count else None
+            for split, count in enumerate(counts)
+        )
+        splits = Splits(None, None, None, notices)
+        if training:
+            with _ordering("train", train_samples):
+                samples = builder.build(training, train_samples)
+            to_come = range(train_samples) if to_come is None else to_come
+            found = list(_shares(training, samples, to_come, seq_length))
+            splits = replace(splits, train=samples, shares=found)
+            notices += _repeats("train", training, train_samples, seq_length)
+        with _ordering("valid", valid_samples):
+            if validation and self.data.multiple_validation_sets:
+                sets = self._validation_sets(builder, validation, valid_samples)
+                splits = replace(splits, valid_sets=sets)
+            elif validation:
+                splits = replace(splits, valid=builder.build(validation, valid_samples))
+                notices += _repeats("valid", validation, valid_samples, seq_length)
+        if testing:
+            with _ordering("test", test_samples):
+                splits = replace(splits, test=builder.build(testing, test_samples))
+            notices += _repeats("test", testing, test_samples, seq_length)
+        self.cache.evict(self.data.data_cache_size or DEFAULT_CACHE_BYTES)
+        return splits
+
+    @property
+    def _is_divided(self) -> bool:
+        return "--data-path" in self.blends
+
+    def _blend(self, split: int) -> Blend | None:
+        if not self._is_divided:
+            return self.blends.get(f"--{SPLIT_NAMES[split]}-data-path")
+        return self.blends["--data-path"] if parse_shares(self.data.split)[split] else None
+
+    def _idle_flags(self, valid_samples: int) -> Iterator[str]:
+        if self.data.multiple_validation_sets and not (valid_samples and self._blend(1)):
+            yield "--multiple-validation-sets has no effect: the run validates on no files"
+        if self.data.validation_set_names and not self.data.multiple_validation_sets:
+            yield "--validation-set-names has no effect without --multiple-validation-sets"
+
+    def _validation_sets(
+        self, builder: SampleBuilder, parts: Parts, count: int
+    ) -> dict[str, Samples]:
+        names = name_sets(parts.names, self.data.validation_set_names)
+        return {
+            name: builder.build(Parts([name], [group], None), count)
+            for name, group in zip(names, parts.groups, strict=True)
+        }
+
+    def _parts(self, split: int, seq_length: int, notices: list[str]) -> Parts | None:
+        name, shares = SPLIT_NAMES[split], parse_shares(self.data.split)
+        blend, is_divided = self._blend(split), self._is_divided
         if blend is None:
             return None
 
@@ -123,21 +175,37 @@ class Corpus:
             names = first_few([part.name for part in too_small])
             notices.append(f"the {name} split leaves out {names}: too few tokens for a sample")
         groups = [[part for part in group if part.tokens > seq_length] for group in groups]
+        return Parts(blend.names, groups, blend.weights)
 
-        builder = SampleBuilder(self.cache, self.vocab_size, seq_length, seed)
-        try:
-            samples = builder.build(groups, blend.weights, count)
-        except MemoryError:
-            raise UserError(
-                f"the order of {count:,} {name} samples does not fit in memory; check "
-                "--train-iters, --eval-iters and --global-batch-size"
-            ) from None
-        if isinstance(samples, BlendedSamples) and len(samples.datasets) < count:
-            notices.append(
-                f"the {name} blend has no weights, so it repeats in the same order after "
-                f"{len(samples.datasets):,} samples; with weights each epoch is shuffled anew"
-            )
-        return samples
+
+@contextmanager
+def _ordering(split: str, count: int) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise UserError(
+            f"the order of {count:,} {split} samples does not fit in memory; check "
+            "--train-iters, --eval-iters and --global-batch-size"
+        ) from None
+
+
+def _repeats(split: str, parts: Parts, count: int, seq_length: int) -> Iterator[str]:
+    one_pass = sum(count_samples(part.tokens, seq_length) for part in parts.all)
+    if parts.weights is None and len(parts.all) > 1 and one_pass < count:
+        yield (
+            f"the {split} blend has no weights, so it repeats in the same order after "
+            f"{one_pass:,} samples; with weights each epoch is shuffled anew"
+        )
+
+
+def _shares(
+    parts: Parts, samples: Samples, to_come: range, seq_length: int
+) -> Iterator[DatasetShare]:
+    first, last = iter(samples.draws(to_come.start)), iter(samples.draws(to_come.stop))
+    for name, group in zip(parts.names, parts.groups, strict=True):
+        before, after = (sum(next(draws) for _ in group) for draws in (first, last))
+        epochs = after * seq_length / sum(part.tokens for part in group)
+        yield DatasetShare(name, (after - before) / max(1, len(to_come)), after - before, epochs)
 
 
 def open_corpus(
@@ -162,7 +230,9 @@ def open_corpus(
     has_text_flag = data.skip_bad_lines or data.text_documents or data.json_key != "text"
     if has_text_flag and not reads_own_text:
         log("ignoring --json-key, --text-documents and --skip-bad-lines: no path names raw text")
-    blends = blends or {"--data-path": Blend(((default_source(cache),),))}
+    if not blends:
+        demo = default_source(cache)
+        blends = {"--data-path": Blend((demo.name,), ((demo,),))}
     sources = sources_in(blends)
     _allow_open_files(len(sources))
     # The cache knows text by its content, which a pipe tells only at its end.
@@ -197,7 +267,7 @@ def _implied_tokenizer(
     if all_tokenized and config.vocab_size and config.kind is None:
         return NullTokenizer(config.vocab_size)
     _refuse_tokenized(sources)
-    training = blends.get("--data-path") or blends["--train-data-path"]
+    training = blends.get("--train-data-path") or next(iter(blends.values()))
     text = join_texts([source for source in training.sources if isinstance(source, TextSource)])
     return trained_tokenizer(text, _vocab_size(config, None), cache)
 

@@ -40,8 +40,8 @@ def count_epochs(tokens: int, seq_length: int, samples: int | None) -> tuple[int
     if samples is None or samples * seq_length < tokens:
         return 1, False
     epochs = samples * seq_length // tokens + 1
-    from_last = samples - _count_samples((epochs - 1) * tokens, seq_length)
-    return epochs, from_last < int(MIN_SHARE_OF_LAST_EPOCH * _count_samples(tokens, seq_length))
+    from_last = samples - count_samples((epochs - 1) * tokens, seq_length)
+    return epochs, from_last < int(MIN_SHARE_OF_LAST_EPOCH * count_samples(tokens, seq_length))
 
 
 def build_order(
@@ -59,16 +59,16 @@ def build_order(
     _shuffle_apart(stream, mixed_epochs * units, random)
     if runs is not None:
         stream = _sequences_of(stream, runs)
-    samples = _count_samples(epochs * tokens, seq_length)
+    samples = count_samples(epochs * tokens, seq_length)
     starts = _locate_samples(own_lengths, stream, samples, seq_length)
     stream += part.start
 
     shuffle = np.arange(samples, dtype=_index_dtype(samples))
-    _shuffle_apart(shuffle, _count_samples(mixed_epochs * tokens, seq_length), random)
+    _shuffle_apart(shuffle, count_samples(mixed_epochs * tokens, seq_length), random)
     return SampleOrder(stream, starts, shuffle)
 
 
-def _count_samples(tokens: int, seq_length: int) -> int:
+def count_samples(tokens: int, seq_length: int) -> int:
     return (tokens - 1) // seq_length
 
 
@@ -98,7 +98,7 @@ def _locate_samples(
         sizes = lengths[stream[first : first + CHUNK]]
         ends = tokens_before + sizes.cumsum(dtype=np.int64)
         tokens_before = int(ends[-1])
-        stop = _count_samples(tokens_before, seq_length) + 1
+        stop = count_samples(tokens_before, seq_length) + 1
         positions = np.arange(located, stop, dtype=np.int64) * seq_length
         places = np.searchsorted(ends, positions, side="right")
         starts[located:stop, 0] = first + places

@@ -9,6 +9,7 @@ import numpy as np
 
 from megasel.data.indexed import IndexedDataset
 from megasel.data.order import SampleOrder
+from megasel.data.turns import Turns
 
 FINGERPRINT_PROBES = 256
 # 2**64 over the golden ratio. Its multiples spread evenly and fall in step with no blend.
@@ -32,6 +33,10 @@ class Samples(ABC):
         if not 0 <= index < len(self):
             raise IndexError(f"sample {index} of {len(self)}")
         return self._read(int(index))
+
+    def draws(self, count: int) -> list[int]:
+        """How many of the first `count` samples come from each dataset or shard."""
+        return [count]
 
     def order_fingerprint(self, count: int) -> str:
         """A digest of the first `count` samples' tokens; of a spread of them, if they are many."""
@@ -68,16 +73,19 @@ class PackedSamples(Samples):
 
 @dataclass(frozen=True, eq=False)
 class BlendedSamples(Samples):
-    """Samples drawn from several datasets. A blend or a part that runs out starts over."""
+    """Samples drawn from several datasets. A part that runs out starts over."""
 
     parts: Sequence[Samples]
-    datasets: np.ndarray
-    draws: np.ndarray
+    turns: Turns
 
     def _read(self, index: int) -> np.ndarray:
-        step = index % len(self.datasets)
-        part = self.parts[self.datasets[step]]
-        return part[int(self.draws[step]) % len(part)]
+        number, draw = self.turns.at(index)
+        part = self.parts[number]
+        return part[draw % len(part)]
+
+    def draws(self, count: int) -> list[int]:
+        counts = zip(self.parts, self.turns.counts(count), strict=True)
+        return [each for part, drawn in counts for each in part.draws(drawn)]
 
 
 @dataclass(frozen=True, eq=False)

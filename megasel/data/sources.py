@@ -59,6 +59,8 @@ Group = tuple[Source, ...]
 
 @dataclass(frozen=True)
 class Blend:
+    # By the path that names each, which may come twice.
+    names: tuple[str, ...]
     groups: tuple[Group, ...]
     weights: tuple[float, ...] | None = None
 
@@ -72,18 +74,27 @@ def find_blends(data: DataConfig, log: Log) -> dict[str, Blend]:
     blends, problems = {}, []
     for flag, words in blend_words(data).items():
         names, weights = parse_blend(words)
-        groups = []
+        found = []
         for name in names:
             try:
-                groups.append(_find_sources(name, data, log))
+                found.append((name, _find_sources(name, data, log)))
             except UserError as error:
                 given = flag if flag in data.paths_by_flag else next(iter(data.paths_by_flag))
                 problems.append(f"{given}: {error}")
+        are_apart = data.multiple_validation_sets and flag == "--valid-data-path"
         if weights is None:
-            groups = _joined(groups, set(names))
+            # What a shell makes of PREFIX.* is one dataset.
+            listed = set(names)
+            found = [(name, group) for name, group in found if not _repeats_a_bin(name, listed)]
+            found = found if are_apart else _joined(found)
+        elif are_apart:
+            problems.append(
+                "--multiple-validation-sets evaluates each validation path alone; drop their weights"
+            )
+        groups = tuple(group for _, group in found)
         if flag != "--data-path" and sum(map(len, groups)) == 1:
             weights = None  # Megatron keeps a lone weight for --data-path only.
-        blends[flag] = Blend(tuple(groups), weights)
+        blends[flag] = Blend(tuple(name for name, _ in found), groups, weights)
     raise_problems(problems)
     return blends
 
@@ -103,17 +114,17 @@ def pipes_in(sources: Sequence[Source]) -> list[Pipe]:
     return pipes
 
 
-def _joined(groups: list[Group], names: Set[str]) -> list[Group]:
-    """Undo what a shell's patterns do to a blend without weights."""
-    groups = [group for group in groups if not _repeats_a_bin(group[0], names)]
-    texts = [source for source, *_ in groups if isinstance(source, TextSource)]
-    # What a shell makes of *.txt is one corpus, however small each file is.
-    return [(join_texts(texts),)] if len(texts) == len(groups) > 1 else groups
+def _joined(found: list[tuple[str, Group]]) -> list[tuple[str, Group]]:
+    """What a shell makes of *.txt is one corpus, however small each file is."""
+    texts = [group[0] for _, group in found if isinstance(group[0], TextSource)]
+    if not len(texts) == len(found) > 1:
+        return found
+    joined = join_texts(texts)
+    return [(joined.name, (joined,))]
 
 
-def _repeats_a_bin(source: Source, names: Set[str]) -> bool:
-    """What a shell makes of PREFIX.* is one dataset."""
-    return source.name.endswith(".idx") and source.name.removesuffix("idx") + "bin" in names
+def _repeats_a_bin(name: str, names: Set[str]) -> bool:
+    return name.endswith(".idx") and name.removesuffix("idx") + "bin" in names
 
 
 def join_texts(texts: list[TextSource]) -> TextSource:

@@ -14,12 +14,14 @@ from megasel.training.start import Start
 def open_splits(corpus: Corpus, config: Config, start: Start, reporter: Reporter) -> Splits:
     """The counts are Megatron's, since the order of the samples depends on them."""
     run, batch = config.run, config.global_batch_size
+    first, left = config.resumed_samples, config.train_iters - config.resumed_iterations
     splits = corpus.splits(
         seq_length=config.model.seq_length,
         seed=run.seed,
         train_samples=config.train_samples,
         valid_samples=config.valid_samples,
         test_samples=run.eval_iters * batch,
+        to_come=range(first, config.batch_sizes.after(first, left)),
     )
     if splits.train is None:
         raise UserError(
