@@ -12,6 +12,7 @@ from megasel.checkpoint.checksums import Checksum, damage_behind, write_file
 from megasel.checkpoint.upgrade import upgrade
 from megasel.config.data import TextDocuments
 from megasel.config.model import ModelConfig
+from megasel.data.positions import Mix
 from megasel.errors import UserError
 from megasel.schema import load
 
@@ -79,14 +80,16 @@ class Manifest:
     # The run's other flags, by field name.
     flags: Annotated[dict[str, Any], SavedFlags]
     global_batch_size: int
-    # [count, fingerprint of that many samples], for those consumed and for the whole run.
-    data_order: Annotated[list[list[Any]], tuple[tuple[int, str], tuple[int, str]]]
+    # [count, fingerprint of that many samples], for those consumed and for the whole run. Only
+    # where there is no `data_mix`: for mock data, and in format 1.
+    data_order: Annotated[list[list[Any]] | None, tuple[tuple[int, str], tuple[int, str]] | None]
     # Where the run ends a document of plain text, whether or not its flags say so.
     text_documents: TextDocuments
     # The part of Config.sample_offset that does not move the end of the learning rate's decay.
     unscheduled_samples: int = 0
     # Of the Hugging Face model that the weights came from, if any: see huggingface/origin.py.
     origin: Annotated[dict[str, Any] | None, SavedOrigin | None] = None
+    data_mix: Mix | None = None
     files: Annotated[dict[str, Checksum], dict[str, tuple[int, int]]] = field(default_factory=dict)
 
     @property

@@ -3,7 +3,7 @@
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from megasel.config.data import (
@@ -18,7 +18,9 @@ from megasel.config.data import (
 from megasel.data.cache import Cache, Log, default_cache_folder
 from megasel.data.default_corpus import default_source
 from megasel.data.indexed import IndexedDataset
+from megasel.data.mixing import Training, mix_training
 from megasel.data.order import count_samples, split_ranges
+from megasel.data.positions import Mix
 from megasel.data.samples import MockSamples, Samples
 from megasel.data.sources import (
     Blend,
@@ -32,7 +34,7 @@ from megasel.data.sources import (
     sources_in,
     trained_tokenizer,
 )
-from megasel.data.splits import DatasetShare, Part, Parts, SampleBuilder, Splits
+from megasel.data.splits import DatasetShare, Part, Parts, SampleBuilder
 from megasel.data.streams import rereadable
 from megasel.data.textfiles import first_few
 from megasel.data.tokenizers import Tokenizer, load_tokenizer
@@ -42,7 +44,22 @@ from megasel.errors import UserError, raise_problems
 
 # Each mapping holds a descriptor: two for a dataset, and three for each split's order.
 FILES_PER_DATASET = 11
+# A run that has grown or changed may hold a second training order.
+FILES_FOR_LATER_EPOCHS = 3
 SPARE_FILES = 512
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Samples | None
+    valid: Samples | None
+    test: Samples | None
+    notices: list[str]
+    # By name. Under --multiple-validation-sets, these replace `valid`.
+    valid_sets: dict[str, Samples] = field(default_factory=dict)
+    # Mock data has neither of these.
+    shares: list[DatasetShare] = field(default_factory=list)
+    training: Training | None = None
 
 
 @dataclass(frozen=True)
@@ -76,10 +93,12 @@ class Corpus:
         valid_samples: int,
         test_samples: int,
         to_come: range | None = None,
+        saved: Mix | None = None,
     ) -> Splits:
         """Each split has at least the samples asked for, or is None where it is not used.
 
-        `to_come` are the training samples that the run has yet to read. Default: all.
+        `to_come` are the training samples that the run has yet to read, by default all. `saved`
+        is a checkpoint's mix at the first of them.
         """
         counts = train_samples, valid_samples, test_samples
         notices = list(self._idle_flags(valid_samples))
@@ -92,18 +111,19 @@ class Corpus:
             return Splits(train, valid, test, notices)
 
         builder = SampleBuilder(self.cache, self.vocab_size, seq_length, seed)
-        training, validation, testing = (
+        parts, validation, testing = (
             self._parts(split, seq_length, notices) if count else None
             for split, count in enumerate(counts)
         )
         splits = Splits(None, None, None, notices)
-        if training:
-            with _ordering("train", train_samples):
-                samples = builder.build(training, train_samples)
+        if parts:
             to_come = range(train_samples) if to_come is None else to_come
-            found = list(_shares(training, samples, to_come, seq_length))
-            splits = replace(splits, train=samples, shares=found)
-            notices += _repeats("train", training, train_samples, seq_length)
+            with _ordering("train", train_samples):
+                training = mix_training(builder, parts, train_samples, to_come.start, saved)
+            by_path = list(training.shares(to_come))
+            splits = replace(splits, train=training.samples, shares=by_path, training=training)
+            if training.mix.repeats_its_order:
+                notices += _repeats("train", parts, train_samples, seq_length)
         with _ordering("valid", valid_samples):
             if validation and self.data.multiple_validation_sets:
                 sets = self._validation_sets(builder, validation, valid_samples)
@@ -152,7 +172,8 @@ class Corpus:
             dataset = self.datasets[source]
             whole = range(len(dataset))
             sequences = split_ranges(shares, len(dataset))[split] if is_divided else whole
-            return Part(source.name, dataset, sequences, dataset.count_tokens(sequences))
+            is_joined = isinstance(source, TextSource) and source.is_joined
+            return Part(source.name, dataset, sequences, dataset.count_tokens(sequences), is_joined)
 
         def shortfall(part: Part) -> str:
             return (
@@ -196,16 +217,6 @@ def _repeats(split: str, parts: Parts, count: int, seq_length: int) -> Iterator[
             f"the {split} blend has no weights, so it repeats in the same order after "
             f"{one_pass:,} samples; with weights each epoch is shuffled anew"
         )
-
-
-def _shares(
-    parts: Parts, samples: Samples, to_come: range, seq_length: int
-) -> Iterator[DatasetShare]:
-    first, last = iter(samples.draws(to_come.start)), iter(samples.draws(to_come.stop))
-    for name, group in zip(parts.names, parts.groups, strict=True):
-        before, after = (sum(next(draws) for _ in group) for draws in (first, last))
-        epochs = after * seq_length / sum(part.tokens for part in group)
-        yield DatasetShare(name, (after - before) / max(1, len(to_come)), after - before, epochs)
 
 
 def open_corpus(
@@ -294,4 +305,6 @@ def _allow_open_files(datasets: int) -> None:
             f"{datasets:,} datasets need about {needed:,} open files, but the limit is {hard:,}; "
             "have it raised (ulimit -Hn), or merge some datasets"
         )
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, needed), hard))
+    wanted = needed + FILES_FOR_LATER_EPOCHS * datasets
+    wanted = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))

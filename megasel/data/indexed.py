@@ -1,5 +1,6 @@
 """Reading Megatron's indexed datasets: tokens in `.bin`, and where sequences lie in `.idx`."""
 
+import hashlib
 import mmap
 import struct
 from pathlib import Path
@@ -22,6 +23,8 @@ DTYPES: dict[int, np.dtype] = {
 # Passes over an index take this many entries at a time, so that they need little memory.
 CHUNK = 1 << 20
 SPOT_CHECKS, SPOT_CHECK_TOKENS = 64, 1 << 16
+# Checkpoints know a dataset by these, so they are part of their format.
+FINGERPRINT_STRETCHES, FINGERPRINT_STRETCH = 64, 1024
 COPY_AGAIN = "copy both files again, or preprocess again"
 
 
@@ -71,6 +74,19 @@ class IndexedDataset:
         if not 0 <= count <= len(self.tokens):
             raise self._damaged(f"sequence {sequences[0]} or {sequences[-1]} lies out of place")
         return count
+
+    def fingerprint(self) -> str:
+        """A digest of the tokens and their sequences; of a spread of them, if they are many."""
+        arrays = [self.tokens, self.lengths]
+        arrays += [self.document_boundaries] if self.keeps_documents_whole else []
+        digest = hashlib.sha256(str(list(map(len, arrays))).encode())
+        for array in arrays:
+            stride = max(FINGERPRINT_STRETCH, len(array) // FINGERPRINT_STRETCHES)
+            stretches = [
+                array[at : at + FINGERPRINT_STRETCH] for at in range(0, len(array), stride)
+            ]
+            digest.update(np.concatenate([*stretches, array[-FINGERPRINT_STRETCH:]]).astype("<i4"))
+        return digest.hexdigest()[:16]
 
     def shuffled_runs(self, sequences: range) -> np.ndarray | None:
         """The edges, from 0, of the runs of `sequences` that a shuffle must not part, if any."""

@@ -4,6 +4,7 @@ Shuffled sequences, epoch after epoch, form one stream of tokens. Sample k of th
 token k * seq_length, and a second shuffle says which of them comes when.
 """
 
+import hashlib
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
@@ -49,14 +50,34 @@ def build_order(
 ) -> SampleOrder:
     """The order of `epochs` passes over the sequences in `part`."""
     random = np.random.RandomState(seed)
+    return _shuffled(dataset, part, [epochs - last_apart, epochs], seq_length, random, random)
+
+
+def build_later_order(
+    dataset: IndexedDataset, part: range, epochs: int, seq_length: int, seed: str
+) -> SampleOrder:
+    """Unlike Megatron's, it shuffles each epoch apart, and more epochs only add to its end."""
+    seeds = np.frombuffer(hashlib.sha256(seed.encode()).digest(), "<u4").reshape(2, -1)
+    of_sequences, of_samples = map(np.random.RandomState, seeds)
+    return _shuffled(dataset, part, range(1, epochs + 1), seq_length, of_sequences, of_samples)
+
+
+def _shuffled(
+    dataset: IndexedDataset,
+    part: range,
+    ends: Sequence[int],
+    seq_length: int,
+    of_sequences: np.random.RandomState,
+    of_samples: np.random.RandomState,
+) -> SampleOrder:
+    """The epochs up to each of `ends` are shuffled together."""
     own_lengths = np.array(dataset.lengths[part.start : part.stop])
-    tokens = int(own_lengths.sum(dtype=np.int64))
-    mixed_epochs = epochs - last_apart
+    tokens, epochs = int(own_lengths.sum(dtype=np.int64)), ends[-1]
 
     runs = dataset.shuffled_runs(part)
     units = len(part) if runs is None else len(runs) - 1
     stream = np.tile(np.arange(units, dtype=_index_dtype(part.stop)), epochs)
-    _shuffle_apart(stream, mixed_epochs * units, random)
+    _shuffle_apart(stream, [end * units for end in ends], of_sequences)
     if runs is not None:
         stream = _sequences_of(stream, runs)
     samples = count_samples(epochs * tokens, seq_length)
@@ -64,7 +85,7 @@ def build_order(
     stream += part.start
 
     shuffle = np.arange(samples, dtype=_index_dtype(samples))
-    _shuffle_apart(shuffle, count_samples(mixed_epochs * tokens, seq_length), random)
+    _shuffle_apart(shuffle, [count_samples(end * tokens, seq_length) for end in ends], of_samples)
     return SampleOrder(stream, starts, shuffle)
 
 
@@ -76,9 +97,9 @@ def _index_dtype(size: int) -> type[np.signedinteger]:
     return np.int32 if size < 2**31 else np.int64
 
 
-def _shuffle_apart(array: np.ndarray, boundary: int, random: np.random.RandomState) -> None:
-    random.shuffle(array[:boundary])
-    random.shuffle(array[boundary:])
+def _shuffle_apart(array: np.ndarray, ends: Sequence[int], random: np.random.RandomState) -> None:
+    for start, end in pairwise([0, *ends]):
+        random.shuffle(array[start:end])
 
 
 def _sequences_of(stream: np.ndarray, runs: np.ndarray) -> np.ndarray:

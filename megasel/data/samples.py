@@ -89,6 +89,39 @@ class BlendedSamples(Samples):
 
 
 @dataclass(frozen=True, eq=False)
+class ContinuedSamples(Samples):
+    """One dataset's row of samples, without the `skipped` first. See positions.py."""
+
+    skipped: int
+    later_from: int
+    # Each is None if the job reads none of it.
+    first: Samples | None
+    later: Samples | None
+
+    def _read(self, index: int) -> np.ndarray:
+        draw = self.skipped + index
+        if draw >= self.later_from and self.later:
+            return self.later[draw - self.later_from]
+        if self.first is None:
+            raise IndexError(f"sample {index} was read before this job")
+        return self.first[draw % len(self.first)]
+
+
+@dataclass(frozen=True, eq=False)
+class LateSamples(Samples):
+    """A blend that came into force at sample `start`, under the numbers of the whole run."""
+
+    start: int
+    blend: Samples
+
+    def _read(self, index: int) -> np.ndarray:
+        return self.blend[index - self.start]
+
+    def draws(self, count: int) -> list[int]:
+        return self.blend.draws(count - self.start)
+
+
+@dataclass(frozen=True, eq=False)
 class MockSamples(Samples):
     """Runs of consecutive tokens that mostly start low.
 

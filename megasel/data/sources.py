@@ -35,6 +35,8 @@ class TextSource:
     json_key: str = "text"
     skip_bad_lines: bool = False
     text_documents: TextDocuments = "file"
+    # Whether it stands for several paths.
+    is_joined: bool = False
 
     def reader(self) -> DocumentReader:
         return DocumentReader(self.files, [self.json_key], self.skip_bad_lines, self.text_documents)
@@ -89,7 +91,7 @@ def find_blends(data: DataConfig, log: Log) -> dict[str, Blend]:
             found = found if are_apart else _joined(found)
         elif are_apart:
             problems.append(
-                "--multiple-validation-sets evaluates each validation path alone; drop their weights"
+                "--multiple-validation-sets evaluates each path alone; drop their weights"
             )
         groups = tuple(group for _, group in found)
         if flag != "--data-path" and sum(map(len, groups)) == 1:
@@ -119,7 +121,7 @@ def _joined(found: list[tuple[str, Group]]) -> list[tuple[str, Group]]:
     texts = [group[0] for _, group in found if isinstance(group[0], TextSource)]
     if not len(texts) == len(found) > 1:
         return found
-    joined = join_texts(texts)
+    joined = replace(join_texts(texts), is_joined=True)
     return [(joined.name, (joined,))]
 
 

@@ -1,9 +1,11 @@
 """Turning datasets into the samples of one split, with their orders kept in the cache."""
 
+import json
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,11 +14,21 @@ import psutil
 from megasel.data.blend import BLEND_VERSION, build_blend, with_surplus
 from megasel.data.cache import Cache, identify_files
 from megasel.data.indexed import IndexedDataset
-from megasel.data.order import ORDER_VERSION, SampleOrder, build_order, count_epochs, normalized
-from megasel.data.samples import BlendedSamples, PackedSamples, Samples
+from megasel.data.order import (
+    ORDER_VERSION,
+    SampleOrder,
+    build_later_order,
+    build_order,
+    count_epochs,
+    normalized,
+)
+from megasel.data.positions import Key, Position
+from megasel.data.samples import BlendedSamples, ContinuedSamples, PackedSamples, Samples
 from megasel.data.turns import ListedTurns
 
 Arrays = dict[str, np.ndarray]
+# The tokens of each dataset, by group.
+Sizes = Sequence[Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -32,17 +44,6 @@ class DatasetShare:
 
 
 @dataclass(frozen=True)
-class Splits:
-    train: Samples | None
-    valid: Samples | None
-    test: Samples | None
-    notices: list[str]
-    # By name. Under --multiple-validation-sets, these replace `valid`.
-    valid_sets: dict[str, Samples] = field(default_factory=dict)
-    shares: list[DatasetShare] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
 class Part:
     """The sequences that one dataset gives to one split."""
 
@@ -50,6 +51,7 @@ class Part:
     dataset: IndexedDataset
     sequences: range
     tokens: int
+    is_joined: bool
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,21 @@ class Parts:
         return [part for group in self.groups for part in group]
 
 
+def samples_asked(tokens: Sizes, weights: Sequence[float] | None, count: int) -> list[int | None]:
+    """What Megatron asks of each dataset for a blend of `count` samples. None is one epoch."""
+    if weights is None:
+        datasets = sum(map(len, tokens))
+        return [count if datasets == 1 else None] * datasets
+    asked: list[int | None] = []
+    for shards, share in zip(tokens, map(with_surplus, _shares(weights, count)), strict=True):
+        asked += [share] if len(shards) == 1 else map(with_surplus, _shares(shards, share))
+    return asked
+
+
+def _shares(weights: Sequence[float], count: int) -> list[int]:
+    return [math.ceil(count * weight) for weight in normalized(weights)]
+
+
 @dataclass(frozen=True)
 class SampleBuilder:
     cache: Cache
@@ -73,47 +90,78 @@ class SampleBuilder:
     seed: int
 
     def build(self, parts: Parts, count: int) -> Samples:
-        """At least `count` samples."""
-        return self._blend(parts.groups, parts.weights, count)
+        """At least `count` samples, in Megatron's order."""
+        tokens = [[part.tokens for part in group] for group in parts.groups]
+        datasets = [
+            self._first_epochs(part, *count_epochs(part.tokens, self.seq_length, asked))
+            for part, asked in zip(
+                parts.all, samples_asked(tokens, parts.weights, count), strict=True
+            )
+        ]
+        return self.blend(datasets, tokens, parts.weights, count)
 
-    def _blend(
-        self, groups: Sequence[Sequence[Part]], weights: Sequence[float] | None, count: int
+    def blend(
+        self,
+        datasets: Sequence[Samples],
+        tokens: Sizes,
+        weights: Sequence[float] | None,
+        count: int,
     ) -> Samples:
-        if weights is not None:
-            weights = normalized(weights)
-            shares = [math.ceil(count * weight) for weight in weights]
-            mixed = [self._mix(g, with_surplus(n)) for g, n in zip(groups, shares, strict=True)]
-            return BlendedSamples(sum(shares), mixed, self._turns(weights, sum(shares)))
-        parts = [part for group in groups for part in group]
-        if len(parts) == 1:
-            return self._pack(parts[0], count)
-        packed = [self._pack(part, None) for part in parts]
-        sizes = [len(samples) for samples in packed]
-        return BlendedSamples(count, packed, self._turns(sizes, min(count, sum(sizes))))
+        """Megatron's blend of `datasets`, which are as long as `samples_asked` says."""
+        if weights is None and len(datasets) == 1:
+            return datasets[0]
+        if weights is None:
+            sizes = list(map(len, datasets))
+            return BlendedSamples(count, datasets, self._turns(sizes, min(count, sum(sizes))))
+        groups, rest = [], iter(datasets)
+        for shards, share in zip(tokens, _shares(weights, count), strict=True):
+            # A blend of their own, so that the outer one keeps its weights from the first step on.
+            own = list(islice(rest, len(shards)))
+            groups.append(self._weighted(own, shards, with_surplus(share)) if own[1:] else own[0])
+        return self._weighted(groups, weights, count)
 
-    def _mix(self, shards: Sequence[Part], count: int) -> Samples:
-        """A blend of its own, so that the outer one keeps its weights from the first step on."""
-        if len(shards) == 1:
-            return self._pack(shards[0], count)
-        return self._blend([[shard] for shard in shards], [shard.tokens for shard in shards], count)
+    def continued(self, part: Part, position: Position, count: int) -> Samples:
+        """At least `count` samples of one dataset, from `position.before` on."""
+        turn, end = position.later_from, position.before + count
+        first = later = None
+        if turn and min(position.drawn, end - 1) < turn:
+            first = self._first_epochs(part, position.epochs, position.last_apart)
+        if end > turn:
+            epochs, _ = count_epochs(part.tokens, self.seq_length, end - turn)
+            later = self._later_epochs(part, epochs, position.key)
+        size = max(end, turn) - position.before
+        return ContinuedSamples(size, position.before, turn, first, later)
 
-    def _pack(self, part: Part, count: int | None) -> PackedSamples:
+    def _weighted(self, parts: Sequence[Samples], weights: Sequence[float], count: int) -> Samples:
+        size = sum(_shares(weights, count))
+        return BlendedSamples(size, parts, self._turns(normalized(weights), size))
+
+    def _first_epochs(self, part: Part, epochs: int, last_apart: bool) -> PackedSamples:
+        arguments = part.dataset, part.sequences, epochs, last_apart, self.seq_length, self.seed
+        # The count is not in the key, so runs of similar length share an order.
+        key = {"epochs": [epochs, last_apart], "seed": self.seed}
+        return self._pack(part, epochs, key, partial(build_order, *arguments))
+
+    def _later_epochs(self, part: Part, epochs: int, seed: Key) -> PackedSamples:
+        arguments = part.dataset, part.sequences, epochs, self.seq_length, json.dumps(seed)
+        key = {"later_epochs": epochs, "seed": seed}
+        return self._pack(part, epochs, key, partial(build_later_order, *arguments))
+
+    def _pack(
+        self, part: Part, epochs: int, key: Mapping[str, object], make: Callable[[], SampleOrder]
+    ) -> PackedSamples:
         dataset, sequences = part.dataset, part.sequences
-        epochs, last_apart = count_epochs(part.tokens, self.seq_length, count)
 
         def build() -> Arrays:
             _check_memory(epochs * (4 * len(sequences) + 12 * part.tokens // self.seq_length))
             dataset.check_index(sequences)
-            order = build_order(dataset, sequences, epochs, last_apart, self.seq_length, self.seed)
-            return order._asdict()
+            return make()._asdict()
 
-        # The count is not in the key, so runs of similar length share an order.
         key = {
             "index": identify_files([dataset.idx_path]),
             "sequences": [sequences.start, sequences.stop],
-            "epochs": [epochs, last_apart],
             "seq_length": self.seq_length,
-            "seed": self.seed,
+            **key,
         }
         order = SampleOrder(**self._cached("order", ORDER_VERSION, key, build))
         return PackedSamples(len(order.shuffle), dataset, order, self.vocab_size)

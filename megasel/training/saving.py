@@ -11,9 +11,11 @@ from megasel.checkpoint.folder import clear_leftovers
 from megasel.checkpoint.manifest import Manifest
 from megasel.checkpoint.saver import Saver, Snapshot
 from megasel.checkpoint.staging import Staging
+from megasel.data.positions import Mix
 from megasel.errors import UserError
 from megasel.reporting.reporter import Reporter
 from megasel.training.setup import Run
+from megasel.training.splits import has_same_past
 
 
 class Checkpoints:
@@ -78,6 +80,7 @@ class Checkpoints:
 
     def _describe(self, progress: dict[str, Any]) -> Manifest:
         run, config = self._run, self._run.config
+        mix = self._data_mix(progress)
         return Manifest(
             model=config.model,
             vocab_size=run.corpus.vocab_size,
@@ -86,17 +89,28 @@ class Checkpoints:
             progress=progress,
             flags=run.start.flags,
             global_batch_size=config.global_batch_size,
-            data_order=self._data_order(progress),
+            data_order=None if mix else self._data_order(progress),
+            data_mix=mix,
             text_documents=config.data.text_documents or run.start.text_documents,
             unscheduled_samples=config.unscheduled_samples,
             origin=run.origin,
         )
 
-    def _data_order(self, progress: dict[str, Any]) -> list[list[Any]]:
+    def _copied(self, progress: dict[str, Any]) -> Manifest | None:
+        """Of a complete run that is only saved again, and may have read other data than this."""
         found, resumes = self._run.start.found, self._run.start.resumes
-        if found and resumes and found.manifest.iteration == progress["iteration"]:
-            # A copy of a complete run, which may have consumed more than these flags ask for.
-            return found.manifest.data_order
+        is_copy = found and resumes and found.manifest.iteration == progress["iteration"]
+        return found.manifest if found and is_copy else None
+
+    def _data_mix(self, progress: dict[str, Any]) -> Mix | None:
+        training, copied = self._run.splits.training, self._copied(progress)
+        if copied and not (training and has_same_past(copied, training.samples)):
+            return copied.data_mix
+        return training.mix_at(progress["consumed_samples"]) if training else None
+
+    def _data_order(self, progress: dict[str, Any]) -> list[list[Any]] | None:
+        if copied := self._copied(progress):
+            return copied.data_order
         return [self._order(progress["consumed_samples"]), self._whole_order]
 
     @cached_property

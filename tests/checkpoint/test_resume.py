@@ -179,7 +179,7 @@ def test_a_complete_run_is_left_as_it_is(unbroken, tmp_path):
     ("change", "warning", "reorders"),
     [
         ("--train-iters 9", "--train-iters was 8 and is now 9", False),
-        ("--train-iters 30", "--train-iters was 8 and is now 30", True),
+        ("--train-iters 30", "--train-iters was 8 and is now 30", False),
         ("--seed 5", "--seed was 1234 and is now 5", True),
     ],
 )

@@ -220,7 +220,7 @@ def test_the_tokenizer_travels_with_the_checkpoint(tmp_path):
     tokenizer = open_checkpoint(run, pytest.fail).tokenizer()
     assert "warning" not in train(first + into(run)).output
     # Other text would train another tokenizer, with the same number of ids.
-    assert "the data order has changed" in train(second + into(run)).output
+    assert f"new in the mix: {tmp_path}/second.txt" in train(second + into(run)).output
     assert open_checkpoint(run, pytest.fail).tokenizer().files == tokenizer.files
 
     train(second + into(tmp_path / "other"))

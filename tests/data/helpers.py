@@ -66,13 +66,14 @@ def corpus_of(folder, *paths, log=lambda _: None, tokenizer=None, **flags):
     return open_corpus(data, tokenizer or TokenizerConfig(vocab_size=VOCAB_SIZE), log)
 
 
-def splits_of(corpus, train=20, valid=0, test=0, seq_length=16, seed=1234):
+def splits_of(corpus, train=20, valid=0, test=0, seq_length=16, seed=1234, **resumed):
     return corpus.splits(
         seq_length=seq_length,
         seed=seed,
         train_samples=train,
         valid_samples=valid,
         test_samples=test,
+        **resumed,
     )
 
 

@@ -60,7 +60,8 @@ def megatron_samples(counts, seq_length=16, seed=1234, **data):
     datasets = BlendedMegatronDatasetBuilder(GPTDataset, counts, lambda: True, config).build()
     return [
         [[*s["tokens"].tolist(), s["labels"][-1].item()] for s in map(d.__getitem__, range(len(d)))]
-        for d in datasets
+        for split in datasets
+        for d in (split if isinstance(split, list) else [split])
         if d is not None
     ]
 
@@ -170,6 +171,17 @@ def test_separate_paths_come_in_megatrons_order(tmp_path, prefixes):
     corpus = corpus_of(tmp_path, train_data_path=train, valid_data_path=valid, test_data_path=test)
     counts = [400, 150, 50]
     assert our_samples(corpus, counts) == megatron_samples(counts, blend_per_split=blends)
+
+
+def test_validation_sets_come_in_megatrons_order(tmp_path, prefixes):
+    flags = {"valid_data_path": tuple(prefixes), "multiple_validation_sets": True}
+    made = splits_of(corpus_of(tmp_path, train_data_path=(prefixes[0],), **flags), valid=200)
+    blends = [([prefixes[0]], None), (prefixes, None), None]
+    _, *theirs = megatron_samples(
+        [20, 200, 0], blend_per_split=blends, multiple_validation_sets=True
+    )
+    assert list(made.valid_sets) == ["part0", "part1", "part2"]
+    assert list(map(rows, made.valid_sets.values())) == theirs
 
 
 def test_a_blend_without_weights_repeats_megatrons_where_that_ends(tmp_path, prefixes):

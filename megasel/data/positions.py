@@ -1,0 +1,104 @@
+"""How far a run has read each training dataset. Checkpoints store these records.
+
+A dataset is one endless row of samples. It opens with the order that Megatron gave it when the run
+began, which depends on how much was asked of it then. Later epochs are shuffled one by one, so
+they are the same however many follow.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+from megasel.data.order import count_samples, normalized
+
+# Contents, first and last sequence, sequence length and seed: all that the row depends on.
+Key = tuple[str, int, int, int, int]
+WEIGHT_DIGITS = 12
+
+
+@dataclass(frozen=True)
+class Position:
+    """Of one dataset or shard."""
+
+    # Only for messages: its name, and whether it is the raw text of several paths.
+    name: str
+    is_joined: bool
+    # The digest by which it is known.
+    contents: str
+    # The training split, and the tokens in it.
+    first_sequence: int
+    end_sequence: int
+    tokens: int
+    seq_length: int
+    seed: int
+    # Megatron's order, and how many times it is read. A dataset that joined later has none.
+    epochs: int = 1
+    last_apart: bool = False
+    passes: int = 0
+    # The samples read before the mix came into force, and in all.
+    before: int = 0
+    drawn: int = 0
+
+    @property
+    def key(self) -> Key:
+        return self.contents, self.first_sequence, self.end_sequence, self.seq_length, self.seed
+
+    @property
+    def order_size(self) -> int:
+        return self._samples_in(self.epochs)
+
+    @property
+    def later_from(self) -> int:
+        """Where in the row the later epochs start."""
+        return self.passes * self.order_size
+
+    @property
+    def epochs_before(self) -> int:
+        """The whole epochs in `before`."""
+        most = 2 * (self.before + 1) * self.seq_length // self.tokens + 1
+        return bisect_right(range(1, most + 1), self.before, key=self.end_of_epoch)
+
+    def end_of_epoch(self, epoch: int) -> int:
+        passes = min(self.passes, epoch // self.epochs)
+        return passes * self.order_size + self._samples_in(epoch - passes * self.epochs)
+
+    def _samples_in(self, epochs: int) -> int:
+        return count_samples(epochs * self.tokens, self.seq_length) if epochs else 0
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The training data in force, and the position of every dataset that the run has read."""
+
+    # The sample at which it came into force. A mix from 0 is Megatron's blend.
+    start: int
+    # The samples that the run asks for.
+    samples: int
+    # The datasets of a group share its weight by size. Without weights, there is one group.
+    weights: list[float] | None
+    groups: list[list[Position]]
+    # Those of earlier mixes, the latest first.
+    dropped: list[Position]
+
+    @property
+    def positions(self) -> list[Position]:
+        return [position for group in self.groups for position in group]
+
+    @property
+    def shares(self) -> list[float]:
+        return normalized(self.weights or [1])
+
+    @property
+    def repeats_its_order(self) -> bool:
+        """Megatron's blend without weights is one pass long, and then starts over."""
+        return not self.start and self.weights is None and len(self.groups[0]) > 1
+
+    def is_like(self, other: "Mix") -> bool:
+        """Whether the same data has the same shares, in whatever order the paths come."""
+        return (self.weights is None) == (other.weights is None) and _terms(self) == _terms(other)
+
+
+def _terms(mix: Mix) -> dict[frozenset[Key], str]:
+    return {
+        frozenset(position.key for position in group): f"{share:.{WEIGHT_DIGITS}g}"
+        for group, share in zip(mix.groups, mix.shares, strict=True)
+    }
