@@ -85,7 +85,8 @@ class IndexedDataset:
             stretches = [
                 array[at : at + FINGERPRINT_STRETCH] for at in range(0, len(array), stride)
             ]
-            digest.update(np.concatenate([*stretches, array[-FINGERPRINT_STRETCH:]]).astype("<i4"))
+            spread = np.concatenate([*stretches, array[-FINGERPRINT_STRETCH:]])
+            digest.update(spread.astype("<i4").tobytes())
         return digest.hexdigest()[:16]
 
     def shuffled_runs(self, sequences: range) -> np.ndarray | None:
