@@ -1,6 +1,8 @@
 """The object that every transformer layer consults."""
 
 import weakref
+from collections.abc import Callable
+from functools import partial
 from itertools import chain
 from typing import Any, Protocol
 
@@ -9,7 +11,10 @@ from torch import UntypedStorage, nn
 
 from megasel.errors import UserError, raise_problems
 from megasel.recompute.plan import Plan
+from megasel.recompute.profiler import Stopwatch
+from megasel.recompute.saved import FunctionRecipe
 from megasel.recompute.tape import Ledger, PlannedTape, Tape
+from megasel.recompute.timed import LAP, TimedRecipe
 from megasel.rng.tracker import RNGTracker
 
 
@@ -66,9 +71,15 @@ class RecomputeManager:
         """Call after a forward pass through a chunk's layers, when they hold the most."""
         self.activation_bytes = max(self.activation_bytes, self._ledger.kept_bytes())
 
+    def time_replays(self, device: torch.device) -> Callable[[], float]:
+        """Time the next iteration's replays. Once it is over, the result gives their seconds."""
+        stopwatch = Stopwatch(device, head_start=False)
+        self._ledger.new_recipe = partial(TimedRecipe, stopwatch)
+        return lambda: sum(stopwatch.laps().get(LAP, ()))
+
     def finish_iteration(self, ranks: Ranks) -> None:
         """With `verify`, stop every rank if a replay on any of them differed."""
-        self._ledger.kept = None
+        self._ledger.kept, self._ledger.new_recipe = None, FunctionRecipe
         if self._ledger.on_mismatch:
             raise_problems(
                 f"--recompute-verify: {where} gave a different result when it was recomputed; "

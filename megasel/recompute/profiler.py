@@ -23,16 +23,17 @@ Result = TypeVar("Result")
 
 
 class Stopwatch:
-    """Times work on a device. On CUDA the host gets a head start, so that it takes no part."""
+    """Times work on a device. On CUDA the host may get a head start, so that it takes no part."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
+    def __init__(self, device: torch.device, head_start: bool = True) -> None:
+        self.device, self._head_start = device, head_start
         self._laps: list[tuple[str, Callable[[], float]]] = []
 
     def time(self, name: str, work: Callable[[], Result]) -> Result:
         if self.device.type == "cuda":
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-            keep_gpu_busy(HEAD_START_CYCLES)
+            if self._head_start:
+                keep_gpu_busy(HEAD_START_CYCLES)
             start.record()
             result = work()
             end.record()

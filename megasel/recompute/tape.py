@@ -55,6 +55,8 @@ class Ledger:
     kept: weakref.WeakSet[Kept] | None = None
     # Called with the layer and op whose replay differed; None turns the comparison off.
     on_mismatch: Callable[[str], None] | None = None
+    # Makes the recipes. Another kind stands in while replays are timed.
+    new_recipe: Callable[..., FunctionRecipe] = FunctionRecipe
     # Numbers the recipes in the order of the forward pass.
     recipes: Iterator[int] = field(default_factory=itertools.count)
 
@@ -85,7 +87,7 @@ class PlannedTape(Tape):
                 self._source(tensor, version_of(tensor), storage, where)
                 for tensor, storage in zip(inputs, storages, strict=True)
             ]
-            recipe = FunctionRecipe(
+            recipe = ledger.new_recipe(
                 next(ledger.recipes), where, function, sources, ledger.on_mismatch
             )
             recipe.requires_grad = [tensor.requires_grad for tensor in inputs]

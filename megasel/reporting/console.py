@@ -1,15 +1,12 @@
-"""The console: Megatron's iteration and validation lines, and the closing summary."""
+"""The console: Megatron's iteration and validation lines, and the run's progress."""
 
 import math
-import shlex
 from datetime import datetime
-from pathlib import Path
 from statistics import fmean
 
 from megasel.config.run import Config
-from megasel.config.sizes import format_size
-from megasel.planning.prediction import Prediction
-from megasel.reporting.records import IterationRecord
+from megasel.reporting.forecast import Forecast
+from megasel.reporting.records import Evaluation, IterationRecord
 
 FLOP_CONVENTION = (
     "TFLOP/s and MFU count the model's forward and backward matmuls, with half of attention's "
@@ -27,37 +24,39 @@ def microbatches_text(config: Config) -> str:
 
 
 def perplexity(loss: float) -> float:
-    """Capped, as in Megatron."""
-    return math.exp(min(20, loss))
+    """Capped, as in Megatron. A loss that is NaN stays so."""
+    return math.exp(min(loss, 20))
 
 
-def evaluation_line(where: str, loss: float) -> str:
-    return (
-        f" validation loss at {where} | lm loss value: {loss:.6E} | "
+def evaluation_lines(evaluation: Evaluation, names_set: bool = False) -> str:
+    """Megatron names the validation set only outside of training, and the test set always."""
+    where = f"iteration {evaluation.iteration}"
+    if evaluation.kind == "test" or names_set:
+        where += f" on {'test' if evaluation.kind == 'test' else 'validation'} set"
+    return "\n".join(
+        f" validation{suffix} loss at {where} | lm loss value: {loss:.6E} | "
         f"lm loss PPL: {perplexity(loss):.6E} |"
+        for suffix, loss in evaluation.suffixed("-").items()
+        if suffix or not evaluation.by_set
     )
 
 
 class Console:
     def __init__(self, config: Config) -> None:
-        self._config = config
+        self._config, self._forecast = config, Forecast(config)
         self._interval: list[IterationRecord] = []
-        self._latest: IterationRecord | None = None
-        self._peak_bytes: list[int] | None = None
-        self._tokens = self._seconds = 0.0
 
     def write(self, record: IterationRecord) -> None:
         self._interval.append(record)
-        self._latest = record
-        self._peak_bytes = record.peak_bytes or self._peak_bytes
-        self._tokens += record.tokens_per_second * record.step_seconds
-        self._seconds += record.step_seconds
+        self._forecast.add(record)
         is_last = record.iteration == self._config.train_iters
         if record.iteration % self._config.logging.log_interval == 0 or is_last:
             say(self._iteration_line(record))
+            say(self._forecast.line(self._interval))
             self._interval.clear()
-        if record.valid_loss is not None:
-            say(evaluation_line(f"iteration {record.iteration}", record.valid_loss))
+        for evaluation in record.evaluations:
+            if evaluation.kind != "baseline":  # That was shown before the first step.
+                say(evaluation_lines(evaluation))
 
     def _iteration_line(self, record: IterationRecord) -> str:
         seconds = fmean(each.step_seconds for each in self._interval)
@@ -86,26 +85,3 @@ class Console:
         if self._config.logging.log_throughput and record.mfu is not None:
             fields.append(f"MFU: {record.mfu * to_mean:.1%}")
         return f" [{datetime.now():%Y-%m-%d %H:%M:%S.%f}] {' | '.join(fields)} |"
-
-    def summarize(self, prediction: Prediction, tensorboard_dir: Path) -> None:
-        if self._latest is None:
-            return
-        lines = ["", "Summary"]
-        for index, plain in enumerate((prediction.baseline or prediction).activation_bytes):
-            held = self._latest.activation_bytes[index]
-            line = f"  stage {index}: activations {format_size(held)}"
-            if held < plain:
-                saved = 1 - held / plain
-                line += f" instead of {format_size(plain)} ({saved:.0%} saved)"
-            if self._peak_bytes:
-                line += f"; peak {format_size(self._peak_bytes[index])}"
-                line += f", predicted {format_size(self._latest.predicted_peak_bytes[index])}"
-            lines.append(line)
-        cost = "nothing was recomputed"
-        if prediction.slowdown > 0:
-            cost = (
-                f"recomputation adds {prediction.slowdown:.1%} to forward and backward, as profiled"
-            )
-        lines.append(f"  cost: {cost}; {self._tokens / self._seconds:,.0f} tokens per second")
-        lines.append(f"  curves: tensorboard --logdir {shlex.quote(str(tensorboard_dir))}")
-        say("\n".join(lines))

@@ -4,11 +4,13 @@ import json
 import math
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from megasel.errors import UserError
-from megasel.reporting.console import say
-from megasel.reporting.records import IterationRecord
+from megasel.reporting.console import perplexity, say
+from megasel.reporting.records import Evaluation, IterationRecord
 from megasel.reporting.tails import move_tail, numbered
 
 KEYS = (
@@ -30,9 +32,11 @@ KEYS = (
     "peak_reserved_bytes",
     "predicted_peak_bytes",
     "memory_budget_bytes",
-    "valid_loss",
+    "recompute_seconds",
 )
 ROW_START = b'{"iteration"'
+# Marks the rows that belong to no training run.
+SKIP_TRAIN = "skip_train"
 
 
 class MetricsFile:
@@ -93,9 +97,7 @@ class MetricsFile:
         if not self._has_begun:
             self._begin()
         values = {key: value for key in KEYS if (value := getattr(record, key)) is not None}
-        # JSON has no NaN, which is what an fp16 overflow leaves.
-        broken = [k for k, v in values.items() if isinstance(v, float) and not math.isfinite(v)]
-        self._file.write(json.dumps(values | dict.fromkeys(broken)).encode() + b"\n")
+        self._file.write(_row(values, record.evaluations))
         self._file.flush()
 
     def flush(self) -> None:
@@ -104,6 +106,34 @@ class MetricsFile:
 
     def close(self) -> None:
         self._file.close()
+
+
+def append_evaluations(path: str, evaluations: Sequence[Evaluation]) -> None:
+    """One row for --skip-train, unless the file is a training run's."""
+    file, first = Path(path), evaluations[0]
+    values = {"iteration": first.iteration, "consumed_samples": first.consumed_samples}
+    try:
+        if file.is_file():
+            with file.open("rb") as rows:
+                row = rows.readline()
+            if row and json.dumps(SKIP_TRAIN).encode() not in row:
+                say(f"notice: {path} stays as it is; for a row, give --metrics-file a new file")
+                return
+        file.parent.mkdir(parents=True, exist_ok=True)
+        with file.open("ab") as rows:
+            rows.write(_row(values | {SKIP_TRAIN: True}, evaluations))
+    except OSError as error:
+        raise UserError(f"cannot write --metrics-file {path}: {error.strerror}") from None
+
+
+def _row(values: dict[str, Any], evaluations: Sequence[Evaluation]) -> bytes:
+    for evaluation in evaluations:
+        for suffix, loss in evaluation.suffixed("/").items():
+            values[f"{evaluation.kind}_loss{suffix}"] = loss
+            values[f"{evaluation.kind}_ppl{suffix}"] = perplexity(loss)
+    # JSON has no NaN, which is what an fp16 overflow leaves.
+    broken = [k for k, v in values.items() if isinstance(v, float) and not math.isfinite(v)]
+    return json.dumps(values | dict.fromkeys(broken)).encode() + b"\n"
 
 
 def _refuse_other_contents(file: Path) -> None:
@@ -120,8 +150,9 @@ def _length_through(file: Path, iteration: int) -> int:
     with file.open("rb") as lines:
         for line in lines:
             try:
+                row = json.loads(line)
                 # A killed job may have left half a row.
-                if not line.endswith(b"\n") or json.loads(line)["iteration"] > iteration:
+                if not line.endswith(b"\n") or row["iteration"] > iteration or SKIP_TRAIN in row:
                     break
             except (ValueError, KeyError, TypeError):
                 break

@@ -1,9 +1,29 @@
 """What the training loop hands to every kind of output."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 # (seconds since the iteration began, live bytes)
 Timeline = list[tuple[float, int]]
+# A baseline is the validation of loaded weights before a job's first step.
+EvaluationKind = Literal["baseline", "valid", "test"]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    kind: EvaluationKind
+    # Of the weights that were evaluated.
+    iteration: int
+    consumed_samples: int
+    loss: float
+    # With --multiple-validation-sets, by name. `loss` is then their mean.
+    by_set: dict[str, float]
+    # By the clock of the rank that reports.
+    seconds: float
+
+    def suffixed(self, separator: str) -> dict[str, float]:
+        """Every loss, by what it adds to a key or a tag."""
+        return {"": self.loss} | {separator + name: loss for name, loss in self.by_set.items()}
 
 
 @dataclass(frozen=True)
@@ -34,4 +54,7 @@ class IterationRecord:
     # On CUDA only.
     peak_reserved_bytes: list[int] | None = None
     timelines: list[Timeline] | None = None
-    valid_loss: float | None = None
+    # In iterations whose replays were timed.
+    recompute_seconds: list[float] | None = None
+    # Those after this iteration. A job's first record also has the baseline.
+    evaluations: tuple[Evaluation, ...] = ()

@@ -10,16 +10,17 @@ from megasel.config.run import Config
 from megasel.errors import UserError
 from megasel.planning.job import save_plan
 from megasel.planning.prediction import Prediction
-from megasel.reporting.console import Console, say
-from megasel.reporting.metrics_file import MetricsFile
-from megasel.reporting.records import IterationRecord
+from megasel.reporting.console import Console, evaluation_lines, say
+from megasel.reporting.metrics_file import MetricsFile, append_evaluations
+from megasel.reporting.records import Evaluation, IterationRecord
+from megasel.reporting.summary import Summary
 from megasel.reporting.tables import plan_text, recomputed_table, stage_table, stall_text
 
 
 class Reporter:
     def __init__(self, config: Config, is_leader: bool) -> None:
         self.is_leader = self._is_writing = is_leader
-        self._console = Console(config)
+        self._console, self._summary = Console(config), Summary()
         self._files: list[Any] = []
         self._overrun: str | None = None
         default = f"runs/{datetime.now():%Y-%m-%d-%H%M%S}"
@@ -69,6 +70,7 @@ class Reporter:
     def change_plan(self, prediction: Prediction, iteration: int) -> None:
         """Another plan comes into force after `iteration`."""
         if self.is_leader:
+            self._summary.change_plan(iteration)
             self._show_plan(
                 prediction,
                 iteration,
@@ -88,9 +90,18 @@ class Reporter:
             self._is_writing = False
             with _writing_logs():
                 for record in records:
-                    for output in (*self._files, self._console):
+                    for output in (*self._files, self._console, self._summary):
                         output.write(record)
             self._is_writing = True
+
+    def show_evaluation(self, evaluation: Evaluation, names_set: bool = False) -> None:
+        """One that no iteration's record is about to show."""
+        self.say(evaluation_lines(evaluation, names_set))
+
+    def write_evaluations(self, config: Config, evaluations: Sequence[Evaluation]) -> None:
+        """The one output of --skip-train, which opens no other."""
+        if self.is_leader and config.logging.metrics_file:
+            append_evaluations(config.logging.metrics_file, evaluations)
 
     def flush(self) -> None:
         """Return once everything so far is on disk."""
@@ -105,7 +116,8 @@ class Reporter:
                 file.take_over()
 
     def summarize(self, prediction: Prediction) -> None:
-        self._console.summarize(prediction, self._tensorboard_dir)
+        if text := self._summary.text(prediction, self._tensorboard_dir):
+            self.say(text)
         if self._overrun:
             self.warn(self._overrun)
 

@@ -1,9 +1,11 @@
 """Telling a run that has stopped learning from one that has a bad iteration."""
 
 import math
+from collections.abc import Iterable
 
 from megasel.config.training import PrecisionConfig
 from megasel.errors import UserError
+from megasel.reporting.records import Evaluation
 from megasel.training.progress import Progress
 
 # A fixed loss scale that overflows this often in a row will not recover by itself.
@@ -43,12 +45,14 @@ def check_last_iteration(precision: PrecisionConfig, progress: Progress, loss: f
         )
 
 
-def check_final_loss(split: str, loss: float) -> None:
-    if not math.isfinite(loss):
-        raise UserError(
-            f"the run ended with a {split} loss of {loss}; go back to an earlier checkpoint with "
-            f"--ckpt-step, and {DIVERGED}"
-        )
+def check_final_losses(evaluations: Iterable[Evaluation]) -> None:
+    for each in evaluations:
+        if not math.isfinite(each.loss):
+            split = "test" if each.kind == "test" else "validation"
+            raise UserError(
+                f"the run ended with a {split} loss of {each.loss}; go back to an earlier "
+                f"checkpoint with --ckpt-step, and {DIVERGED}"
+            )
 
 
 def _fp16_remedy(precision: PrecisionConfig, loss: float) -> str:

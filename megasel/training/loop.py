@@ -1,25 +1,23 @@
 """The training loop."""
 
 import gc
-import math
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 import torch
 
 from megasel.checkpoint.finding import on_leader
-from megasel.config.batch_sizes import BatchSizes
 from megasel.config.launch import Launch
 from megasel.config.run import Config
-from megasel.data.samples import Samples
 from megasel.device.memory import MemoryMeter
 from megasel.errors import UserError
-from megasel.reporting.console import evaluation_line
 from megasel.reporting.reporter import Reporter
 from megasel.training.batches import BatchReader
 from megasel.training.budget import MEASURING_ITERATIONS, BudgetGuard, measuring
 from megasel.training.early_exit import EarlyExit
-from megasel.training.health import check_final_loss, check_last_iteration
+from megasel.training.evaluate_only import evaluate_only
+from megasel.training.evaluator import Evaluator
+from megasel.training.health import check_last_iteration
 from megasel.training.measurement import MeasuredSteps
 from megasel.training.out_of_memory import explaining_out_of_memory
 from megasel.training.saving import Checkpoints
@@ -28,6 +26,9 @@ from megasel.training.setup import Run, set_up
 
 def train(config: Config, launch: Launch, device: torch.device) -> None:
     """A whole run, on the ranks of the default process group."""
+    if config.run.skip_train:
+        evaluate_only(config, launch, device)
+        return
     with (
         explaining_out_of_memory(launch.rank),
         closing(EarlyExit(config.exit)) as early_exit,
@@ -50,6 +51,7 @@ def _advice(run: Run) -> str:
 
 def _run(run: Run, guard: BudgetGuard, early_exit: EarlyExit, reporter: Reporter) -> None:
     config, progress = run.config, run.trainer.progress
+    evaluator = Evaluator(run, guard, reporter)
     with ExitStack() as stack:
         stack.callback(gc.unfreeze)
         checkpoints = None
@@ -63,22 +65,18 @@ def _run(run: Run, guard: BudgetGuard, early_exit: EarlyExit, reporter: Reporter
             if checkpoints and not on_leader(run.mesh, lambda: run.start.is_in(root)):
                 with guard.watching("saving"):
                     checkpoints.save(in_background=False)
+            evaluator.test_again()
         elif run.prediction.memory_budget:
             reporter.notice(
                 f"this is the leanest plan; the fastest that fits follows after "
                 f"{MEASURING_ITERATIONS} iterations of measuring memory"
             )
-        exit_reason = _iterate(run, guard, checkpoints, early_exit, reporter)
+        exit_reason = _iterate(run, guard, evaluator, checkpoints, early_exit, reporter)
     if exit_reason:
         reporter.say(f"exiting at iteration {progress.iteration}: {exit_reason}")
         with run.mesh.failing_together():
             if checkpoints and run.mesh.is_leader:
                 early_exit.ask_for_requeue(exit_reason)
-    elif run.splits.test:
-        with guard.watching("evaluation"):
-            loss = _evaluate(run, run.splits.test, 0)
-        reporter.say(evaluation_line(f"iteration {progress.iteration} on test set", loss))
-        check_final_loss("test", loss)
     if progress.skipped_in_a_row == progress.iteration and not config.precision.loss_scale:
         reporter.notice(
             "every iteration so far overflowed, so the weights are unchanged; train for longer, "
@@ -92,6 +90,7 @@ def _run(run: Run, guard: BudgetGuard, early_exit: EarlyExit, reporter: Reporter
 def _iterate(
     run: Run,
     guard: BudgetGuard,
+    evaluator: Evaluator,
     checkpoints: Checkpoints | None,
     early_exit: EarlyExit,
     reporter: Reporter,
@@ -101,6 +100,8 @@ def _iterate(
     steps = MeasuredSteps(run.trainer, run.meter, run.corpus.vocab_size)
     early_exit.take_part(poll, mesh.is_leader)
     first, exit_reason = progress.iteration + 1, None
+    if first <= config.train_iters:
+        steps.add_evaluations(first, evaluator.baseline())
     assert run.splits.train is not None
     with closing(BatchReader(run.splits.train, run.packing, config, mesh, poll)) as reader:
         while progress.iteration < config.train_iters and not exit_reason:
@@ -115,24 +116,20 @@ def _iterate(
                 with suppress(UserError):
                     reporter.write(steps.take_records())  # The iteration before this one.
                 raise
-            iteration, interval = progress.iteration, config.run.eval_interval
+            iteration = progress.iteration
             is_complete = iteration == config.train_iters
             guard.after_iteration(memory)
             if iteration == first:
                 # A full collection would visit all of torch's objects, while other ranks wait.
                 gc.collect()
                 gc.freeze()
-            evaluates = run.splits.valid and (iteration % interval == 0 or is_complete)
-            valid_loss = 0.0
-            if run.splits.valid and evaluates:
-                with guard.watching("evaluation"):
-                    valid_loss = _evaluate(run, run.splits.valid, (iteration - 1) // interval)
-                steps.add_valid_loss(valid_loss)
+            evaluations = evaluator.after_iteration()
+            steps.add_evaluations(iteration, evaluations)
 
             # Between log lines, an iteration's record waits for the next iteration's poll.
             logs_now = (
                 is_complete
-                or evaluates
+                or evaluations
                 or iteration % config.logging.log_interval == 0
                 or (checkpoints and checkpoints.is_due)
                 or early_exit.reason(iteration)
@@ -147,18 +144,10 @@ def _iterate(
             exit_reason = None if is_complete else early_exit.reason(iteration)
             is_last = is_complete or exit_reason is not None
             if checkpoints and (is_last or checkpoints.is_due):
-                is_healthy = not progress.skipped_in_a_row and math.isfinite(valid_loss)
+                is_healthy = not progress.skipped_in_a_row and evaluator.is_healthy
                 with guard.watching("saving"):
                     checkpoints.save(in_background=not is_last, may_prune=is_healthy)
             if is_complete:
                 check_last_iteration(config.precision, progress, steps.loss)
-                check_final_loss("validation", valid_loss)
+                evaluator.check_end()
     return exit_reason
-
-
-def _evaluate(run: Run, samples: Samples, earlier_evaluations: int) -> float:
-    """As in Megatron, each evaluation goes on where the one before stopped, at the full size."""
-    batches, size = run.config.run.eval_iters, run.config.global_batch_size
-    first, sizes = earlier_evaluations * batches * size, BatchSizes.constant(size)
-    with closing(BatchReader(samples, run.packing, run.config, run.mesh, sizes=sizes)) as reader:
-        return run.trainer.evaluate(reader.read(first + i * size) for i in range(batches))

@@ -5,7 +5,7 @@ The other ranks' measurements come with the next poll, so a record is complete o
 
 import dataclasses
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from megasel.device.memory import MemoryMeter, MemoryRecord
 from megasel.model.flops import flops_per_sample
 from megasel.planning.hardware import peak_flops_of
 from megasel.planning.prediction import Prediction
-from megasel.reporting.records import IterationRecord
+from megasel.reporting.records import Evaluation, IterationRecord
 from megasel.training.batches import Batch
 from megasel.training.trainer import Trainer
 
@@ -27,6 +27,8 @@ MEMORY_FIELDS = ("peak_bytes", "live_bytes", "reserved_bytes", "peak_reserved_by
 class _Measurement(NamedTuple):
     iteration: int = 0
     seconds: float = 0.0
+    # 0 where the replays were not timed.
+    recompute_seconds: float = 0.0
     activation_bytes: int = 0
     # As in MEMORY_FIELDS; 0 where nothing was measured.
     peak_bytes: int = 0
@@ -49,17 +51,23 @@ class MeasuredSteps:
         self._everyones = trainer.poll.ask(lambda: self._own)
         # By iteration: the fields of its record that this rank knows by itself.
         self._waiting: dict[int, dict[str, Any]] = {}
+        self._evaluations: dict[int, tuple[Evaluation, ...]] = {}
         self._records: list[IterationRecord] = []
+        # Whether the latest iteration had a timeline, and whether any was timed under this plan.
+        self._had_timeline = self._has_timed = False
 
     def step(
-        self, batch: Batch, prediction: Prediction, wants_timeline: bool = False
+        self, batch: Batch, prediction: Prediction, has_new_plan: bool = False
     ) -> MemoryRecord:
         """Returns this rank's memory, which is always measured under a memory budget."""
         trainer, meter = self._trainer, self._meter
         config, mesh = trainer.config, trainer.mesh
         iteration = trainer.progress.iteration + 1
-        wants_timeline |= iteration in (2, self._first_measured)
+        wants_timeline = has_new_plan or iteration in (2, self._first_measured)
         wants_timeline |= iteration % config.logging.log_memory_interval == 0
+        self._has_timed &= not has_new_plan
+        is_timed = self._is_timed(iteration, wants_timeline)
+        replay_seconds = trainer.recompute.time_replays(mesh.device) if is_timed else None
         memory, reserved = MemoryRecord(), 0
         with ExitStack() as stack:
             if wants_timeline or meter.is_cheap or prediction.memory_budget:
@@ -75,7 +83,8 @@ class MeasuredSteps:
         if memory.peak_bytes:
             reserved = meter.reserved_bytes()
         sizes = memory.peak_bytes, memory.live_bytes, reserved, memory.peak_reserved_bytes
-        self._own = _Measurement(iteration, seconds, trainer.recompute.activation_bytes, *sizes)
+        times = seconds, replay_seconds() if replay_seconds else 0.0
+        self._own = _Measurement(iteration, *times, trainer.recompute.activation_bytes, *sizes)
         self._waiting[iteration] = {
             **dataclasses.asdict(result),
             "consumed_samples": trainer.progress.consumed_samples,
@@ -85,15 +94,23 @@ class MeasuredSteps:
         }
         return memory
 
-    def add_valid_loss(self, loss: float) -> None:
-        """To the latest iteration's record."""
-        self._waiting[self._own.iteration]["valid_loss"] = loss
+    def add_evaluations(self, iteration: int, evaluations: Sequence[Evaluation]) -> None:
+        """To the record of the latest iteration, or of the next."""
+        self._evaluations[iteration] = (*self._evaluations.get(iteration, ()), *evaluations)
 
     def take_records(self) -> list[IterationRecord]:
         """Those that polls have completed since the last call."""
         self._complete_record()
         records, self._records = self._records, []
         return records
+
+    def _is_timed(self, iteration: int, has_timeline: bool) -> bool:
+        """A timeline slows its iteration, so the replays are timed in the one after it."""
+        is_last_chance = iteration == self._trainer.config.train_iters and not self._has_timed
+        is_timed = (self._had_timeline and not has_timeline) or is_last_chance
+        self._had_timeline = has_timeline
+        self._has_timed |= is_timed
+        return is_timed
 
     def _complete_record(self) -> None:
         if self._everyones.answers is None:
@@ -104,7 +121,7 @@ class MeasuredSteps:
             return
         known, length = self._waiting.pop(iteration), self._trainer.config.model.seq_length
         samples_per_second = known["batch_size"] / seconds
-        activation_bytes, *sizes = by_stage[2:].long().tolist()
+        activation_bytes, *sizes = by_stage[3:].long().tolist()
         flops_per_rank = self._flops * samples_per_second / self._trainer.mesh.world.size
         record = IterationRecord(
             iteration=iteration,
@@ -113,6 +130,8 @@ class MeasuredSteps:
             tflops=flops_per_rank / 1e12,
             mfu=flops_per_rank / self._peak_flops if self._peak_flops else None,
             activation_bytes=activation_bytes,
+            recompute_seconds=by_stage[2].tolist() if by_stage[2].any() else None,
+            evaluations=self._evaluations.pop(iteration, ()),
             **{name: size for name, size in zip(MEMORY_FIELDS, sizes, strict=True) if any(size)},
             **known,
         )

@@ -1,10 +1,8 @@
 """Setting a run up: data, plan, model. Every rank takes the same steps."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-
-import torch
 
 from megasel.checkpoint.claim import claimed
 from megasel.checkpoint.compatibility import (
@@ -24,9 +22,11 @@ from megasel.parallel.mesh import Mesh, build_mesh
 from megasel.planning.advice import Advisor
 from megasel.planning.prediction import Prediction
 from megasel.recompute.manager import RecomputeManager
-from megasel.reporting.console import FLOP_CONVENTION, microbatches_text
+from megasel.reporting.console import FLOP_CONVENTION
 from megasel.reporting.reporter import Reporter
+from megasel.training import skipping
 from megasel.training.changes import check_schedule, warn_of_changes
+from megasel.training.description import model_and_layout, weights_line, work_lines
 from megasel.training.out_of_memory import explaining_out_of_memory
 from megasel.training.packing import Packing
 from megasel.training.profiling import RunPlanner
@@ -74,6 +74,10 @@ def set_up(
     mesh = build_mesh(config, meter.device)
     for notice in config.notices():
         reporter.notice(notice)
+    trains = not config.run.skip_train
+    if not trains:
+        config = skipping.without_training(config)
+        reporter.notice(skipping.NOTICE)
     with ExitStack() as claim:
         # First, since a job that is being pre-empted may still add a checkpoint or remove one.
         if config.checkpoint.save:
@@ -82,7 +86,11 @@ def set_up(
         start = find_start(config, launch, mesh, reporter)
         given, config = config, start.adapt(config)
         with mesh.failing_together():
-            check_schedule(start, config, reporter)
+            if trains:
+                check_schedule(start, config, reporter)
+            else:
+                skipping.check_has_weights(start, config)
+                config = replace(config, data=skipping.held_out_data(config.data))
             kernels = kernels or choose_kernels(config, mesh.device)
             found, tokenizer = start.found, None
             if found:
@@ -94,27 +102,36 @@ def set_up(
             origin = origin or read_origin(config, corpus.tokenizer, reporter.warn)
             if start.found:
                 check_vocabulary(start.found, config, corpus, start.resumes)
-            splits = open_splits(corpus, config, start, reporter)
+            if trains:
+                splits = open_splits(corpus, config, start, reporter)
+            else:
+                splits = skipping.held_out_splits(corpus, config)
             packing = Packing.of(config.loss, corpus.tokenizer)
             if mesh.is_leader:
-                warn_of_changes(start, config, corpus, reporter)
+                # Without training, only changes to the model matter.
+                since = start if trains else replace(start, resumes=False)
+                warn_of_changes(since, config, corpus, reporter)
         for notice in (*splits.notices, *packing.notices(corpus.datasets)):
             reporter.notice(notice)
-        reporter.say(_describe(config, mesh.device))
+        reporter.say(model_and_layout(config, mesh.device))
         masks = config.loss.reset_attention_mask
         reporter.say(f"kernels: {kernels.describe(config.model, config.precision, masks)}")
         reporter.say(f"data: {corpus.description}")
-        if config.logging.log_throughput:
+        for line in work_lines(config, start, splits):
+            reporter.say(line)
+        if trains and config.logging.log_throughput:
             reporter.say(FLOP_CONVENTION)
 
         blueprint = Blueprint.of(config, corpus.vocab_size, mesh.tp, kernels)
         advisor = Advisor(config, corpus.vocab_size, mesh.device.type)
-        with explaining_out_of_memory(launch.rank, advisor.after_out_of_memory):
+        advice = advisor.after_out_of_memory if trains else lambda: skipping.OUT_OF_MEMORY
+        with explaining_out_of_memory(launch.rank, advice):
             planner = RunPlanner(config, blueprint, mesh, launch)
             plan, graphs = planner.prediction.plan, planner.prediction.graphs
             verify = config.recompute.recompute_verify
             recompute = RecomputeManager.agreed(plan, config.run.seed, mesh, verify)
             trainer = Trainer(config, blueprint, mesh, recompute, graphs.partial_gradients)
+        reporter.say(weights_line(trainer.count_parameters(), start, config))
         return Run(
             config,
             mesh,
@@ -135,20 +152,3 @@ def _say_if_not_exportable(config: Config, reporter: Reporter) -> None:
         choose_architecture(config.model, may_be_qwen2=True)
     except UserError as error:
         reporter.notice(f"`megasel export` will refuse this run's checkpoints: {error}")
-
-
-def _describe(config: Config, device: torch.device) -> str:
-    model, parallel = config.model, config.parallel
-    layout = f"TP {parallel.tp}{' with SP' if parallel.shards_sequence else ''}, PP {parallel.pp}"
-    if config.chunks_per_stage > 1:
-        layout += f" in {config.chunks_per_stage} chunks each"
-    layout += (
-        f", DP {config.dp}{' with a sharded optimizer' if config.optimizer_shards > 1 else ''}"
-    )
-    return (
-        f"model: {model.num_layers} layers, hidden {model.hidden_size}, "
-        f"{model.num_attention_heads} heads, sequence {model.seq_length}, "
-        f"{config.precision.dtype_name}\n"
-        f"layout: {layout}, on {device.type}; microbatches per rank: {microbatches_text(config)} x "
-        f"{config.run.micro_batch_size} samples"
-    )

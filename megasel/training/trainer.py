@@ -57,7 +57,6 @@ class Trainer:
         self.config, self.mesh, self.recompute = config, mesh, recompute
         self.poll = Poll(mesh)
         self.progress = Progress.at_start(config.precision)
-        self.learning_rate = LearningRate(config)
         self.chunks: dict[int, GPTChunk] = {}
         replicas = {}
         for index in range(mesh.pp.rank, len(recompute.plan.split), mesh.pp.size):
@@ -66,7 +65,9 @@ class Trainer:
         self._tied_name = WORDS if config.model.tied_embeddings else None
         # Over all ranks, these hold every element of the model exactly once.
         self.owned = owned_weights(self.weights, mesh, config.optimizer_shards > 1, self._tied_name)
-        self.optimizer = Optimizer(self.weights, config.optimizer, blueprint.kernels.apex)
+        if not config.run.skip_train:
+            self.learning_rate = LearningRate(config)
+            self.optimizer = Optimizer(self.weights, config.optimizer, blueprint.kernels.apex)
         # With sequence parallelism, every replicated weight sees only its rank's tokens.
         self._partial = [
             weight
@@ -100,6 +101,12 @@ class Trainer:
         vocab_size = self.chunks[self.mesh.pp.rank].blueprint.vocab_size
         with self.mesh.failing_together():
             load_pretrained(self.weights, name, model, vocab_size)
+
+    def count_parameters(self) -> int:
+        """Of the whole model, without the vocabulary's padding. Every rank must call this."""
+        repeated = self._tied_name if self.mesh.pp.rank else None
+        own = sum(math.prod(each.layout.shape) for each in self.weights if each.name != repeated)
+        return int(self.mesh.gather_numbers([own])[:, 0, 0].sum())
 
     @property
     def batch_size(self) -> int:

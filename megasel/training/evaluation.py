@@ -1,0 +1,64 @@
+"""The loss on held-out data. Evaluating changes nothing, so no later number depends on it."""
+
+import time
+from contextlib import closing
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+import numpy as np
+import torch
+
+from megasel.config.batch_sizes import BatchSizes
+from megasel.data.one_pass import OnePass
+from megasel.data.samples import Samples
+from megasel.reporting.records import Evaluation, EvaluationKind
+from megasel.training.batches import Batch, BatchReader
+from megasel.training.packing import NO_LOSS
+from megasel.training.setup import Run
+
+
+def has_data_for(run: Run, kind: EvaluationKind) -> bool:
+    splits = run.splits
+    return bool(splits.test if kind == "test" else splits.valid_sets or splits.valid)
+
+
+def evaluate(run: Run, kind: EvaluationKind, earlier: int = 0) -> Evaluation:
+    """As in Megatron, it goes on where so many `earlier` evaluations stopped."""
+    splits, progress, start = run.splits, run.trainer.progress, time.perf_counter()
+    whole, sets = (splits.test, {}) if kind == "test" else (splits.valid, splits.valid_sets)
+    by_set = {name: _mean_loss(run, samples, earlier) for name, samples in sets.items()}
+    loss = _mean_loss(run, whole, earlier) if whole else fmean(by_set.values())
+    seconds = time.perf_counter() - start
+    return Evaluation(kind, progress.iteration, progress.consumed_samples, loss, by_set, seconds)
+
+
+def _mean_loss(run: Run, samples: Samples, earlier: int) -> float:
+    """At the run's last batch size, whatever the size is now."""
+    size = run.config.global_batch_size
+    count = run.config.run.eval_iters * size
+    first, end = earlier * count, (earlier + 1) * count
+    if isinstance(samples, OnePass):
+        first, end, samples = 0, len(samples), _Padded(-(-len(samples) // size) * size, samples)
+    sizes = BatchSizes.constant(size)
+    with closing(BatchReader(samples, run.packing, run.config, run.mesh, sizes=sizes)) as reader:
+        batches = (_masked_from(end, reader.read(at)) for at in range(first, end, size))
+        return run.trainer.evaluate(batches)
+
+
+@dataclass(frozen=True, eq=False)
+class _Padded(Samples):
+    """Fills the last batch up with copies, since all ranks need microbatches of one shape."""
+
+    samples: Samples
+
+    def _read(self, index: int) -> np.ndarray:
+        return self.samples[min(index, len(self.samples) - 1)]
+
+
+def _masked_from(end: int, batch: Batch) -> Batch:
+    """Samples from `end` on take no loss."""
+    if batch.samples[-1][-1] < end or not batch.tokens.numel():
+        return batch
+    labels, indices = batch.tokens[1], torch.tensor(batch.samples, device=batch.tokens.device)
+    labels.view(*indices.shape, -1)[indices >= end] = NO_LOSS
+    return replace(batch, counted=(labels != NO_LOSS).sum(1).tolist())
