@@ -9,7 +9,7 @@ from megasel.errors import UserError
 from megasel.reporting.console import perplexity
 from megasel.reporting.event_files import VS_SAMPLES, EventFile
 from megasel.reporting.plots import timeline_image
-from megasel.reporting.records import IterationRecord
+from megasel.reporting.records import Evaluation, IterationRecord
 
 
 class TensorBoard:
@@ -31,9 +31,11 @@ class TensorBoard:
 
     def _add(self, record: IterationRecord) -> None:
         step = record.iteration
-        if record.valid_loss is not None:
-            self._against_both("lm loss validation", record.valid_loss, record)
-            self._against_both("lm loss validation ppl", perplexity(record.valid_loss), record)
+        for each in record.evaluations:
+            name = "lm loss test" if each.kind == "test" else "lm loss validation"
+            for suffix, loss in each.suffixed("-").items():
+                self._against_both(f"{name}{suffix}", loss, each)
+                self._against_both(f"{name}{suffix} ppl", perplexity(loss), each)
         if record.peak_bytes and record.live_bytes and record.reserved_bytes:
             self._by_stage("peak-bytes", record.peak_bytes, step)
             # As in Megatron, these three show the last stage.
@@ -59,6 +61,7 @@ class TensorBoard:
         self._against_both("batch-size", record.batch_size, record)
         self._scalar("iteration-time", record.step_seconds, step)
         self._scalar("throughput", record.tflops, step)
+        self._scalar("tokens-per-second", record.tokens_per_second, step)
         if record.mfu is not None:
             self._scalar("mfu", record.mfu, step)
         self._by_stage("activation-bytes", record.activation_bytes, step)
@@ -78,7 +81,7 @@ class TensorBoard:
     def _scalar(self, tag: str, value: float, step: int) -> None:
         self._events.add(summary.scalar(tag, value), step)
 
-    def _against_both(self, tag: str, value: float, record: IterationRecord) -> None:
+    def _against_both(self, tag: str, value: float, record: IterationRecord | Evaluation) -> None:
         self._scalar(tag, value, record.iteration)
         self._scalar(tag + VS_SAMPLES, value, record.consumed_samples)
 

@@ -89,6 +89,9 @@ class Start:
         moments = trainer.optimizer.moments if self.loads_optimizer else None
         with trainer.mesh.failing_together():
             read_blocks(path, read_metadata(path), blocks_of(trainer.weights, moments))
+        if trainer.config.run.skip_train:
+            trainer.progress.restore(saved.progress, with_optimizer=False, with_scale=False)
+            return
         if not self.resumes:
             reporter.say(f"loaded the weights of {path}; starting at iteration 0")
             return
