@@ -61,9 +61,7 @@ class RunConfig:
     eval_iters: int = flag(
         100, "Global batches per evaluation; 0 turns it off.", at_least=0, at_most=10**9
     )
-    skip_train: bool = flag(
-        False, "Only evaluate the loaded weights; write nothing into the run."
-    )
+    skip_train: bool = flag(False, "Only evaluate the loaded weights; write nothing into the run.")
     deterministic_mode: bool = flag(
         False, "Use deterministic kernels only, which bit-identical results on a GPU need."
     )

@@ -67,6 +67,10 @@ def test_the_console_speaks_once_and_in_megatrons_format(run):
     assert re.search(r"stage 1: activations .* \(6\d% saved\)", run.output)
     assert "half of attention's square" in run.output
     assert "tensorboard --logdir" in run.output
+    speed = 3 * 8 * 72 / sum(run.column("step_seconds")[:3])
+    progress = rf"\n progress: 1,728 of 3,456 tokens \(50%\) \| {speed:,.0f} tokens per second \| "
+    assert re.search(progress + r".* s left \|\n", run.output)
+    assert re.search(r"measured: recomputation took .* on the stage with the most", run.output)
 
 
 def test_tensorboard_has_megatrons_tags(run, events):
