@@ -3,7 +3,7 @@
 import resource
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from megasel.config.data import (
@@ -18,7 +18,7 @@ from megasel.config.data import (
 from megasel.data.cache import Cache, Log, default_cache_folder
 from megasel.data.default_corpus import default_source
 from megasel.data.indexed import IndexedDataset
-from megasel.data.mixing import Training, mix_training
+from megasel.data.mixing import mix_training
 from megasel.data.order import count_samples, split_ranges
 from megasel.data.positions import Mix
 from megasel.data.samples import MockSamples, Samples
@@ -34,7 +34,7 @@ from megasel.data.sources import (
     sources_in,
     trained_tokenizer,
 )
-from megasel.data.splits import DatasetShare, Part, Parts, SampleBuilder
+from megasel.data.splits import Part, Parts, SampleBuilder, Splits
 from megasel.data.streams import rereadable
 from megasel.data.textfiles import first_few
 from megasel.data.tokenizers import Tokenizer, load_tokenizer
@@ -47,19 +47,6 @@ FILES_PER_DATASET = 11
 # A run that has grown or changed may hold a second training order.
 FILES_FOR_LATER_EPOCHS = 3
 SPARE_FILES = 512
-
-
-@dataclass(frozen=True)
-class Splits:
-    train: Samples | None
-    valid: Samples | None
-    test: Samples | None
-    notices: list[str]
-    # By name. Under --multiple-validation-sets, these replace `valid`.
-    valid_sets: dict[str, Samples] = field(default_factory=dict)
-    # Mock data has neither of these.
-    shares: list[DatasetShare] = field(default_factory=list)
-    training: Training | None = None
 
 
 @dataclass(frozen=True)
@@ -121,7 +108,7 @@ class Corpus:
             with _ordering("train", train_samples):
                 training = mix_training(builder, parts, train_samples, to_come.start, saved)
             by_path = list(training.shares(to_come))
-            splits = replace(splits, train=training.samples, shares=by_path, training=training)
+            splits = replace(splits, train=training.samples, shares=by_path, mix_at=training.mix_at)
             if training.mix.repeats_its_order:
                 notices += _repeats("train", parts, train_samples, seq_length)
         with _ordering("valid", valid_samples):

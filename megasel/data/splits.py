@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -22,7 +22,7 @@ from megasel.data.order import (
     count_epochs,
     normalized,
 )
-from megasel.data.positions import Key, Position
+from megasel.data.positions import Key, Mix, Position
 from megasel.data.samples import BlendedSamples, ContinuedSamples, PackedSamples, Samples
 from megasel.data.turns import ListedTurns
 
@@ -41,6 +41,20 @@ class DatasetShare:
     samples: int
     # When the run ends, with all that it read before this job.
     epochs: float
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Samples | None
+    valid: Samples | None
+    test: Samples | None
+    notices: list[str]
+    # By name. Under --multiple-validation-sets, these replace `valid`.
+    valid_sets: dict[str, Samples] = field(default_factory=dict)
+    # Mock data has no shares and no mix.
+    shares: list[DatasetShare] = field(default_factory=list)
+    # What a checkpoint stores after so many training samples.
+    mix_at: Callable[[int], Mix] | None = None
 
 
 @dataclass(frozen=True)

@@ -103,10 +103,11 @@ class Checkpoints:
         return found.manifest if found and is_copy else None
 
     def _data_mix(self, progress: dict[str, Any]) -> Mix | None:
-        training, copied = self._run.splits.training, self._copied(progress)
-        if copied and not (training and has_same_past(copied, training.samples)):
+        splits, copied = self._run.splits, self._copied(progress)
+        assert splits.train is not None
+        if copied and not has_same_past(copied, splits.train):
             return copied.data_mix
-        return training.mix_at(progress["consumed_samples"]) if training else None
+        return splits.mix_at(progress["consumed_samples"]) if splits.mix_at else None
 
     def _data_order(self, progress: dict[str, Any]) -> list[list[Any]] | None:
         if copied := self._copied(progress):

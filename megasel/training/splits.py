@@ -36,13 +36,13 @@ def open_splits(corpus: Corpus, config: Config, start: Start, reporter: Reporter
     if saved.data_mix is None:
         for warning in _order_changes(saved, splits.train):
             reporter.warn(warning)
-    elif splits.training is None:
+    elif splits.mix_at is None:
         reporter.warn(
             "the data order has changed to mock data, so later checkpoints will not hold the "
             "positions of the run's datasets"
         )
     elif end > consumed:
-        changes = MixChanges(saved.data_mix, splits.training.mix)
+        changes = MixChanges(saved.data_mix, splits.mix_at(consumed))
         for warning in changes.warnings():
             reporter.warn(warning)
         for notice in changes.notices():

@@ -60,10 +60,11 @@ class Run:
         corpus = corpus_of(self.folder, *paths.split(), split=split, tokenizer=tokenizer)
         options = {"seq_length": LENGTH, "to_come": range(len(self.read), total)} | options
         self.splits = splits = splits_of(corpus, total, saved=self.saved, **options)
-        changes = MixChanges(self.saved or splits.training.mix, splits.training.mix)
+        mix = splits.mix_at(len(self.read))
+        changes = MixChanges(self.saved or mix, mix)
         self.warnings, self.notices = "\n".join(changes.warnings()), "\n".join(changes.notices())
         self.read += [splits.train[k].tolist() for k in range(len(self.read), until or total)]
-        text = json.dumps(dataclasses.asdict(splits.training.mix_at(len(self.read))))
+        text = json.dumps(dataclasses.asdict(splits.mix_at(len(self.read))))
         self.saved = self.forget(load(Mix, json.loads(text), "the mix"))
         return self
 
