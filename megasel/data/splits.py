@@ -143,6 +143,8 @@ class SampleBuilder:
         if end > turn:
             epochs, _ = count_epochs(part.tokens, self.seq_length, end - turn)
             later = self._later_epochs(part, epochs, position.key)
+        if first and not (position.before or later):
+            return first
         size = max(end, turn) - position.before
         return ContinuedSamples(size, position.before, turn, first, later)
 

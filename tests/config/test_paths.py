@@ -13,7 +13,7 @@ from megasel.config.preprocess import PreprocessConfig
 from megasel.config.run import config_groups, parse_config
 from megasel.errors import UserError
 
-NOT_PATHS = {"--split", "--json-key", "--json-keys"}
+NOT_PATHS = {"--split", "--json-key", "--json-keys", "--validation-set-names"}
 
 
 @pytest.fixture(autouse=True)

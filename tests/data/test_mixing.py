@@ -277,6 +277,15 @@ def test_raw_text_keeps_a_position_for_each_weighted_path_only(folder, tmp_path)
     assert "its files have no positions of their own" in joined.warnings
 
 
+def test_what_checkpoints_rely_on_stays_as_it_is(folder, tmp_path):
+    """Another digest would lose every saved position, and another shuffle would reorder a run."""
+    documents = [[list(range(k, k + 3))] for k in range(0, 30, 3)]
+    prefix = write_documents(tmp_path / "pinned", documents)
+    run = Run(folder).job("b", 1).job(prefix, 11)
+    assert run.saved.positions[0].contents == "e6a13d6a18f2ddb4"
+    assert [row[0] for row in run.read[1:]] == [13, 7, 5, 9, 18, 26, 21, 26, 6, 29]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_turns_count_what_they_give(seed, monkeypatch):
     monkeypatch.setattr(turns, "LOOK_BACK_STEPS", 7)
