@@ -113,6 +113,9 @@ class DataConfig:
     multiple_validation_sets: bool = flag(
         False, "Report a validation loss for each path, instead of one for their blend."
     )
+    full_validation: bool = flag(
+        False, "Validate on every sample once, instead of on --eval-iters batches."
+    )
     validation_set_names: tuple[str, ...] = flag(
         (), "Names for those losses, instead of the paths' last parts.", metavar="LABEL"
     )
@@ -160,7 +163,9 @@ class DataConfig:
         flags |= {name: (path,) for name, path in files.items() if path}
         return {name: words for name, words in flags.items() if words}
 
-    def problems(self) -> Iterator[str]:
+    def problems(self, trains: bool = True) -> Iterator[str]:
+        if self.full_validation and self.mock_data:
+            yield "--mock-data has no end for --full-validation to reach; drop one of them"
         try:
             parse_shares(self.split)
         except ValueError as error:
@@ -179,7 +184,7 @@ class DataConfig:
                     yield f"{file} names all of the data; drop it or {name}"
             elif name != "--data-path" and self.data_path:
                 yield f"--data-path is divided by --split; drop it or {name}"
-            elif name != "--data-path" and not self.train_data_path:
+            elif name != "--data-path" and not self.train_data_path and trains:
                 yield f"{name} needs --train-data-path"
         for name in ("--train-data-path", "--per-split-data-args-path"):
             if name in given and self.split != DEFAULT_SPLIT:
@@ -240,8 +245,10 @@ class TokenizerConfig:
             yield f"{named} needs --tokenizer-model"
 
 
-def data_problems(data: DataConfig, tokenizer: TokenizerConfig) -> Iterator[str]:
-    yield from data.problems()
+def data_problems(
+    data: DataConfig, tokenizer: TokenizerConfig, trains: bool = True
+) -> Iterator[str]:
+    yield from data.problems(trains)
     yield from tokenizer.problems()
     if data.mock_data and not tokenizer.has_files:
         if tokenizer.kind == "sentencepiece":

@@ -137,6 +137,8 @@ class Config:
 
     @property
     def valid_samples(self) -> int:
+        if self.data.full_validation:
+            return 1  # Any count gives them all, also with --eval-iters 0.
         evaluations = self.train_iters // self.run.eval_interval + 1
         return evaluations * self.run.eval_iters * self.global_batch_size
 
@@ -166,7 +168,7 @@ class Config:
         yield from self.optimizer.problems()
         yield from self.precision.problems()
         yield from self.checkpoint.problems()
-        yield from data_problems(self.data, self.tokenizer)
+        yield from data_problems(self.data, self.tokenizer, not self.run.skip_train)
         yield from self._batch_problems()
         if self.recompute.recompute_plan and self.parallel.pipeline_layer_split == "auto":
             yield "--recompute-plan brings its own split; drop --pipeline-layer-split auto"

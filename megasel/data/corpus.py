@@ -19,6 +19,7 @@ from megasel.data.cache import Cache, Log, default_cache_folder
 from megasel.data.default_corpus import default_source
 from megasel.data.indexed import IndexedDataset
 from megasel.data.mixing import mix_training
+from megasel.data.one_pass import OnePass
 from megasel.data.order import count_samples, split_ranges
 from megasel.data.positions import Mix
 from megasel.data.samples import MockSamples, Samples
@@ -116,7 +117,7 @@ class Corpus:
                 sets = self._validation_sets(builder, validation, valid_samples)
                 splits = replace(splits, valid_sets=sets)
             elif validation:
-                splits = replace(splits, valid=builder.build(validation, valid_samples))
+                splits = replace(splits, valid=self._validation(builder, validation, valid_samples))
                 notices += _repeats("valid", validation, valid_samples, seq_length)
         if testing:
             with _ordering("test", test_samples):
@@ -135,17 +136,23 @@ class Corpus:
         return self.blends["--data-path"] if parse_shares(self.data.split)[split] else None
 
     def _idle_flags(self, valid_samples: int) -> Iterator[str]:
+        if self.data.full_validation and not self._blend(1):
+            yield "--full-validation has no effect: the run validates on no files"
         if self.data.multiple_validation_sets and not (valid_samples and self._blend(1)):
             yield "--multiple-validation-sets has no effect: the run validates on no files"
         if self.data.validation_set_names and not self.data.multiple_validation_sets:
             yield "--validation-set-names has no effect without --multiple-validation-sets"
+
+    def _validation(self, builder: SampleBuilder, parts: Parts, count: int) -> Samples:
+        is_full = self.data.full_validation
+        return OnePass.of(builder, parts) if is_full else builder.build(parts, count)
 
     def _validation_sets(
         self, builder: SampleBuilder, parts: Parts, count: int
     ) -> dict[str, Samples]:
         names = name_sets(parts.names, self.data.validation_set_names)
         return {
-            name: builder.build(Parts([name], [group], None), count)
+            name: self._validation(builder, Parts([name], [group], None), count)
             for name, group in zip(names, parts.groups, strict=True)
         }
 

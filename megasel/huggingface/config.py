@@ -131,7 +131,8 @@ def _tokenizer_problems(config: Config, tokenizer: TokenizerConfig, name: str) -
             f"--vocab-size {config.tokenizer.vocab_size} contradicts {name}, which has "
             f"--vocab-size {tokenizer.vocab_size}; drop the flag"
         )
-    if tokenizer.kind == "null" or any(tokenizer.problems()) or any(config.data.problems()):
+    data_problems = config.data.problems(trains=not config.run.skip_train)
+    if tokenizer.kind == "null" or any(tokenizer.problems()) or any(data_problems):
         return  # `validated` reports those.
     if not tokenizer.has_files and _reads_text(config.data):
         # Otherwise a new tokenizer would be trained, whose ids mean nothing to the weights.
