@@ -242,6 +242,8 @@ class Config:
             yield "--use-distributed-optimizer has nothing to divide with one data-parallel rank"
         if "core_attn" in self.recompute.recompute_modules and self.model.fused_attention:
             yield "--recompute-modules core_attn saves nothing with fused attention"
+        if "layernorm" in self.recompute.recompute_modules and self.model.norm_placement == "post":
+            yield "--recompute-modules layernorm saves nothing with --norm-placement post"
         if self.recompute.recompute_verify and self.recompute.mode == "none":
             yield "--recompute-verify has nothing to check: nothing is recomputed"
         for problem in self.batch_size_problems()[-1:]:

@@ -113,7 +113,7 @@ class _Rejoined(io.RawIOBase):
 
 
 @contextmanager
-def decompressed(stream: IO[bytes]) -> Iterator[IO[bytes]]:
+def decompressed(stream: IO[bytes], file_name: str) -> Iterator[IO[bytes]]:
     """`stream` unpacked, if it is gzip or Zstandard. Raises DamagedStream."""
     head, stream = peek(stream)
     unpacked: Any
@@ -126,6 +126,8 @@ def decompressed(stream: IO[bytes]) -> Iterator[IO[bytes]]:
         window = zstd.DecompressionParameter.window_log_max
         name, unpacked = "Zstandard", zstd.ZstdFile(stream, options={window: window.bounds()[1]})
         errors = (EOFError, zstd.ZstdError)
+    elif file_name.lower().endswith(".zst"):
+        raise DamagedStream("the Zstandard data is cut off or damaged (it has no header)")
     else:
         yield stream
         return

@@ -93,7 +93,7 @@ class LineReader:
         """Numbered lines with Unix ends, from plain or compressed text in any Unicode encoding."""
         number = 0
         try:
-            with decompressed(stream) as plain, _decoded(path, plain) as text:
+            with decompressed(stream, str(path)) as plain, _decoded(path, plain) as text:
                 while line := text.readline(MAX_LINE_CHARS + 1):
                     number += 1
                     if len(line) > MAX_LINE_CHARS and line[-1] != "\n":

@@ -37,6 +37,8 @@ class Kernels:
     # Whether the norms are apex's too, and not only Adam.
     apex_norms: bool = False
     add_weight_gradient: Kernel = add_weight_gradient
+    # Flash attention needs Ampere or later.
+    has_flash: bool = True
 
     @property
     def fuses_pointwise(self) -> bool:
@@ -62,7 +64,8 @@ class Kernels:
     def has_varlen_attention(self, dtype: torch.dtype, head_size: int) -> bool:
         """Whether flash can serve windows and document masks. Otherwise the blocked kernel does."""
         is_usual_head = head_size % 8 == 0 and head_size <= 256
-        return self.device_type == "cuda" and dtype.itemsize == 2 and is_usual_head
+        has_flash = self.device_type == "cuda" and self.has_flash
+        return has_flash and dtype.itemsize == 2 and is_usual_head
 
     def describe(
         self, model: ModelConfig, precision: PrecisionConfig, masks_documents: bool = False
@@ -111,7 +114,10 @@ def choose_kernels(config: Config, device: torch.device) -> Kernels:
     if not on_gpu:
         return Kernels(deterministic=run.deterministic_mode)
     _require_triton()
-    return Kernels("cuda", Compiler(), apex, run.deterministic_mode, run.apex_norms)
+    has_flash = torch.cuda.get_device_capability(device) >= (8, 0)
+    return Kernels(
+        "cuda", Compiler(), apex, run.deterministic_mode, run.apex_norms, has_flash=has_flash
+    )
 
 
 def _require_triton() -> None:

@@ -76,7 +76,9 @@ class _VarlenAttention(torch.autograd.Function):
         """`scratch` is what a trace allocates in backward, in place of the kernel."""
         results = [flash.forward(*_by_token(qkv[rows], heads)) for rows, flash in calls]
         contexts = [context for context, _ in results]
-        output = (contexts[0] if len(calls) == 1 else torch.cat(contexts)).flatten(1)
+        # A trace allows for the copy that many short documents take.
+        is_whole = len(calls) == 1 and not qkv.is_meta
+        output = (contexts[0] if is_whole else torch.cat(contexts)).flatten(1)
         ctx.save_for_backward(qkv, output, *(each for _, state in results for each in state))
         ctx.arguments = heads, calls, scratch
         return output

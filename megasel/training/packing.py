@@ -13,7 +13,7 @@ from megasel.data.tokenizers import Tokenizer
 from megasel.errors import UserError
 
 NO_LOSS = -1
-SEQUENCES_TO_CHECK = 1000
+DOCUMENTS_TO_CHECK = 1000
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,8 @@ class Packing:
     def notices(self, datasets: Mapping[Source, IndexedDataset]) -> Iterator[str]:
         """Without end tokens in the data, the flags would silently do nothing."""
         for source, dataset in datasets.items() if self.flags.needing_eod else ():
-            last = (dataset[at][-1:] for at in range(min(len(dataset), SEQUENCES_TO_CHECK)))
+            ends = dataset.document_boundaries[1 : DOCUMENTS_TO_CHECK + 1].tolist()
+            last = (dataset[end - 1][-1:] for end in ends if end)
             if not any(self.eod in token for token in last):
                 yield (
                     f"the first documents of {source.name} do not end in the end-of-document token "

@@ -182,6 +182,12 @@ def test_zstd_that_is_cut_off_anywhere_is_never_skipped(tmp_path_factory, size, 
         read(tmp_path_factory.getbasetemp() / "cut.jsonl.zst", data, skip=True)
 
 
+@pytest.mark.parametrize("data", [b"", b"\x28\xb5", b"\xff" + packed(JSON_LINES)[1:]])
+def test_zstd_without_its_header_is_never_skipped(tmp_path, data):
+    with pytest.raises(UserError, match="Zstandard data is cut off or damaged"):
+        read(tmp_path / "x.jsonl.zst", data, skip=True)
+
+
 @pytest.mark.parametrize("tail", [b"\x28", b"not a frame"])
 def test_what_follows_the_last_frame_is_not_dropped(tmp_path, tail):
     with pytest.raises(UserError, match="Zstandard data is cut off or damaged"):

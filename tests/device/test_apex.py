@@ -62,6 +62,7 @@ def test_apex_counts_only_when_it_is_really_built(monkeypatch, names, is_usable)
 def test_the_start_up_line_says_what_is_used(monkeypatch, flags, device, said):
     pytest.importorskip("triton")
     install(monkeypatch, PYTHON_PARTS + EXTENSIONS)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     config = parse_config(flags)
     assert said in kernels.choose_kernels(config, torch.device(device)).describe(
         config.model, config.precision

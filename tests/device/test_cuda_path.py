@@ -132,6 +132,14 @@ def test_a_node_without_a_compiler_is_told_so(monkeypatch):
         choose_kernels(parse_config([]), torch.device("cuda"))
 
 
+@pytest.mark.parametrize(("capability", "has_flash"), [((7, 5), False), ((8, 0), True)])
+def test_gpus_before_ampere_mask_without_flash(monkeypatch, capability, has_flash):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+    kernels = choose_kernels(parse_config([]), torch.device("cuda"))
+    assert kernels.has_varlen_attention(torch.float16, 64) == has_flash
+
+
 def fail_as_nccl_does():
     def step(*_):
         raise torch.distributed.DistBackendError("NCCL error\nLast error:\nDuplicate GPU detected")

@@ -10,6 +10,7 @@ from megatron.core.datasets.gpt_dataset import _get_ltor_masks_and_position_ids
 
 from megasel.config.loss import LossConfig
 from megasel.config.run import parse_config
+from megasel.data.indexed import IndexedDataset
 from megasel.training.packing import Packing
 from tests.data.helpers import write_documents
 from tests.model.reference import ReferenceGPT
@@ -130,3 +131,9 @@ def test_validation_masks_too_and_data_without_end_tokens_is_noticed(tmp_path):
     assert packed.column("valid_loss") == pytest.approx(packed.column("loss"), rel=1e-12)
     assert "do not end in the end-of-document token 101" in other_end.output
     assert "do not end" not in packed.output
+
+
+def test_the_end_token_is_looked_for_at_the_end_of_a_long_document(tmp_path):
+    data = write_documents(tmp_path / "book", [[[1, 2]] * 2000 + [[3, 100]]])
+    packing = Packing(parse_config(words(PACKED)).loss, 100, None)
+    assert not list(packing.notices({"book": IndexedDataset(data)}))
