@@ -3,7 +3,7 @@
 import dataclasses
 import json
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 from megasel.checkpoint.finding import Found, newest_with_optimizer
@@ -98,16 +98,9 @@ def _differences(saved: dict[str, Any], current: dict[str, Any]) -> str:
 def check_shape(found: Found, model: ModelConfig) -> None:
     if differences := _differences(_shape(found.manifest.model), _shape(model)):
         raise UserError(
-            f"{found.path} holds a model of another shape: {differences}; give the flags that it "
-            "was saved with, or another --load"
+            f"{found.path} holds a model of another shape: {differences}; drop the flags that "
+            "change it, or give another --load"
         )
-
-
-def model_flags(saved: Manifest, config: Config) -> ModelConfig:
-    """Weights keep their exact GELU unless told otherwise: it once needed no flag."""
-    if "no_bias_gelu_fusion" in config.given or not saved.model.no_bias_gelu_fusion:
-        return config.model
-    return dataclasses.replace(config.model, no_bias_gelu_fusion=True)
 
 
 def check_data_is_named(found: Found, data: DataConfig) -> None:
@@ -152,13 +145,16 @@ def tokenizer_flags(found: Found, flags: TokenizerConfig) -> TokenizerConfig:
     return dataclasses.replace(flags, tokenizer_model=str(path), vocab_size=vocab_size)
 
 
-def check_vocabulary(found: Found, config: Config, corpus: Corpus, resumes: bool) -> None:
-    saved = found.manifest
-    if saved.vocab_size != corpus.vocab_size:
+def check_vocab_size(found: Found, size: int) -> None:
+    if found.manifest.vocab_size != size:
         raise UserError(
-            f"{found.path} has a vocabulary of {saved.vocab_size} tokens, and this run one of "
-            f"{corpus.vocab_size}; give the --vocab-size and tokenizer that it was saved with"
+            f"{found.path} has a vocabulary of {found.manifest.vocab_size} tokens, and this run "
+            f"one of {size}; drop --vocab-size and the tokenizer's flags to use its own"
         )
+
+
+def check_vocabulary(found: Found, config: Config, corpus: Corpus, resumes: bool) -> None:
+    check_vocab_size(found, corpus.vocab_size)
     if corpus.tokenizer.files and not config.tokenizer.has_files:
         raise UserError(
             f"{found.path} holds no tokenizer for this text, and the ids of a new one would mean "
@@ -184,9 +180,12 @@ def _has_other_tokenizer(found: Found, tokenizer: Tokenizer, exactly: bool) -> b
     return exactly or len({(each.vocabulary_id(), each.prefix, each.suffix) for each in pair}) > 1
 
 
+def flag_differences(old: dict[str, Any], new: dict[str, Any], names: Sequence[str]) -> str:
+    return _differences(*({flag_name(name): each[name] for name in names} for each in (old, new)))
+
+
 def _changed(old: dict[str, Any], new: dict[str, Any], names: Sequence[str]) -> Iterator[str]:
-    named = [{flag_name(name): values[name] for name in names} for values in (old, new)]
-    if differences := _differences(*named):
+    if differences := flag_differences(old, new, names):
         yield f"changed since the checkpoint: {differences}; the new values apply"
 
 
@@ -216,12 +215,12 @@ def has_other_schedule(saved: Manifest, config: Config) -> bool:
     )
 
 
-def run_changes(saved: Manifest, config: Config) -> Iterator[str]:
-    """Why else a resumed run will not be the run that was stopped."""
+def run_changes(saved: Manifest, config: Config, idle: Collection[str]) -> Iterator[str]:
+    """Why else a resumed run will not be the run that was stopped. `idle` fields are left out."""
     old, new = saved_flags(saved), flags_to_record(config)
     groups = OptimizerConfig, LossConfig
     names = [each.name for group in groups for each in dataclasses.fields(group)]
-    yield from _changed(old, new, [*names, *LENGTH_FIELDS])
+    yield from _changed(old, new, [name for name in (*names, *LENGTH_FIELDS) if name not in idle])
     if saved.dtype_name != config.precision.dtype_name:
         yield f"the precision was {saved.dtype_name} and is now {config.precision.dtype_name}"
     if saved.global_batch_size != config.global_batch_size:

@@ -57,10 +57,23 @@ def find_checkpoint(
 
     `check` may refuse a checkpoint before the time to read all its files is spent.
     """
+    paths = on_leader(mesh, lambda: candidates(folder, warn))
+    return _first_whole(folder, paths, lambda path: _verified(path, mesh, check), warn)
+
+
+def newest_readable(folder: Path) -> Found | None:
+    """The same, but it reads only manifests, and says nothing of what it passes over."""
+    paths = candidates(folder, warn=lambda _: None)
+    return _first_whole(folder, paths, lambda p: Found(p, read_manifest(p)), lambda _: None)
+
+
+def _first_whole(
+    folder: Path, paths: list[Path], read: Callable[[Path], Found], warn: Warn
+) -> Found | None:
     damaged = []
-    for path in on_leader(mesh, lambda: candidates(folder, warn)):
+    for path in paths:
         try:
-            found = _verified(path, mesh, check)
+            found = read(path)
         except DamageError as error:
             damaged.append(str(error))
             continue

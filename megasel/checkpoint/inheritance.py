@@ -3,17 +3,30 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from megasel.checkpoint.compatibility import saved_tokenizer, tokenizer_flags
+from megasel.checkpoint.compatibility import saved_flags, saved_tokenizer, tokenizer_flags
 from megasel.checkpoint.finding import Found
 from megasel.checkpoint.manifest import Manifest
+from megasel.config.rate_schedule import SCHEDULE_FIELDS
 from megasel.config.run import Config
 from megasel.data.tokenizers import Tokenizer, load_tokenizer
 from megasel.errors import UserError
 
 DROPOUT_FIELDS = ("hidden_dropout", "attention_dropout")
+# Megatron's scheduler also holds the weight decay.
+SCHEDULER_FIELDS = (*SCHEDULE_FIELDS, "weight_decay")
 
 
-def with_imported_defaults(saved: Manifest, config: Config, resumes: bool) -> Config:
+def with_saved_rates(saved: Manifest, config: Config, resumes: bool) -> Config:
+    """`config` with the flags of the optimizer that it takes from the checkpoint."""
+    config = _with_imported_defaults(saved, config, resumes)
+    if not config.checkpoint.keeps_schedule:
+        return config
+    flags = saved_flags(saved)
+    scheduler = {name: flags[name] for name in SCHEDULER_FIELDS}
+    return replace(config, optimizer=replace(config.optimizer, **scheduler))
+
+
+def _with_imported_defaults(saved: Manifest, config: Config, resumes: bool) -> Config:
     """An imported model's run keeps its dropout and learning rate, unless flags give others."""
     if not (resumes if config.run.init_from_hf else saved.origin):
         return config

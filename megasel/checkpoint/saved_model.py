@@ -1,15 +1,17 @@
-"""--use-checkpoint-args: the model's flags come from the checkpoint in --load."""
+"""With --load, the flags of the model and the tokenizer that are not given are the checkpoint's."""
 
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from megasel.checkpoint.finding import Found, candidates, checkpoint_at
-from megasel.checkpoint.manifest import DamageError, read_manifest
+from megasel.checkpoint.compatibility import ADJUSTABLE_MODEL_FIELDS, check_shape, saved_flags
+from megasel.checkpoint.finding import Found, checkpoint_at, newest_readable
+from megasel.checkpoint.inheritance import DROPOUT_FIELDS
+from megasel.checkpoint.manifest import Manifest
 from megasel.config.checkpoint import CheckpointConfig
-from megasel.config.flag import flag_name
-from megasel.config.model import ModelConfig
+from megasel.config.data import TokenizerConfig
+from megasel.config.model import UNSCALED, ModelConfig
 from megasel.config.run import Config
-from megasel.errors import UserError, raise_problems
+from megasel.errors import UserError
 
 # These belong to the job: they choose kernels and padding.
 JOB_FIELDS = {
@@ -18,57 +20,83 @@ JOB_FIELDS = {
     "attention_softmax_in_fp32",
     "make_vocab_size_divisible_by",
 }
-# A checkpoint allows a change of these, but under this flag Megatron would overrule it.
-OVERRULED_FIELDS = ("hidden_dropout", "attention_dropout", "rotary_base", "rotary_percent")
-# Megatron has no defaults for these.
-SHAPE_FIELDS = {"num_layers", "hidden_size", "num_attention_heads"}
 
 
-def with_saved_model(config: Config) -> Config:
-    """`config` with the checkpoint's value for each flag of the model that was not given.
+def find_saved_flags(flags: CheckpointConfig, is_restart: bool = False) -> Found | None:
+    """The checkpoint in --load, read before the ranks meet. The run checks its files later.
 
-    Call it between `read_config` and `validated`. It reads no weights.
+    A restarted job may go on from --save, when what it first loaded is long gone.
     """
-    found = _newest_readable(config.checkpoint)
-    if found is None:
-        if not (config.run.init_from_hf or config.given >= SHAPE_FIELDS):
-            raise UserError(
-                f"--load {config.checkpoint.load} holds no checkpoint for --use-checkpoint-args to "
-                "take the model from; check the path, or give the model's flags"
-            )
-        return config
-    saved, tokenizer = asdict(found.manifest.model), config.tokenizer
-    raise_problems(
-        f"{flag_name(name)} {value} contradicts {found.path}, which has {saved[name]}; give that "
-        "value, or give all of the model's flags instead of --use-checkpoint-args"
-        for name in OVERRULED_FIELDS
-        if name in config.given and (value := getattr(config.model, name)) != saved[name]
-    )
-    if not (tokenizer.vocab_size or tokenizer.has_files):
-        # NullTokenizer's --vocab-size does not count its end token.
-        size = found.manifest.vocab_size - (tokenizer.kind == "null")
-        tokenizer = replace(tokenizer, vocab_size=size)
-    return replace(config, model=_model(config, found.manifest.model), tokenizer=tokenizer)
-
-
-def _model(config: Config, saved: ModelConfig) -> ModelConfig:
-    kept = {k: v for k, v in asdict(config.model).items() if k in config.given | JOB_FIELDS}
-    if not saved.rotary_size and kept.get("seq_length", saved.seq_length) != saved.seq_length:
-        # The table of positions keeps its size.
-        kept.setdefault("max_position_embeddings", saved.max_positions)
-    return replace(saved, **kept)
-
-
-def _newest_readable(flags: CheckpointConfig) -> Found | None:
-    """The run itself checks the files later, and reports what it passes over."""
     folder = Path(flags.load or "")
-    if flags.ckpt_step:
-        folder = checkpoint_at(folder, flags.ckpt_step)
-    paths = candidates(folder, warn=lambda _: None)
-    for path in paths:
-        try:
-            return Found(path, read_manifest(path))
-        except DamageError:
-            if path == paths[-1]:
-                raise
-    return None
+    own = Path(flags.save) if is_restart and flags.save else None
+    try:
+        step = flags.ckpt_step
+        found = newest_readable(checkpoint_at(folder, step) if step else folder)
+    except UserError:
+        if own and (found := newest_readable(own)):
+            return found
+        raise
+    return found or (newest_readable(own) if own else None)
+
+
+def with_saved_flags(config: Config, found: Found) -> Config:
+    """Call it before `validated`, and after --init-from-hf has filled in its flags."""
+    saved, is_imported = found.manifest, config.run.init_from_hf is not None
+    model = model_flags(saved, config)
+    check_shape(found, config.model if is_imported else model)
+    tokenizer = config.tokenizer if is_imported else _tokenizer(saved, config.tokenizer)
+    before = vars(config.model) | vars(config.tokenizer)
+    after = vars(model) | vars(tokenizer)
+    taken = (name for name in after if after[name] != before[name] and name not in config.given)
+    optimizer = config.optimizer
+    if config.checkpoint.new_lr_schedule == "anneal" and "lr" not in config.given:
+        # It reads no --lr, so the default must not stand in the way of --min-lr.
+        optimizer = replace(optimizer, lr=max(optimizer.lr, optimizer.min_lr))
+    return replace(
+        config,
+        optimizer=optimizer,
+        model=model,
+        tokenizer=tokenizer,
+        given=config.given - (set() if tokenizer.tokenizer_type else {"tokenizer_type"}),
+        inherited=tuple(taken),
+    )
+
+
+def model_flags(saved: Manifest, config: Config) -> ModelConfig:
+    """The checkpoint's model, changed by the flags that were given."""
+    old = saved.model
+    kept = {k: v for k, v in asdict(config.model).items() if k in config.given | JOB_FIELDS}
+    if config.run.init_from_hf:
+        # How another length or scaling changes that model is the import's to say.
+        adjustable = {*ADJUSTABLE_MODEL_FIELDS, "max_position_embeddings"} - set(DROPOUT_FIELDS)
+        is_changed = any(kept[name] != getattr(old, name) for name in adjustable & kept.keys())
+        if is_changed or config.checkpoint.finetune:
+            # The exact GELU once needed no flag.
+            is_exact = old.no_bias_gelu_fusion or config.model.no_bias_gelu_fusion
+            return replace(config.model, **{"no_bias_gelu_fusion": is_exact} | kept)
+    model = replace(old, **kept)
+    if len(model.rope_scalings) > 1:
+        # One scaling replaces another.
+        model = replace(model, **UNSCALED | kept)
+    if model.seq_length != old.seq_length and "max_position_embeddings" not in kept:
+        # An imported model's limit may stand for a sliding window, so only a flag lifts it.
+        grows = model.seq_length > old.max_positions and not saved.origin
+        model = replace(model, max_position_embeddings=None if grows else old.max_positions)
+    return model
+
+
+def _tokenizer(saved: Manifest, flags: TokenizerConfig) -> TokenizerConfig:
+    """Its files are not named here: see `inherited_tokenizer`."""
+    size, kind = saved.vocab_size, saved.tokenizer["kind"]
+    if flags.has_files:
+        is_padded = size != saved.tokenizer["vocab_size"]
+        return replace(flags, vocab_size=flags.vocab_size or (size if is_padded else None))
+    if saved.tokenizer["files"]:
+        # GPT-2's files are saved as a Hugging Face tokenizer.
+        if kind == ("huggingface" if flags.kind == "gpt2" else flags.kind):
+            flags = replace(flags, tokenizer_type=None)
+    elif flags.kind is None and flags.vocab_size != size:
+        # Only a NullTokenizer that is named reads text.
+        flags = replace(flags, tokenizer_type=saved_flags(saved)["tokenizer_type"])
+    # NullTokenizer's --vocab-size does not count its end token.
+    return replace(flags, vocab_size=flags.vocab_size or size - (flags.kind == "null"))

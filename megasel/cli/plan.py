@@ -6,10 +6,11 @@ import os
 from collections.abc import Sequence
 
 from megasel.cli.failure import log
-from megasel.cli.pretrain import read_run
+from megasel.cli.pretrain import finding_the_model, with_imported_model
+from megasel.config.data import TokenizerConfig
 from megasel.config.parser import format_help, wants_help
 from megasel.config.plan import PlanConfig
-from megasel.config.run import Config, config_groups, validated
+from megasel.config.run import Config, config_groups, read_config, validated
 from megasel.errors import UserError
 
 USAGE = "megasel plan [TRAINING FLAGS] [--world-size N] [--hardware NAME] [--json] [--plot F.png]"
@@ -23,7 +24,11 @@ def run(argv: Sequence[str]) -> None:
     if wants_help(argv):
         print(format_help(USAGE, DESCRIPTION, [PlanConfig, *config_groups().values()]))
         return
-    config, parsed = read_run(argv, [PlanConfig])
+    config, parsed = read_config(argv, [PlanConfig])
+    with finding_the_model(parsed):
+        config = with_imported_model(config)
+        if config.checkpoint.load:
+            config = _with_loaded_model(config)
     flags = parsed.build(PlanConfig)
     world_size = flags.world_size or config.parallel.tp * config.parallel.pp
     config = validated(dataclasses.replace(config, world_size=world_size), parsed)
@@ -62,7 +67,31 @@ def run(argv: Sequence[str]) -> None:
         )
 
 
-def _vocab_size(config: Config) -> int:
+def _with_loaded_model(config: Config) -> Config:
+    """A script is often planned far from the cluster that has its checkpoints."""
+    from megasel.checkpoint.compatibility import check_vocab_size
+    from megasel.checkpoint.saved_model import find_saved_flags, with_saved_flags
+
+    try:
+        found = find_saved_flags(config.checkpoint)
+    except UserError as error:
+        log(f"warning: training would stop: {error}")
+        found = None
+    if found is None:
+        log(f"notice: no model comes from --load {config.checkpoint.load}, so the flags decide")
+        return config
+    config, size = with_saved_flags(config, found), found.manifest.vocab_size
+    flags = config.tokenizer
+    if any(flags.problems()):
+        return config  # `validated` reports those.
+    check_vocab_size(found, _vocab_size(config, size))
+    inherited = tuple(name for name in config.inherited if name != "tokenizer_type")
+    # A plan needs nothing of the tokenizer but its size.
+    tokenizer = TokenizerConfig(vocab_size=size)
+    return dataclasses.replace(config, tokenizer=tokenizer, inherited=inherited)
+
+
+def _vocab_size(config: Config, saved_size: int | None = None) -> int:
     """A script is often planned far from the cluster that has its tokenizer."""
     from megasel.data.corpus import vocab_size_of
     from megasel.data.tokenizers import load_tokenizer
@@ -74,8 +103,9 @@ def _vocab_size(config: Config) -> int:
             load_tokenizer(dataclasses.replace(flags, vocab_size=None))  # It may be on the hub.
     except UserError as error:
         kind = "gpt2" if flags.vocab_file else flags.kind or ""
-        size = flags.vocab_size or USUAL_VOCAB_SIZES.get(kind, LARGE_VOCAB_SIZE)
-        guess = "" if flags.vocab_size else ", which is a guess; give --vocab-size"
+        known = flags.vocab_size or saved_size
+        size = known or USUAL_VOCAB_SIZES.get(kind, LARGE_VOCAB_SIZE)
+        guess = "" if known else ", which is a guess; give --vocab-size"
         log(f"warning: training would stop: {error}")
         log(f"warning: this plan is for a vocabulary of {size:,}{guess}")
         return size

@@ -2,7 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from megasel.config.launch import detect_launch, refuse_srun_shell
 from megasel.config.parser import Parsed, format_help, wants_help
@@ -20,7 +21,7 @@ def run(argv: Sequence[str]) -> None:
             print(format_help(USAGE, DESCRIPTION, list(config_groups().values())))
         return
     refuse_srun_shell(os.environ, launch, os.getpid())
-    config = parse_run(argv, launch.world_size)
+    config = parse_run(argv, launch.world_size, launch.is_restart)
 
     from megasel.parallel.mesh import process_group
     from megasel.training.loop import train
@@ -29,24 +30,31 @@ def run(argv: Sequence[str]) -> None:
         train(config, launch, device)
 
 
-def parse_run(argv: Sequence[str], world_size: int) -> Config:
-    config, parsed = read_run(argv)
+def parse_run(argv: Sequence[str], world_size: int, is_restart: bool = False) -> Config:
+    """`parse_config`, with what --init-from-hf and --load decide filled in."""
+    config, parsed = read_config(argv)
+    with finding_the_model(parsed):
+        config = with_imported_model(config)
+        if config.checkpoint.load:
+            from megasel.checkpoint.saved_model import find_saved_flags, with_saved_flags
+
+            if found := find_saved_flags(config.checkpoint, is_restart):
+                config = with_saved_flags(config, found)
     return validated(dataclasses.replace(config, world_size=world_size), parsed)
 
 
-def read_run(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple[Config, Parsed]:
-    """`read_config`, with what --use-checkpoint-args and --init-from-hf decide filled in."""
-    config, parsed = read_config(argv, extra_groups)
+def with_imported_model(config: Config) -> Config:
+    if not config.run.init_from_hf:
+        return config
+    from megasel.huggingface.config import with_pretrained_shape
+
+    return with_pretrained_shape(config)
+
+
+@contextmanager
+def finding_the_model(parsed: Parsed) -> Iterator[None]:
+    """Without the model's shape, the other flags cannot be judged together."""
     try:
-        if config.checkpoint.use_checkpoint_args and config.checkpoint.load:
-            from megasel.checkpoint.saved_model import with_saved_model
-
-            config = with_saved_model(config)
-        if config.run.init_from_hf:
-            from megasel.huggingface.config import with_pretrained_shape
-
-            config = with_pretrained_shape(config)
+        yield
     except UserError as error:
-        # Without the model's shape, the other flags cannot be judged together.
         raise_problems([*parsed.problems, str(error)])
-    return config, parsed

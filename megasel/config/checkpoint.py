@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from megasel.config.flag import flag
 
@@ -15,8 +16,8 @@ class CheckpointConfig:
     )
     load: str | None = flag(
         None,
-        "Resume from the newest whole checkpoint in this folder, or from this iter_* folder. "
-        "Without one, start afresh.",
+        "Resume from the newest whole checkpoint in this folder, or from this iter_* folder, with "
+        "its model and tokenizer. Without one, start afresh.",
         metavar="DIR",
     )
     ckpt_step: int | None = flag(
@@ -37,14 +38,39 @@ class CheckpointConfig:
     no_load_rng: bool = flag(False, "Accepted for Megatron's scripts: no RNG state is stored.")
     exit_on_missing_checkpoint: bool = flag(False, "Fail if --load holds no checkpoint.")
     use_checkpoint_args: bool = flag(
-        False, "Take the model's flags that are not given from the checkpoint in --load."
+        False, "Accepted for Megatron's scripts: --load always fills in the model's flags."
     )
+    use_checkpoint_opt_param_scheduler: bool = flag(
+        False,
+        "Take the learning-rate schedule and weight decay from the checkpoint, not the flags.",
+    )
+    new_lr_schedule: Literal["rewarm", "anneal"] | None = flag(
+        None,
+        "Keep Adam's moments, and from the loaded iteration follow the --lr flags anew (rewarm) or "
+        "decay the current rate to --min-lr (anneal).",
+    )
+
+    @property
+    def keeps_schedule(self) -> bool:
+        """As in Megatron, the schedule is loaded only with the optimizer."""
+        return self.use_checkpoint_opt_param_scheduler and not (self.finetune or self.no_load_optim)
 
     def problems(self) -> Iterator[str]:
         if self.exit_on_missing_checkpoint and not self.load:
             yield "--exit-on-missing-checkpoint needs --load"
         if self.use_checkpoint_args and not self.load:
             yield "--use-checkpoint-args needs --load"
+        if self.new_lr_schedule:
+            if not self.load:
+                yield "--new-lr-schedule needs --load"
+            if self.finetune or self.no_load_optim:
+                other = "--finetune" if self.finetune else "--no-load-optim"
+                yield f"--new-lr-schedule keeps Adam's moments, and {other} drops them; keep one"
+            if self.use_checkpoint_opt_param_scheduler:
+                yield (
+                    "--new-lr-schedule and --use-checkpoint-opt-param-scheduler exclude each "
+                    "other; keep one"
+                )
         for name, path in (("--save", self.save), ("--load", self.load)):
             if path and "://" in path:
                 yield f"{name} {path} is a URL; give a folder on a mounted file system"

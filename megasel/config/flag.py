@@ -36,6 +36,13 @@ def flag_name(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
+def as_typed(field: str, value: Any) -> str:
+    """The flag with this value, for a message."""
+    if isinstance(value, bool):
+        return flag_name(field) + ("" if value else " false")
+    return f"{flag_name(field)} {'unset' if value is None else value}"
+
+
 def expand_path(word: str) -> str:
     """The one place where ~ becomes the home folder. Raises ValueError."""
     path = os.path.expanduser(word)  # noqa: PTH111 (Path would drop a final slash)

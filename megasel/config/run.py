@@ -9,11 +9,12 @@ from megasel.config import megatron
 from megasel.config.batch_sizes import BatchSizes
 from megasel.config.checkpoint import CheckpointConfig, ExitConfig
 from megasel.config.data import DataConfig, TokenizerConfig, data_problems
-from megasel.config.flag import flag_name, flags_of
+from megasel.config.flag import as_typed, flag_name, flags_of
 from megasel.config.loss import LossConfig
 from megasel.config.model import ModelConfig
 from megasel.config.parallel import ParallelConfig
 from megasel.config.parser import Argument, Parsed
+from megasel.config.rate_schedule import RateSchedule
 from megasel.config.recompute import RecomputeConfig
 from megasel.config.training import (
     DEFAULT_TRAIN_ITERS,
@@ -38,6 +39,11 @@ TOTAL_LIMITS = {
     "training tokens": (10**18, "lower --train-iters or --train-samples"),
     "validation tokens": (10**18, "lower --eval-iters, or raise --eval-interval"),
 }
+OVERRIDE_SCHEDULE_FLAGS = (
+    "--override-opt_param-scheduler",
+    "--override-opt-param-scheduler",
+    "--override-lr-scheduler",
+)
 
 
 @dataclass(frozen=True)
@@ -60,8 +66,12 @@ class Config:
     resumed_samples: int = 0
     # The part of `sample_offset` that the learning rate does not count: see checkpoint/upgrade.py.
     unscheduled_samples: int = 0
+    # The learning rate's schedule, where it depends on the checkpoint as well as on the flags.
+    resumed_schedule: RateSchedule | None = None
     # Field names of the flags that the user set, as opposed to defaults.
     given: frozenset[str] = frozenset()
+    # Those of the flags whose defaults the checkpoint in --load has replaced.
+    inherited: tuple[str, ...] = ()
     ignored_flags: tuple[str, ...] = ()
 
     @property
@@ -115,15 +125,15 @@ class Config:
         """What the dataset is built for: Megatron's count, unless the run consumes more."""
         whole_batches = self.train_iters * self.global_batch_size + self.sample_offset
         count = self.run.train_samples or whole_batches
-        return max(count, self._samples_at_end) if self.run.step_batch_size_schedule else count
+        return max(count, self.samples_at_end) if self.run.step_batch_size_schedule else count
 
     @property
     def sample_offset(self) -> int:
         """What earlier jobs' other batch sizes add to the samples consumed at the end."""
-        return self._samples_at_end - self.batch_sizes.after(0, self.train_iters)
+        return self.samples_at_end - self.batch_sizes.after(0, self.train_iters)
 
     @property
-    def _samples_at_end(self) -> int:
+    def samples_at_end(self) -> int:
         left = self.train_iters - self.resumed_iterations
         return self.batch_sizes.after(self.resumed_samples, left)
 
@@ -166,6 +176,9 @@ class Config:
         yield from self.optimizer.problems()
         yield from self.precision.problems()
         yield from self.checkpoint.problems()
+        overrides = [name for name in self.ignored_flags if name in OVERRIDE_SCHEDULE_FLAGS]
+        if overrides and self.checkpoint.use_checkpoint_opt_param_scheduler:
+            yield f"{overrides[0]} contradicts --use-checkpoint-opt-param-scheduler; keep one"
         yield from data_problems(self.data, self.tokenizer)
         yield from self._batch_problems()
         if self.recompute.recompute_plan and self.parallel.pipeline_layer_split == "auto":
@@ -229,7 +242,11 @@ class Config:
         return None
 
     def notices(self) -> Iterator[str]:
-        """Flags that were given and have no effect on this run."""
+        """Flags that were given and have no effect on this run, and those that were filled in."""
+        if self.inherited:
+            values = vars(self.model) | vars(self.tokenizer)
+            flags = " ".join(as_typed(name, values[name]) for name in self.inherited)
+            yield f"from the checkpoint: {flags}"
         if self.ignored_flags:
             yield megatron.ignored_notice(list(self.ignored_flags))
         if self.parallel.sequence_parallel and self.parallel.tp == 1:
@@ -271,8 +288,11 @@ class Config:
             yield from self._unused(("async_save",), "--save-interval")
         if self.checkpoint.save and self.checkpoint.no_save_optim:
             yield "with --no-save-optim, a run that is stopped can go on only with a new optimizer"
+        keeps = "use_checkpoint_opt_param_scheduler"
         if not self.checkpoint.load:
-            yield from self._unused(("ckpt_step", "finetune", "no_load_optim"), "--load")
+            yield from self._unused(("ckpt_step", "finetune", "no_load_optim", keeps), "--load")
+        elif self.checkpoint.finetune or self.checkpoint.no_load_optim:
+            yield from self._unused((keeps,), "the checkpoint's optimizer")
         if self.checkpoint.no_load_rng:
             yield "--no-load-rng changes nothing: masks follow from --seed, not from a saved state"
 

@@ -12,6 +12,7 @@ from megasel.data.corpus import Corpus
 from megasel.errors import UserError, raise_problems
 from megasel.reporting.reporter import Reporter
 from megasel.training.learning_rate import LearningRate
+from megasel.training.schedule_changes import idle_fields, report_schedule
 from megasel.training.start import Start
 
 
@@ -23,6 +24,8 @@ def check_schedule(start: Start, config: Config, reporter: Reporter) -> None:
     trained = saved.progress["trained_samples"] if saved and start.loads_optimizer else 0
     left = range(config.train_iters - done)
     raise_problems(config.batch_size_problems()[:1] if left else ())
+    if start.found and start.resumes and left:
+        report_schedule(start.found, config, trained, start.overruled, reporter)
 
     def has_run_out_after(batches: int) -> bool:
         return rate.has_run_out(trained + config.batch_sizes.after(consumed, batches) - consumed)
@@ -30,10 +33,12 @@ def check_schedule(start: Start, config: Config, reporter: Reporter) -> None:
     useful = bisect.bisect_left(left, True, key=has_run_out_after)
     if useful == len(left):
         return
+    remedy = "raise --lr-decay-iters or --lr-decay-samples, or give a --min-lr"
+    if saved and config.checkpoint.keeps_schedule:
+        remedy = "give --new-lr-schedule instead of --use-checkpoint-opt-param-scheduler"
     problem = (
         f"the learning rate is 0 from iteration {done + useful + 1} to {config.train_iters}, "
-        f"since its decay ends after {rate.decay_end} samples; raise --lr-decay-iters or "
-        "--lr-decay-samples, or give a --min-lr"
+        f"since its decay ends after {rate.schedule.decay_end} samples; {remedy}"
     )
     # A run that planned such an end, and is only started again, may finish.
     if saved and not useful and has_other_schedule(saved, config):
@@ -46,6 +51,7 @@ def warn_of_changes(start: Start, config: Config, corpus: Corpus, reporter: Repo
         return
     changes = list(model_changes(start.found, config.model, corpus.tokenizer))
     if start.resumes:
-        changes += run_changes(start.found.manifest, config)
+        saved = start.found.manifest
+        changes += run_changes(saved, config, idle_fields(saved, config))
     for change in changes:
         reporter.warn(change)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from megasel.config.rate_schedule import RateSchedule
 from megasel.config.training import PrecisionConfig
 
 
@@ -19,6 +20,8 @@ class Progress:
     clean_iterations: int = 0
     overflows_left: int = 0
     skipped_in_a_row: int = 0
+    # The learning rate's, so that a later job can go on with it. Older checkpoints have none.
+    schedule: RateSchedule | None = None
 
     @classmethod
     def at_start(cls, precision: PrecisionConfig) -> "Progress":

@@ -12,7 +12,6 @@ from megasel.checkpoint.compatibility import (
     check_has_optimizer,
     check_shape,
     flags_to_record,
-    model_flags,
     saved_flags,
     tokenizer_flags,
 )
@@ -25,9 +24,10 @@ from megasel.checkpoint.finding import (
     on_leader,
 )
 from megasel.checkpoint.folder import CHECKPOINT_NAME, checkpoint_path, holds_checkpoints
-from megasel.checkpoint.inheritance import with_imported_defaults
+from megasel.checkpoint.inheritance import with_saved_rates
 from megasel.checkpoint.manifest import DamageError, read_manifest
 from megasel.checkpoint.metadata import read_metadata
+from megasel.checkpoint.saved_model import model_flags
 from megasel.checkpoint.storage import read_blocks
 from megasel.config.checkpoint import CheckpointConfig
 from megasel.config.data import TextDocuments
@@ -36,9 +36,10 @@ from megasel.config.run import Config
 from megasel.errors import UserError
 from megasel.parallel.mesh import Mesh
 from megasel.reporting.reporter import Reporter
+from megasel.training.rescheduling import resumed_schedule
 from megasel.training.trainer import Trainer
 
-TOKENIZER_FIELDS = {"tokenizer_type", "tokenizer_model", "vocab_file", "merge_file"}
+TOKENIZER_FIELDS = {"tokenizer_type", "tokenizer_model", "vocab_file", "merge_file", "vocab_size"}
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Start:
     loads_optimizer: bool = False
     # Whether the run that is resumed has checkpoints later than `found`.
     goes_back: bool = False
+    # Flags that were given, but in which the checkpoint's scheduler has its way.
+    overruled: tuple[str, ...] = ()
 
     def is_in(self, root: Path) -> bool:
         """Whether the checkpoint that the run starts from is one of this folder's."""
@@ -66,7 +69,8 @@ class Start:
         if self.found is None:
             return config
         saved = self.found.manifest
-        config = with_imported_defaults(saved, config, self.resumes)
+        config = with_saved_rates(saved, config, self.resumes)
+        config = dataclasses.replace(config, model=model_flags(saved, config))
         is_complete = not config.run.train_samples and saved.iteration >= config.train_iters
         if self.resumes and not is_complete:
             config = dataclasses.replace(
@@ -75,11 +79,14 @@ class Start:
                 resumed_samples=saved.progress["consumed_samples"],
                 unscheduled_samples=saved.unscheduled_samples,
             )
-        config = dataclasses.replace(config, model=model_flags(saved, config))
+        if self.loads_optimizer:
+            schedule = resumed_schedule(self.found, config)
+            config = dataclasses.replace(config, resumed_schedule=schedule)
         tokenizer = tokenizer_flags(self.found, config.tokenizer)
         return dataclasses.replace(config, tokenizer=tokenizer)
 
     def apply(self, trainer: Trainer, reporter: Reporter) -> None:
+        trainer.progress.schedule = trainer.learning_rate.schedule
         if self.found is None:
             trainer.initialize()
             return
@@ -120,9 +127,11 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
             loads_optimizer = resumes and not flags.no_load_optim
             if loads_optimizer:
                 on_leader(mesh, lambda: check_has_optimizer(found))
-            recorded = flags_to_record(with_imported_defaults(found.manifest, config, resumes))
+            asked = recorded
+            recorded = flags_to_record(with_saved_rates(found.manifest, config, resumes))
+            overruled = tuple(k for k in asked if k in config.given and asked[k] != recorded[k])
             goes_back = resumes and on_leader(mesh, lambda: _has_later_checkpoints(found))
-            start = Start(recorded, found, resumes, loads_optimizer, goes_back)
+            start = Start(recorded, found, resumes, loads_optimizer, goes_back, overruled)
         else:
             on_leader(mesh, lambda: _refuse_if_one_was_expected(folder, config))
     on_leader(mesh, lambda: _refuse_to_overwrite(flags, start))
@@ -137,7 +146,7 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
 
 
 def _check(found: Found, config: Config, resumes: bool) -> None:
-    check_shape(found, config.model)
+    check_shape(found, model_flags(found.manifest, config))
     if resumes:
         check_data_is_named(found, config.data)
 
@@ -152,11 +161,10 @@ def _was_saved_with(root: Path, config: Config) -> bool:
             saved = read_manifest(path)
         except DamageError:
             continue
-        config = with_imported_defaults(saved, config, resumes=True)
-        flags = flags_to_record(config)
-        if config.run.init_from_hf:
-            # The model implies these, and format 1 spelled them in another way.
-            flags |= {name: saved.flags[name] for name in TOKENIZER_FIELDS - config.given}
+        config = with_saved_rates(saved, config, resumes=True)
+        # Where these are not given, they are filled in, and not always in the same words.
+        implied = {name: saved.flags[name] for name in TOKENIZER_FIELDS - config.given}
+        flags = flags_to_record(config) | implied
         return (saved.model, saved_flags(saved)) == (model_flags(saved, config), flags)
     return False
 
@@ -172,6 +180,8 @@ def _refuse_if_one_was_expected(folder: Path, config: Config) -> None:
         raise UserError(f"{missing}; the names have seven digits, as in iter_0001000")
     if flags.exit_on_missing_checkpoint:
         raise UserError(f"{missing}; check the path, or drop --exit-on-missing-checkpoint")
+    if flags.new_lr_schedule:
+        raise UserError(f"{missing}, so --new-lr-schedule has no run to go on with; check the path")
     if flags.finetune and not config.run.init_from_hf:
         raise UserError(f"{missing}, so --finetune has no weights to start from; check the path")
 

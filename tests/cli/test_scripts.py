@@ -7,6 +7,8 @@ import pytest
 from megasel.checkpoint.manifest import MANIFEST
 from megasel.cli.main import main
 from megasel.cli.pretrain import parse_run
+from megasel.config.model import ModelConfig
+from megasel.config.training import OptimizerConfig
 from megasel.errors import UserError
 from tests.checkpoint.runs import assert_same_run, checkpoint, copy_run, into, refusal, train
 from tests.ranks import words
@@ -80,33 +82,38 @@ def unbroken(tmp_path_factory):
 
 def test_a_run_resumes_exactly_with_the_model_from_its_checkpoint(unbroken, tmp_path):
     run = copy_run(unbroken, tmp_path / "run", through=2)
-    assert "another shape" in refusal(JOB + into(run) + "--vocab-size 101")
-    assert "--num-layers was 2 and is now 1" in refusal(
-        JOB + into(run) + "--use-checkpoint-args --num-layers 1"
-    )
-    assert "warning" not in train(JOB + into(run) + "--use-checkpoint-args").output
+    assert "--num-layers was 2 and is now 1" in refusal(JOB + into(run) + "--num-layers 1")
+    output = train(JOB + into(run)).output
+    assert "notice: from the checkpoint: --num-layers 2 --hidden-size 16 " in output
+    assert "warning" not in output
     assert_same_run(run, unbroken)
 
 
-def test_the_plan_has_the_checkpoints_model(capsys, unbroken):
-    saved, _ = plan(capsys, f"--hardware H100 --load {unbroken} --use-checkpoint-args")
-    assert saved == plan(capsys, "--hardware H100 " + MODEL)[0]
+def test_the_plan_has_the_checkpoints_model(capsys, unbroken, tmp_path):
+    loading = f"--hardware H100 --load {unbroken} "
+    saved, _ = plan(capsys, loading)
     assert saved != plan(capsys, "--hardware H100 --vocab-size 101")[0]
+    assert "--swiglu was on and is now off" in plan(capsys, loading + "--swiglu false")[1]
+    assert "a vocabulary of 101 tokens" in plan(capsys, loading + "--vocab-size 102")[1]
+    by_flags, said = plan(capsys, f"--hardware H100 {MODEL} --load {tmp_path}/iter_0000001")
+    assert saved == by_flags
+    assert "warning: training would stop" in said
+    assert "so the flags decide" in said
 
 
-def test_what_the_checkpoint_decides_and_what_the_flags_do(unbroken, tmp_path):
+@pytest.mark.parametrize("more", ["", "--use-checkpoint-args", "--finetune"])
+def test_what_the_checkpoint_decides_and_what_the_flags_do(more, unbroken, tmp_path):
     def parse(folder, flags=""):
-        return parse_run(words(f"{JOB} --load {folder} --use-checkpoint-args {flags}"), 1)
+        return parse_run(words(f"{JOB} --load {folder} {more} {flags}"), 1)
 
-    model = parse(unbroken, "--seq-length 4 --attention-backend unfused --hidden-dropout .3").model
+    model = parse(unbroken, "--seq-length 4 --attention-backend unfused --hidden-dropout 0").model
     assert (model.seq_length, model.max_positions, model.fused_attention) == (4, 8, False)
+    assert (model.hidden_dropout, model.norm_epsilon) == (0, 1e-3)
     assert parse(unbroken, "--tokenizer-type NullTokenizer").tokenizer.vocab_size == 100
-    with pytest.raises(UserError, match=r"--hidden-dropout 0.0 contradicts .*, which has 0.3"):
-        parse(unbroken, "--hidden-dropout 0")
+    assert parse(unbroken).optimizer == OptimizerConfig()
 
     assert parse(tmp_path, MODEL).model == parse(unbroken).model
-    with pytest.raises(UserError, match="holds no checkpoint for --use-checkpoint-args"):
-        parse(tmp_path, "--vocab-size 101")
+    assert parse(tmp_path, "--vocab-size 101").model == ModelConfig()
 
     run = copy_run(unbroken, tmp_path / "run", through=4)
     (checkpoint(run, 4) / MANIFEST).write_text("{")

@@ -1,13 +1,15 @@
 """Schedules and loss scaling, against megatron-core's own."""
 
+import dataclasses
 import types
 
 import pytest
 import torch
 
+from megasel.config.rate_schedule import ScheduleStart
 from megasel.config.run import parse_config
 from megasel.errors import UserError
-from megasel.training.learning_rate import LearningRate
+from megasel.training.learning_rate import LearningRate, schedule_of
 from megasel.training.progress import Progress
 from tests.checkpoint.runs import MOCK, train
 from tests.steps import PP2, TINY, Case, take_steps
@@ -27,11 +29,20 @@ LENGTHS = {
 }
 
 
+def begun_at_30(kind, flags):
+    """With 50 iterations to go. Overflows have cost the run 8 of its 120 samples."""
+    config = parse_config(f"{flags} --train-iters 80".split())
+    config = dataclasses.replace(config, resumed_iterations=30, resumed_samples=120)
+    schedule = schedule_of(config, ScheduleStart(kind, 30, 120, 112, 1e-4, 5e-4))
+    return LearningRate(dataclasses.replace(config, resumed_schedule=schedule))
+
+
 @pytest.mark.parametrize("style", STYLES)
 @pytest.mark.parametrize("lengths", LENGTHS)
 def test_schedules_are_megatrons(style, lengths):
     megatron = pytest.importorskip("megatron.core.optimizer_param_scheduler")
-    config = parse_config(f"{RUN} {lengths} --lr-decay-style {style} {DECOUPLED}".split())
+    line = f"{RUN} {lengths} --lr-decay-style {style} {DECOUPLED}"
+    config, rewarmed = parse_config(line.split()), begun_at_30("rewarm", line)
     group, tables, flags = {}, {"max_lr": 9e-4, "min_lr": 0.0}, config.optimizer
     theirs = megatron.OptimizerParamScheduler(
         types.SimpleNamespace(param_groups=[group, tables]),
@@ -43,6 +54,27 @@ def test_schedules_are_megatrons(style, lengths):
     for samples in range(0, 200, 4):
         assert LearningRate(config).at(samples) == pytest.approx(group["lr"], rel=1e-12)
         assert LearningRate(config).decoupled_at(samples) == pytest.approx(tables["lr"], rel=1e-12)
+        assert rewarmed.at(112 + samples) == pytest.approx(group["lr"], rel=1e-12)
+        assert rewarmed.decoupled_at(112 + samples) == pytest.approx(tables["lr"], rel=1e-12)
+        theirs.step(4)
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_an_anneal_is_megatrons_final_decay_from_the_current_rates(style):
+    megatron = pytest.importorskip("megatron.core.optimizer_param_scheduler")
+    unused = "--lr-warmup-iters 5 --lr-decay-iters 40"
+    rate = begun_at_30("anneal", f"{RUN} {unused} --lr-decay-style {style} {DECOUPLED}")
+    shape = "linear" if style in ("constant", "inverse-square-root") else style.split()[-1]
+    group, tables = {}, {"max_lr": 5e-4, "min_lr": 0.0}
+    theirs = megatron.OptimizerParamScheduler(
+        types.SimpleNamespace(param_groups=[group, tables]),
+        *(0.0, 1e-4, 2e-5, 0, 200, "WSD", 0.0, 0.0, 200, "constant"),
+        wsd_decay_steps=200,
+        lr_wsd_decay_style=shape,
+    )
+    for samples in range(112, 312, 4):
+        assert rate.at(samples) == pytest.approx(group["lr"], rel=1e-12)
+        assert rate.decoupled_at(samples) == pytest.approx(tables["lr"], rel=1e-12)
         theirs.step(4)
 
 
