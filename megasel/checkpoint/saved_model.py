@@ -72,8 +72,9 @@ def model_flags(saved: Manifest, config: Config) -> ModelConfig:
         is_changed = any(kept[name] != getattr(old, name) for name in adjustable & kept.keys())
         if is_changed or config.checkpoint.finetune:
             # The exact GELU once needed no flag.
-            is_exact = old.no_bias_gelu_fusion or config.model.no_bias_gelu_fusion
-            return replace(config.model, **{"no_bias_gelu_fusion": is_exact} | kept)
+            if old.no_bias_gelu_fusion:
+                kept.setdefault("no_bias_gelu_fusion", True)
+            return replace(config.model, **kept)
     model = replace(old, **kept)
     if len(model.rope_scalings) > 1:
         # One scaling replaces another.

@@ -37,7 +37,7 @@ def report_schedule(
         if unused := [name for name in IDLE_IN_ANNEAL if name in config.given]:
             reporter.notice(
                 "an anneal goes from the rate that the run had to --min-lr at the run's end, so "
-                f"it does not use {_names(unused)}"
+                f"it does not use {_names(unused)}; --new-lr-schedule rewarm does"
             )
     elif differences := flag_differences(
         saved_flags(saved), flags_to_record(config), idle_fields(saved, config)

@@ -86,7 +86,8 @@ class Start:
         return dataclasses.replace(config, tokenizer=tokenizer)
 
     def apply(self, trainer: Trainer, reporter: Reporter) -> None:
-        trainer.progress.schedule = trainer.learning_rate.schedule
+        if not trainer.config.run.skip_train:
+            trainer.progress.schedule = trainer.learning_rate.schedule
         if self.found is None:
             trainer.initialize()
             return

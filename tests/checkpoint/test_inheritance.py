@@ -8,10 +8,13 @@ from unittest.mock import patch
 
 import pytest
 
+from megasel.checkpoint.compatibility import flags_to_record
 from megasel.checkpoint.manifest import read_manifest
 from megasel.cli.pretrain import parse_run
+from megasel.config.run import read_config
 from megasel.errors import UserError
-from tests.checkpoint.runs import MOCK, checkpoint, edit_manifest, into, refusal, train
+from megasel.training.start import _was_saved_with
+from tests.checkpoint.runs import checkpoint, edit_manifest, into, refusal, train
 from tests.ranks import read_metrics, words
 
 FORMATS = Path(__file__).parent / "formats"
@@ -45,15 +48,13 @@ def test_a_restarted_finetune_outlives_the_checkpoint_that_gave_its_model(unbrok
         assert train(flags).column("iteration") == [1, 2]
 
 
-def test_a_job_that_began_in_an_empty_folder_is_restarted_with_its_optimizer(tmp_path):
-    """The second start fills in a --vocab-size, which does not make it another command."""
-    tokenizer = checkpoint(FORMATS / "v1", 2) / "tokenizer"
-    flags = MOCK.replace("--vocab-size 101", f"--tokenizer-model {tokenizer}")
-    flags += into(tmp_path) + "--no-load-optim --exit-interval 1"
-    train(flags)
-    with patch.dict(os.environ, RESTARTED):
-        train(flags.replace(f"--tokenizer-model {tokenizer}", ""))
-    assert read_manifest(checkpoint(tmp_path, 2)).progress["optimizer_steps"] == 2
+def test_what_is_filled_in_does_not_make_a_restarted_job_another_one(edited):
+    """Its first start found the folder empty, and so recorded no --vocab-size."""
+    padding = "--make-vocab-size-divisible-by 16 "
+    first = read_config(words(f"--mock-data --load {edited} {padding}"))[0]
+    edit_manifest(edited, flags=flags_to_record(first))
+    assert _was_saved_with(edited, parse(edited, padding))
+    assert not _was_saved_with(edited, parse(edited, padding + "--hidden-dropout 0"))
 
 
 @pytest.fixture

@@ -8,9 +8,13 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from megasel.checkpoint.finding import Found
 from megasel.checkpoint.manifest import read_manifest
+from megasel.cli.pretrain import parse_run
 from megasel.config.run import parse_config
 from megasel.errors import UserError
+from megasel.training.learning_rate import LearningRate
+from megasel.training.start import Start
 from tests.checkpoint.runs import (
     MOCK,
     assert_same_run,
@@ -24,7 +28,7 @@ from tests.checkpoint.runs import (
     train,
 )
 from tests.checkpoint.test_inheritance import RESTARTED
-from tests.ranks import read_metrics
+from tests.ranks import read_metrics, words
 
 # MOCK warms up to 0.01 in 2 iterations and decays to 0 in 6 more. This is its fifth rate.
 FIFTH = 0.01 * 4 / 6
@@ -34,6 +38,18 @@ NEW = {
     "anneal": [1e-3 + (FIFTH - 1e-3) * (1 + math.cos(math.pi * n / 6)) / 2 for n in range(6)],
 }
 KEEP = "--use-checkpoint-opt_param-scheduler "
+
+
+def rates_after(run, iteration, flags):
+    """Those that a job would train with, without running it."""
+    path = checkpoint(run, iteration)
+    saved = read_manifest(path)
+    start = Start({}, Found(path, saved), resumes=True, loads_optimizer=True)
+    config = start.adapt(parse_run(words(f"{flags} --load {path}"), 1))
+    first, size = saved.progress["trained_samples"], config.global_batch_size
+    return [
+        LearningRate(config).at(first + n * size) for n in range(config.train_iters - iteration)
+    ]
 
 
 @pytest.fixture(scope="module", params=NEW)
@@ -73,19 +89,18 @@ def test_the_same_command_and_a_later_resume_go_on_with_it(changed, tmp_path):
     kind, whole, _ = changed
     run = copy_run(whole, tmp_path / "run", through=6)
     flags, new = LONGER + into(run), f"--new-lr-schedule {kind} "
-    for more in (new + "--exit-interval 7", "--exit-interval 8", KEEP + "--exit-interval 9", new):
+    later = KEEP if kind == "anneal" else ""
+    for more in (new + "--exit-interval 7", later + "--exit-interval 9", ""):
         output = train(flags + more).output
         assert f"going on with the {kind} that began after iteration 4" in output
         assert "warning" not in output
-    assert "already complete" in train(flags + new).output
     assert_same_run(run, whole)
+    assert rates_after(run, 10, f"{LONGER} {new}") == []
 
     # The control: a checkpoint that does not know where the schedule began.
-    lost = copy_run(whole, tmp_path / "lost", through=6)
-    progress = read_manifest(checkpoint(lost, 6)).progress
-    edit_manifest(checkpoint(lost, 6), progress=progress | {"schedule": None})
-    rates = train(LONGER + into(lost) + new + "--exit-interval 7").column("lr")
-    assert rates[6] != pytest.approx(NEW[kind][2])
+    progress = read_manifest(checkpoint(run, 6)).progress
+    edit_manifest(checkpoint(run, 6), progress=progress | {"schedule": None})
+    assert rates_after(run, 6, f"{LONGER} {new}") != pytest.approx(NEW[kind][2:])
 
 
 def test_a_requeued_branch_goes_on_in_its_own_folder(unbroken, tmp_path):
@@ -98,14 +113,14 @@ def test_a_requeued_branch_goes_on_in_its_own_folder(unbroken, tmp_path):
 
 def test_other_flags_start_another_schedule_but_another_batch_size_does_not(changed):
     kind, run, _ = changed
-    flags = f"{LONGER} --load {checkpoint(run, 8)} --new-lr-schedule {kind} --lr-decay-style "
-    longer = train(flags + "linear --train-iters 12").column("lr")
+    flags = f"{LONGER} --new-lr-schedule {kind} --lr-decay-style "
+    longer = rates_after(run, 8, flags + "linear --train-iters 12")
     steps = [1e-3 + (NEW[kind][4] - 1e-3) * left / 4 for left in (4, 3, 2, 1)]
     assert longer == pytest.approx(steps if kind == "anneal" else [0, 0.005, 0.01, 0.0055])
     # It had 16 samples, and 4 more are to come. The warm-up is now 4 of them.
     peak, shares = (FIFTH, (16 / 20, 18 / 20)) if kind == "anneal" else (0.01, (12 / 16, 14 / 16))
     expected = [1e-3 + (peak - 1e-3) * (1 + math.cos(math.pi * share)) / 2 for share in shares]
-    assert train(flags + "cosine --global-batch-size 2").column("lr") == pytest.approx(expected)
+    assert rates_after(run, 8, flags + "cosine --global-batch-size 2") == pytest.approx(expected)
 
 
 def test_a_longer_run_says_how_its_rate_jumps_and_promises_no_warm_up(unbroken):
@@ -137,9 +152,9 @@ def test_the_checkpoints_schedule_overrules_the_flags_only_when_asked(unbroken, 
 def test_a_format_1_checkpoint_has_a_schedule_to_keep_and_to_anneal():
     old = Path(__file__).parent / "formats" / "v1-batch-change"
     rates = [row["lr"] for row in read_metrics(old / "metrics.jsonl")[5:]]
-    flags = f"--mock-data --eval-iters 0 --distributed-backend gloo --load {old} --train-iters "
-    assert train(f"{flags} 20 --lr 1 --exit-interval 8 {KEEP}").column("lr") == rates
-    annealed = train(flags + "7 --new-lr-schedule anneal").column("lr")
+    flags = "--mock-data --train-iters "
+    assert rates_after(old, 5, f"{flags} 20 --lr 1 {KEEP}")[:3] == rates
+    annealed = rates_after(old, 5, flags + "7 --new-lr-schedule anneal")
     assert annealed == pytest.approx([rates[0], rates[0] / 2])
 
 
