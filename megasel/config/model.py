@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from megasel.config.flag import flag, flag_name
 from megasel.config.patterns import marks_of, parse_pattern
@@ -23,6 +23,12 @@ YARN_FIELDS = (
     "mscale",
     "mscale_all_dim",
 )
+# The switches of the rotary scalings, all off.
+UNSCALED: dict[str, Any] = {
+    "position_embedding_type": "rope",
+    "use_rope_scaling": False,
+    "rotary_seq_len_interpolation_factor": 1.0,
+}
 
 
 def _parse_window(text: str) -> int | None:
