@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from megasel.config.data import DataConfig, TokenizerConfig
-from megasel.config.model import LLAMA3_FIELDS, YARN_FIELDS, ModelConfig
+from megasel.config.model import LLAMA3_FIELDS, UNSCALED, YARN_FIELDS, ModelConfig
 from megasel.config.run import Config
 from megasel.config.training import PRETRAINED_LR
 from megasel.data.sources import TextSource, find_blends, sources_in
@@ -15,12 +15,6 @@ from megasel.errors import raise_problems
 from megasel.huggingface.equivalence import differences, spelled
 from megasel.huggingface.hub import config_file, model_file, read_object
 from megasel.huggingface.pretrained import Pretrained, read_pretrained
-
-UNSCALED: dict[str, Any] = {
-    "position_embedding_type": "rope",
-    "use_rope_scaling": False,
-    "rotary_seq_len_interpolation_factor": 1.0,
-}
 
 
 def with_pretrained_shape(config: Config) -> Config:
