@@ -80,7 +80,7 @@ def model_flags(saved: Manifest, config: Config) -> ModelConfig:
         # One scaling replaces another.
         model = replace(model, **UNSCALED | kept)
     if model.seq_length != old.seq_length and "max_position_embeddings" not in kept:
-        # An imported model's limit may stand for a sliding window, so only a flag lifts it.
+        # An imported model was trained up to its limit, so only a flag lifts that.
         grows = model.seq_length > old.max_positions and not saved.origin
         model = replace(model, max_position_embeddings=None if grows else old.max_positions)
     return model

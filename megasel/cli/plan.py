@@ -12,6 +12,7 @@ from megasel.config.parser import format_help, wants_help
 from megasel.config.plan import PlanConfig
 from megasel.config.run import Config, config_groups, read_config, validated
 from megasel.errors import UserError
+from megasel.training.learning_rate import schedule_of
 
 USAGE = "megasel plan [TRAINING FLAGS] [--world-size N] [--hardware NAME] [--json] [--plot F.png]"
 DESCRIPTION = "Say what each stage will hold and how long a step will take, without training."
@@ -34,6 +35,7 @@ def run(argv: Sequence[str]) -> None:
     config = validated(dataclasses.replace(config, world_size=world_size), parsed)
     for notice in config.notices():
         log(f"notice: {notice}")
+    _warn_of_schedule(config)
 
     from megasel.planning.dry_run import DryRun
     from megasel.planning.hardware import find_hardware
@@ -65,6 +67,14 @@ def run(argv: Sequence[str]) -> None:
             {name: (max(each.peak_bytes), each.step_seconds) for name, each in marks.items()},
             dry_run.available_bytes,
         )
+
+
+def _warn_of_schedule(config: Config) -> None:
+    try:
+        if not (config.checkpoint.keeps_schedule or config.checkpoint.new_lr_schedule):
+            schedule_of(config)
+    except UserError as error:
+        log(f"warning: training would stop: {error}")
 
 
 def _with_loaded_model(config: Config) -> Config:

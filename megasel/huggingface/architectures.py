@@ -63,6 +63,6 @@ def choose_architecture(model: ModelConfig, may_be_qwen2: bool) -> Architecture:
         raise UserError(
             "megasel knows no transformers architecture that computes this model. The nearest, "
             f"{best.family.model_type}, has {', and '.join(misfits)}; to export a model, train it "
-            "with one of the combinations in docs/huggingface.md"
+            "with those flags"
         )
     return best

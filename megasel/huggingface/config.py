@@ -29,7 +29,9 @@ def with_pretrained_shape(config: Config) -> Config:
     pretrained = read_pretrained(read_object(path), str(path))
     given = {field: value for field, value in vars(config.model).items() if field in config.given}
     allowed = _extended(pretrained.model, given)
-    model = _with_lengths(replace(allowed, **given), given)
+    model = replace(allowed, **given)
+    if "seq_length" not in given:
+        model = replace(model, seq_length=min(model.seq_length, model.max_positions))
     tokenizer = _tokenizer(config.tokenizer, pretrained, name)
     raise_problems(
         [
@@ -64,24 +66,6 @@ def _extended(model: ModelConfig, given: dict[str, Any]) -> ModelConfig:
     if scalings == ["yarn"] != model.rope_scalings:
         changes.setdefault("yarn_original_max_position_embeddings", model.max_positions)
     return replace(model, **changes)
-
-
-def _with_lengths(model: ModelConfig, given: dict[str, Any]) -> ModelConfig:
-    """A window that no sequence reaches is left out, and then limits the positions instead."""
-    is_optional = "window_size" not in given and model.window_rotary_base is None
-    if model.window_size is not None and is_optional:
-        span = model.window_size + 1
-        if max(given.get("seq_length", 0), given.get("max_position_embeddings") or 0) <= span:
-            positions = min(model.max_positions, span)
-            model = replace(
-                model,
-                window_size=None,
-                window_attn_skip_freq=None,
-                max_position_embeddings=positions,
-            )
-    if "seq_length" in given:
-        return model
-    return replace(model, seq_length=min(model.seq_length, model.max_positions))
 
 
 def _contradictions(allowed: ModelConfig, given: dict[str, Any], name: str) -> Iterator[str]:

@@ -75,7 +75,7 @@ def restored_architecture(origin: Origin, model: ModelConfig, may_be_qwen2: bool
 
 
 def _with_idle_window(model: ModelConfig, imported: ModelConfig) -> ModelConfig:
-    """Import leaves out a window that no sequence reaches. This puts it back if none did."""
+    """A run begun under format 1 has no window. This puts it back if no sequence reached it."""
     span = None if imported.window_size is None else imported.window_size + 1
     if span is None or model.window_size is not None or model.max_positions > span:
         return model

@@ -27,10 +27,15 @@ def check_schedule(start: Start, config: Config, reporter: Reporter) -> None:
     if start.found and start.resumes and left:
         report_schedule(start.found, config, trained, start.overruled, reporter)
 
-    def has_run_out_after(batches: int) -> bool:
-        return rate.has_run_out(trained + config.batch_sizes.after(consumed, batches) - consumed)
+    def trained_after(batches: int) -> int:
+        return trained + config.batch_sizes.after(consumed, batches) - consumed
 
-    useful = bisect.bisect_left(left, True, key=has_run_out_after)
+    if left and rate.schedule.position(trained_after(len(left))) < rate.schedule.warmup_end:
+        reporter.warn(
+            f"the run ends before its warm-up of {rate.schedule.warmup_end:g} samples does, so it "
+            "never reaches --lr"
+        )
+    useful = bisect.bisect_left(left, True, key=lambda n: rate.has_run_out(trained_after(n)))
     if useful == len(left):
         return
     remedy = "raise --lr-decay-iters or --lr-decay-samples, or give a --min-lr"

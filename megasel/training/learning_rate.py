@@ -22,7 +22,8 @@ class LearningRate:
     def has_run_out(self, samples: int) -> bool:
         """Whether a rate above 0 has decayed to 0 for good."""
         is_over = self.schedule.position(samples) >= self.schedule.decay_end
-        return self.schedule.peak > 0 and is_over and self.at(samples) == 0
+        is_zero = not (self.at(samples) or self.decoupled_at(samples))
+        return self.schedule.peak > 0 and is_over and is_zero
 
     def at(self, samples: int) -> float:
         """The rate of the step that follows `samples` trained samples."""
@@ -72,14 +73,14 @@ def schedule_of(config: Config, start: ScheduleStart | None = None) -> RateSched
         flags.lr_warmup_iters, flags.lr_warmup_samples
     )
     final_decay = length(flags.lr_wsd_decay_iters, flags.lr_wsd_decay_samples)
-    if (ramps := warmup + final_decay) > end:
+    if warmup > end:
         raise UserError(
-            f"the learning rate's warm-up and final decay take {ramps:g} samples, but its "
-            f"schedule has {end}; lower --lr-warmup-iters or --lr-wsd-decay-iters, "
-            "or raise --lr-decay-iters"
+            f"the learning rate's warm-up takes {warmup:g} samples, but its schedule has {end}; "
+            "lower --lr-warmup-iters, or raise --lr-decay-iters"
         )
     if not flags.lr_decay_samples and (flags.lr_decay_iters or not in_samples):
-        end = max(end + moved, math.ceil(ramps), 1)
+        # As in Megatron, the warm-up may reach into WSD's final decay.
+        end = max(end + moved, min(end, math.ceil(warmup + final_decay)), 1)
     style = flags.lr_decay_style
     return RateSchedule(
         start=start,

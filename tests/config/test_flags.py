@@ -120,7 +120,15 @@ def test_an_empty_config_file_does_not_train_the_default_model(tmp_path):
         parse_config(["--config", str(tmp_path / "run.toml")])
 
 
-@pytest.mark.parametrize("flags", ["--sequence-parallel", "--hysteresis 3", "--rotary-base 5"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--sequence-parallel",
+        "--hysteresis 3",
+        "--rotary-base 5",
+        "--recompute-modules layernorm --recompute-activations --norm-placement post",
+    ],
+)
 def test_a_flag_without_effect_gets_a_notice(flags):
     (notice,) = parse(flags).notices()
     assert notice.startswith(flags.split()[0])

@@ -142,12 +142,12 @@ def test_what_megasel_cannot_reproduce_is_named(configured, name, changes, named
         ("qwen2", {"sliding_window": 24, "use_sliding_window": True, "max_window_layers": 3}, 24),
     ],
 )
-def test_a_window_is_left_out_until_a_sequence_reaches_it(configured, name, changes, window):
-    model = configured(name, **changes).model
-    assert model.seq_length == model.max_positions == (window or 48)
-    assert model.window_size is None
-    longer = configured(name, "--mock-data --seq-length 25", **changes).model
-    assert (longer.window_size, longer.max_positions) == (window and window - 1, 48)
+def test_a_window_is_kept_even_if_no_sequence_reaches_it(configured, name, changes, window):
+    """A later job may raise the length, with only the checkpoint to go by."""
+    for length in (16, 25):
+        model = configured(name, f"--mock-data --seq-length {length}", **changes).model
+        assert (model.window_size, model.max_positions) == (window and window - 1, 48)
+        assert model.window == (model.window_size if length == 25 else None)
 
 
 def test_a_mistral_with_layer_types_has_a_window_on_those_layers_only(configured):

@@ -220,7 +220,7 @@ def test_a_run_that_went_past_a_window_without_it_exports_without_it(saved, tmp_
     model = parse_run(["--init-from-hf", str(saved("mistral")), "--mock-data"], 1).model
     origin = {"config": read_object(saved("mistral") / "config.json")}
     for positions, expected in ((24, (24, 48)), (16, (24, 16)), (25, (None, 25))):
-        run = replace(model, max_position_embeddings=positions)
+        run = replace(model, seq_length=16, max_position_embeddings=positions, window_size=None)
         settings = restored_architecture(origin, run, True).settings
         assert (settings["sliding_window"], settings["max_position_embeddings"]) == expected
 

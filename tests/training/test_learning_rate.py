@@ -6,6 +6,7 @@ import types
 import pytest
 import torch
 
+from megasel.cli.main import main
 from megasel.config.rate_schedule import ScheduleStart
 from megasel.config.run import parse_config
 from megasel.errors import UserError
@@ -25,6 +26,8 @@ LENGTHS = {
     "--lr-warmup-iters 5 --lr-decay-iters 40": (20, 160),
     "--lr-warmup-fraction 0.1 --lr-decay-samples 150": (15, 150),
     "--lr-warmup-samples 18 --lr-warmup-init 0.0": (18, 200),
+    # WSD's final decay then begins within the warm-up.
+    "--lr-warmup-iters 4 --lr-decay-iters 10": (16, 40),
     "--lr-warmup-iters 6 --lr-warmup-init 1e-4": (24, 200),
 }
 
@@ -99,9 +102,24 @@ def test_the_decoupled_rate_is_logged_and_ends_at_the_min_lr_by_default():
     assert "no effect without --decoupled-lr" in notice
 
 
-def test_a_warm_up_longer_than_the_schedule_is_refused():
+def test_a_warm_up_longer_than_the_schedule_is_refused(capsys):
+    flags = f"{RUN} --lr-warmup-iters 51 --mock-data --vocab-size 64 --num-layers 1".split()
     with pytest.raises(UserError, match="lower --lr-warmup-iters"):
-        LearningRate(parse_config(f"{RUN} --lr-warmup-iters 51".split()))
+        LearningRate(parse_config(flags))
+    assert main(["plan", "--hardware", "H100", *flags]) == 0
+    assert "training would stop: the learning rate's warm-up" in capsys.readouterr().err
+
+
+def test_a_run_that_ends_in_its_warm_up_is_told_so():
+    flags = f"{MOCK} --train-iters 1 --lr-decay-iters 4 --lr-warmup-iters "
+    assert "never reaches --lr" in train(flags + "2").output
+    assert "never reaches --lr" not in train(flags + "1").output
+
+
+def test_the_rate_has_not_run_out_while_the_word_tables_learn():
+    flags = f"{RUN} --min-lr 0 --decoupled-lr 1e-3 --decoupled-min-lr "
+    assert LearningRate(parse_config((flags + "0").split())).has_run_out(200)
+    assert not LearningRate(parse_config((flags + "1e-4").split())).has_run_out(200)
 
 
 def test_the_loss_scale_halves_after_its_hysteresis_and_doubles_after_its_window():
