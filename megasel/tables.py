@@ -15,6 +15,15 @@ def format_table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> s
 
 
 def format_seconds(seconds: float) -> str:
+    """With at least three significant digits."""
     if seconds >= 1:
         return f"{seconds:.2f} s"
-    return f"{seconds * 1e3:.2f} ms" if seconds >= 1e-3 else f"{seconds * 1e6:.0f} us"
+    if seconds >= 1e-3:
+        return f"{seconds * 1e3:.2f} ms"
+    return f"{significant(seconds * 1e6)} us"
+
+
+def significant(number: float) -> str:
+    """Three significant digits, or all before the point, and never an exponent."""
+    exponent = int(f"{number:.2e}".partition("e")[2])
+    return f"{number:.{max(0, 2 - exponent)}f}" if number else "0"

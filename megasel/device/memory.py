@@ -12,8 +12,6 @@ import torch
 from megasel.errors import UserError
 from megasel.torch_private import count_cpu_allocations, cpu_allocator_totals
 
-TIMELINE_POINTS = 1000
-
 
 @dataclass
 class MemoryRecord:
@@ -22,7 +20,7 @@ class MemoryRecord:
     live_bytes: int = 0
     # The most that CUDA's allocator held of the device, its cache included. 0 on the CPU.
     peak_reserved_bytes: int = 0
-    # (seconds since the start, live bytes)
+    # (`time.time`, live bytes): on the CPU at each allocation and free, on CUDA at each `sample`.
     timeline: list[tuple[float, int]] = field(default_factory=list)
 
     @property
@@ -96,19 +94,12 @@ class MemoryMeter:
             record.peak_bytes = max(live for _, live in points)
             record.live_bytes = points[-1][1]
         if timeline:
-            record.timeline = _thinned([(at - points[0][0], live) for at, live in points])
+            record.timeline = points
 
     def sample(self) -> None:
         """Add a point if a CUDA timeline is being drawn. It does not wait for the device."""
         if self._samples is not None:
-            self._samples.append((time.perf_counter(), self.live_bytes()))
-
-
-def _thinned(points: list[tuple[float, int]]) -> list[tuple[float, int]]:
-    """Fewer points with the same outline: the lowest and highest of each run."""
-    run = max(1, 2 * len(points) // TIMELINE_POINTS)
-    runs = (points[start : start + run] for start in range(0, len(points), run))
-    return sorted({pick(part, key=lambda p: p[1]) for part in runs for pick in (min, max)})
+            self._samples.append((time.time(), self.live_bytes()))
 
 
 def less_margin(free: int) -> int:

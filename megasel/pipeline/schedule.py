@@ -93,6 +93,13 @@ class Schedule:
         is_periodic = self._round_size == self.stages
         return max(0, self.microbatches // self.stages - DISTINCT_ROUNDS) if is_periodic else 0
 
+    def repeated_passes(self, stage: int) -> range:
+        """Their places in `passes(stage)`. The others are the shortened schedule's."""
+        if not self.repeats:
+            return range(0)
+        first = self.shortened().passes(stage).index(Action("F", stage, 2 * self.stages))
+        return range(first, first + 2 * self.chunks * self.stages * self.repeats)
+
     def repeated_seconds(self, passes: Sequence[Sequence[Pass]]) -> float:
         """What the `repeats` add to these passes of the shortened schedule."""
         if not self.repeats:

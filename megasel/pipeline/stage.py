@@ -12,6 +12,7 @@ from megasel.parallel.data_parallel import Replica
 from megasel.parallel.mesh import Mesh
 from megasel.pipeline.actions import Action
 from megasel.pipeline.schedule import Schedule
+from megasel.pipeline.spans import Spans
 from megasel.recompute.boundary import graph_input, graph_output
 from megasel.torch_private import PipelineRuntime
 
@@ -32,6 +33,7 @@ class Stage:
     ) -> None:
         """`schedule_for` takes the number of microbatches, which may change with each batch."""
         self._chunks, self._mesh = chunks, mesh
+        self.spans = Spans()
         self._last_chunk = len(chunks) * mesh.pp.size - 1
         self._new_buffer = partial(torch.empty, hidden_shape, dtype=dtype, device=mesh.device)
         # One for training and one for evaluation.
@@ -78,11 +80,12 @@ class Stage:
             self._latest_send = self._start_transfer(action, result.contiguous())
         else:
             _wait_for(self._receives.pop(action, []))
-            if action.kind == "F":
-                self._forward(action, microbatches)
-            else:
-                start = self._in_flight.pop(action)
-                start.backward(torch.ones_like(start))
+            with self.spans.of(action.kind):
+                if action.kind == "F":
+                    self._forward(action, microbatches)
+                else:
+                    start = self._in_flight.pop(action)
+                    start.backward(torch.ones_like(start))
 
     def _forward(self, action: Action, microbatches: Sequence[Any]) -> None:
         replica, backward, hidden = self._chunks[action.chunk], action._replace(kind="B"), None

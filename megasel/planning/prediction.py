@@ -1,8 +1,9 @@
 """What a plan is expected to hold and to cost. Every report reads this."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from megasel.planning.parts import ModelGraphs
+from megasel.planning.stage_timeline import StageTimeline
 from megasel.recompute.costs import Candidate
 from megasel.recompute.plan import Plan
 
@@ -20,6 +21,8 @@ class Prediction:
     bytes_by_kind: list[dict[str, int]]
     microbatch_seconds: list[float]
     step_seconds: float
+    # By stage, at the batch size that `step_seconds` is for.
+    timelines: list[StageTimeline] = field(compare=False, repr=False)
     # The same split without recomputation; None if that is this one.
     baseline: "Prediction | None" = None
     # What the plan was chosen for, with `auto` resolved.

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from megasel.planning.parts import ModelGraphs
 from megasel.planning.prediction import Prediction
 from megasel.planning.rates import Rates
 from megasel.planning.stage_memory import Situation, StageMemory
+from megasel.planning.stage_timeline import StageTimeline
 from megasel.planning.weight_memory import ChunkWeights, WeightMemory
 from megasel.recompute.costs import Candidate, evaluate
 from megasel.recompute.graph import Graph
@@ -87,6 +89,10 @@ class Simulator:
             bytes_by_kind=by_kind,
             microbatch_seconds=(forward + backward).reshape(-1, count).sum(0).tolist(),
             step_seconds=self._step_seconds([stage for stage, _ in stages], forward, backward),
+            timelines=[
+                StageTimeline(stage, parts, self._in_order[at], self._repeated[at])
+                for at, (stage, parts) in enumerate(stages)
+            ],
             baseline=baseline,
         )
 
@@ -126,13 +132,23 @@ class Simulator:
         return self.schedule.shortened().orders
 
     @cached_property
+    def _repeated(self) -> list[range]:
+        return list(map(self.schedule.repeated_passes, range(self.schedule.stages)))
+
+    @cached_property
+    def _in_order(self) -> list[list[Situation]]:
+        return _situations_in(self._orders, self.schedule.shortened().microbatches)
+
+    @cached_property
     def _situations(self) -> list[list[Situation]]:
         """By stage. The largest batch need not hold the most: a smaller may have longer rounds."""
-        by_stage: list[dict[Situation, None]] = [{} for _ in range(self.schedule.stages)]
         schedules = (each.shortened() for each in (self.schedule, *self.other_schedules))
-        for index, schedule in enumerate(dict.fromkeys(schedules)):
-            # What a stage holds follows from its list alone, whatever the passes take.
-            passes = simulate(schedule.orders if index else self._orders, lambda _: 0)
-            for found, own in zip(by_stage, passes, strict=True):
-                found.update((Situation.of(each, schedule.microbatches), None) for each in own)
-        return list(map(list, by_stage))
+        _, *others = dict.fromkeys(schedules)
+        by_schedule = [self._in_order, *(_situations_in(s.orders, s.microbatches) for s in others)]
+        return [list(dict.fromkeys(chain(*own))) for own in zip(*by_schedule, strict=True)]
+
+
+def _situations_in(orders: Sequence[Sequence[Action]], microbatches: int) -> list[list[Situation]]:
+    """By stage and pass. What a stage holds follows from its list, whatever the passes take."""
+    passes = simulate(orders, lambda _: 0)
+    return [[Situation.of(each, microbatches) for each in own] for own in passes]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
@@ -27,12 +27,22 @@ class Situation(NamedTuple):
     in_flight: tuple[int, ...]
     transfers: int
 
+    @property
+    def for_weights(self) -> tuple[str, int, Phase, bool]:
+        """What decides the bytes of the running chunk's weights and gradients."""
+        return self.kind, self.own_chunk, self.phases[self.own_chunk], self.is_last
+
     @classmethod
     def of(cls, running: Pass, microbatches: int) -> "Situation":
         action, _, _, own, in_flight, done, transfers = running
         counts = zip(in_flight, done, strict=True)
         phases = tuple(Phase.after(waiting + gone, gone, microbatches) for waiting, gone in counts)
         return cls(action.kind, own, done[own] == microbatches - 1, phases, in_flight, transfers)
+
+    @classmethod
+    def finished(cls, chunks: int) -> "Situation":
+        """After the last pass, as if the stage waited for one more."""
+        return cls("F", 0, False, (Phase.FINISHED,) * chunks, (0,) * chunks, 0)
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +56,9 @@ class StageMemory:
     hidden_bytes: int
     # What the device holds besides weights and activations.
     overhead_bytes: int
+    # Many passes share these.
+    _besides: dict[tuple, int] = field(default_factory=dict, init=False)
+    _peaks: dict[tuple, list] = field(default_factory=dict, init=False)
 
     @cached_property
     def graphs(self) -> list[Graph]:
@@ -75,24 +88,54 @@ class StageMemory:
         """For all live bytes, in each pass that may be the fullest. The highest is `peak_bytes`."""
         # Passes that treat the weights alike differ only in what the stage holds around them.
         around = defaultdict(set)
-        fixed = self.memory.static(self.elements) + self.overhead_bytes
         for each in self.passes:
-            own, phases = each.own_chunk, each.phases
+            around[each.for_weights].add((self._held(each), *each.in_flight))
+        return [
+            Constraint(peak, row[1:][self._chunk_of_part], other + row[0])
+            for for_weights, situations in around.items()
+            for peak, other in self._peaks_of(for_weights)
+            for row in _fullest(situations)
+        ]
+
+    def during(self, running: Situation) -> list[Constraint]:
+        """For all live bytes in one pass. `peak_constraints` are those of the fullest passes."""
+        held, in_flight = self._held(running), np.array(running.in_flight)[self._chunk_of_part]
+        peaks = self._peaks_of(running.for_weights)
+        return [Constraint(peak, in_flight, other + held) for peak, other in peaks]
+
+    def before(self, running: Situation) -> Constraint:
+        """For all live bytes while the stage waits for a pass, given as those at its first part."""
+        own, in_flight = running.own_chunk, np.array(running.in_flight)
+        in_flight[own] += running.kind == "B"
+        other = np.full(len(self.graphs), -np.inf)
+        resting = self.memory.resting(self.weights[own].elements, running.phases[own])
+        other[0] = self._held(running) + resting
+        return Constraint(Peak.DONE, in_flight[self._chunk_of_part], other)
+
+    def parts_of(self, chunk: int) -> list[int]:
+        """Their places in `graphs`."""
+        return np.flatnonzero(self._chunk_of_part == chunk).tolist()
+
+    def _held(self, running: Situation) -> int:
+        """All but activations, and the running chunk's gathered weights and its gradients."""
+        own, phases = running.own_chunk, running.phases
+        if (own, phases) not in self._besides:
             others = (c for c in range(len(phases)) if c != own)
             resting = sum(self.memory.resting(self.weights[c].elements, phases[c]) for c in others)
-            held = fixed + resting + each.transfers * self.hidden_bytes
-            around[each.kind, own, phases[own], each.is_last].add((held, *each.in_flight))
-        constraints = []
-        for (kind, chunk, phase, is_last), situations in around.items():
+            fixed = self.memory.static(self.elements) + self.overhead_bytes
+            self._besides[own, phases] = fixed + resting
+        return self._besides[own, phases] + running.transfers * self.hidden_bytes
+
+    def _peaks_of(self, for_weights: tuple[str, int, Phase, bool]) -> list[tuple[Peak, np.ndarray]]:
+        """`_weight_bytes` for all of the stage's parts, with -inf at those of other chunks."""
+        if for_weights not in self._peaks:
+            kind, chunk, phase, is_last = for_weights
+            self._peaks[for_weights] = peaks = []
             for peak, weight_bytes in self._weight_bytes(kind, self.weights[chunk], phase, is_last):
                 other = np.full(len(self.graphs), -np.inf)
                 other[self._chunk_of_part == chunk] = weight_bytes
-                for row in _fullest(situations):
-                    held, in_flight = row[0], row[1:]
-                    constraints.append(
-                        Constraint(peak, in_flight[self._chunk_of_part], other + held)
-                    )
-        return constraints
+                peaks.append((peak, other))
+        return self._peaks[for_weights]
 
     def _weight_bytes(
         self, kind: str, chunk: ChunkWeights, phase: Phase, is_last: bool

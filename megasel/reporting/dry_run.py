@@ -10,6 +10,15 @@ from megasel.reporting.console import microbatches_text
 from megasel.reporting.tables import layers_text, op_tables, recomputed_table
 from megasel.tables import format_seconds, format_table
 
+MEMORY_WORDS = """\
+  weights: master weights and any gathered copy. optimizer: Adam's two moments.
+  activations: what the layers keep for backward, over all microbatches in flight.
+  backward: what one layer's backward pass adds, with its recomputed tensors.
+  vocabulary: the embedding's or the loss's own peak. buffers: pipeline transfers and workspaces."""
+SETTING_WORDS = """\
+  none: no recomputation. core_attn: only attention is recomputed. full: every layer is, whole.
+  Sizes are the fullest stage's. MFU: the model's FLOP/s as a share of the device's peak."""
+
 
 def device_name(run: DryRun) -> str:
     return run.hardware.name if run.hardware else f"this machine ({run.device_type})"
@@ -56,10 +65,12 @@ def as_text(run: DryRun) -> str:
         f"microbatches per rank: {microbatches_text(config)}; "
         f"{format_size(run.available_bytes)} available per rank",
         op_tables(run.chosen),
-        f"Layers:\n{recomputed_table(run.chosen)}",
+        f"Layers (kept each: by one layer, for one microbatch):\n{recomputed_table(run.chosen)}",
         f"Memory per rank (each kind at its most; they do not all peak together):\n"
         f"{_memory_table(run)}",
+        MEMORY_WORDS,
         f"Beside fixed settings:\n{_comparison_table(run)}",
+        SETTING_WORDS,
         _verdict(run),
         _what_is_estimated(run),
     ]

@@ -4,10 +4,19 @@ from collections.abc import Sequence
 
 from megasel.config.sizes import format_size
 from megasel.planning.prediction import Prediction
-from megasel.recompute.graph import Graph, internals_of, output_of
+from megasel.recompute.graph import Graph
 from megasel.recompute.plan import LayerPlan, equal_runs, range_text
 from megasel.recompute.timings import Stall
-from megasel.tables import format_seconds, format_table
+from megasel.reporting.decisions import Decision, decisions, is_read_by_backward
+from megasel.tables import format_seconds, format_table, significant
+
+OP_WORDS = """\
+  time: one run of the op, and so the cost of recomputing it. bytes: the size of its results.
+  time/MiB: the cost of each MiB that recomputing frees. Low values are the best to recompute.
+  save: kept until the backward pass. not needed: freed in the forward pass under this plan."""
+STAGE_WORDS = """\
+  activations: the most that the layers keep for backward, over all microbatches in flight.
+  predicted peak: all tensors on one rank, with weights, gradients and optimizer state."""
 
 
 def stall_text(stall: Stall) -> str:
@@ -40,24 +49,20 @@ def op_tables(prediction: Prediction) -> str:
         which = "" if len(replayed) == len(layers) else f" (layers {layers_text(list(replayed))})"
         title = f"Ops of one layer{which}, for one microbatch on one rank:"
         tables.append(f"{title}\n{_op_table(graph, replayed)}")
-    return "\n\n".join(tables)
+    return "\n\n".join([*tables, OP_WORDS])
 
 
 def _op_table(graph: Graph, replayed: dict[int, frozenset[str]]) -> str:
     """`replayed` has the ops that run again in each layer with this graph."""
     rows = [["op", "FLOPs", "time", "bytes", "time/MiB", "decision"]]
+    by_plan = [decisions(graph, names) for names in set(replayed.values())]
     for index, op in enumerate(graph.ops):
         again = [layer for layer, names in replayed.items() if op.name in names]
-        is_read = not graph.saved.isdisjoint((internals_of(index), output_of(index)))
+        is_read = is_read_by_backward(graph, index)
         otherwise = "save" if is_read else "save if a recomputed op reads it"
         if index == len(graph.ops) - 1:
             otherwise = "save, as the next layer's input"
-        elif not is_read and not any(
-            reader.name in names and op.name not in names
-            for reader in graph.ops
-            if output_of(index) in reader.inputs
-            for names in replayed.values()
-        ):
+        elif not is_read and all(each[index] != Decision.KEPT for each in by_plan):
             otherwise = "not needed"
         decision = otherwise
         if len(again) == len(replayed):
@@ -66,7 +71,7 @@ def _op_table(graph: Graph, replayed: dict[int, frozenset[str]]) -> str:
             decision = f"recompute in layer{'s' * (len(again) > 1)} {layers_text(again)}"
             decision += f"; elsewhere {otherwise}"
         size = op.output_bytes + op.internal_bytes
-        times = format_seconds(op.seconds), format_seconds(op.seconds / size * 2**20)
+        times = format_seconds(op.seconds), f"{significant(op.seconds * 1e6 / size * 2**20)} us"
         rows.append(
             [op.name, _format_flops(op.work.flops), times[0], format_size(size), times[1], decision]
         )
@@ -95,4 +100,4 @@ def recomputed_table(prediction: Prediction) -> str:
 def plan_text(prediction: Prediction) -> str:
     budget = prediction.memory_budget
     stages = f"Stages{f', within {format_size(budget)} each' if budget else ''}:"
-    return f"{op_tables(prediction)}\n\n{stages}\n{stage_table(prediction)}"
+    return f"{op_tables(prediction)}\n\n{stages}\n{stage_table(prediction)}\n\n{STAGE_WORDS}"

@@ -3,13 +3,16 @@
 import textwrap
 from pathlib import Path
 
+from numpy.typing import NDArray
 from torch.utils.tensorboard import summary
 
 from megasel.errors import UserError
+from megasel.planning.prediction import Prediction
 from megasel.reporting.console import perplexity
 from megasel.reporting.event_files import VS_SAMPLES, EventFile
-from megasel.reporting.plots import timeline_image
+from megasel.reporting.plan_plot import plan_image
 from megasel.reporting.records import IterationRecord
+from megasel.reporting.timeline_plot import timeline_image
 
 
 class TensorBoard:
@@ -21,9 +24,11 @@ class TensorBoard:
         except OSError as error:
             raise UserError(f"cannot write --tensorboard-dir {folder}: {error.strerror}") from None
 
-    def write_plan(self, text: str, iteration: int) -> None:
+    def write_plan(self, text: str, prediction: Prediction, iteration: int) -> None:
         """The plan that is in force after `iteration`."""
         self._events.add(summary.text("recompute/plan", textwrap.indent(text, "    ")), iteration)
+        self._image("recompute/layers", plan_image(prediction), iteration)
+        self._events.add(summary.custom_scalars(_charts(len(prediction.peak_bytes))), iteration)
 
     def write(self, record: IterationRecord) -> None:
         self._add(record)
@@ -42,11 +47,9 @@ class TensorBoard:
             self._scalar("mem-reserved-bytes", record.reserved_bytes[-1], step)
         if record.peak_reserved_bytes:
             self._by_stage("peak-reserved-bytes", record.peak_reserved_bytes, step)
-        if record.timelines:
-            image = timeline_image(
-                record.timelines, record.predicted_peak_bytes, f"iteration {step}"
-            )
-            self._events.add(summary.image("memory/timeline", image, dataformats="HWC"), step)
+        if record.timelines and record.peak_bytes:
+            image = timeline_image(record.timelines, record.peak_bytes, step)
+            self._image("memory/timeline", image, step)
         if step % self._interval:
             return
         if not record.skipped:
@@ -75,6 +78,9 @@ class TensorBoard:
     def close(self) -> None:
         self._events.close()
 
+    def _image(self, tag: str, image: NDArray, step: int) -> None:
+        self._events.add(summary.image(tag, image, dataformats="HWC"), step)
+
     def _scalar(self, tag: str, value: float, step: int) -> None:
         self._events.add(summary.scalar(tag, value), step)
 
@@ -85,3 +91,23 @@ class TensorBoard:
     def _by_stage(self, name: str, values: list[int], step: int) -> None:
         for stage, value in enumerate(values):
             self._scalar(f"memory/{name}/stage-{stage}", value, step)
+
+
+def _charts(stages: int) -> dict[str, dict[str, list]]:
+    """The Custom Scalars tab. A chart draws the tags that match one of its patterns."""
+
+    def chart(stage: int | str, *names: str, budget: bool = True) -> list:
+        patterns = [f"^memory/{name}/stage-{stage}$" for name in names]
+        return ["Multiline", patterns + ["^memory/budget-bytes$"] * budget]
+
+    peaks = "peak-bytes", "peak-reserved-bytes", "predicted-peak-bytes"
+    return {
+        "Memory of each stage": {
+            f"stage {stage}: peak, prediction and budget": chart(stage, *peaks)
+            for stage in range(stages)
+        },
+        "Memory of all stages": {
+            "peaks and budget": chart(r"\d+", "peak-bytes"),
+            "kept activations": chart(r"\d+", "activation-bytes", budget=False),
+        },
+    }

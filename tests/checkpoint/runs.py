@@ -58,6 +58,7 @@ def _quickly():
     """Without the drawing, tracing and garbage collection that are most of so short a run."""
     with (
         patch("megasel.reporting.tensorboard.timeline_image", lambda *_: np.zeros((1, 1, 3))),
+        patch("megasel.reporting.tensorboard.plan_image", lambda *_: np.zeros((1, 1, 3))),
         patch("megasel.training.profiling.trace_model", _traced_once),
         patch("megasel.device.memory.gc"),
     ):

@@ -8,6 +8,7 @@ import pytest
 import torch
 from matplotlib.image import imread
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.custom_scalar.layout_pb2 import Layout
 from torch.utils.flop_counter import FlopCounterMode
 
 from megasel.config.run import parse_config
@@ -98,9 +99,23 @@ def test_the_timeline_and_the_plan_are_there(events):
     images = events.Images("memory/timeline")
     assert [image.step for image in images] == [2, 5]
     assert imread(io.BytesIO(images[0].encoded_image_string)).std() > 0.05
-    (tag,) = events.Tags()["tensors"]
-    assert tag.startswith("recompute/plan")
-    assert b"mlp.act" in events.Tensors(tag)[0].tensor_proto.string_val[0]
+    assert [image.step for image in events.Images("recompute/layers")] == [0]
+    (text,) = events.Tensors("recompute/plan/text_summary")
+    assert b"mlp.act" in text.tensor_proto.string_val[0]
+
+
+def test_a_stages_peak_prediction_and_budget_share_a_chart(events):
+    (event,) = events.Tensors("custom_scalars__config__")
+    layout = Layout.FromString(event.tensor_proto.string_val[0])
+    budget = "memory/budget-bytes"
+    tags = [*events.Tags()["scalars"], budget, "memory/peak-bytes/stage-10"]
+    assert [
+        {tag for tag in tags for pattern in chart.multiline.tag if re.search(pattern, tag)}
+        for chart in layout.category[0].chart
+    ] == [
+        {f"memory/peak-bytes/stage-{stage}", f"memory/predicted-peak-bytes/stage-{stage}", budget}
+        for stage in (0, 1)
+    ]
 
 
 @pytest.mark.parametrize("model", ["", LLAMA + "--kv-channels 6"])

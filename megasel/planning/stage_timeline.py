@@ -1,0 +1,137 @@
+"""A stage's predicted memory through one iteration, by what it holds.
+
+The totals are those of the constraints that the solver works with, taken pass by pass.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from megasel.planning.stage_memory import Situation, StageMemory
+from megasel.recompute.costs import Candidate, Peak
+from megasel.recompute.solver import Constraint, live_bytes
+
+KINDS = ("weights", "optimizer state", "gradients", "kept activations", "temporaries")
+
+
+@dataclass(frozen=True, eq=False)
+class StageTimeline:
+    """An iteration as steps, each with the most that is live during it.
+
+    A pass has a step for the wait before it, and one for each part of its chunk. A last step
+    lasts until the iteration ends.
+    """
+
+    stage: StageMemory
+    parts: Sequence[Candidate]
+    # In their order, without the `repeated` ones.
+    passes: Sequence[Situation]
+    # The places, among all of the iteration's passes, of those that only repeat a round.
+    repeated: range
+
+    @property
+    def repeated_microbatches(self) -> int:
+        return len(self.repeated) // (2 * len(self.stage.chunks))
+
+    def total_bytes(self) -> NDArray:
+        """By step."""
+        return self._by_step(live_bytes(self._constraints(self.stage), self.parts))
+
+    def bytes_by_kind(self) -> NDArray:
+        """As [step, kind], in the order of KINDS."""
+        stage, constraints = self.stage, self._constraints(self.stage)
+        total = live_bytes(constraints, self.parts)
+        # With no activations or buffers, what is left is the weights' share of the same model.
+        bare = replace(stage, hidden_bytes=0, overhead_bytes=0)
+        state, without_copies = (
+            np.array([constraint.other_bytes for constraint in self._constraints(each)])
+            for each in (bare, replace(bare, memory=replace(stage.memory, compute=0)))
+        )
+        only_kept = [
+            Constraint(peak if peak == Peak.DONE else Peak.KEPT, in_flight, other)
+            for (peak, in_flight, *_), other in zip(constraints, state, strict=True)
+        ]
+        with_kept = np.minimum(live_bytes(only_kept, self.parts), total)
+        total, with_kept, state, without_copies = (
+            self._by_step(each, fullest_of=total)
+            for each in (total, with_kept, state, without_copies)
+        )
+        masters, static = stage.memory.masters(stage.elements), stage.memory.static(stage.elements)
+        return np.column_stack(
+            [
+                masters + state - without_copies,
+                np.full(len(total), static - masters),
+                without_copies - static,
+                with_kept - state,
+                total - with_kept,
+            ]
+        )
+
+    def step_times(self, starts: Sequence[float], ends: Sequence[float]) -> NDArray:
+        """When each step begins, given when the passes ran. Parts share a pass by their times."""
+        graphs, shares = self.stage.graphs, {}
+        forward = np.array([graph.forward_seconds for graph in graphs])
+        backward = np.array(
+            [g.backward_seconds + part.seconds for g, part in zip(graphs, self.parts, strict=True)]
+        )
+        for (kind, chunk), parts in self._running_order.items():
+            seconds = (forward if kind == "F" else backward)[parts]
+            shares[kind, chunk] = np.append(0, seconds.cumsum() / seconds.sum())
+        by_pass = (
+            start + shares[each.kind, each.own_chunk] * (end - start)
+            for each, start, end in zip(self.passes, starts, ends, strict=True)
+        )
+        return np.concatenate([[0], *by_pass])
+
+    def recomputes(self) -> NDArray:
+        """By step: whether ops run again in it."""
+        situations, columns = self._steps
+        is_backward = np.array([each.kind == "B" for each in self._distinct])
+        replays = np.array([False, *(bool(part.replayed) for part in self.parts)])
+        return is_backward[situations] & replays[columns]
+
+    @cached_property
+    def _running_order(self) -> dict[tuple[str, int], list[int]]:
+        """The parts that a pass goes through, by its kind and chunk."""
+        return {
+            (kind, chunk): self.stage.parts_of(chunk)[::step]
+            for kind, step in (("F", 1), ("B", -1))
+            for chunk in range(len(self.stage.chunks))
+        }
+
+    @cached_property
+    def _distinct(self) -> dict[Situation, int]:
+        """Each situation once, with its number."""
+        situations = dict.fromkeys([*self.passes, self._finished])
+        return {situation: number for number, situation in enumerate(situations)}
+
+    @property
+    def _finished(self) -> Situation:
+        return Situation.finished(len(self.stage.chunks))
+
+    def _constraints(self, stage: StageMemory) -> list[Constraint]:
+        """Three for each distinct situation: the wait, and the pass's first and last peak."""
+        constraints = []
+        for each in self._distinct:
+            during = stage.during(each)
+            constraints += [stage.before(each), during[0], during[-1]]
+        return constraints
+
+    def _by_step(self, sizes: NDArray, fullest_of: NDArray | None = None) -> NDArray:
+        """From [constraint, part]. A part's step takes the peak at which `fullest_of` is higher."""
+        totals = sizes if fullest_of is None else fullest_of
+        running = np.where(totals[1::3] >= totals[2::3], sizes[1::3], sizes[2::3])
+        return np.column_stack([sizes[::3, 0], running])[self._steps]
+
+    @cached_property
+    def _steps(self) -> tuple[list[int], list[int]]:
+        """Each step's distinct situation, and its part counted from 1, or 0 for a wait."""
+        situations, columns = [], []
+        for each in self.passes:
+            own = self._running_order[each.kind, each.own_chunk]
+            columns += [0, *(part + 1 for part in own)]
+            situations += [self._distinct[each]] * (len(own) + 1)
+        return [*situations, self._distinct[self._finished]], [*columns, 0]
