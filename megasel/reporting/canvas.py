@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
 # Pictures are small and dense, since TensorBoard shrinks them to a card.
-DPI = 160
+DPI = 140
 FONT_SIZE = 8.5
 KEPT_COLOUR, RECOMPUTED_COLOUR = "#f2a541", "#c2185b"
 

@@ -36,11 +36,11 @@ SPANS = {
     "B": ("backward", "#1a4f9c"),
     OPTIMIZER: ("optimizer step", "#2e9e4f"),
 }
-MEASURED: dict = {"color": "black", "linewidth": 0.6}
-BASELINE: dict = {"color": "#8a6bbe", "linewidth": 0.9}
-BUDGET: dict = {"color": "#d32f2f", "linewidth": 1, "linestyle": "--"}
-# In inches: a panel, the room at its left and above it, and the room around all panels.
-WIDTH, LEFT, ABOVE, HEADER, FOOTER = 5.0, 0.5, 0.24, 0.98, 0.56
+MEASURED: dict = {"color": "black", "linewidth": 0.7}
+BASELINE: dict = {"color": "#8a6bbe", "linewidth": 1.2}
+BUDGET: dict = {"color": "#d32f2f", "linewidth": 1.2, "linestyle": "--"}
+# In inches: a panel, the room at its left and above it, and the room beside and under all panels.
+WIDTH, LEFT, ABOVE, LEGEND, FOOTER = 5.0, 0.5, 0.24, 1.55, 0.56
 COLUMNS = int(WIDTH * DPI)
 # The bar of passes lies under the axis, between these shares of the chart's height.
 BAR_BOTTOM, BAR_TOP = -0.13, -0.02
@@ -89,14 +89,14 @@ def timeline_figure(timelines: Timelines, peaks: Sequence[int], iteration: int) 
 def _panels(count: int, top: float, end: float, is_cut: bool) -> tuple[Figure, list[Axes]]:
     """Axes of bytes against seconds, all to one scale. Only the outer ones have ticks."""
     across = ceil((count / 3) ** 0.5)
-    down, height = ceil(count / across), 2.2 if count == 1 else 1.45
-    size = LEFT + across * (WIDTH + 0.12), HEADER + down * (ABOVE + height) + FOOTER
+    down, height = ceil(count / across), 2.6 if count == 1 else 1.45
+    size = LEFT + across * (WIDTH + 0.12) + LEGEND, down * (ABOVE + height) + FOOTER
     figure, panels = Figure(figsize=size, dpi=DPI), []
     size_unit, size_scale = unit_for(top)
     time_unit, time_scale = ("s", 1.0) if end >= 2 else ("ms", 1e-3)
     for index in range(count):
         column, row = divmod(index, down)
-        place = LEFT + column * (WIDTH + 0.12), HEADER + row * (ABOVE + height) + ABOVE
+        place = LEFT + column * (WIDTH + 0.12), row * (ABOVE + height) + ABOVE
         axes = add_axes(figure, *place, WIDTH, height)
         axes.set(xticks=[], yticks=[])
         if column == 0:
@@ -184,12 +184,13 @@ def _add_legends(figure: Figure, title: str, lines: list[Artist], recomputes: bo
     note = "Passes stand where they ran. Within one, each layer's place and peak are predicted."
     figure.text(LEFT, 0.05, note, transform=figure.dpi_scale_trans, size=7.5, color="dimgrey")
     groups = {title: lines, "Predicted parts": kinds[::-1], "What runs (bar)": passes}
-    for index, (heading, handles) in enumerate(groups.items()):
+    width, height = figure.get_size_inches()
+    for (heading, handles), down in zip(groups.items(), (0.05, 1.1, 2.2), strict=True):
         figure.legend(
             handles=handles,
             title=heading,
             loc="upper left",
-            bbox_to_anchor=(LEFT + 1.75 * index, figure.get_figheight()),
+            bbox_to_anchor=(width - LEGEND - 0.08, height - down),
             bbox_transform=figure.dpi_scale_trans,
             alignment="left",
             frameon=False,

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from megasel.parallel.mesh import Mesh
-from megasel.pipeline.spans import Span
+from megasel.pipeline.spans import OPTIMIZER, Span
 from megasel.planning.prediction import Prediction
 
 POINTS = 1000
 
 
 class Timeline(NamedTuple):
-    """Of one rank. Its clock starts with the iteration, and stands still in repeated rounds."""
+    """Of one rank. Its clock stands still during the rounds that only repeat another."""
 
     seconds: NDArray
     live_bytes: NDArray
@@ -30,15 +30,19 @@ class Timeline(NamedTuple):
     ) -> "Timeline":
         """From (time, live bytes), without the spans at the places `repeated`."""
         times, live = np.array(points).T
-        begin = times[0]
         cut, resume = spans[repeated.start].start, spans[repeated.stop].start
-        before = [Span(kind, a - begin, b - begin) for kind, a, b in spans[: repeated.start]]
-        shift = begin + (resume - cut)
-        after = [Span(kind, a - shift, b - shift) for kind, a, b in spans[repeated.stop :]]
-        seconds = times - np.where(times < resume, begin, shift)
+        length = resume - cut
+        after = [Span(kind, a - length, b - length) for kind, a, b in spans[repeated.stop :]]
         shown = np.flatnonzero((times < cut) | (times >= resume))
         shown = shown[_outline(live[shown])]
-        return cls(seconds[shown], live[shown], before + after, cut - begin, resume - cut)
+        seconds = (times - length * (times >= resume))[shown]
+        return cls(seconds, live[shown], [*spans[: repeated.start], *after], cut, length)
+
+    def since(self, origin: float) -> "Timeline":
+        spans = [Span(kind, start - origin, end - origin) for kind, start, end in self.spans]
+        return self._replace(
+            seconds=self.seconds - origin, spans=spans, cut_at=self.cut_at - origin
+        )
 
 
 class Timelines(NamedTuple):
@@ -57,7 +61,20 @@ class Timelines(NamedTuple):
     ) -> "Timelines":
         """Every rank calls this, and the leader gets all stages."""
         own = Timeline.of(points, spans, prediction.timelines[mesh.pp.rank].repeated)
-        return cls(mesh.from_stages(own), prediction)
+        return cls(on_one_clock(mesh.from_stages(own)), prediction)
+
+
+def on_one_clock(stages: Sequence[Timeline]) -> list[Timeline]:
+    """From the first stage's start. Hosts' clocks differ, and ranks do not start together.
+
+    But all leave the gradient norm's collective together, for the optimizer step or the end.
+    """
+    aligned = [
+        each.since(each.spans[-1].start if each.spans[-1].kind == OPTIMIZER else each.seconds[-1])
+        for each in stages
+    ]
+    origin = min(aligned[0].seconds[0], *(each.spans[0].start for each in aligned))
+    return [each.since(origin) for each in aligned]
 
 
 def _outline(values: NDArray) -> list[int]:

@@ -13,7 +13,7 @@ from megasel.reporting import tensorboard
 from megasel.reporting.decisions import Decision
 from megasel.reporting.plan_plot import COLOURS, plan_figure
 from megasel.reporting.timeline_plot import timeline_figure
-from megasel.reporting.timelines import POINTS, Timeline
+from megasel.reporting.timelines import POINTS, Timeline, on_one_clock
 from tests.ranks import pretrain
 from tests.steps import PP2, TINY
 
@@ -91,11 +91,23 @@ def test_a_long_curve_is_cut_and_keeps_its_outline():
     sizes[[7, 50_000, 90_001]] = 8, 99, 1
     spans = [("F", 1000 + start, 1001 + start) for start in (0, 40_000, 60_000)]
     points = list(enumerate(sizes, 1000))
-    timeline = Timeline.of(points, [Span(*span) for span in spans], range(1, 2))
+    timeline = Timeline.of(points, [Span(*span) for span in spans], range(1, 2)).since(1000)
     assert len(timeline.seconds) <= POINTS + 2
     assert dict(zip(*timeline[:2], strict=True)).items() >= {7: 8, 70_001: 1, 79_999: 5}.items()
     assert 99 not in timeline.live_bytes
     assert timeline[2:] == ([("F", 0, 1), ("F", 40_000, 40_001)], 40_000, 20_000)
+
+
+@pytest.mark.parametrize("steps", [True, False])
+def test_stages_line_up_whatever_their_clocks_and_starts(steps):
+    def stage(clock, begin, forward):
+        spans = [Span("F", clock + forward, clock + forward + 1)]
+        spans += [Span("optimizer", clock + 8, clock + 9)] * steps
+        return Timeline.of([(clock + begin, 1), (clock + 9, 1)], spans, range(0))
+
+    first, second = on_one_clock([stage(100, 3, 4), stage(7000, 0, 5)])
+    assert (first.spans[0], second.spans[0]) == (("F", 1, 2), ("F", 2, 3))
+    assert (list(first.seconds), list(second.seconds)) == ([0, 6], [-3, 6])
 
 
 def test_the_plan_has_a_cell_for_each_layer_and_op(drawn):
