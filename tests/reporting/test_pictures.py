@@ -53,7 +53,7 @@ def test_every_pass_is_measured_where_it_is_predicted(drawn, stage):
 
     real = by_span(measured.seconds, measured.live_bytes)
     expected = by_span(times, predicted.total_bytes())
-    assert real == pytest.approx(expected, rel=0.03)
+    assert real == pytest.approx(expected, rel=0.02)
     assert real[1:] != pytest.approx(expected[:-1], rel=0.1)
     # Two layers in each backward pass.
     again = kinds[np.searchsorted(starts, times[predicted.recomputes()], side="right") - 1]
