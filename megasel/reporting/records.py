@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# (seconds since the iteration began, live bytes)
-Timeline = list[tuple[float, int]]
+from megasel.reporting.timelines import Timelines
+
 # A baseline is the validation of loaded weights before a job's first step.
 EvaluationKind = Literal["baseline", "valid", "test"]
 
@@ -53,7 +53,7 @@ class IterationRecord:
     reserved_bytes: list[int] | None = None
     # On CUDA only.
     peak_reserved_bytes: list[int] | None = None
-    timelines: list[Timeline] | None = None
+    timelines: Timelines | None = None
     # In iterations whose replays were timed.
     recompute_seconds: list[float] | None = None
     # Those after this iteration. A job's first record also has the baseline.

@@ -82,7 +82,7 @@ class Reporter:
         with _writing_logs():
             say(f"\n{on_console}\n")
             text = f"{plan_text(prediction)}\n\nLayers:\n{recomputed_table(prediction)}"
-            self._board.write_plan(text, iteration)
+            self._board.write_plan(text, prediction, iteration)
 
     def write(self, records: Sequence[IterationRecord]) -> None:
         """After a failure it writes no more, so that the files have no gap."""

@@ -17,6 +17,7 @@ from megasel.model.flops import flops_per_sample
 from megasel.planning.hardware import peak_flops_of
 from megasel.planning.prediction import Prediction
 from megasel.reporting.records import Evaluation, IterationRecord
+from megasel.reporting.timelines import Timelines
 from megasel.training.batches import Batch
 from megasel.training.trainer import Trainer
 
@@ -72,6 +73,8 @@ class MeasuredSteps:
         with ExitStack() as stack:
             if wants_timeline or meter.is_cheap or prediction.memory_budget:
                 memory = stack.enter_context(meter.record(wants_timeline))
+            if wants_timeline:
+                stack.enter_context(trainer.spans.recording(meter.sample))
             if wants_timeline and mesh.device.type == "cuda":
                 stack.enter_context(self._sampling_layers())
             start = time.perf_counter()
@@ -90,8 +93,10 @@ class MeasuredSteps:
             "consumed_samples": trainer.progress.consumed_samples,
             "predicted_peak_bytes": prediction.peak_bytes,
             "memory_budget_bytes": prediction.memory_budget,
-            "timelines": mesh.from_stages(memory.timeline) if wants_timeline else None,
         }
+        if wants_timeline:
+            timelines = Timelines.gather(mesh, memory.timeline, trainer.spans.recorded, prediction)
+            self._waiting[iteration]["timelines"] = timelines
         return memory
 
     def add_evaluations(self, iteration: int, evaluations: Sequence[Evaluation]) -> None:

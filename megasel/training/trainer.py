@@ -20,6 +20,7 @@ from megasel.parallel.layout import weights_of
 from megasel.parallel.mesh import Mesh
 from megasel.parallel.poll import Poll
 from megasel.pipeline.schedule import Schedule, layer_ranges
+from megasel.pipeline.spans import OPTIMIZER
 from megasel.pipeline.stage import Stage
 from megasel.recompute.manager import RecomputeManager
 from megasel.torch_private import scale_in_place
@@ -77,6 +78,7 @@ class Trainer:
         ]
         schedule = partial(Schedule.of, config.parallel, config.model.num_layers)
         self._stage = Stage(replicas, schedule, mesh, blueprint.hidden_shape, blueprint.dtype)
+        self.spans = self._stage.spans
 
     def _build_chunk(self, blueprint: Blueprint, index: int) -> tuple[GPTChunk, Replica]:
         """Built and sharded on the meta device, so a rank only ever allocates its own part."""
@@ -142,7 +144,8 @@ class Trainer:
         else:
             limit = config.optimizer.clip_grad
             clipping = min(1.0, limit / (grad_norm + 1e-6)) if limit else 1.0
-            self.optimizer.step(progress.optimizer_steps, lr, decoupled_lr, clipping / scale)
+            with self.spans.of(OPTIMIZER):
+                self.optimizer.step(progress.optimizer_steps, lr, decoupled_lr, clipping / scale)
             progress.optimizer_steps += 1
             progress.trained_samples += size
         self.optimizer.drop_gradients()
