@@ -9,6 +9,7 @@ from megasel.config.parser import default_text, group_title
 from megasel.config.plan import PlanConfig
 from megasel.config.preprocess import PreprocessConfig
 from megasel.config.run import TOTAL_LIMITS, config_groups
+from megasel.config.sample import SampleConfig
 from megasel.config.textfile import MAX_SETTINGS_BYTES
 
 PAGE = Path(__file__).parent.parent / "docs" / "flags.md"
@@ -96,6 +97,7 @@ def page() -> str:
     sections += ["## `megasel plan`\n\nAll training flags, and:", table(PlanConfig)]
     sections += ["## `megasel preprocess`\n\nThe [tokenizer's flags](#tokenizer), and:"]
     sections += [table(PreprocessConfig), "## `megasel export`", table(ExportConfig)]
+    sections += ["## `megasel sample`", table(SampleConfig)]
     return "\n\n".join(sections + limits() + megatron_tables()) + "\n"
 
 

@@ -14,6 +14,7 @@ COMMANDS = {
     "plan": "Predict each stage's memory and the step time, without training",
     "preprocess": "Tokenize text or JSON Lines into Megatron's .bin and .idx",
     "export": "Turn a checkpoint into a Hugging Face model folder",
+    "sample": "Continue a text with a checkpoint",
 }
 
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -29,7 +30,16 @@ AMPLE_POSITIONS = 512
 
 def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
     """Returns a line that says what was written."""
-    checkpoint = open_checkpoint(config.load, warn)
+    return write_model(open_checkpoint(config.load, warn), config, warn)
+
+
+def write_model(
+    checkpoint: Checkpoint,
+    config: ExportConfig,
+    warn: Callable[[str], None],
+    staging: Callable[[Path], AbstractContextManager[Path]] = staged,
+) -> str:
+    """`staging` takes the output folder, and yields the folder to write into."""
     model, vocab_size, origin = checkpoint.model, checkpoint.vocab_size, checkpoint.origin
     chosen = _tokenizer(config, checkpoint, warn)
     keeps_tokens = origin is not None and is_own_tokenizer(origin, chosen)
@@ -56,7 +66,7 @@ def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:
     documents |= {} if generation is None else {GENERATION_FILE: generation | ids}
 
     output, max_bytes = Path(config.output), config.max_shard_size
-    with staged(output) as folder:
+    with staging(output) as folder:
         size = write_shards(
             folder, tensors, converter.values_of, converter.dtype, max_bytes or DEFAULT_SHARD_BYTES
         )
@@ -81,12 +91,17 @@ def _tokenizer(
 ) -> Tokenizer | None:
     if config.no_tokenizer:
         return None
-    name = config.tokenizer_model
-    tokenizer = load_tokenizer(TokenizerConfig(tokenizer_model=name)) or checkpoint.tokenizer()
+    tokenizer = chosen_tokenizer(config.tokenizer_model, checkpoint)
     if isinstance(tokenizer, NullTokenizer):
         warn("the run had only token ids; to export a tokenizer too, give --tokenizer-model")
         return None
-    if tokenizer.least_vocab_size > checkpoint.vocab_size:
+    return tokenizer
+
+
+def chosen_tokenizer(name: str | None, checkpoint: Checkpoint) -> Tokenizer:
+    """That of --tokenizer-model, or else the checkpoint's."""
+    tokenizer = load_tokenizer(TokenizerConfig(tokenizer_model=name)) or checkpoint.tokenizer()
+    if name and tokenizer.least_vocab_size > checkpoint.vocab_size:
         raise UserError(
             f"--tokenizer-model {name} has {tokenizer.vocab_size} tokens, but "
             f"the model has {checkpoint.vocab_size}; give the tokenizer that wrote its data"

@@ -1,0 +1,22 @@
+"""`megasel sample`: a checkpoint continues a text."""
+
+from collections.abc import Sequence
+
+from megasel.cli.failure import log, sigterm_interrupts
+from megasel.config.parser import format_help, wants_help
+from megasel.config.sample import SampleConfig, parse_sample
+
+USAGE = "megasel sample --load DIR --prompt TEXT [FLAGS]"
+DESCRIPTION = "Continue a text with a checkpoint from any parallel layout, through transformers."
+
+
+def run(argv: Sequence[str]) -> None:
+    if wants_help(argv):
+        print(format_help(USAGE, DESCRIPTION, [SampleConfig]))
+        return
+    config = parse_sample(argv)
+
+    from megasel.huggingface.sample import continue_prompt
+
+    with sigterm_interrupts():
+        print(continue_prompt(config, lambda message: log(f"megasel: {message}")))

@@ -1,0 +1,109 @@
+"""Continuing a text: transformers generates from a temporary export of the weights.
+
+The run's own tokenizer reads and writes the text, so the ids are those of training.
+"""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+
+from megasel.checkpoint.reader import Checkpoint, open_checkpoint
+from megasel.config.export import ExportConfig
+from megasel.config.sample import SampleConfig
+from megasel.data.tokenizers import Tokenizer
+from megasel.data.tokenizers.huggingface import require
+from megasel.errors import UserError
+from megasel.huggingface.export import chosen_tokenizer, write_model
+
+COMMAND = "megasel sample"
+
+
+def continue_prompt(config: SampleConfig, say: Callable[[str], None]) -> str:
+    """The prompt, and what the model writes after it."""
+    require("transformers", COMMAND)
+    checkpoint = open_checkpoint(config.load, say)
+    tokenizer = chosen_tokenizer(config.tokenizer_model, checkpoint)
+    prompt, context = _encode(config.prompt, tokenizer), checkpoint.model.max_positions
+    if len(prompt) >= context:
+        raise UserError(
+            f"--prompt has {len(prompt)} tokens, and the model's context holds {context}; "
+            "shorten it, so that there is room to continue"
+        )
+    length = min(config.max_new_tokens, context - len(prompt))
+    with _exported(checkpoint, config, say) as model:
+        say(f"sampling from {checkpoint.path}")
+        ends = _end_tokens(model, tokenizer)
+        new = _generate(model, prompt, length, ends, config)
+    if new[-1] in ends:
+        new.pop()
+        say(f"the model ended the document after {len(new)} tokens")
+    elif length < config.max_new_tokens:
+        say(f"stopped after {length} tokens, where the model's context of {context} ends")
+    # Decoded alone, the first new token could lose its space.
+    before, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + new)
+    return config.prompt + whole[len(os.path.commonprefix([before, whole])) :]
+
+
+def _encode(text: str, tokenizer: Tokenizer) -> list[int]:
+    if refusal := tokenizer.refusal([text]):
+        raise UserError(
+            f"the run had only token ids, and {refusal}; give --prompt as ids with spaces between "
+            "them, or give the --tokenizer-model that wrote the run's data"
+        )
+    if not (tokens := tokenizer.encode(text)):
+        raise UserError("the run's tokenizer finds no token in --prompt; give some text")
+    return [*tokenizer.prefix, *tokens]
+
+
+@contextmanager
+def _exported(
+    checkpoint: Checkpoint, config: SampleConfig, say: Callable[[str], None]
+) -> Iterator[Any]:
+    """The transformers model. It may map its files, so they stay while it is used."""
+    transformers = require("transformers", COMMAND)
+    transformers.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory(prefix="megasel-sample-") as folder:
+        export = ExportConfig(output=folder, dtype=config.dtype, no_tokenizer=True)
+        try:
+            write_model(checkpoint, export, say, staging=nullcontext)
+        except OSError as error:
+            raise UserError(
+                f"cannot write the model to {folder}: {error.strerror or error}; set TMPDIR to a "
+                "folder with room for its weights"
+            ) from None
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="auto")
+        try:
+            yield model.to("cuda" if torch.cuda.is_available() else "cpu")
+        except torch.OutOfMemoryError:
+            raise UserError(
+                "the model does not fit on the GPU; give --dtype bfloat16, or set "
+                "CUDA_VISIBLE_DEVICES= to sample on the CPU"
+            ) from None
+
+
+def _end_tokens(model: Any, tokenizer: Tokenizer) -> list[int]:
+    """An imported model may name more than the tokenizer's, such as the end of a turn."""
+    own = model.generation_config.eos_token_id
+    tokens = [tokenizer.eod, *(own if isinstance(own, list) else [own])]
+    return [token for token in tokens if token is not None]
+
+
+def _generate(
+    model: Any, prompt: list[int], length: int, ends: list[int], config: SampleConfig
+) -> list[int]:
+    drawing = {"temperature": config.temperature, "top_k": config.top_k, "top_p": config.top_p}
+    # In place of an imported model's own settings, such as a penalty that no flag shows.
+    model.generation_config = require("transformers", COMMAND).GenerationConfig(
+        max_new_tokens=length,
+        eos_token_id=ends or None,
+        pad_token_id=ends[0] if ends else None,
+        do_sample=not config.is_greedy,
+        **({} if config.is_greedy else drawing),
+    )
+    tokens = torch.tensor([prompt], device=model.device)
+    torch.manual_seed(config.seed)
+    return model.generate(tokens, attention_mask=torch.ones_like(tokens))[0, len(prompt) :].tolist()
