@@ -3,7 +3,6 @@
 The run's own tokenizer reads and writes the text, so the ids are those of training.
 """
 
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
@@ -44,8 +43,7 @@ def continue_prompt(config: SampleConfig, say: Callable[[str], None]) -> str:
     elif length < config.max_new_tokens:
         say(f"stopped after {length} tokens, where the model's context of {context} ends")
     # Decoded alone, the first new token could lose its space.
-    before, whole = tokenizer.decode(prompt), tokenizer.decode(prompt + new)
-    return config.prompt + whole[len(os.path.commonprefix([before, whole])) :]
+    return config.prompt + tokenizer.decode(prompt + new)[len(tokenizer.decode(prompt)) :]
 
 
 def _encode(text: str, tokenizer: Tokenizer) -> list[int]:
