@@ -281,18 +281,24 @@ def count_cpu_allocations(enabled: bool) -> None:
 
 
 @contextmanager
-def cpu_allocator_totals() -> Iterator[list[tuple[int, int]]]:
-    """Yields a list that, on exit, has (nanoseconds, live bytes) for each allocation and free."""
+def cpu_allocator_totals(
+    profiler: torch.profiler.profile | None = None,
+) -> Iterator[list[tuple[int, int]]]:
+    """Yields a list that, on exit, has (nanoseconds, live bytes) for each allocation and free.
+
+    Only one profiler can run at a time. To trace the block too, give one with `profile_memory`.
+    """
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Kineto logs each start and stop otherwise.
     totals: list[tuple[int, int]] = []
-    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+    running: Any
+    with profiler or torch.autograd.profiler.profile(profile_memory=True) as running:
         # Allocations are still recorded. A record of every op too would take hundreds of MiB.
-        torch._C._autograd._enable_record_function(False)
+        torch._C._autograd._enable_record_function(profiler is not None)
         try:
             yield totals
         finally:
             torch._C._autograd._enable_record_function(True)
-    results: Any = profiler.kineto_results
+    results = (running.profiler if profiler else running).kineto_results
     pending = list(results.experimental_event_tree())
     while pending:
         event = pending.pop()
