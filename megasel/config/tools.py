@@ -10,6 +10,8 @@ from megasel.config.flag import flag
 class WandbConfig:
     """Weights & Biases."""
 
+    DETAILS = ("wandb_exp_name", "wandb_entity", "wandb_run_id", "wandb_save_dir")
+
     wandb_project: str | None = flag(
         None, "Log TensorBoard's scalars to this W&B project too.", free_text=True
     )
@@ -31,6 +33,14 @@ class WandbConfig:
 @dataclass(frozen=True)
 class ProfileConfig:
     """Profiling."""
+
+    DETAILS = (
+        "profile_step_start",
+        "profile_step_end",
+        "profile_ranks",
+        "pytorch_profiler_collect_shapes",
+        "pytorch_profiler_collect_callstack",
+    )
 
     profile: bool = flag(False, "Write torch profiler traces beside TensorBoard's folder.")
     profile_step_start: int = flag(10, "Start tracing after this iteration.", at_least=0)

@@ -76,7 +76,9 @@ class WandbRun:
         if self._sender and self._sender.has_ended:
             self._fail(self._sender.finish() or "its process ended early")
         if self._sender:
-            samples = {e.iteration: e.consumed_samples for e in (record, *record.evaluations)}
+            # A baseline is one step earlier than the record that holds it.
+            samples = {each.iteration: each.consumed_samples for each in record.evaluations}
+            samples[record.iteration] = record.consumed_samples
             for step in sorted(rows):
                 self._sender.send([step, rows[step] | {SAMPLES: samples[step]}])
 

@@ -203,7 +203,7 @@ def test_sizes():
     assert list(map(parse_size, sizes)) == [70 << 30, 900 << 20, 8 * 10**9, 1536, 123]
 
 
-@pytest.mark.parametrize("command", ["pretrain", "plan", "preprocess", "export"])
+@pytest.mark.parametrize("command", ["pretrain", "plan", "preprocess", "export", "sample"])
 def test_help_is_grouped_and_does_not_wait_for_torch(command):
     done = subprocess.run(
         [sys.executable, "-X", "importtime", "-m", "megasel", command, "--help"],

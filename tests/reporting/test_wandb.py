@@ -12,7 +12,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megasel.config.run import parse_config
-from megasel.reporting.records import IterationRecord
+from megasel.reporting.records import Evaluation, IterationRecord
 from megasel.reporting.wandb_run import WandbRun
 from tests.checkpoint.runs import MOCK, into, train
 from tests.ranks import words
@@ -164,6 +164,16 @@ def test_which_jobs_share_a_run(tmp_path, calls, monkeypatch):
     with patch.object(WandbRun, "flush", side_effect=OSError), pytest.raises(OSError):  # noqa: PT011
         job(tmp_path, [6])
     assert calls()[1:] == [6, "exit 1"]
+
+
+def test_a_baseline_is_step_0_and_comes_first(tmp_path, calls):
+    run = WandbRun(parse_config(["--wandb-project", "a"]), tmp_path, 0, False, pytest.fail)
+    run.add("lm loss", 1.0, 1)
+    run.add("lm loss validation", 2.0, 0)
+    baseline = Evaluation("baseline", 0, 0, 2.0, {}, 0.1)
+    run.write(IterationRecord(1, *[0] * 13, evaluations=(baseline,)))
+    run.close()
+    assert calls()[1:] == [0, 1, "exit 0"]
 
 
 @pytest.mark.parametrize(

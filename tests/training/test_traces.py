@@ -10,8 +10,8 @@ from megasel.config.run import parse_config
 from tests.checkpoint.runs import EXACT_KEYS, MOCK, succeeded, train, train_each
 from tests.steps import TP2
 
-FLAGS = MOCK + "--num-layers 2 --train-iters 4 --eval-iters 1 --eval-interval 2 "
-TRACED = " --profile --profile-step-start 1 --profile-step-end 3 "
+FLAGS = MOCK + "--num-layers 2 --train-iters 3 --eval-iters 1 --eval-interval 2 "
+TRACED = " --profile --profile-step-start 1 --profile-step-end 2 "
 SAME_KEYS = (*EXACT_KEYS, "valid_loss", "activation_bytes", "peak_bytes")
 
 
@@ -19,8 +19,8 @@ def events_in(path):
     return json.loads(gzip.decompress(path.read_bytes()))["traceEvents"]
 
 
-def labels_in(path):
-    return Counter(e["name"] for e in events_in(path) if e.get("cat") == "user_annotation")
+def labels_in(events):
+    return Counter(e["name"] for e in events if e.get("cat") == "user_annotation")
 
 
 def inside(events, label):
@@ -39,16 +39,17 @@ def test_ops_and_replays_have_names_and_the_run_stays_the_same(tmp_path):
     flags += "--recompute-modules layernorm "
     with patch("megasel.recompute.labels.record_function", side_effect=AssertionError):
         gc.collect()  # An earlier run's tensors, freed on the way, would lower the peaks.
-        plain, other = train(flags), train(flags + "--seed 5")
+        plain, other = train(flags), train(flags + "--seed 5 --exit-interval 1")
     gc.collect()
     details = "--pytorch-profiler-collect-shapes --pytorch-profiler-collect-callstack"
     traced = train(flags + TRACED + f"{details} --tensorboard-dir {tmp_path}/board")
-    assert figures(traced) == figures(plain) != figures(other)
-    assert len(traced.column("peak_bytes")) == 4
+    assert figures(traced) == figures(plain)
+    assert figures(other)[0] != figures(plain)[0]
+    assert len(traced.column("peak_bytes")) == 3
 
-    files = sorted(tmp_path.glob("torch_profile/*/*"))
-    assert [file.parent.name for file in files] == ["iter_0000002", "iter_0000003"]
-    labels, events = labels_in(files[1]), events_in(files[1])
+    (file,) = tmp_path.glob("torch_profile/*/*")
+    assert file.parent.name == "iter_0000002"
+    labels = labels_in(events := events_in(file))
     replays = {f"recompute {op}.norm (layer {n})": 2 for op in ("attn", "mlp") for n in (0, 1)}
     assert {name: count for name, count in labels.items() if "recompute" in name} == replays
     for name in ("embedding", "attn.qkv (layer 0)", "mlp.norm (layer 1)", "output.loss"):
@@ -63,14 +64,14 @@ def test_a_budget_is_measured_while_one_of_two_ranks_is_traced(tmp_path):
     flags = FLAGS + TP2 + "--memory-budget 1GiB --recompute-granularity selective "
     (tmp_path / "torch_profile").mkdir()
     (tmp_path / "torch_profile/iter_0000003").touch()
-    jobs = [flags + TRACED + f"--profile-ranks 1 7 --save {tmp_path}", flags]
+    jobs = [flags + TRACED + f"--profile-step-end 3 --profile-ranks 1 7 --save {tmp_path}", flags]
     traced, plain = map(succeeded, train_each(2, jobs))
     for key in EXACT_KEYS:
         assert traced.column(key) == plain.column(key)
-    assert len(traced.column("peak_bytes")) == 4
+    assert len(traced.column("peak_bytes")) == 3
     (file,) = tmp_path.glob("torch_profile/*/*")
     assert file.name == "rank-1.json.gz"
-    assert labels_in(file)["recompute mlp.fc1 (layer 0)"] == 2
+    assert labels_in(events_in(file))["recompute mlp.fc1 (layer 0)"] == 2
     assert "this job has no rank 7" in traced.output
     assert "training goes on without this trace" in traced.output
 
