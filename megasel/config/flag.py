@@ -71,6 +71,8 @@ class Flag(Bounds):
     # Several words, or a config file's list, are joined into one.
     commas: bool = False
     required: bool = False
+    # Several words are joined by spaces, and none, as from an unset variable, mean the default.
+    free_text: bool = False
 
     @property
     def name(self) -> str:
@@ -103,6 +105,8 @@ class Flag(Bounds):
             if [word.lower() for word in words] not in ([], ["true"], ["false"]):
                 raise ValueError("is a switch: give no value, or true or false")
             return not words or words[0].lower() == "true"
+        if self.free_text:
+            return self._convert_word(" ".join(words)) if any(words) else self.default
         if not words:
             raise ValueError(f"needs a value: {self.syntax}")
         if self.is_list:

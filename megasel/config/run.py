@@ -15,6 +15,7 @@ from megasel.config.model import ModelConfig
 from megasel.config.parallel import ParallelConfig
 from megasel.config.parser import Argument, Parsed
 from megasel.config.recompute import RecomputeConfig
+from megasel.config.tools import ProfileConfig, WandbConfig
 from megasel.config.training import (
     DEFAULT_TRAIN_ITERS,
     LoggingConfig,
@@ -52,6 +53,8 @@ class Config:
     data: DataConfig = field(default_factory=DataConfig)
     tokenizer: TokenizerConfig = field(default_factory=TokenizerConfig)
     logging: LoggingConfig = field(default_factory=LoggingConfig)
+    wandb: WandbConfig = field(default_factory=WandbConfig)
+    profile: ProfileConfig = field(default_factory=ProfileConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     exit: ExitConfig = field(default_factory=ExitConfig)
     world_size: int = 1
@@ -259,6 +262,10 @@ class Config:
             yield from self._unused(("decoupled_min_lr",), "--decoupled-lr")
         if rates.lr_decay_style != "WSD":
             yield from self._unused(("lr_wsd_decay_style",), "--lr-decay-style WSD")
+        if not self.wandb.wandb_project:
+            yield from self._unused(WandbConfig.DETAILS, "--wandb-project")
+        if not self.profile.profile:
+            yield from self._unused(ProfileConfig.DETAILS, "--profile")
         yield from self._checkpoint_notices()
 
     def _checkpoint_notices(self) -> Iterator[str]:

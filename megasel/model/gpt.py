@@ -70,7 +70,7 @@ class GPTChunk(nn.Module):
     ) -> Tensor:
         """Each layer runs through `call`, so that data parallelism can fetch its weights."""
         # Recomputation is for the layers; the ends of the model run on a plain tape.
-        tape = Tape(self.recompute.tracker, EMBEDDING_LAYER)
+        tape = self.recompute.labelled(Tape(self.recompute.tracker, EMBEDDING_LAYER))
         if hidden is None:
             hidden = self.embed(tape, batch)
         for layer in self.layers.values():

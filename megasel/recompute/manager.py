@@ -10,6 +10,7 @@ import torch
 from torch import UntypedStorage, nn
 
 from megasel.errors import UserError, raise_problems
+from megasel.recompute.labels import LabelledTape
 from megasel.recompute.plan import Plan
 from megasel.recompute.profiler import Stopwatch
 from megasel.recompute.saved import FunctionRecipe
@@ -30,6 +31,8 @@ class RecomputeManager:
 
     def __init__(self, plan: Plan, tracker: RNGTracker, verify: bool = False) -> None:
         self.tracker = tracker
+        # Set while a profiler traces.
+        self.labels_ops = False
         self._mismatches: list[str] = []
         self._ledger = Ledger(on_mismatch=self._mismatches.append if verify else None)
         self._weights: dict[int, frozenset[UntypedStorage]] = {}
@@ -60,12 +63,15 @@ class RecomputeManager:
         tape, plan, ledger = Tape(self.tracker, layer), self.plan.layers[layer], self._ledger
         has_work = plan.recompute or ledger.dropped or ledger.kept is not None
         if not (has_work and torch.is_grad_enabled()):
-            return tape
+            return self.labelled(tape)
         if ledger.kept is not None:
             # Found in a plan's first iteration. FSDP2 empties these storages, but keeps them.
             tensors = chain(owner.parameters(), owner.buffers())
             self._weights[layer] = frozenset(tensor.untyped_storage() for tensor in tensors)
-        return PlannedTape(tape, plan, self._weights[layer], ledger)
+        return self.labelled(PlannedTape(tape, plan, self._weights[layer], ledger))
+
+    def labelled(self, tape: Tape) -> Tape:
+        return LabelledTape(tape) if self.labels_ops else tape
 
     def count_kept(self) -> None:
         """Call after a forward pass through a chunk's layers, when they hold the most."""

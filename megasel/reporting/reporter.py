@@ -27,6 +27,10 @@ class Reporter:
         if config.checkpoint.save:
             default = f"{config.checkpoint.save}/tensorboard"
         self._tensorboard_dir = Path(config.logging.tensorboard_dir or default)
+        # Beside it, as in Megatron; but runs/ is shared by all runs.
+        is_named = config.logging.tensorboard_dir or config.checkpoint.save
+        parent = self._tensorboard_dir.absolute().parent if is_named else self._tensorboard_dir
+        self.traces_dir = parent / "torch_profile"
 
     def say(self, text: str) -> None:
         if self.is_leader:
@@ -54,6 +58,7 @@ class Reporter:
             return
         # Here, since only the leader need spend a second on TensorBoard and matplotlib.
         from megasel.reporting.tensorboard import TensorBoard
+        from megasel.reporting.wandb_run import WandbRun
 
         # A checkpoint may have changed the length of the run.
         self._config, self._console, logging = config, Console(config), config.logging
@@ -61,6 +66,10 @@ class Reporter:
             self._tensorboard_dir, logging.tensorboard_log_interval, resumed_at, goes_back
         )
         self._files.append(self._board)
+        if config.wandb.wandb_project:
+            wandb = WandbRun(config, self._tensorboard_dir, resumed_at, goes_back, self.warn)
+            self._board.listeners.append(wandb.add)
+            self._files.append(wandb)
         if logging.metrics_file:
             self._files.append(MetricsFile(logging.metrics_file, resumed_at, goes_back))
         for stall in prediction.graphs.stalls:

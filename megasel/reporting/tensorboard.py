@@ -1,6 +1,7 @@
 """TensorBoard: Megatron's tags, and memory curves for every pipeline stage."""
 
 import textwrap
+from collections.abc import Callable
 from pathlib import Path
 
 from numpy.typing import NDArray
@@ -19,6 +20,8 @@ class TensorBoard:
     def __init__(self, folder: Path, interval: int, resumed_at: int, goes_back: bool) -> None:
         """Keeps the events up to iteration `resumed_at`, and goes on from there."""
         self._interval = interval
+        # Each gets every scalar too: its tag, its value and its step.
+        self.listeners: list[Callable[[str, float, int], None]] = []
         try:
             self._events = EventFile(folder, resumed_at, goes_back)
         except OSError as error:
@@ -86,6 +89,8 @@ class TensorBoard:
 
     def _scalar(self, tag: str, value: float, step: int) -> None:
         self._events.add(summary.scalar(tag, value), step)
+        for listener in self.listeners:
+            listener(tag, value, step)
 
     def _against_both(self, tag: str, value: float, record: IterationRecord | Evaluation) -> None:
         self._scalar(tag, value, record.iteration)

@@ -22,6 +22,7 @@ from megasel.training.measurement import MeasuredSteps
 from megasel.training.out_of_memory import explaining_out_of_memory
 from megasel.training.saving import Checkpoints
 from megasel.training.setup import Run, set_up
+from megasel.training.traces import Traces
 
 
 def train(config: Config, launch: Launch, device: torch.device) -> None:
@@ -98,6 +99,7 @@ def _iterate(
     """Train to the end, or return the reason for exiting before it."""
     config, mesh, progress, poll = run.config, run.mesh, run.trainer.progress, run.trainer.poll
     steps = MeasuredSteps(run.trainer, run.meter, run.corpus.vocab_size)
+    traces = Traces(run, reporter)
     early_exit.take_part(poll, mesh.is_leader)
     first, exit_reason = progress.iteration + 1, None
     if first <= config.train_iters:
@@ -109,9 +111,10 @@ def _iterate(
             if run.planner.resize(config.microbatches_in(run.trainer.batch_size)):
                 run.trainer.recompute.follow(run.prediction.plan)  # To count activations again.
             try:
-                memory = steps.step(
-                    reader.read(progress.consumed_samples), run.planner.current, has_new_plan
-                )
+                with traces.tracing(progress.iteration + 1):
+                    memory = steps.step(
+                        reader.read(progress.consumed_samples), run.planner.current, has_new_plan
+                    )
             except UserError:
                 with suppress(UserError):
                     reporter.write(steps.take_records())  # The iteration before this one.

@@ -30,8 +30,8 @@ HARMLESS = """
 --no-create-attention-mask-in-dataloader --DDP-impl local --data-impl mmap
 --distribute-saved-activations --log-memory-to-tensorboard --log-validation-ppl-to-tensorboard
 --context-parallel-size 1 --optimizer adam --ckpt-format torch_dist --dataloader-type single
---profile --profile-ranks 0 1 --override-opt_param-scheduler --expert-model-parallel-size 1.0
---ckpt-fully-parallel-load --dist-ckpt-strictness log_all --wandb-project a --squared-relu false
+--use-pytorch-profiler --nvtx-ranges --override-opt_param-scheduler --expert-model-parallel-size 1.0
+--ckpt-fully-parallel-load --dist-ckpt-strictness log_all --wandb-resume a --squared-relu false
 --no-query-key-layer-scaling --no-scatter-gather-tensors-in-pipeline --local_rank 3 --fim-rate 0.5
 --muon-momentum 0.9 --main-grads-dtype fp32 --rl-default-top-k -1 --exit-signal SIGUSR1
 --no-initialization --moe-router-topk 2 --fp8-margin 0 --cp-comm-type p2p a2a --lazy-mpu-init True

@@ -14,6 +14,7 @@ from megasel.config.run import config_groups, parse_config
 from megasel.errors import UserError
 
 NOT_PATHS = {"--split", "--json-key", "--json-keys", "--validation-set-names"}
+NOT_PATHS |= {"--wandb-project", "--wandb-exp-name", "--wandb-entity", "--wandb-run-id"}
 
 
 @pytest.fixture(autouse=True)
