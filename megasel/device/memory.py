@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -34,6 +34,8 @@ class MemoryMeter:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+        # If set, `record` runs it. On the CPU the meter needs a profiler, and only one can run.
+        self.profiler: torch.profiler.profile | None = None
         self._samples: list[tuple[float, int]] | None = None
         gc.collect()
         count_cpu_allocations(device.type == "cpu")
@@ -46,7 +48,7 @@ class MemoryMeter:
     @property
     def is_cheap(self) -> bool:
         """On the CPU a peak takes a profiler run; CUDA's allocator keeps one anyway."""
-        return self.device.type == "cuda"
+        return self.device.type == "cuda" or self.profiler is not None
 
     def live_bytes(self) -> int:
         if self.device.type == "cuda":
@@ -79,14 +81,15 @@ class MemoryMeter:
             points: list[tuple[float, int]] = []
             self._samples = points if timeline else None
             self.sample()
-            yield record
+            with self.profiler or nullcontext():
+                yield record
             self.sample()
             self._samples = None
             record.peak_bytes = torch.cuda.max_memory_allocated(self.device) - self._baseline
             record.peak_reserved_bytes = torch.cuda.max_memory_reserved(self.device)
             record.live_bytes = self.live_bytes()
         else:
-            with cpu_allocator_totals() as totals:
+            with cpu_allocator_totals(self.profiler) as totals:
                 torch.empty(1)
                 yield record
                 torch.empty(1)  # Its total also shows what other threads have freed.
