@@ -1,3 +1,4 @@
+import importlib
 import os
 
 # Before torch is imported: ranks and test workers outnumber the cores.
@@ -14,6 +15,10 @@ def pytest_addoption(parser):
     parser.addoption("--network", action="store_true", help="also run tests that download models")
 
 
+def pytest_collection_finish():
+    importlib.import_module("tests.frozen_heap")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("network") and not item.config.getoption("--network"):
         pytest.skip("downloads models; give --network")
@@ -25,7 +30,11 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def private_cache(tmp_path_factory):
+def private_cache(tmp_path_factory, pytestconfig):
     with pytest.MonkeyPatch.context() as patch:
+        if pytestconfig.getoption("--network"):
+            from huggingface_hub.constants import HF_HUB_CACHE
+
+            patch.setenv("HF_HUB_CACHE", HF_HUB_CACHE)  # One download for all ranks and runs.
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield

@@ -18,11 +18,14 @@ import time
 import traceback
 from dataclasses import dataclass
 from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
 
 ROOT = Path(__file__).parent.parent
 TIMEOUT_SECONDS = 240
 PRELOADED = ["megasel.training.loop", "megasel.reporting.tensorboard", "torch._dynamo", "pytest"]
-PRELOADED += ["scipy.optimize"]
+PRELOADED += ["scipy.optimize", "transformers.models.llama.modeling_llama", "tests.frozen_heap"]
 
 
 def free_port():
@@ -111,20 +114,27 @@ def read_metrics(path):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.is_file() else []
 
 
-def _pretrain(argv, prepare):
+def without_pictures():
+    """Drawing them takes as long as a short run."""
+    blank = dict.fromkeys(("timeline_image", "plan_image"), lambda *_: np.zeros((1, 1, 3)))
+    return patch.multiple("megasel.reporting.tensorboard", **blank)
+
+
+def _pretrain(argv, prepare, draws):
     from megasel.pretrain import main
 
-    if prepare:
-        prepare()
-    return main(argv)
+    with contextlib.nullcontext() if draws else without_pictures():
+        if prepare:
+            prepare()
+        return main(argv)
 
 
-def pretrain(flags, ranks=1, *, check=True, prepare=None, **options):
+def pretrain(flags, ranks=1, *, check=True, prepare=None, draws=False, **options):
     """The training command on `ranks` ranks. `prepare()` runs on each of them first."""
     with tempfile.TemporaryDirectory() as folder:
         argv = ["--distributed-backend", "gloo", "--metrics-file", f"{folder}/metrics.jsonl"]
         argv += words(flags)
-        statuses, outputs = launch(ranks, _pretrain, argv, prepare, **options)
+        statuses, outputs = launch(ranks, _pretrain, argv, prepare, draws, **options)
         metrics_file = argv[len(argv) - argv[::-1].index("--metrics-file")]
         finished = Finished(statuses, outputs, read_metrics(metrics_file))
     assert not (check and any(statuses)), "\n".join(dict.fromkeys(outputs))

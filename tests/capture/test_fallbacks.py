@@ -52,7 +52,7 @@ def test_such_a_block_is_checkpointed_whole_and_that_is_said_once(reason):
     planned = both(partial(stack, REASONS[reason]), stack_loss, {"activation_budget": 0.1}, steps=5)
     (warning,) = planned.warnings
     assert reason in warning
-    assert "1, 2, 3: checkpointed whole" in str(planned.handle)
+    assert "1-3: checkpointed whole" in str(planned.handle)
 
 
 def test_control_replaying_an_unseen_kernels_output_is_wrong(monkeypatch):

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
-import numpy as np
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -21,7 +20,7 @@ from megasel.checkpoint.manifest import read_manifest, write_manifest
 from megasel.config.launch import detect_launch
 from megasel.planning.job import trace_model
 from megasel.pretrain import main
-from tests.ranks import Finished, on_ranks, read_metrics, words
+from tests.ranks import Finished, on_ranks, read_metrics, without_pictures, words
 
 # Dropout is on, as by default. The vocabulary's padding differs with tensor parallelism.
 SMALL = (
@@ -57,8 +56,7 @@ def _traced_once(config, *rest):
 def _quickly():
     """Without the drawing, tracing and garbage collection that are most of so short a run."""
     with (
-        patch("megasel.reporting.tensorboard.timeline_image", lambda *_: np.zeros((1, 1, 3))),
-        patch("megasel.reporting.tensorboard.plan_image", lambda *_: np.zeros((1, 1, 3))),
+        without_pictures(),
         patch("megasel.training.profiling.trace_model", _traced_once),
         patch("megasel.device.memory.gc"),
     ):

@@ -1,12 +1,17 @@
 """Two published models on real text: import, one step that changes nothing, export."""
 
+import json
 from functools import cache
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import huggingface_hub
+import pyarrow.parquet
 import pytest
+import torch
 import transformers
 
+from megasel.cli.main import main
 from megasel.cli.pretrain import parse_run
 from megasel.data.corpus import open_corpus
 from megasel.huggingface.hub import CONFIG_FILE, GENERATION_FILE, read_object
@@ -20,7 +25,7 @@ from tests.huggingface.models import (
     tensors_in,
 )
 from tests.ranks import pretrain, words
-from tests.steps import PP2, SHARDED, SP, TP2
+from tests.steps import PACKED, PP2, SHARDED, SP, TP2
 
 pytestmark = pytest.mark.network
 
@@ -56,10 +61,8 @@ def original(name):
     ],
 )
 def test_loss_and_round_trip(tmp_path, name, ranks, layout):
-    # One download for the ranks and for this process, whatever XDG_CACHE_HOME says.
-    environment = {"HF_HUB_CACHE": str(huggingface_hub.constants.HF_HUB_CACHE)}
     flags = f"--init-from-hf {name} {FLAGS} {layout} --save {tmp_path / 'run'}"
-    (loss,) = pretrain(flags, ranks, environment=environment).column("loss")
+    (loss,) = pretrain(flags, ranks).column("loss")
     folder, expected, continuation = original(name)
     print(f"{name} {' '.join(words(layout))}: {loss:.7f}, {abs(loss - expected):.1e} off")
     assert loss == pytest.approx(expected, abs=1e-4)
@@ -81,3 +84,41 @@ def test_loss_and_round_trip(tmp_path, name, ranks, layout):
         read_object(output / CONFIG_FILE).items()
         >= (read_object(folder / CONFIG_FILE) | changed).items()
     )
+
+
+def test_training_goes_on_with_packed_parquet_under_a_budget(tmp_path, capsys):
+    data, run, output = tmp_path / "text.parquet", tmp_path / "run", tmp_path / "model"
+    paragraphs = [each for text in topics.values() for each in text.split("\n\n")]
+    pyarrow.parquet.write_table(pyarrow.table({"text": paragraphs}), data)
+    flags = (
+        f"--init-from-hf {SMOLLM2} --data-path {data} {PACKED} --calculate-per-token-loss {PP2} "
+        f"--seq-length 256 --micro-batch-size 1 --global-batch-size 2 --train-iters 5 {QUIET} "
+    )
+    assert main(["plan", "--json", *words(flags)]) == 0
+    fixed = json.loads(capsys.readouterr().out)["alternatives"]
+    budget = (fixed["none"]["peak_bytes"] + fixed["full"]["peak_bytes"]) // 2
+    done = pretrain(flags + f"--memory-budget {budget} --save {run}", 2)
+    peak = max(map(max, done.column("peak_bytes")))
+    assert peak <= budget < fixed["none"]["peak_bytes"]
+
+    config = parse_run(words(flags), 2)
+    corpus = open_corpus(config.data, config.tokenizer, print)
+    splits = corpus.splits(
+        seq_length=256, seed=config.run.seed, train_samples=10, valid_samples=0, test_samples=0
+    )
+    samples, model = first_samples(splits.train, 2), load_model(SMOLLM2)
+    documents = [
+        document
+        for sample in samples
+        for document in sample.tensor_split(torch.where(sample == corpus.tokenizer.eod)[0] + 1)
+        if len(document) > 1
+    ]
+    total = sum(loss_of(model, each[None]) * (len(each) - 1) for each in documents)
+    loss, expected = done.column("loss")[0], total / sum(len(each) - 1 for each in documents)
+    print(f"{len(documents)} documents: {loss:.7f}, {abs(loss - expected):.1e} off")
+    print(f"peak {peak:,} of {budget:,}; without recomputation {fixed['none']['peak_bytes']:,}")
+    assert loss == pytest.approx(expected, abs=1e-4)
+    assert loss != pytest.approx(loss_of(model, samples), abs=1e-2)
+
+    assert export(run, output, "--dtype float32") == 0
+    assert "Paris" in transformers.AutoTokenizer.from_pretrained(output).decode(*generated(output))

@@ -67,7 +67,7 @@ def test_everything_survives_a_resume_without_the_model(chat, tmp_path):
         "--hidden-size 32 --ffn-hidden-size 40 --group-query-attention --num-query-groups 2 "
         "--swiglu --normalization RMSNorm --norm-epsilon 1e-6 --disable-bias-linear "
         "--untie-embeddings-and-output-weights --position-embedding-type rope "
-        "--max-position-embeddings 24 --vocab-size 101"
+        "--max-position-embeddings 48 --vocab-size 101"
     )
     assert "warning" not in first.output + train(flags + shape).output
     assert export(run, output) == 0

@@ -37,7 +37,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(folder):
-    return pretrain(f"{FLAGS} --tensorboard-dir {folder}", 2)
+    return pretrain(f"{FLAGS} --tensorboard-dir {folder}", 2, draws=True)
 
 
 @pytest.fixture(scope="module")

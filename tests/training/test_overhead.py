@@ -1,6 +1,7 @@
 """What an iteration does not need the host or the other ranks for. Counts, not times."""
 
 import gc
+import importlib
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
@@ -62,6 +63,7 @@ def test_only_ops_that_read_a_dropped_tensor_have_hooks():
 
 
 def print_gathers():
+    importlib.import_module("tests.frozen_heap").undo()
     counts = Counter()
     for name in ("gather_numbers", "gather", "broadcast"):
         counting(Mesh, name, counts).start()
