@@ -48,6 +48,7 @@ def test_baseline_train_change_the_mix_anneal_evaluate_export_and_sample(tmp_pat
     before = pytest.approx(loss_of(load_model(model), samples), abs=1e-5)
     assert baseline.column("valid_loss") == annealed.column("baseline_loss") == [before]
     assert "the data mix changes at sample 16, " in remixed.output
+    assert "schedule has changed" not in remixed.output
     assert annealed.column("iteration") == list(range(1, 13))
     assert annealed.column("lr") == pytest.approx([RATE] * 8 + [RATE * n / 4 for n in (4, 3, 2, 1)])
 

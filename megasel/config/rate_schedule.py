@@ -1,6 +1,6 @@
 """A learning-rate schedule with its lengths worked out, as a checkpoint stores it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 WARMUP_FIELDS = ("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction", "lr_warmup_init")
@@ -56,6 +56,11 @@ class RateSchedule:
     @property
     def is_anneal(self) -> bool:
         return self.start is not None and self.start.kind == "anneal"
+
+    def is_like(self, other: "RateSchedule") -> bool:
+        """A constant rate is the same however long the run is."""
+        end = other.decay_end if self.shape == "constant" else self.decay_end
+        return replace(self, decay_end=end) == other
 
     def position(self, trained_samples: int) -> int:
         return trained_samples - (self.start.trained_samples if self.start else 0)

@@ -61,6 +61,7 @@ class Summary:
         step, replays = map(fmean, zip(*self._timed, strict=True))
         count, where = len(self._timed), " on the stage with the most" * (stages > 1)
         return (
-            f"  measured: recomputation took {format_seconds(replays)} of a {format_seconds(step)} "
-            f"step ({replays / step:.1%}){where}, in {count:,} timed iteration{'s' * (count > 1)}"
+            f"  measured: recomputation took {format_seconds(replays)} of a step's "
+            f"{format_seconds(step)} ({replays / step:.1%}){where}, "
+            f"in {count:,} timed iteration{'s' * (count > 1)}"
         )

@@ -23,7 +23,7 @@ def report_schedule(
         reporter.say(f"new learning-rate schedule ({start.kind}): {change}")
     elif config.resumed_schedule is None:
         reporter.say(f"the learning-rate schedule starts again with the optimizer: {change}")
-    elif new.schedule != old.schedule:
+    elif not new.schedule.is_like(old.schedule):
         reporter.warn(
             f"the learning-rate schedule has changed: {change}. To keep the old one, give "
             "--use-checkpoint-opt-param-scheduler; to start one here, --new-lr-schedule"
