@@ -131,7 +131,9 @@ def compile_with_inductor(graph: GraphModule, examples: Sequence[Tensor]) -> Cal
     import torch._inductor
 
     # Choosing a reduction by timing it could make two ranks round a replicated tensor differently.
-    options = {"deterministic": True, "size_asserts": False}
+    options: dict[str, Any] = {"deterministic": True, "size_asserts": False}
+    # By default a long formula, such as GeGLU's gradient, is split over an fp32 buffer.
+    options["realize_opcount_threshold"] = 100
     return torch._inductor.compile(graph, list(examples), options)
 
 

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 from megasel.cli.failure import log, sigterm_interrupts
 from megasel.config.parser import format_help, wants_help
-from megasel.config.sample import SampleConfig, parse_sample
+from megasel.config.sample import SampleConfig, parse_sample, with_prompt_attached
 
 USAGE = "megasel sample --load DIR --prompt TEXT [FLAGS]"
 DESCRIPTION = "Continue a text with a checkpoint from any parallel layout, through transformers."
 
 
 def run(argv: Sequence[str]) -> None:
+    argv = with_prompt_attached(argv)
     if wants_help(argv):
         print(format_help(USAGE, DESCRIPTION, [SampleConfig]))
         return

@@ -49,6 +49,12 @@ class SampleConfig:
             yield "--temperature 0 draws nothing; raise it, or drop --top-k and --top-p"
 
 
+def with_prompt_attached(argv: Sequence[str]) -> list[str]:
+    """The word after --prompt is its text, also if it looks like a flag."""
+    words = iter(argv)
+    return [f"{word}={next(words, '')}" if word == "--prompt" else word for word in words]
+
+
 def parse_sample(argv: Sequence[str]) -> SampleConfig:
     parsed = Parsed(argv)
     parsed.convert([SampleConfig])

@@ -24,8 +24,9 @@ class Optimizer:
     """
 
     def __init__(
-        self, weights: Sequence[Weight], flags: OptimizerConfig, apex: Apex | None
+        self, weights: Sequence[Weight], flags: OptimizerConfig, decouples: bool, apex: Apex | None
     ) -> None:
+        """`decouples` says whether the word tables have a rate of their own."""
         # Allocated now, so that the first iteration has the memory of every other.
         self.moments: dict[str, dict[str, Tensor]] = {
             weight.name: {name: torch.zeros_like(weight.local) for name in MOMENTS}
@@ -35,7 +36,7 @@ class Optimizer:
         self._masters = [(weight, weight.local) for weight in weights if weight.local.numel()]
         alike = defaultdict(list)
         for weight, master in self._masters:
-            is_decoupled = flags.decoupled_lr is not None and weight.name in DECOUPLED
+            is_decoupled = decouples and weight.name in DECOUPLED
             alike[flags.weight_decay if master.dim() > 1 else 0.0, is_decoupled].append(master)
         groups = [
             {"params": params, "weight_decay": decay, "lr": flags.lr, "is_decoupled": is_decoupled}

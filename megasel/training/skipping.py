@@ -28,6 +28,11 @@ def without_training(config: Config) -> Config:
 
 
 def check_has_weights(start: Start, config: Config) -> None:
+    if config.checkpoint.load and config.run.init_from_hf and not start.found:
+        raise UserError(
+            f"--load {config.checkpoint.load} holds no checkpoint to evaluate; check the path, or "
+            f"drop --load to evaluate {config.run.init_from_hf}"
+        )
     if not (start.found or config.run.init_from_hf):
         raise UserError(
             "--skip-train has no weights to evaluate; give --load a folder that holds a "

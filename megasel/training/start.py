@@ -144,7 +144,7 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, reporter: Reporter) -
             f"--ckpt-step {flags.ckpt_step} goes back behind later checkpoints; once this job has "
             "saved, drop the flag, or the next start goes back again"
         )
-    if flags.load and not start.found:
+    if flags.load and not (start.found or config.run.skip_train):
         reporter.notice(f"--load {flags.load} holds no checkpoint, so this is a new run")
     return start
 

@@ -68,7 +68,10 @@ class Trainer:
         self.owned = owned_weights(self.weights, mesh, config.optimizer_shards > 1, self._tied_name)
         if not config.run.skip_train:
             self.learning_rate = LearningRate(config)
-            self.optimizer = Optimizer(self.weights, config.optimizer, blueprint.kernels.apex)
+            # An anneal takes its rates from the checkpoint, whatever the flags say.
+            decouples = self.learning_rate.schedule.decoupled_peak is not None
+            apex = blueprint.kernels.apex
+            self.optimizer = Optimizer(self.weights, config.optimizer, decouples, apex)
         # With sequence parallelism, every replicated weight sees only its rank's tokens.
         self._partial = [
             weight

@@ -37,6 +37,7 @@ NEW = {
     "rewarm": [0, 0.005, *(1e-3 + 9e-3 * (1 + math.cos(math.pi * n / 4)) / 2 for n in range(4))],
     "anneal": [1e-3 + (FIFTH - 1e-3) * (1 + math.cos(math.pi * n / 6)) / 2 for n in range(6)],
 }
+DECOUPLED = "--decoupled-lr 0.1 "
 KEEP = "--use-checkpoint-opt_param-scheduler "
 
 
@@ -178,3 +179,12 @@ def test_a_new_schedule_needs_a_run_iterations_and_a_rate(unbroken, tmp_path):
 def test_flags_that_ask_for_two_schedules_are_refused(flags, message):
     with pytest.raises(UserError, match=message):
         parse_config(flags.split())
+
+
+@pytest.mark.parametrize("before", ["", DECOUPLED])
+def test_an_anneal_keeps_the_word_tables_rate_whatever_the_flags_say(tmp_path, before):
+    train(MOCK + before + f"--exit-interval 4 --save {tmp_path}")
+    flags = MOCK + f"--load {tmp_path} --new-lr-schedule anneal "
+    without, given = train(flags), train(flags + DECOUPLED)
+    assert without.column("loss") == given.column("loss")
+    assert bool(without.column("decoupled_lr")) == bool(before)

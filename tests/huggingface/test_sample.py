@@ -121,3 +121,8 @@ def test_a_missing_extra_and_a_full_disk_are_named(runs, sample):
         assert "install megasel's hf extra" in sample(runs / "ids", "1", status=2).err
     with patch("safetensors.torch.save_file", side_effect=OSError(28, "No space left")):
         assert "No space left; set TMPDIR" in sample(runs / "ids", "1", status=2).err
+
+
+@pytest.mark.parametrize("prompt", ["-h", "--- title"])
+def test_a_prompt_may_look_like_a_flag(runs, sample, prompt):
+    assert sample(runs / "pieces", prompt, "--max-new-tokens 1").out.startswith(prompt)

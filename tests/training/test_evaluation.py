@@ -155,6 +155,10 @@ def test_skip_train_with_nothing_to_evaluate_is_refused(data):
     assert "raise --eval-iters" in refusal(flags + "--split 0,1,0 --eval-iters 0")
 
 
+def test_published_weights_are_no_substitute_for_a_missing_checkpoint(data, tmp_path):
+    assert "no checkpoint to evaluate" in refusal(data.flags + f"--skip-train --load {tmp_path}/x")
+
+
 def test_damaged_test_data_does_not_cost_the_last_checkpoint(tmp_path):
     assert "is damaged" in refusal(MOCK + into(tmp_path) + "--eval-iters 1", damaged_test_data)
     assert saved(tmp_path) == [8]
