@@ -1,9 +1,11 @@
 """`selective_recompute` on transformers' models, beside their own checkpointing and PyTorch's.
 
-python -m benchmarks.any_model [peers] [others] [host]     one CPU thread, about 20 minutes
+python -m benchmarks.any_model [peers] [others] [host]     one CPU thread, about 25 minutes
 """
 
 import ctypes
+import random
+import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -21,7 +23,7 @@ from megasel.capture.blocks import choose_blocks
 from megasel.device.memory import MemoryMeter
 
 LAYERS, HIDDEN, LENGTH, BATCH, VOCAB = 4, 512, 512, 2, 512
-ROUNDS, WARM_UP_STEPS = 12, 2
+ROUNDS, WARM_UP_STEPS = 20, 2
 Setting = Callable[[nn.Module], object]
 
 
@@ -94,10 +96,12 @@ class Run:
 
 
 def take_turns(runs: list[Run], rounds: int) -> list[float]:
+    """Each run's median. On a shared machine, the fastest of a few long steps is a lucky one."""
+    order = random.Random(0)
     for _ in range(rounds):
-        for run in runs:
+        for run in order.sample(runs, len(runs)):
             run.step()
-    return [min(run.seconds) for run in runs]
+    return [statistics.median(run.seconds) for run in runs]
 
 
 def compare(family: str, peers: dict[str, Setting]) -> str:
