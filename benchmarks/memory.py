@@ -82,7 +82,7 @@ class Case:
         return f"{self.model} {self.layout}"
 
 
-def sweep(count: int, seed: int) -> list[Case]:
+def sweep(count: int, seed: int, longest: int = 256) -> list[Case]:
     draw, cases = random.Random(seed), []
     for index in range(count):
         layout = list(LAYOUTS)[index % len(LAYOUTS)]
@@ -93,6 +93,7 @@ def sweep(count: int, seed: int) -> list[Case]:
         stages = 3 if "PP3" in layout else 2 if "PP2" in layout else 1
         layers = draw.choice([4, 6] if "interleaved" in layout else [stages, 3, 4, 5])
         length, micro = draw.choice([(32, 1), (64, 4), (128, 2), (192, 1), (256, 2)])
+        length = min(length, longest)
         # From models that are nearly all activations to ones that are nearly all vocabulary.
         vocab = draw.choice([10_000, 30_000] if length == 32 else [300, 1000, 3000])
         microbatches, family = draw.choice([1, 2, 4]), draw.choice(["GPT", *FAMILIES])

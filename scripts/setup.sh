@@ -13,6 +13,8 @@ if [ ! -x .venv/bin/pip ]; then
     "${PYTHON:-python3}" -m venv .venv
 fi
 # torch goes first, so that megasel's wider range does not pull in another release.
-.venv/bin/pip install --quiet --disable-pip-version-check torch==2.13.0
-.venv/bin/pip install --quiet --disable-pip-version-check --editable ".[$extra]"
+.venv/bin/pip install --quiet --disable-pip-version-check --no-compile torch==2.13.0
+.venv/bin/pip install --quiet --disable-pip-version-check --no-compile --editable ".[$extra]"
+# pip would do this on one core. Some packages have files for other versions of Python.
+.venv/bin/python -m compileall -qq -j0 .venv/lib || true
 cp pyproject.toml "$stamp"

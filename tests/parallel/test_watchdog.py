@@ -75,7 +75,12 @@ def test_a_late_rank_and_a_slow_one_are_named_while_the_others_wait():
 def healthy():
     """Rank 0 spends nearly all its time waiting, and later rank 1 holds the GIL."""
     hurry()
+    # On a busy machine one rank starts late, and would rightly be named.
+    Path(f"started-{os.environ['RANK']}").touch()
+    until(lambda: len(list(Path().glob("started-*"))) == 2)
     with joined(1):
+        dist.barrier()
+        sys.stderr = io.StringIO()
         for _ in range(20):
             time.sleep(0.08 * dist.get_rank())
             dist.all_reduce(torch.ones(1))

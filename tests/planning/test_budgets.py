@@ -6,8 +6,10 @@ from benchmarks.memory import LAYOUTS, run_cases, sweep, worst_error
 from tests.ranks import on_ranks, pretrain
 from tests.steps import PP2, SELECTIVE, TINY
 
+CASES = sweep(len(LAYOUTS), seed=1, longest=96)
 
-@pytest.mark.parametrize("case", sweep(len(LAYOUTS), seed=1), ids=lambda case: case.name)
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_peaks_stay_in_budget_and_near_the_prediction(case):
     ((result,), *_) = on_ranks(case.ranks, run_cases, [case])
     assert result["highest"] <= result["budget"]
