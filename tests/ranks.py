@@ -53,7 +53,10 @@ def _rank_main(folder, rank, environment, function, args):
 
 
 def launch(count, function, *args, environment=None, timeout=TIMEOUT_SECONDS):
-    """Call `function(*args)` on `count` ranks. Returns their results and what they printed."""
+    """Call `function(*args)` on `count` ranks. Returns their results and what they printed.
+
+    `environment` has variables for all ranks, or is a function that gives those of one rank.
+    """
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(PRELOADED)
     shared = {
@@ -62,12 +65,12 @@ def launch(count, function, *args, environment=None, timeout=TIMEOUT_SECONDS):
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": str(free_port()),
         "XDG_CACHE_HOME": os.environ["XDG_CACHE_HOME"],
-        **(environment or {}),
     }
     with tempfile.TemporaryDirectory() as folder:
         processes = []
         for rank in range(count):
             own = shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            own |= environment(rank) if callable(environment) else environment or {}
             arguments = folder, rank, own, function, args
             processes.append(context.Process(target=_rank_main, args=arguments))
             processes[-1].start()

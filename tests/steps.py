@@ -179,10 +179,10 @@ def _take_steps(trainer, case):
     return steps
 
 
-def take_steps(ranks, cases):
+def take_steps(ranks, cases, **options):
     """A `Steps` for each case."""
     merged = []
-    for by_rank in with_trainers(ranks, _take_steps, cases):
+    for by_rank in with_trainers(ranks, _take_steps, cases, **options):
         first = by_rank[0]
         assert all((s.losses, s.grad_norms) == (first.losses, first.grad_norms) for s in by_rank)
         gradients = assemble(piece for steps in by_rank for piece in steps.gradients)

@@ -1,4 +1,4 @@
-"""Ranks over NCCL: their calls match up, and one that hangs is named."""
+"""Ranks over NCCL: their calls match up, they give one rank's run, and one that hangs is named."""
 
 import io
 import json
@@ -17,6 +17,7 @@ from megasel.config.launch import detect_launch
 from megasel.config.reading import parse_config
 from megasel.device.kernels import Kernels
 from megasel.parallel.mesh import process_group
+from tests.gpu.shapes import GPU
 from tests.parallel.test_watchdog import hurry, once_said, until
 from tests.ranks import on_ranks, words
 from tests.steps import (
@@ -26,6 +27,7 @@ from tests.steps import (
     PACKED,
     PIECES,
     PP2,
+    SELECTIVE,
     SHARDED,
     SP,
     TINY,
@@ -36,10 +38,11 @@ from tests.steps import (
     Case,
     V,
     reader_for,
+    take_steps,
     with_trainers,
 )
 
-pytestmark = pytest.mark.gpu(count=2)
+pytestmark = pytest.mark.gpu
 
 MODEL = TINY + "--num-layers 8 --hidden-size 64 --bf16 --distributed-backend nccl "
 FULL = " --recompute-granularity full "
@@ -125,6 +128,62 @@ def test_every_layouts_calls_match_up_even_if_each_blocks(tmp_path):
     assert stuck_calls(calls)
 
 
+def on_any_gpus(ranks):
+    """Each rank's environment. With too few GPUs, all ranks take turns on the first.
+
+    NCCL refuses two ranks on one GPU of one node. So each then poses as a node of its own, and they
+    talk through sockets on the loopback address.
+    """
+    if torch.cuda.device_count() >= ranks:
+        return None
+    shared = {"LOCAL_RANK": "0", "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
+    return lambda rank: shared | {"NCCL_HOSTID": f"node-{rank}"}
+
+
+def gradient_error(steps, reference):
+    """The largest relative error of any weight's gradient."""
+    return max(
+        ((steps.gradients[name] - gradient).norm() / gradient.norm()).item()
+        for name, gradient in reference.gradients.items()
+    )
+
+
+def assert_is_the_same_run(steps, reference):
+    """To the rounding of bf16."""
+    assert steps.losses == pytest.approx(reference.losses, rel=2e-3)
+    assert steps.grad_norms == pytest.approx(reference.grad_norms, rel=2e-2)
+    assert gradient_error(steps, reference) < 0.03
+
+
+@pytest.mark.real_gpu
+def test_every_layout_gives_one_ranks_run():
+    flags = f"{MODEL} --global-batch-size 16 --attention-dropout 0 "
+    alone = [flags, flags + LLAMA + PACKED, flags + "--hidden-dropout 0.11"]
+    gpt, llama, other_masks = take_steps(1, [Case(each, kernels=uncompiled) for each in alone])
+    cases = [Case(flags + layout, kernels=uncompiled) for layout in LAYOUTS]
+    in_parallel = take_steps(4, cases, environment=on_any_gpus(4), timeout=500)
+    for layout, steps in zip(LAYOUTS, in_parallel, strict=True):
+        assert_is_the_same_run(steps, llama if LLAMA in layout else gpt)
+    assert gradient_error(other_masks, gpt) > 0.03
+
+
+@pytest.mark.real_gpu
+def test_layouts_agree_with_compiled_kernels_and_a_plan():
+    flags = GPU + "--bf16 --attention-dropout 0" + SELECTIVE
+    (alone,) = take_steps(1, [flags])
+    cases = [flags + layout for layout in (TP2 + SP, PP2, INTERLEAVED, SHARDED)]
+    for steps in take_steps(2, cases, environment=on_any_gpus(2)):
+        assert_is_the_same_run(steps, alone)
+
+
+@pytest.mark.real_gpu
+def test_replicated_weights_stay_equal_with_compiled_norms():
+    """`take_steps` fails if two ranks' copies of a weight differ."""
+    case = Case(GPU + LLAMA + TP2 + "--bf16 --lr 0.01", steps=5)
+    (steps,) = take_steps(2, [case], environment=on_any_gpus(2))
+    assert steps.losses[-1] < steps.losses[0]
+
+
 def hang_on_rank_one():
     """Rank 1 stands still until rank 0, which is reading a sum from its GPU, has named it."""
     hurry()
@@ -142,6 +201,6 @@ def hang_on_rank_one():
 
 
 def test_a_rank_that_hangs_is_named_while_the_others_wait_for_their_gpus():
-    said, _ = on_ranks(2, hang_on_rank_one, timeout=90)
+    said, _ = on_ranks(2, hang_on_rank_one, environment=on_any_gpus(2), timeout=90)
     assert "notice: the job is waiting for rank 1, busy in" in said
     assert "rank 0" not in said

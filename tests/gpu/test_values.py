@@ -11,17 +11,11 @@ from tests.gpu.shapes import EXACT, GPU, SHAPE
 from tests.rng.test_triton_mask import KEY, SPANS, THRESHOLD, expected_mask
 from tests.steps import (
     GEMMA,
-    INTERLEAVED,
     LLAMA,
     OLMO,
     PACKED,
-    PP2,
     SELECTIVE,
-    SHARDED,
-    SP,
-    TP2,
     UNFUSED,
-    Case,
     identical,
     take_steps,
 )
@@ -79,19 +73,3 @@ def test_variable_length_flash_gives_the_cpus_run_and_exact_replays(model):
     assert gpu.losses == pytest.approx(cpu.losses, rel=2e-3)
     assert gpu.grad_norms == pytest.approx(cpu.grad_norms, rel=2e-2)
     assert identical(planned, dropping)
-
-
-@pytest.mark.gpu(count=2)
-def test_replicated_weights_stay_equal_with_compiled_norms():
-    """`take_steps` fails if two ranks' copies of a weight differ."""
-    (steps,) = take_steps(2, [Case(GPU + LLAMA + TP2 + "--bf16 --lr 0.01", steps=5)])
-    assert steps.losses[-1] < steps.losses[0]
-
-
-@pytest.mark.gpu(count=2)
-def test_layouts_agree_over_nccl():
-    flags = GPU + "--bf16 --attention-dropout 0" + SELECTIVE
-    (alone,) = take_steps(1, [flags])
-    for steps in take_steps(2, [flags + each for each in (TP2 + SP, PP2, INTERLEAVED, SHARDED)]):
-        assert steps.losses == pytest.approx(alone.losses, rel=2e-3)
-        assert steps.grad_norms == pytest.approx(alone.grad_norms, rel=2e-2)
