@@ -4,13 +4,15 @@ from collections.abc import Iterable
 
 
 class UserError(Exception):
-    """Something the user can put right. The message names the cause and the remedy."""
+    """An error that the user can put right. Its message names the cause and the remedy."""
 
 
 def raise_problems(problems: Iterable[str]) -> None:
-    """Raise one UserError that lists all `problems`, if there are any."""
+    """Raise one UserError that lists each distinct problem, unless there are none."""
     distinct = list(dict.fromkeys(problems))
+    if not distinct:
+        return
     if len(distinct) == 1:
         raise UserError(distinct[0])
-    if distinct:
-        raise UserError(f"{len(distinct)} problems:" + "".join(f"\n  - {p}" for p in distinct))
+    bullets = "".join(f"\n  - {problem}" for problem in distinct)
+    raise UserError(f"{len(distinct)} problems:{bullets}")

@@ -1,21 +1,28 @@
-"""Tables and durations as text."""
+"""Formatting tables and durations for the console."""
 
 from collections.abc import Sequence
 
 
 def format_table(rows: Sequence[Sequence[str]], left: Sequence[int] = (0,)) -> str:
-    """The first row is the header. Columns not in `left` are aligned right."""
+    """Format `rows` as an indented table, with the first row as its header.
+
+    The columns whose indices are in `left` are aligned left, and the others right.
+    """
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-
-    def line(row: Sequence[str]) -> str:
-        cells = (c.ljust(widths[i]) if i in left else c.rjust(widths[i]) for i, c in enumerate(row))
-        return "  " + "  ".join(cells).rstrip()
-
-    return "\n".join([line(rows[0]), line(["-" * width for width in widths]), *map(line, rows[1:])])
+    header, *body = rows
+    rule = ["-" * width for width in widths]
+    lines = []
+    for row in (header, rule, *body):
+        cells = []
+        for column, cell in enumerate(row):
+            align = cell.ljust if column in left else cell.rjust
+            cells.append(align(widths[column]))
+        lines.append("  " + "  ".join(cells).rstrip())
+    return "\n".join(lines)
 
 
 def format_seconds(seconds: float) -> str:
-    """With at least three significant digits."""
+    """Format a duration in s, ms or us, with at least three significant digits."""
     if seconds >= 1:
         return f"{seconds:.2f} s"
     if seconds >= 1e-3:
@@ -24,6 +31,10 @@ def format_seconds(seconds: float) -> str:
 
 
 def significant(number: float) -> str:
-    """Three significant digits, or all before the point, and never an exponent."""
-    exponent = int(f"{number:.2e}".partition("e")[2])
-    return f"{number:,.{max(0, 2 - exponent)}f}" if number else "0"
+    """Format a number with at least three significant digits, and without an exponent."""
+    if not number:
+        return "0"
+    # Formatting rounds first, so that 9.996 gets the exponent of 10.0.
+    _, _, exponent = f"{number:.2e}".partition("e")
+    decimals = max(0, 2 - int(exponent))
+    return f"{number:,.{decimals}f}"

@@ -1,1 +1,4 @@
-"""One small module per command. torch is imported only after the flags are parsed."""
+"""The `megasel` command, with one module for each subcommand.
+
+A subcommand imports torch only after it has parsed its flags, so `--help` and mistakes are quick.
+"""

@@ -1,4 +1,4 @@
-"""Importing torch without the garbage collector, which would take a third of that time."""
+"""Importing torch with the garbage collector off, which saves a third of the import's time."""
 
 import atexit
 import gc
@@ -9,11 +9,11 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing_torch() -> Iterator[None]:
-    """Collect no garbage in this block, and keep what it makes out of later collections.
+    """Turn the garbage collector off in this block, and hide its objects from later collections.
 
-    The imports make a great many objects that live as long as the process, and each full
-    collection visits them all. A script that has imported torch already keeps its own collector:
-    there is little left to gain, and its garbage may hold tensors.
+    Importing torch creates a great many objects that live as long as the process, and each full
+    collection would visit them all. If a script has already imported torch, this does nothing:
+    there is little left to gain, and the script's garbage may hold tensors.
     """
     if "torch" in sys.modules or not gc.isenabled():
         yield

@@ -1,4 +1,4 @@
-"""The `megasel` command."""
+"""The entry point of the `megasel` command, which hands over to a subcommand."""
 
 import importlib
 import sys
@@ -8,7 +8,8 @@ from megasel import __version__
 from megasel.cli.failure import run_command
 from megasel.errors import UserError
 
-# Each names a module of this package with a `run(argv)`, imported only when it is asked for.
+# Each key names a module of this package that has a function `run(argv)`. Only the module of the
+# chosen subcommand is imported.
 COMMANDS = {
     "pretrain": "Train. With torchrun: torchrun -m megasel.pretrain FLAGS",
     "plan": "Predict each stage's memory and the step time, without training",
@@ -19,16 +20,19 @@ COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run the subcommand that `argv` names, and return the exit status."""
     return run_command(_dispatch, sys.argv[1:] if argv is None else argv)
 
 
 def _dispatch(argv: Sequence[str]) -> None:
-    if not argv or argv[0] in ("-h", "--help"):
+    command, *flags = argv or ["--help"]
+    if command in ("-h", "--help"):
         print("usage: megasel COMMAND FLAGS (megasel COMMAND --help lists them)\n")
-        print("\n".join(f"  {name:<12}{summary}" for name, summary in COMMANDS.items()))
-    elif argv[0] == "--version":
+        for name, summary in COMMANDS.items():
+            print(f"  {name:<12}{summary}")
+    elif command == "--version":
         print(f"megasel {__version__}")
-    elif argv[0] in COMMANDS:
-        importlib.import_module(f"megasel.cli.{argv[0]}").run(argv[1:])
+    elif command in COMMANDS:
+        importlib.import_module(f"megasel.cli.{command}").run(flags)
     else:
-        raise UserError(f"unknown command {argv[0]!r}; choose from {', '.join(COMMANDS)}")
+        raise UserError(f"unknown command {command!r}; choose from {', '.join(COMMANDS)}")

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-# For every whole number and size: it fits in 64 bits.
-MAX_INTEGER = 10**18
+from megasel.sizes import MAX_INTEGER
+
 PATH_METAVARS = ("DIR", "FILE", "PATH", "PREFIX", "NAME", "NAME_OR_DIR", "F.png")
 
 
