@@ -72,7 +72,7 @@ PLANS = {
     "1.3B in 30 GiB": "--config configs/gpt3-1.3b.toml --world-size 1 --memory-budget 30GiB",
     "8B": "--config configs/qwen3-8b.toml --world-size 8",
     "long 8B": "--config configs/long-8b.toml --world-size 8",
-    "70B": "--config configs/llama-70b.toml --world-size 256",
+    "70B": f"--config configs/llama-70b.toml --world-size 64 {TENSOR} {ZERO} optim_grads_params",
     "175B": "--config configs/gpt-175b.toml --world-size 64",
     "8B, search": "--config configs/llama3.1-8b.toml --world-size 16 --search",
 }
