@@ -37,7 +37,7 @@ FP32_KERNELS = (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
 
 
 def version_of(tensor: Tensor) -> int:
-    """The counter that every in-place change advances. Inference tensors have none."""
+    """Return the counter that every in-place change advances. Inference tensors have none."""
     try:
         return tensor._version
     except RuntimeError:
@@ -45,12 +45,12 @@ def version_of(tensor: Tensor) -> int:
 
 
 def shard_of(tensor: DTensor) -> Tensor:
-    """`to_local` without the autograd function, which takes longer than a small Adam step."""
+    """Do what `to_local` does, without its autograd function, which is slower than a small op."""
     return tensor._local_tensor
 
 
 def local_tensor(tensor: Tensor) -> Tensor | None:
-    """The plain tensor that holds its data: itself, or a DTensor's shard. None for other kinds."""
+    """Return a plain tensor itself, a DTensor's shard, and None for any other kind of tensor."""
     if isinstance(tensor, DTensor):
         return tensor._local_tensor
     has_own_dispatch = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
@@ -83,7 +83,7 @@ is_untouched: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore
 
 
 def tensors_sharing(storage: UntypedStorage) -> int:
-    """How many tensors hold this storage."""
+    """Return how many tensors hold this storage."""
     return torch._C._storage_Use_Count(storage._cdata) - 1
 
 
@@ -128,7 +128,7 @@ def announcing_resizes(before: Callable[[UntypedStorage], None]) -> Iterator[Non
 
 
 def is_faking() -> bool:
-    """Whether ops run on fake tensors, as when DTensor works out the shape of a result."""
+    """Return whether ops run on fake tensors, as when DTensor works out the shape of a result."""
     return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
@@ -165,19 +165,19 @@ def number_of(node: Any) -> int:
 
 
 def is_being_made(tensor: Tensor) -> bool:
-    """In a hook on saved tensors: whether it is an output of the node that saves it."""
+    """Return whether a tensor that is being saved is an output of the node that saves it."""
     node = tensor.grad_fn
     return node is not None and number_of(node) == next_node_number() - 1
 
 
 def lasting_node(tensor: Tensor) -> Any:
-    """A node that backward passes on its way from `tensor`, even after an in-place change."""
+    """Return a node that backward passes on its way from `tensor`, even if that is overwritten."""
     base = tensor._base
     return tensor.grad_fn if base is None or base.grad_fn is None else base.grad_fn
 
 
 def is_weight(tensor: Tensor) -> bool:
-    """Whether it is a parameter, or a view of one."""
+    """Return whether it is a parameter, or a view of one."""
     base = tensor._base
     # Asking `isinstance` about a plain tensor would run Python.
     return (type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)) or (
@@ -230,17 +230,17 @@ class TransparentMode(TorchDispatchMode):
 
 
 def is_operator(func: Any) -> bool:
-    """False for what takes functions as arguments, such as `torch.cond`."""
+    """Return False for what takes functions as arguments, such as `torch.cond`."""
     return isinstance(func, torch._ops.OpOverload)
 
 
 def kernel_of(operator: Any) -> Callable[..., Any]:
-    """What calling one of torch's own operators calls, without the Python in between."""
+    """Return the function behind one of torch's own operators, without the Python in between."""
     return operator._op
 
 
 def arguments_of(operator: Any) -> list[tuple[str, bool]]:
-    """Each argument's name, and whether the operator's schema says that it is written to."""
+    """Return each argument's name, and whether the operator's schema says that it is written to."""
     schema = operator._schema
     return [(a.name, bool(a.alias_info and a.alias_info.is_write)) for a in schema.arguments]
 
@@ -250,7 +250,7 @@ def without_autocast() -> AbstractContextManager:
 
 
 def backward_number() -> int:
-    """Which backward pass this thread is in, or -1 outside of any."""
+    """Return the number of the backward pass that this thread is in, or -1 outside of any."""
     return torch._C._current_graph_task_id()
 
 
@@ -259,12 +259,12 @@ def is_in_backward() -> bool:
 
 
 def keeps_graph() -> bool:
-    """Whether the running backward pass has `retain_graph`. It is true outside of any."""
+    """Return whether the running backward pass has `retain_graph`. It is true outside of any."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def is_in_functorch() -> bool:
-    """Whether a transform of `torch.func` is running."""
+    """Return whether a transform of `torch.func` is running."""
     return torch._C._are_functorch_transforms_active()
 
 
@@ -296,24 +296,24 @@ def scale_in_place(tensors: Sequence[Tensor], factor: float) -> None:
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
-    """An assertion that does not wait for the device."""
+    """Assert `condition` without waiting for the device."""
     torch._assert_async(condition, message)
 
 
 def world_collectives() -> int:
-    """How many collectives this rank has started on the default group."""
+    """Return how many collectives this rank has started on the default group."""
     world = dist.group.WORLD
     return world._get_sequence_number_for_group() if world else 0  # type: ignore[attr-defined]
 
 
 def allocator_settings() -> str:
-    """What CUDA's allocator was last told, by PYTORCH_ALLOC_CONF or at run time."""
+    """Return what CUDA's allocator was last told, by PYTORCH_ALLOC_CONF or at run time."""
     torch.cuda.init()
     return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
 
 
 def set_allocator_settings(settings: str) -> None:
-    """As PYTORCH_ALLOC_CONF, but at any time. Some settings that are left out are reset."""
+    """Do what PYTORCH_ALLOC_CONF does, at any time. Some settings that are left out are reset."""
     torch._C._accelerator_setAllocatorSettings(settings)
 
 
@@ -323,7 +323,7 @@ def keep_gpu_busy(cycles: int) -> None:
 
 
 def compile_with_inductor(graph: GraphModule, examples: Sequence[Tensor]) -> Callable[..., Any]:
-    """For inputs with exactly the shapes, strides and types of `examples`."""
+    """Compile `graph` for inputs with exactly the shapes, strides and types of `examples`."""
     import torch._inductor
 
     # Choosing a reduction by timing it could make two ranks round a replicated tensor differently.
@@ -336,29 +336,34 @@ def compile_with_inductor(graph: GraphModule, examples: Sequence[Tensor]) -> Cal
 
 
 def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
-    """FLOPs of one ATen call, by torch's own formulas, which cover matmuls and attention."""
+    """Count one ATen call's FLOPs by torch's own formulas, which cover matmuls and attention."""
     aten = torch.ops.aten
     in_place = {aten.addmm_: aten.addmm, aten.baddbmm_: aten.baddbmm}
     formula = flop_registry.get(in_place.get(operator.overloadpacket, operator.overloadpacket))
+    # Flash's backward takes the output's gradient and the output as further arguments.
+    is_backward = "backward" in str(operator)
     if "flash_attention" in str(operator):
         # torch 2.11's formula refuses grouped keys and values, which cost as much as whole ones.
-        at = int("backward" in str(operator))
-        args = (*args[:at], *[args[at]] * 3, *args[at + 3 :])
+        query_at = 1 if is_backward else 0
+        query = args[query_at]
+        args = (*args[:query_at], query, query, query, *args[query_at + 3 :])
     flops = formula(*args, **kwargs, out_val=result) if formula else 0
-    if (window := kwargs.get("window_size_left")) is not None:
-        longest = args[8 if "backward" in str(operator) else 5]
-        flops *= 1 - max(0, 1 - (window + 1) / longest) ** 2
+    window = kwargs.get("window_size_left")
+    if window is not None:
+        longest_sequence = args[8 if is_backward else 5]
+        beyond_window = max(0, 1 - (window + 1) / longest_sequence)
+        flops *= 1 - beyond_window**2
     return int(flops)
 
 
 @cache
 def touches_data(operator: Any) -> bool:
-    """Whether an ATen call reads or writes its tensors' elements."""
+    """Return whether an ATen call reads or writes its tensors' elements."""
     return not operator.is_view and not any(word in str(operator) for word in ("empty", "view"))
 
 
 def draws_random_numbers(operator: Any, args: Any, kwargs: Any) -> bool:
-    """Whether an ATen call advances a generator. Attention does so only for its dropout."""
+    """Return whether an ATen call advances a generator. Attention does so only for its dropout."""
     names = [name for name, _ in arguments_of(operator)]
     values = dict(zip(names, args, strict=False)) | kwargs
     has_no_dropout = "dropout_p" in names and not values.get("dropout_p")
@@ -366,7 +371,7 @@ def draws_random_numbers(operator: Any, args: Any, kwargs: Any) -> bool:
 
 
 def flash_attention_on_meta(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """What the flash kernel allocates and saves. SDPA itself takes its unfused path on meta."""
+    """Allocate and save what the flash kernel would. SDPA takes its unfused path on meta."""
     flash = torch.ops.aten._scaled_dot_product_flash_attention
     return flash(query, key, value, is_causal=True)[0]
 
@@ -385,7 +390,7 @@ class FlashAttention:
     window: int | None
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """The context, and the state that `backward` needs."""
+        """Return the context, and the state that `backward` needs."""
         flash = torch.ops.aten._flash_attention_forward
         context, *state, _ = flash(query, key, value, *self._positional, False, **self._named)
         return context, state
@@ -393,7 +398,9 @@ class FlashAttention:
     def backward(
         self, grad: Tensor, context: Tensor, q: Tensor, k: Tensor, v: Tensor, state: list[Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
-        flash, (log_sums, *generator) = torch.ops.aten._flash_attention_backward, state
+        """Return the gradients of the queries, the keys and the values."""
+        flash = torch.ops.aten._flash_attention_backward
+        log_sums, *generator = state
         return flash(grad, q, k, v, context, log_sums, *self._positional, *generator, **self._named)
 
     @property
@@ -474,13 +481,13 @@ def join_fsdp_modules(root: FSDPModule) -> None:
 
 
 def start_reduction(module: FSDPModule) -> None:
-    """What FSDP2 does after a module's backward pass: reshard, and reduce the gradients."""
+    """Reshard a module and start to reduce its gradients, as FSDP2 does after its backward pass."""
     if group := module._get_fsdp_state()._fsdp_param_group:
         group.post_backward()
 
 
 def finish_reductions(root: FSDPModule) -> None:
-    """What FSDP2 does after a whole backward pass: reduce what is left, and wait for it all."""
+    """Reduce the remaining gradients and wait for all, as FSDP2 does when backward ends."""
     root._get_fsdp_state()._root_post_backward_final_callback()
 
 
@@ -490,7 +497,7 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 class FinalCallbacks:
-    """As `after_backward`, for a program that may end right after a backward pass.
+    """Does what `after_backward` does, in a program that may end right after a backward pass.
 
     A GPU's thread lets go of a callback only after `backward` has returned. That aborts the process
     if Python has begun to exit by then, so the exit waits for it.
@@ -513,7 +520,7 @@ class FinalCallbacks:
 
 
 def place_in_checkpoint(metadata: Any, index: Any) -> tuple[str, int, int]:
-    """The file in which Distributed Checkpoint stored a block, its first byte and its length."""
+    """Return the file in which Distributed Checkpoint stored a block, its offset and its length."""
     place = metadata.storage_data[index]
     return place.relative_path, place.offset, place.length
 
@@ -533,7 +540,7 @@ def count_cpu_allocations(enabled: bool) -> None:
 def cpu_allocator_totals(
     profiler: torch.profiler.profile | None = None,
 ) -> Iterator[list[tuple[int, int]]]:
-    """Yields a list that, on exit, has (nanoseconds, live bytes) for each allocation and free.
+    """Yield a list that, on exit, has (nanoseconds, live bytes) for each allocation and free.
 
     Only one profiler can run at a time. To trace the block too, give one with `profile_memory`.
     """
@@ -552,6 +559,7 @@ def cpu_allocator_totals(
     while pending:
         event = pending.pop()
         pending += event.children
-        if (total := getattr(event.extra_fields, "total_allocated", None)) is not None:
+        total = getattr(event.extra_fields, "total_allocated", None)
+        if total is not None:
             totals.append((event.start_time_ns, total))
     totals.sort()

@@ -1,1 +1,1 @@
-"""What differs between CPU and CUDA, and every private torch API."""
+"""What differs between the CPU and CUDA: kernels, compilation, clocks and memory."""

@@ -10,6 +10,8 @@ from torch import nn
 
 @dataclass(frozen=True)
 class Apex:
+    """The two modules of apex that megasel uses."""
+
     optimizers: Any
     normalization: Any
 
@@ -27,10 +29,17 @@ class Apex:
 
 
 def find_apex() -> Apex | None:
-    """apex imports without its extensions, and PyPI's `apex` is an unrelated web toolkit."""
-    names = ("amp_C", "fused_layer_norm_cuda", "apex.optimizers", "apex.normalization")
+    """Return apex if it is installed with its CUDA extensions.
+
+    Importing `apex` alone proves nothing. That works without the extensions, and PyPI's package of
+    that name is an unrelated web toolkit.
+    """
     try:
-        modules = [importlib.import_module(name) for name in names]
+        for extension in ("amp_C", "fused_layer_norm_cuda"):
+            importlib.import_module(extension)
+        return Apex(
+            optimizers=importlib.import_module("apex.optimizers"),
+            normalization=importlib.import_module("apex.normalization"),
+        )
     except (ImportError, OSError):
         return None
-    return Apex(*modules[2:])

@@ -5,19 +5,22 @@ from collections.abc import Callable
 
 import torch
 
-# Gives the time, as `time.time` would have. On a GPU it waits until that point is reached.
+# A function that returns the `time.time` of a point in the work. On a GPU, it waits for that point.
 Moment = Callable[[], float]
 
 
 class Clock:
+    """Tells the times of points in a device's work."""
+
     def __init__(self, device: torch.device) -> None:
-        """Make it while the device is idle."""
+        """Make it while the device is idle, so that the device and the host agree on the start."""
         self._origin = _recorded_event() if device.type == "cuda" else None
         self._began = time.time()
 
     def mark(self) -> Moment:
-        """The end of the work that is queued so far. Marking does not wait for it."""
-        if (origin := self._origin) is None:
+        """Return the moment at which the work queued so far ends, without waiting for it."""
+        origin = self._origin
+        if origin is None:
             now = time.time()
             return lambda: now
         event = _recorded_event()

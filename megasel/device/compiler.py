@@ -10,11 +10,12 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from megasel.torch_private import compile_with_inductor
 
 Kernel = Callable[..., Any]
-# Makes a kernel from a graph and example inputs.
+# A backend makes a kernel from a graph and example inputs.
 Backend = Callable[[GraphModule, Sequence[Tensor]], Kernel]
 
 
 def eager(function: Kernel) -> Kernel:
+    """Leave a function uncompiled. This takes a `Compiler`'s place on the CPU."""
     return function
 
 
@@ -32,16 +33,20 @@ class Compiler:
 
     def __call__(self, function: Kernel) -> Kernel:
         def call(*arguments: Any) -> Any:
-            tensors, signature = [], [function]
+            tensors = []
+            signature: list[object] = [function]
             for argument in arguments:
                 if isinstance(argument, Tensor):
                     tensors.append(argument)
-                    argument = argument.shape, argument.stride(), argument.dtype
-                signature.append(argument)
+                    signature.append((argument.shape, argument.stride(), argument.dtype))
+                else:
+                    signature.append(argument)
             key = tuple(signature)
-            if (kernel := self._kernels.get(key)) is None:
+            kernel = self._kernels.get(key)
+            if kernel is None:
                 tensors = [tensor.detach() for tensor in tensors]
-                kernel = self._kernels[key] = self._backend(graph_of(function, arguments), tensors)
+                kernel = self._backend(graph_of(function, arguments), tensors)
+                self._kernels[key] = kernel
             results = kernel(*tensors)
             return results[0] if len(results) == 1 else tuple(results)
 
@@ -49,7 +54,10 @@ class Compiler:
 
 
 def graph_of(function: Kernel, arguments: Sequence[Any]) -> GraphModule:
-    """From the tensors among `arguments` to a tuple of results. Other arguments are constants."""
+    """Trace a graph that takes the tensors among `arguments` and returns a tuple.
+
+    All other arguments become constants.
+    """
 
     def of_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
         given = iter(tensors)

@@ -1,4 +1,7 @@
-"""Where Inductor and Triton keep what they compile. They run whatever code they find there."""
+"""Where Inductor and Triton keep what they compile.
+
+They run whatever code they find there, so no other user may be able to write to it.
+"""
 
 import getpass
 import os
@@ -11,13 +14,16 @@ from pathlib import Path
 
 from megasel.errors import UserError
 
-# Root, and "nobody", as which a container without privileges sees the host's root.
+# These are root and "nobody". A container without privileges sees the host's root as the latter.
 SYSTEM_USERS = (0, 65534)
 WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
 
 
 def give_node_its_own_caches() -> None:
-    """Nodes race on a cache in a shared home or temporary folder. The user's own values win."""
+    """Set the caches' variables, except those that the user has set.
+
+    Nodes would race on one cache in a shared home or temporary folder.
+    """
     chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     # Importing torch's compiler writes the default into the variable, so being set means nothing.
     if chosen and Path(chosen).absolute() != _inductors_default():
@@ -30,7 +36,7 @@ def give_node_its_own_caches() -> None:
 
 
 def _private_folder() -> Path:
-    """A folder that only this user can write to or replace, in the first place that allows one.
+    """Return a folder that only this user can write to or replace, making it if need be.
 
     Inductor's default will not do: anyone can make that folder first, and put kernels in it.
     """
@@ -54,7 +60,7 @@ def _private_folder() -> Path:
 
 
 def _guards_its_entries(folder: Path) -> bool:
-    """Whether no other user can rename what this one has in `folder`."""
+    """Return whether no other user can rename what this one has in `folder`."""
     status = folder.stat()
     is_open = status.st_mode & WRITABLE_BY_OTHERS and not status.st_mode & stat.S_ISVTX
     return status.st_uid in (os.geteuid(), *SYSTEM_USERS) and not is_open

@@ -28,9 +28,11 @@ BACKEND_NAMES = {
 
 @dataclass(frozen=True)
 class Kernels:
+    """The kernels that a model is built with. The planner builds one with kernels that trace."""
+
     # The device that the run is for, also while its model is traced on meta tensors.
     device_type: str = "cpu"
-    # Turns a function of pointwise ops into one kernel.
+    # This turns a function of pointwise ops into one kernel.
     fuse: Callable[[Kernel], Kernel] = eager
     apex: Apex | None = None
     deterministic: bool = False
@@ -39,7 +41,7 @@ class Kernels:
     add_weight_gradient: Kernel = add_weight_gradient
     # Flash attention needs Ampere or later.
     has_flash: bool = True
-    # Goes through the rounds of a long loop. A trace only samples them.
+    # Long loops iterate through this function, so that a trace can run only a few of their rounds.
     rounds: Callable[[range], Iterator[int]] = iter
 
     @property
@@ -47,24 +49,22 @@ class Kernels:
         return self.fuse is not eager
 
     def sdpa_backends(self, dtype: torch.dtype, dropout: float) -> list[SDPBackend]:
-        """For fused attention, best first; none where the blocked kernel serves instead.
+        """Return SDPA's backends with the best first, or none if the blocked kernel serves instead.
 
-        Never the math kernel, which would silently hold s-by-s tensors.
+        The math backend is never among them, since it would hold a score for every pair of tokens.
         """
         # CUDA has no fused float64 attention. On the CPU the blocked kernel is the faster one.
         if self.device_type != "cuda" or dtype == torch.float64:
             return []
-        # cuDNN's is the fastest on Hopper. But its backward is not deterministic, and it rounds
-        # the dropout probability to a multiple of 1/16.
-        cudnn = (
-            []
-            if self.deterministic or dropout or dtype.itemsize > 2
-            else [SDPBackend.CUDNN_ATTENTION]
-        )
-        return [*cudnn, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+        backends = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]
+        # cuDNN's is the fastest on Hopper. But it takes only 16 bits, its backward is not
+        # deterministic, and it rounds the dropout probability to a multiple of 1/16.
+        if self.deterministic or dropout or dtype.itemsize > 2:
+            return backends
+        return [SDPBackend.CUDNN_ATTENTION, *backends]
 
     def has_varlen_attention(self, dtype: torch.dtype, head_size: int) -> bool:
-        """Whether flash can serve windows and document masks. Otherwise the blocked kernel does."""
+        """Return whether flash serves windows and document masks, or else the blocked kernel."""
         is_usual_head = head_size % 8 == 0 and head_size <= 256
         has_flash = self.device_type == "cuda" and self.has_flash
         return has_flash and dtype.itemsize == 2 and is_usual_head
@@ -72,40 +72,50 @@ class Kernels:
     def describe(
         self, model: ModelConfig, precision: PrecisionConfig, masks_documents: bool = False
     ) -> str:
-        dtype = compute_dtype(precision)
-        backends = self.sdpa_backends(dtype, model.attention_dropout)
-        attention = "blocked" if model.fused_attention else "unfused"
-        if model.fused_attention and backends:
-            # On CUDA only the last one takes fp32.
-            backends = backends if precision.mixed else backends[-1:]
-            attention = f"SDPA ({', else '.join(BACKEND_NAMES[each] for each in backends)})"
-            varlen = self.has_varlen_attention(dtype, model.head_size)
-            limited = "variable-length flash" if varlen else "blocked"
-            if masks_documents or (model.window is not None and all(model.windowed_layers)):
-                attention = limited
-            elif model.window is not None:
-                attention += f" and, under the window, {limited}"
-        norm = model.normalization
+        """Name the kernels, for the line that a run prints at its start."""
+        norm = "apex Fused" if self.apex_norms else "torch "
         return (
-            f"attention {attention}, "
-            f"norm {f'apex Fused{norm}' if self.apex_norms else f'torch {norm}'}, "
+            f"attention {self._describe_attention(model, precision, masks_documents)}, "
+            f"norm {norm}{model.normalization}, "
             f"optimizer {'apex FusedAdam' if self.apex else 'torch fused AdamW'}, "
             f"pointwise {'compiled' if self.fuses_pointwise else 'eager'}, "
             f"masks {'Triton Philox' if self.device_type == 'cuda' else 'NumPy PCG'}"
         )
 
+    def _describe_attention(
+        self, model: ModelConfig, precision: PrecisionConfig, masks_documents: bool
+    ) -> str:
+        if not model.fused_attention:
+            return "unfused"
+        dtype = compute_dtype(precision)
+        backends = self.sdpa_backends(dtype, model.attention_dropout)
+        if not backends:
+            return "blocked"
+        if not precision.mixed:
+            backends = [SDPBackend.EFFICIENT_ATTENTION]  # No other takes fp32.
+        sdpa = f"SDPA ({', else '.join(BACKEND_NAMES[each] for each in backends)})"
+        has_varlen = self.has_varlen_attention(dtype, model.head_size)
+        masked = "variable-length flash" if has_varlen else "blocked"
+        has_window = model.window is not None
+        if masks_documents or (has_window and all(model.windowed_layers)):
+            return masked
+        return f"{sdpa} and, under the window, {masked}" if has_window else sdpa
+
 
 def compute_dtype(precision: PrecisionConfig) -> torch.dtype:
+    """Return the type of the activations, and of the weights that compute them."""
     return getattr(torch, precision.dtype_name)
 
 
 def master_dtype(precision: PrecisionConfig) -> torch.dtype:
-    """The type of master weights, gradients and optimizer state."""
+    """Return the type of master weights, gradients and optimizer state."""
     return torch.float64 if precision.fp64 else torch.float32
 
 
 def choose_kernels(config: Config, device: torch.device) -> Kernels:
-    run, on_gpu = config.run, device.type == "cuda"
+    """Return the kernels for a run on `device`, or refuse flags that it cannot follow."""
+    run = config.run
+    on_gpu = device.type == "cuda"
     # apex's Adam does its arithmetic in fp32 whatever the tensors are.
     apex = find_apex() if on_gpu and not (run.no_apex or config.precision.fp64) else None
     if run.apex_norms and (apex is None or config.model.apply_layernorm_1p):
@@ -118,9 +128,13 @@ def choose_kernels(config: Config, device: torch.device) -> Kernels:
     if not on_gpu:
         return Kernels(deterministic=run.deterministic_mode)
     _require_triton()
-    has_flash = torch.cuda.get_device_capability(device) >= (8, 0)
     return Kernels(
-        "cuda", Compiler(), apex, run.deterministic_mode, run.apex_norms, has_flash=has_flash
+        device_type="cuda",
+        fuse=Compiler(),
+        apex=apex,
+        deterministic=run.deterministic_mode,
+        apex_norms=run.apex_norms,
+        has_flash=torch.cuda.get_device_capability(device) >= (8, 0),
     )
 
 
@@ -136,6 +150,7 @@ def _require_triton() -> None:
 
 
 def choose_device(backend: str | None, local_rank: int) -> torch.device:
+    """Return this rank's device, and make it the current one if it is a GPU."""
     if backend == "gloo" or (backend is None and not torch.cuda.is_available()):
         return torch.device("cpu")
     count = torch.cuda.device_count()
@@ -152,7 +167,7 @@ def choose_device(backend: str | None, local_rank: int) -> torch.device:
 
 
 def configure_cuda(deterministic: bool) -> None:
-    """Settings that CUDA reads when it starts, so call this first. The user's own values win."""
+    """Set what CUDA reads when it starts, so call this first. The user's own values win."""
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         os.environ.setdefault("NCCL_ALGO", "Ring")
@@ -161,5 +176,6 @@ def configure_cuda(deterministic: bool) -> None:
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until the device has done all its work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)

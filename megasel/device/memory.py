@@ -2,14 +2,14 @@
 
 import gc
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 import torch
 
 from megasel.device.clock import Clock, Moment
-from megasel.errors import UserError
 from megasel.torch_private import (
     allocator_settings,
     count_cpu_allocations,
@@ -20,17 +20,20 @@ from megasel.torch_private import (
 
 @dataclass
 class MemoryRecord:
+    """What a device held during a stretch of work."""
+
     peak_bytes: int = 0
-    # At the end.
+    # What was live at the end.
     live_bytes: int = 0
-    # The most that CUDA's allocator held of the device, its cache included. 0 on the CPU.
+    # The most that CUDA's allocator held of the device, its cache included. It is 0 on the CPU.
     peak_reserved_bytes: int = 0
-    # (`time.time`, live bytes): on the CPU at each allocation and free, on CUDA at each `sample`.
+    # Pairs of `time.time` and live bytes. The CPU has one for each allocation and each free, and
+    # CUDA has one for each call of `MemoryMeter.sample`.
     timeline: list[tuple[float, int]] = field(default_factory=list)
 
     @property
     def budgeted_bytes(self) -> int:
-        """What counts against a memory budget: a GPU runs out of reserved bytes."""
+        """What counts against a memory budget. On a GPU, it is the reserved bytes that run out."""
         return self.peak_reserved_bytes or self.peak_bytes
 
 
@@ -53,10 +56,11 @@ class MemoryMeter:
 
     @property
     def is_cheap(self) -> bool:
-        """On the CPU a peak takes a profiler run; CUDA's allocator keeps one anyway."""
+        """Whether `record` takes no time. On the CPU, it needs a running profiler."""
         return self.device.type == "cuda" or self.profiler is not None
 
     def live_bytes(self) -> int:
+        """Return the bytes of the tensors that exist now."""
         if self.device.type == "cuda":
             return torch.cuda.memory_allocated(self.device) - self._baseline
         with cpu_allocator_totals() as totals:
@@ -64,13 +68,13 @@ class MemoryMeter:
         return totals[-1][1] - self._baseline
 
     def reserved_bytes(self) -> int:
-        """What the process holds of the device: CUDA's pool, or the resident set."""
+        """Return what the process holds of the device: CUDA's pool, or the resident set."""
         if self.device.type == "cuda":
             return torch.cuda.memory_reserved(self.device)
-        return _kibibyte_field("/proc/self/status", "VmRSS") or 0
+        return psutil.Process().memory_info().rss
 
     def usable_bytes(self) -> int | None:
-        """On a GPU, what `--memory-budget auto` means now that NCCL and others hold their part."""
+        """Return what `--memory-budget auto` means on a GPU, now that NCCL holds its part."""
         return usable_bytes(self.device, 1) if self.device.type == "cuda" else None
 
     def release_cache(self) -> None:
@@ -78,38 +82,50 @@ class MemoryMeter:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
-    @contextmanager
-    def record(self, timeline: bool = False) -> Iterator[MemoryRecord]:
-        """The record is filled in on exit."""
-        record = MemoryRecord()
+    def record(self, timeline: bool = False) -> AbstractContextManager[MemoryRecord]:
+        """Measure the work in a `with` block. The record is filled in when the block ends."""
         if self.device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(self.device)
-            samples: list[tuple[Moment, int]] = []
-            if timeline:
-                # A new clock, since CUDA tells the time between events in float32.
-                self._samples, self._clock = samples, Clock(self.device)
-            self.sample()
-            with self.profiler or nullcontext():
-                yield record
-            self.sample()
-            self._samples = None
-            points = [(moment(), live) for moment, live in samples]
-            record.peak_bytes = torch.cuda.max_memory_allocated(self.device) - self._baseline
-            record.peak_reserved_bytes = torch.cuda.max_memory_reserved(self.device)
-            record.live_bytes = self.live_bytes()
-        else:
-            with cpu_allocator_totals(self.profiler) as totals:
-                torch.empty(1)
-                yield record
-                torch.empty(1)  # Its total also shows what other threads have freed.
-            points = [(ns / 1e9, total - self._baseline) for ns, total in totals]
-            record.peak_bytes = max(live for _, live in points)
-            record.live_bytes = points[-1][1]
+            return self._record_on_cuda(timeline)
+        return self._record_on_cpu(timeline)
+
+    @contextmanager
+    def _record_on_cuda(self, timeline: bool) -> Iterator[MemoryRecord]:
+        record = MemoryRecord()
+        torch.cuda.reset_peak_memory_stats(self.device)
+        samples: list[tuple[Moment, int]] = []
+        if timeline:
+            self._samples = samples
+            # CUDA tells the time between events in float32, so an old clock would be coarse.
+            self._clock = Clock(self.device)
+        self.sample()
+        with self.profiler or nullcontext():
+            yield record
+        self.sample()
+        self._samples = None
+        record.timeline = [(moment(), live) for moment, live in samples]
+        record.peak_bytes = torch.cuda.max_memory_allocated(self.device) - self._baseline
+        record.peak_reserved_bytes = torch.cuda.max_memory_reserved(self.device)
+        record.live_bytes = self.live_bytes()
+
+    @contextmanager
+    def _record_on_cpu(self, timeline: bool) -> Iterator[MemoryRecord]:
+        record = MemoryRecord()
+        with cpu_allocator_totals(self.profiler) as totals:
+            # The allocator reports its total only when it allocates or frees something.
+            torch.empty(1)
+            yield record
+            torch.empty(1)  # This total also shows what other threads have freed.
+        points = [(nanoseconds / 1e9, total - self._baseline) for nanoseconds, total in totals]
+        record.peak_bytes = max(live for _, live in points)
+        _, record.live_bytes = points[-1]
         if timeline:
             record.timeline = points
 
     def sample(self) -> Moment:
-        """Add a point if a CUDA timeline is being drawn. It does not wait for the device."""
+        """Add a point to a CUDA timeline, if one is being drawn, and return its moment.
+
+        This does not wait for the device.
+        """
         moment = self._clock.mark()
         if self._samples is not None:
             self._samples.append((moment, self.live_bytes()))
@@ -131,36 +147,33 @@ def use_expandable_segments() -> None:
 
 def less_margin(free: int) -> int:
     """Leave room for fragmentation, communication buffers and kernels that load late."""
-    return free - min(max(free // 12, 1 << 30), free // 2)
+    margin = max(free // 12, 1 << 30)
+    return free - min(margin, free // 2)
 
 
 def usable_bytes(device: torch.device, ranks_on_host: int) -> int:
-    """What `--memory-budget auto` means for one rank."""
+    """Return what `--memory-budget auto` means for one rank."""
     if device.type == "cuda":
-        return less_margin(torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device))
-    available = _kibibyte_field("/proc/meminfo", "MemAvailable")
-    if available is None:
-        raise UserError("this system does not tell its free memory; give --memory-budget a size")
-    return less_margin(min([available, *_cgroup_limits()]) // ranks_on_host)
-
-
-def _kibibyte_field(path: str, name: str) -> int | None:
-    if not Path(path).exists():
-        return None
-    lines = (line.split() for line in Path(path).read_text().splitlines())
-    return next((int(words[1]) * 1024 for words in lines if words[:1] == [f"{name}:"]), None)
+        free, _total = torch.cuda.mem_get_info(device)
+        return less_margin(free + torch.cuda.memory_reserved(device))
+    available = min([psutil.virtual_memory().available, *_cgroup_limits()])
+    return less_margin(available // ranks_on_host)
 
 
 def _cgroup_limits() -> Iterator[int]:
-    """Containers and SLURM jobs get less than /proc/meminfo shows."""
+    """Yield the limits under which containers and SLURM jobs get less than the host has free."""
     membership = Path("/proc/self/cgroup")
-    for line in membership.read_text().splitlines() if membership.exists() else ():
+    if not membership.exists():
+        return
+    for line in membership.read_text().splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers not in ("", "memory"):
+        # Version 2 of cgroups names no controllers.
+        file_name = {"": "memory.max", "memory": "memory.limit_in_bytes"}.get(controllers)
+        if file_name is None:
             continue
-        root = Path("/sys/fs/cgroup", controllers)
         own = Path(group.lstrip("/"))
         for folder in (own, *own.parents):
-            file = root / folder / ("memory.limit_in_bytes" if controllers else "memory.max")
-            if file.exists() and (limit := file.read_text().strip()).isdecimal():
+            file = Path("/sys/fs/cgroup", controllers, folder, file_name)
+            limit = file.read_text().strip() if file.exists() else ""
+            if limit.isdecimal():
                 yield int(limit)

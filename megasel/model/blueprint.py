@@ -16,6 +16,8 @@ from megasel.recompute.deferred import WeightGradients
 
 @dataclass(frozen=True)
 class Blueprint:
+    """The model's shape, and the place of this rank and its kernels in the job."""
+
     model: ModelConfig
     vocab_size: int
     micro_batch_size: int
@@ -23,6 +25,7 @@ class Blueprint:
     parallel: TensorParallel
     kernels: Kernels
     loss: LossConfig = field(default_factory=LossConfig)
+    # The context-parallel group.
     context: Group = field(default_factory=Group)
     mlp_pieces: int = 1
 
@@ -30,12 +33,14 @@ class Blueprint:
     def of(
         cls, config: Config, vocab_size: int, tensor: Group, context: Group, kernels: Kernels
     ) -> "Blueprint":
-        if (pad := config.model.embedding_padding_idx or 0) >= vocab_size:
+        """Describe the model of `config`, for a rank in these tensor and context groups."""
+        pad = config.model.embedding_padding_idx or 0
+        if pad >= vocab_size:
             raise UserError(
                 f"--embedding-padding-idx {pad} is outside the vocabulary of {vocab_size:,}; give "
                 "the id of the pad token"
             )
-        micro_batch_size, dtype = config.run.micro_batch_size, compute_dtype(config.precision)
+        micro_batch_size = config.run.micro_batch_size
         parallel = TensorParallel.for_tokens(
             micro_batch_size * config.model.seq_length // context.size,
             tensor,
@@ -43,42 +48,55 @@ class Blueprint:
             kernels.device_type,
         )
         return cls(
-            config.model,
-            vocab_size,
-            micro_batch_size,
-            dtype,
-            parallel,
-            kernels,
-            config.loss,
-            context,
-            config.parallel.mlp_chunks_for_training,
+            model=config.model,
+            vocab_size=vocab_size,
+            micro_batch_size=micro_batch_size,
+            dtype=compute_dtype(config.precision),
+            parallel=parallel,
+            kernels=kernels,
+            loss=config.loss,
+            context=context,
+            mlp_pieces=config.parallel.mlp_chunks_for_training,
         )
 
     @property
-    def places(self) -> range:
-        """The part of each sample that this context rank holds outside attention."""
+    def held_positions(self) -> range:
+        """The positions of each sample that this context rank holds outside of attention."""
         length = self.model.seq_length // self.context.size
         return range(self.context.rank * length, (self.context.rank + 1) * length)
 
     @property
     def tokens(self) -> int:
-        """Of a microbatch, on this context rank."""
-        return self.micro_batch_size * len(self.places)
+        """The number of a microbatch's tokens on this context rank."""
+        return self.micro_batch_size * len(self.held_positions)
 
     @property
     def own_tokens(self) -> list[range]:
+        """Those of `tokens` that this tensor-parallel rank holds between the layers."""
         return self.parallel.own_tokens(self.tokens)
 
     @property
     def mlp_parallel(self) -> TensorParallel:
-        """For the tokens of one of the MLP's pieces, whose collectives overlap if all are equal."""
-        parallel, (tokens, spare) = self.parallel, divmod(self.tokens, self.mlp_pieces)
-        ranks = parallel.group, parallel.shards_sequence, self.kernels.device_type
-        return replace(parallel, pieces=1) if spare else TensorParallel.for_tokens(tokens, *ranks)
+        """Tensor parallelism for the tokens of one of the MLP's pieces.
+
+        Its collectives overlap with matmuls only if all of the MLP's pieces have the same size.
+        """
+        if self.tokens % self.mlp_pieces:
+            return replace(self.parallel, pieces=1)
+        return TensorParallel.for_tokens(
+            self.tokens // self.mlp_pieces,
+            self.parallel.group,
+            self.parallel.shards_sequence,
+            self.kernels.device_type,
+        )
 
     @property
     def mlp_kernels(self) -> Kernels:
-        """Pieces put no weight gradient off, since each would then hold its wide activations."""
+        """The MLP's kernels.
+
+        An MLP in pieces defers no weight gradient, since every piece's inner activations would then
+        stay in memory.
+        """
         add = self.kernels.add_weight_gradient
         if self.mlp_pieces > 1 and isinstance(add, WeightGradients):
             return replace(self.kernels, add_weight_gradient=add.kernel)
@@ -90,5 +108,6 @@ class Blueprint:
         return sum(map(len, self.own_tokens)), self.model.hidden_size
 
     @property
-    def bias(self) -> bool:
+    def has_bias(self) -> bool:
+        """Whether all linear layers have a bias."""
         return not self.model.disable_bias_linear

@@ -1,16 +1,21 @@
-"""Model FLOPs, the numerator of MFU."""
+"""The model's FLOPs, which are the numerator of MFU."""
 
 from megasel.config.model import ModelConfig
 
 
 def flops_per_sample(model: ModelConfig, vocab_size: int) -> int:
-    """Matmuls of forward and backward, with half of attention's square, as Megatron counts them.
+    """Count the matmuls of both passes, with half of attention's square, as Megatron does.
 
-    Recomputed work, vocabulary padding and the keys beyond a sliding window do not count.
+    Recomputed work, the vocabulary's padding and the keys beyond a sliding window do not count.
     """
-    length, (queries, keys, _) = model.seq_length, model.qkv_widths
-    mlp = (3 if model.gated else 2) * model.ffn_size
-    weights = model.num_layers * (2 * queries + 2 * keys + mlp) + vocab_size
-    beyond = 0 if model.window is None else length - 1 - model.window
-    squares = model.num_layers * length**2 - sum(model.windowed_layers) * beyond**2
-    return 6 * (length * model.hidden_size * weights + squares * queries)
+    length = model.seq_length
+    query_width, key_width, value_width = model.qkv_widths
+    # Each of these matrices has the hidden size as its other dimension.
+    attention_rows = 2 * query_width + key_width + value_width
+    mlp_rows = (3 if model.gated else 2) * model.ffn_size
+    weights = model.hidden_size * (model.num_layers * (attention_rows + mlp_rows) + vocab_size)
+
+    beyond_window = 0 if model.window is None else length - 1 - model.window
+    query_key_pairs = model.num_layers * length**2 - sum(model.windowed_layers) * beyond_window**2
+    # A multiply-add is two FLOPs, and backward takes twice as many as forward.
+    return 6 * (length * weights + query_key_pairs * query_width)

@@ -9,10 +9,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from megasel.model.blueprint import Blueprint
+from megasel.model.dropout import HiddenDropout
 from megasel.model.layer import ParallelTransformerLayer
 from megasel.model.microbatch import Microbatch
 from megasel.model.norms import make_norm
-from megasel.model.pointwise import HiddenDropout
 from megasel.model.rotary import Rotary
 from megasel.parallel.vocabulary import VocabParallelTable
 from megasel.recompute.manager import RecomputeManager
@@ -20,11 +20,12 @@ from megasel.recompute.tape import Tape
 
 # With tied embeddings, the first and the last chunk both have a weight of this name.
 WORDS = "words.weight"
+# The layer index under which the embedding draws its dropout.
 EMBEDDING_LAYER = -1
 
 
 class GPTChunk(nn.Module):
-    """Some layers; in the first chunk also the embedding, and in the last the loss."""
+    """Consecutive layers. The first chunk also has the embedding, and the last one the loss."""
 
     def __init__(
         self,
@@ -36,9 +37,11 @@ class GPTChunk(nn.Module):
     ) -> None:
         super().__init__()
         model = blueprint.model
-        self.blueprint, self.recompute = blueprint, recompute
-        self.is_first, self.is_last = is_first, is_last
-        table = partial(
+        self.blueprint = blueprint
+        self.recompute = recompute
+        self.is_first = is_first
+        self.is_last = is_last
+        new_table = partial(
             VocabParallelTable,
             blueprint.vocab_size,
             model.hidden_size,
@@ -47,28 +50,36 @@ class GPTChunk(nn.Module):
             blueprint.kernels,
         )
         if is_first or (is_last and model.tied_embeddings):
-            self.words = table()
+            self.words = new_table()
         self.positions = None
         if is_first and not model.rotary_size:
-            shape = model.max_positions, model.hidden_size
+            shape = (model.max_positions, model.hidden_size)
             self.positions = nn.ParameterDict({"weight": torch.empty(shape)})
         self.dropout = HiddenDropout(blueprint)
-        rotary, self.layers = cache(partial(Rotary, blueprint)), nn.ModuleDict()
+        self.layers = nn.ModuleDict()
+        # Layers with the same rotary base share one table.
+        rotary_with_base = cache(partial(Rotary, blueprint))
         for index in layers:
-            rotates, slides = _at(model.rotated_layers, index), _at(model.windowed_layers, index)
-            window, base = (model.window, model.window_rotary_base) if slides else (None, None)
+            has_window = _setting_of(model.windowed_layers, index)
+            rotary = None
+            if _setting_of(model.rotated_layers, index):
+                rotary = rotary_with_base(model.window_rotary_base if has_window else None)
             self.layers[str(index)] = ParallelTransformerLayer(
-                blueprint, index, recompute, rotary(base) if rotates else None, window
+                blueprint, index, recompute, rotary, model.window if has_window else None
             )
         if is_last:
             self.final_norm = make_norm(blueprint)
             if not model.tied_embeddings:
-                self.output = table()
+                self.output = new_table()
 
     def forward(
         self, hidden: Tensor | None, batch: Microbatch, call: Callable[..., Tensor] = operator.call
     ) -> Tensor:
-        """Each part runs through `call`, so that data parallelism can fetch its weights."""
+        """Return the hidden states for the next chunk, or in the last chunk the loss.
+
+        `hidden` is None for the first chunk. The embedding, each layer and the loss run through
+        `call`, so that data parallelism can fetch their weights first.
+        """
         # Recomputation is for the layers; the ends of the model run on a plain tape.
         tape = self.recompute.labelled(Tape(self.recompute.tracker, EMBEDDING_LAYER))
         if hidden is None:
@@ -84,17 +95,24 @@ class GPTChunk(nn.Module):
 
     def _look_up(self, batch: Microbatch) -> Tensor:
         assert batch.tokens is not None
-        hidden = self.words.embed(batch.tokens, self.blueprint.model.embedding_padding_idx)
-        if (multiplier := self.blueprint.model.embedding_multiplier) != 1:
-            hidden = hidden * multiplier
+        model = self.blueprint.model
+        hidden = self.words.embed(batch.tokens, model.embedding_padding_idx)
+        if model.embedding_multiplier != 1:
+            hidden = hidden * model.embedding_multiplier
         if self.positions is None:
             return hidden
-        own = torch.cat(
-            [torch.arange(r.start, r.stop, device=hidden.device) for r in self.blueprint.own_tokens]
+        own_tokens = torch.cat(
+            [
+                torch.arange(tokens.start, tokens.stop, device=hidden.device)
+                for tokens in self.blueprint.own_tokens
+            ]
         )
-        held = self.blueprint.places
-        places = own % len(held) + held.start if batch.positions is None else batch.positions[own]
-        return hidden + F.embedding(places, self.positions["weight"])
+        if batch.positions is None:
+            held = self.blueprint.held_positions
+            positions = own_tokens % len(held) + held.start
+        else:
+            positions = batch.positions[own_tokens]
+        return hidden + F.embedding(positions, self.positions["weight"])
 
     def loss(self, tape: Tape, hidden: Tensor, batch: Microbatch) -> Tensor:
         assert batch.labels is not None
@@ -112,6 +130,10 @@ class GPTChunk(nn.Module):
                 module.build_table(device)
 
 
-def _at(by_layer: tuple[bool, ...], index: int) -> bool:
-    """Where all layers are alike, the index stays unused, so that the planner traces only one."""
+def _setting_of(by_layer: tuple[bool, ...], index: int) -> bool:
+    """Return one layer's setting.
+
+    If all layers have the same, this leaves the index unused. The planner notices that, and then
+    traces only one layer.
+    """
     return by_layer[index if len(set(by_layer)) > 1 else 0]

@@ -8,30 +8,37 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Documents:
-    """Runs of a microbatch's tokens that attention stays within. Each sample starts one."""
+    """The stretches of a microbatch's tokens that attention stays within.
 
-    # Where each starts, and where the last one ends. On the host, so that no op waits for them.
+    A new one starts with each sample, and after each end-of-document token.
+    """
+
+    # Where each document starts, and where the last one ends. These numbers are on the host, so
+    # that no op has to wait for the device to read them.
     bounds: tuple[int, ...]
-    # The same on the device, in int32.
+    # The same numbers on the device, in int32.
     offsets: Tensor
 
     @classmethod
     def one_per_sample(cls, samples: int, length: int, device: torch.device) -> "Documents":
-        bounds = 0, samples * length + 1, length
-        return cls(tuple(range(*bounds)), torch.arange(*bounds, dtype=torch.int32, device=device))
+        stop = samples * length + 1
+        offsets = torch.arange(0, stop, length, dtype=torch.int32, device=device)
+        return cls(tuple(range(0, stop, length)), offsets)
 
 
 @dataclass(frozen=True)
 class Microbatch:
+    """The samples of one forward and backward pass."""
+
     # Each sample's index among all that the run consumes, which keys its dropout masks.
     samples: tuple[int, ...]
     # This context rank's part of the samples, end to end. Middle stages may get neither. A
     # negative label takes no loss.
     tokens: Tensor | None
     labels: Tensor | None
-    # What one token's loss counts for.
+    # The factor by which each token's loss is multiplied.
     loss_weight: float
-    # Each token's position, unless that is its place in its sample.
+    # Each token's position for the embeddings. None if positions count from the sample's start.
     positions: Tensor | None = None
-    # Of the whole samples, as attention sees them. None where attention spans whole samples.
+    # These cover whole samples, even under context parallelism. None without document masks.
     documents: Documents | None = None

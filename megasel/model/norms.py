@@ -1,4 +1,8 @@
-"""LayerNorm and RMSNorm."""
+"""LayerNorm and RMSNorm, on hidden states and on queries and keys.
+
+In the formulas, `unit` is the input divided by its root mean square. `along_x` is the part of the
+gradient that points along the input, which the norm cancels.
+"""
 
 from typing import Any
 
@@ -6,12 +10,62 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from megasel.device.matmul import widened
+from megasel.model.attention.heads import Heads
 from megasel.model.blueprint import Blueprint
-from megasel.parallel.layout import Layout, ShardedModule
+from megasel.parallel.layout import Init, Layout, ShardedModule, WeightSpec
+
+
+def make_norm(blueprint: Blueprint) -> nn.Module:
+    """Return a norm for hidden states.
+
+    apex's norms have the same parameter names as ours, so checkpoints move between the two.
+    """
+    model = blueprint.model
+    apex = blueprint.kernels.apex
+    if apex and blueprint.kernels.apex_norms:
+        return apex.norm(model.normalization == "RMSNorm", model.hidden_size, model.norm_epsilon)
+    return Norm(blueprint, model.hidden_size)
+
+
+class _WithGain(ShardedModule):
+    """A norm's epsilon and its gain. Under --apply-layernorm-1p, the weight is the gain less 1."""
+
+    def __init__(self, blueprint: Blueprint, layout: Layout) -> None:
+        super().__init__()
+        self.eps = blueprint.model.norm_epsilon
+        self.is_zero_centred = blueprint.model.apply_layernorm_1p
+        spec = WeightSpec(Init.ZEROS if self.is_zero_centred else Init.ONES)
+        self.weight = self.add_parameter("weight", layout, spec)
+
+    def gain(self) -> Tensor:
+        return self.weight + 1 if self.is_zero_centred else self.weight
+
+
+class Norm(_WithGain):
+    """LayerNorm or RMSNorm, as the model's flags say, over the last `size` channels."""
+
+    def __init__(self, blueprint: Blueprint, size: int) -> None:
+        super().__init__(blueprint, Layout((size,)))
+        kernels = blueprint.kernels
+        has_bias = blueprint.model.normalization == "LayerNorm"
+        self.bias = self.add_parameter("bias", Layout((size,)), WeightSpec()) if has_bias else None
+        # The CPU's LayerNorm keeps its statistics in the parameters' type, and CUDA's in fp32.
+        self.widens_parameters = kernels.device_type == "cpu" and blueprint.dtype.itemsize == 2
+        self.rms_norm_kernel = kernels.fuse(_rms_norm)
+        self.rms_norm_gradient_kernel = kernels.fuse(_rms_norm_gradients)
+
+    def forward(self, x: Tensor) -> Tensor:
+        gain = self.gain()
+        if self.bias is None:
+            return _RMSNorm.apply(x, gain, self)
+        if self.widens_parameters:
+            return F.layer_norm(x, gain.shape, gain.float(), self.bias.float(), self.eps)
+        return F.layer_norm(x, gain.shape, gain, self.bias, self.eps)
 
 
 def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    wide = _wide(x)
+    wide = widened(x)
     inverse_rms = wide.square().mean(-1, keepdim=True).add_(eps).rsqrt_()
     return (wide * inverse_rms).mul_(gain.to(wide.dtype)).to(x.dtype), inverse_rms
 
@@ -19,7 +73,8 @@ def _rms_norm(x: Tensor, gain: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 def _rms_norm_gradients(
     grad: Tensor, x: Tensor, gain: Tensor, inverse_rms: Tensor
 ) -> tuple[Tensor, Tensor]:
-    grad, unit = grad.to(inverse_rms.dtype), x.to(inverse_rms.dtype) * inverse_rms
+    grad = grad.to(inverse_rms.dtype)
+    unit = x.to(inverse_rms.dtype) * inverse_rms
     grad_gain = (grad * unit).flatten(0, -2).sum(0)
     grad = grad * gain.to(grad.dtype)
     along_x = (grad * unit).mean(-1, keepdim=True)
@@ -31,57 +86,54 @@ class _RMSNorm(torch.autograd.Function):
     """Saves the input and one number per token. On the CPU, torch's saves several whole tensors."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, norm: "Norm") -> Tensor:
-        output, inverse_rms = norm.rms_norm(x, gain, norm.eps)
+    def forward(ctx: Any, x: Tensor, gain: Tensor, norm: Norm) -> Tensor:
+        output, inverse_rms = norm.rms_norm_kernel(x, gain, norm.eps)
         ctx.save_for_backward(x, gain, inverse_rms)
-        ctx.gradients = norm.rms_norm_gradients
+        ctx.gradient_kernel = norm.rms_norm_gradient_kernel
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.gradients(grad, *ctx.saved_tensors), None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        grad_x, grad_gain = ctx.gradient_kernel(grad, *ctx.saved_tensors)
+        return grad_x, grad_gain, None
 
 
-class Norm(nn.Module):
+class ShardedRMSNorm(_WithGain):
+    """RMSNorm over `size` channels that tensor parallelism divides, along with their gains."""
+
     def __init__(self, blueprint: Blueprint, size: int) -> None:
-        super().__init__()
-        model = blueprint.model
-        self.eps, self.zero_centred = model.norm_epsilon, model.apply_layernorm_1p
-        self.weight = nn.Parameter(torch.empty(size))
-        has_bias = model.normalization == "LayerNorm"
-        self.bias = nn.Parameter(torch.empty(size)) if has_bias else None
-        # The CPU kernel keeps its statistics in the parameters' type; CUDA's always in fp32.
-        on_cpu = blueprint.kernels.device_type == "cpu"
-        self.widens_parameters = on_cpu and blueprint.dtype.itemsize == 2
-        self.rms_norm = blueprint.kernels.fuse(_rms_norm)
-        self.rms_norm_gradients = blueprint.kernels.fuse(_rms_norm_gradients)
+        group = blueprint.parallel.group
+        super().__init__(blueprint, Layout.cut((size,), 0, [size], group))
+        self.group = group
+        self.size = size
+        self.sum_kernel = blueprint.kernels.fuse(_sum_of_products)
+        self.scale_kernel = blueprint.kernels.fuse(_scale)
+        self.gradient_kernel = blueprint.kernels.fuse(_sharded_gradients)
+
+    def mean_product(self, a: Tensor, b: Tensor, gain: Tensor | None) -> Tensor:
+        """Return each token's mean of `a * b * gain`, over the channels of all ranks."""
+        return self.group.all_reduce(self.sum_kernel(a, b, gain))().div_(self.size)
 
     def forward(self, x: Tensor) -> Tensor:
-        gain = self.weight + 1 if self.zero_centred else self.weight
-        if self.bias is None:
-            return _RMSNorm.apply(x, gain, self)
-        if self.widens_parameters:
-            return F.layer_norm(x, gain.shape, gain.float(), self.bias.float(), self.eps)
-        return F.layer_norm(x, gain.shape, gain, self.bias, self.eps)
-
-
-def _wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+        return _ShardedRMSNorm.apply(x, self.gain(), self)
 
 
 def _sum_of_products(a: Tensor, b: Tensor, gain: Tensor | None) -> Tensor:
-    products = _wide(a) * b
-    return (products if gain is None else products.mul_(gain)).sum(-1, keepdim=True)
+    products = widened(a) * b
+    if gain is not None:
+        products.mul_(gain)
+    return products.sum(-1, keepdim=True)
 
 
 def _scale(x: Tensor, gain: Tensor, inverse_rms: Tensor) -> Tensor:
-    return (_wide(x) * inverse_rms).mul_(gain).to(x.dtype)
+    return (widened(x) * inverse_rms).mul_(gain).to(x.dtype)
 
 
 def _sharded_gradients(
     grad: Tensor, x: Tensor, gain: Tensor, inverse_rms: Tensor, along_x: Tensor
 ) -> tuple[Tensor, Tensor]:
-    grad, unit = _wide(grad), _wide(x) * inverse_rms
+    grad = widened(grad)
+    unit = widened(x) * inverse_rms
     grad_gain = (grad * unit).flatten(0, -2).sum(0)
     grad_x = (grad * gain).addcmul_(unit, along_x, value=-1).mul_(inverse_rms)
     return grad_x.to(x.dtype), grad_gain.to(gain.dtype)
@@ -89,41 +141,47 @@ def _sharded_gradients(
 
 class _ShardedRMSNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: Tensor, norm: "ShardedRMSNorm") -> Tensor:
+    def forward(ctx: Any, x: Tensor, gain: Tensor, norm: ShardedRMSNorm) -> Tensor:
         inverse_rms = norm.mean_product(x, x, None).add_(norm.eps).rsqrt_()
         ctx.save_for_backward(x, gain, inverse_rms)
         ctx.norm = norm
-        return norm.scale(x, gain, inverse_rms)
+        return norm.scale_kernel(x, gain, inverse_rms)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, gain, inverse_rms = ctx.saved_tensors
         along_x = ctx.norm.mean_product(grad, x, gain).mul_(inverse_rms)
-        return *ctx.norm.gradients(grad, x, gain, inverse_rms, along_x), None
+        grad_x, grad_gain = ctx.norm.gradient_kernel(grad, x, gain, inverse_rms, along_x)
+        return grad_x, grad_gain, None
 
 
-class ShardedRMSNorm(ShardedModule):
-    """Over `size` channels that tensor parallelism divides, along with their gains."""
+class QueryKeyNorm(nn.Module):
+    """Normalizes each query head and each key head, or else all queries and all keys."""
 
-    def __init__(self, blueprint: Blueprint, size: int) -> None:
+    def __init__(self, blueprint: Blueprint) -> None:
         super().__init__()
-        model, self.group, self.size = blueprint.model, blueprint.parallel.group, size
-        self.eps, self.zero_centred = model.norm_epsilon, model.apply_layernorm_1p
-        self.weight = self.add_parameter("weight", Layout.cut((size,), 0, [size], self.group))
-        fuse = blueprint.kernels.fuse
-        self.sum_of_products, self.scale = fuse(_sum_of_products), fuse(_scale)
-        self.gradients = fuse(_sharded_gradients)
+        model = blueprint.model
+        self.is_per_head = model.qk_layernorm_scope == "head"
+        self.query_norm: Norm | ShardedRMSNorm
+        self.key_norm: Norm | ShardedRMSNorm
+        if self.is_per_head:
+            heads = Heads.of(blueprint)
+            self.widths = [count * heads.size for count in heads.qkv_heads]
+            self.query_norm = Norm(blueprint, heads.size)
+            self.key_norm = Norm(blueprint, heads.size)
+        else:
+            query_width, key_width, _ = model.qkv_widths
+            self.widths = [width // blueprint.parallel.group.size for width in model.qkv_widths]
+            self.query_norm = ShardedRMSNorm(blueprint, query_width)
+            self.key_norm = ShardedRMSNorm(blueprint, key_width)
 
-    def mean_product(self, a: Tensor, b: Tensor, gain: Tensor | None) -> Tensor:
-        return self.group.all_reduce(self.sum_of_products(a, b, gain))().div_(self.size)
+    def forward(self, qkv: Tensor) -> Tensor:
+        queries, keys, values = qkv.split_with_sizes(self.widths, 1)
+        queries = _normalize_sections(self.query_norm, queries)
+        keys = _normalize_sections(self.key_norm, keys)
+        return torch.cat([queries, keys, values], 1)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return _ShardedRMSNorm.apply(x, self.weight + 1 if self.zero_centred else self.weight, self)
 
-
-def make_norm(blueprint: Blueprint) -> nn.Module:
-    """apex's norms have the same parameter names, so checkpoints move between the two."""
-    model, apex = blueprint.model, blueprint.kernels.apex
-    if apex and blueprint.kernels.apex_norms:
-        return apex.norm(model.normalization == "RMSNorm", model.hidden_size, model.norm_epsilon)
-    return Norm(blueprint, model.hidden_size)
+def _normalize_sections(norm: Norm | ShardedRMSNorm, rows: Tensor) -> Tensor:
+    """Cut each row into sections as wide as the norm, and normalize each by itself."""
+    return norm(rows.unflatten(1, (-1, *norm.weight.shape))).flatten(1)

@@ -6,6 +6,7 @@ from megasel.config.recompute import RecomputeConfig
 from megasel.recompute.plan import LayerPlan
 
 NORMS = ("attn.norm", "mlp.norm")
+# The ops that each of Megatron's --recompute-modules stands for.
 MODULES = {
     # Megatron keeps the block's inputs and its output, so with fused attention nothing is left.
     "core_attn": ("attn.scores", "attn.softmax", "attn.weights_mask", "attn.dropout"),
@@ -16,8 +17,10 @@ KEPT_BY_SAVE_ATTENTION = ("attn.softmax", "attn.weights_mask", "attn.mask", "mlp
 
 
 def rule_plan(recompute: RecomputeConfig, ops: Sequence[str]) -> LayerPlan:
-    """The plan of `--recompute-policy` or `--recompute-modules` for a layer with these `ops`."""
+    """Return the plan of --recompute-policy or --recompute-modules for a layer with these ops."""
     if recompute.recompute_policy:
-        return LayerPlan.of(set(ops[:-1]).difference(KEPT_BY_SAVE_ATTENTION), {*NORMS} & {*ops})
+        # The last op's output is the next layer's input. The norms keep their statistics.
+        recomputed = set(ops[:-1]).difference(KEPT_BY_SAVE_ATTENTION)
+        return LayerPlan.of(recomputed, set(NORMS).intersection(ops))
     listed = {op for module in recompute.recompute_modules for op in MODULES[module]}
     return LayerPlan.of(listed.intersection(ops))

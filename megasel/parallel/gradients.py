@@ -12,11 +12,17 @@ from megasel.parallel.mesh import Mesh
 def complete_gradients(
     weights: Sequence[Weight], partial_weights: Sequence[Weight], mesh: Mesh, tied_name: str | None
 ) -> None:
-    """Sum the gradients of weights whose copies each saw only part of the work."""
-    if partial := [weight.local_gradient for weight in partial_weights]:
-        total = mesh.tp.all_reduce(torch.cat([grad.flatten() for grad in partial]))()
-        for grad, summed in zip(partial, total.split([g.numel() for g in partial]), strict=True):
-            grad.copy_(summed.view_as(grad))
+    """Sum the gradients of the weights whose copies each saw only a part of the work.
+
+    These are the `partial_weights`, across the tensor-parallel ranks, and the table `tied_name`,
+    which the first and the last pipeline stage both hold.
+    """
+    gradients = [weight.local_gradient for weight in partial_weights]
+    if gradients:
+        total = mesh.tp.all_reduce(torch.cat([gradient.flatten() for gradient in gradients]))()
+        sums = total.split([gradient.numel() for gradient in gradients])
+        for gradient, summed in zip(gradients, sums, strict=True):
+            gradient.copy_(summed.view_as(gradient))
     for weight in weights:
         if weight.name == tied_name:
             mesh.embedding.all_reduce(weight.local_gradient)()
@@ -25,17 +31,24 @@ def complete_gradients(
 def owned_weights(
     weights: Sequence[Weight], mesh: Mesh, sharded: bool, tied_name: str | None
 ) -> list[Weight]:
-    """This rank's share, such that the whole job counts every element exactly once."""
+    """Return this rank's share of the weights, so that the job counts each element exactly once.
+
+    Of several copies, the one on the first rank counts. `sharded` says whether the data-parallel
+    ranks divide the weights among them.
+    """
     if mesh.replicas.rank > 0 and not sharded:
         return []
-    return [
-        weight
-        for weight in weights
-        if (weight.layout.dim is not None or mesh.tp.rank == 0)
-        and (weight.name != tied_name or mesh.pp.rank == 0)
-    ]
+    owned = []
+    for weight in weights:
+        is_tensor_parallel_copy = weight.layout.dim is None and mesh.tp.rank > 0
+        is_tied_copy = weight.name == tied_name and mesh.pp.rank > 0
+        if not (is_tensor_parallel_copy or is_tied_copy):
+            owned.append(weight)
+    return owned
 
 
 def squared_norm(weights: Sequence[Weight]) -> Tensor:
-    gradients = [grad for weight in weights if (grad := weight.local_gradient).numel()]
-    return torch.nn.utils.get_total_norm(gradients).double().square()
+    """Return the sum of the squares of this rank's gradients, in float64."""
+    gradients = [weight.local_gradient for weight in weights]
+    non_empty = [gradient for gradient in gradients if gradient.numel()]
+    return torch.nn.utils.get_total_norm(non_empty).double().square()

@@ -1,11 +1,12 @@
-"""Where a rank's part of a parameter lies in the whole, unpadded parameter.
+"""What is known about each weight: where a rank's part lies in the whole, and how it is trained.
 
-Initialisation, checkpoints and Hugging Face conversion all go through `Layout.pieces`, which
-is why none of them depends on the parallel layout.
+Initialisation, checkpoints and Hugging Face conversion all go through `Layout.pieces`, which is why
+none of them depends on the parallel layout.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 import torch
@@ -25,8 +26,10 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class Layout:
+    """Which part of a whole, unpadded weight one tensor-parallel rank holds."""
+
     shape: tuple[int, ...]
-    # The dimension that tensor parallelism cuts; None for a replicated parameter.
+    # The dimension that tensor parallelism cuts, or None for a replicated weight.
     dim: int | None = None
     # The (start, length) ranges along it that this rank holds, end to end. What lies beyond
     # `shape` is padding.
@@ -37,11 +40,12 @@ class Layout:
         """Give each rank an equal part of every section, such as queries, keys and values."""
         if dim > 1 or (dim == 1 and len(sections) > 1):
             raise ValueError("a weight can be cut into rows, or as one section into columns")
-        spans, start = [], 0
+        spans = []
+        section_start = 0
         for section in sections:
             length = section // group.size
-            spans.append((start + group.rank * length, length))
-            start += section
+            spans.append((section_start + group.rank * length, length))
+            section_start += section
         return cls(tuple(shape), dim, tuple(spans))
 
     @property
@@ -50,46 +54,97 @@ class Layout:
         return tuple(held if dim == self.dim else size for dim, size in enumerate(self.shape))
 
     def pieces(self, local: Tensor, first_row: int = 0) -> Iterator[Piece]:
-        """The blocks in `local`, which holds this rank's rows from `first_row` on."""
+        """Yield the blocks of the whole weight that are in `local`, without the padding.
+
+        FSDP2 divides this rank's rows further, so `local` may start at a `first_row` among them.
+        """
         if self.dim == 1:
-            ((column, _),) = self.spans
+            ((first_column, _),) = self.spans
             if local.numel():
-                yield Piece((first_row, column) + (0,) * (local.dim() - 2), local)
+                yield Piece((first_row, first_column) + (0,) * (local.dim() - 2), local)
             return
-        row = 0
+        # `span_row`, `begin` and `end` count this tensor-parallel rank's rows.
+        span_row = 0
         for start, length in self.spans or ((0, self.shape[0]),):
-            begin = max(row, first_row)
-            end = min(row + min(length, self.shape[0] - start), first_row + len(local))
+            unpadded_length = min(length, self.shape[0] - start)
+            begin = max(span_row, first_row)
+            end = min(span_row + unpadded_length, first_row + len(local))
             if begin < end:
-                offset = (start + begin - row,) + (0,) * (local.dim() - 1)
+                offset = (start + begin - span_row,) + (0,) * (local.dim() - 1)
                 yield Piece(offset, local[begin - first_row : end - first_row])
-            row += length
+            span_row += length
+
+
+class Init(Enum):
+    """How a weight gets its first value."""
+
+    ZEROS = auto()
+    ONES = auto()
+    # From a normal distribution with --init-method-std.
+    NORMAL = auto()
+    # The same, but smaller in deeper models. It is for matrices that write into the residual
+    # stream, whose variance would otherwise grow with the depth.
+    RESIDUAL_NORMAL = auto()
+
+
+class Role(Enum):
+    """What a weight does in the model, where that matters to the optimizer."""
+
+    # The input embedding or the output layer. As in Megatron, learned positions are neither.
+    WORD_TABLE = auto()
+    OTHER = auto()
+
+
+@dataclass(frozen=True)
+class WeightSpec:
+    """How a weight is initialised and optimized. The defaults suit a bias."""
+
+    init: Init = Init.ZEROS
+    # Whether it takes weight decay.
+    decays: bool = False
+    role: Role = Role.OTHER
+
+    @classmethod
+    def by_convention(cls, name: str, shape: Sequence[int]) -> "WeightSpec":
+        """Return the spec of a weight that declares none, such as one in a module of torch's."""
+        if len(shape) > 1:
+            return cls(Init.NORMAL, decays=True)
+        return cls(Init.ONES if name.endswith(("norm.weight", "gain")) else Init.ZEROS)
 
 
 class ShardedModule(nn.Module):
-    """A module with parameters that tensor parallelism cuts."""
+    """A module that declares how its parameters are cut and trained."""
 
     def __init__(self) -> None:
         super().__init__()
         self.layouts: dict[str, Layout] = {}
+        self.specs: dict[str, WeightSpec] = {}
 
-    def add_parameter(self, name: str, layout: Layout) -> nn.Parameter:
+    def add_parameter(
+        self, name: str, layout: Layout, spec: WeightSpec | None = None
+    ) -> nn.Parameter:
+        """Make this rank's part of a parameter. The caller stores it as the attribute `name`."""
         self.layouts[name] = layout
+        if spec is not None:
+            self.specs[name] = spec
         return nn.Parameter(torch.empty(layout.local_shape))
 
 
 @dataclass(frozen=True)
 class Weight:
-    """A parameter under its name in the whole model. With FSDP2 it is a shard of a shard."""
+    """A parameter under its name in the whole model.
+
+    The parameter is this tensor-parallel rank's part. Under FSDP2, `local` is a part of that.
+    """
 
     name: str
     parameter: nn.Parameter
     layout: Layout
-    # Its module adds 1 to it.
-    is_zero_centred: bool = False
+    spec: WeightSpec = field(default_factory=WeightSpec)
 
     @property
     def local(self) -> Tensor:
+        """The elements that this rank stores, as a plain tensor."""
         return _local(self.parameter)
 
     @property
@@ -99,7 +154,7 @@ class Weight:
         return _local(gradient)
 
     def pieces(self, local: Tensor) -> Iterator[Piece]:
-        """The blocks of `local`: this weight's `local`, its gradient or its optimizer state."""
+        """Yield the blocks in this weight's `local`, its gradient or its optimizer state."""
         first_row = 0
         if isinstance(self.parameter, DTensor):
             mesh = self.parameter.device_mesh
@@ -109,13 +164,16 @@ class Weight:
 
 
 def weights_of(model: nn.Module) -> list[Weight]:
+    """List a model's weights in the order in which they were made."""
     weights = []
     for prefix, module in model.named_modules():
         layouts = module.layouts if isinstance(module, ShardedModule) else {}
-        for name, parameter in module.named_parameters(recurse=False):
-            layout = layouts.get(name) or Layout(tuple(parameter.shape))
-            centred = name == "weight" and getattr(module, "zero_centred", False)
-            weights.append(Weight(f"{prefix}.{name}".lstrip("."), parameter, layout, centred))
+        specs = module.specs if isinstance(module, ShardedModule) else {}
+        for attribute, parameter in module.named_parameters(recurse=False):
+            name = f"{prefix}.{attribute}".lstrip(".")
+            layout = layouts.get(attribute) or Layout(tuple(parameter.shape))
+            spec = specs.get(attribute) or WeightSpec.by_convention(name, layout.shape)
+            weights.append(Weight(name, parameter, layout, spec))
     return weights
 
 

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from megasel.device.kernels import Kernels
-from megasel.parallel.layout import Layout, ShardedModule
+from megasel.parallel.layout import Init, Layout, ShardedModule, WeightSpec
 from megasel.parallel.tokens import TensorParallel
 
 
 def bias_gradient(grad: Tensor) -> Tensor:
-    """The sum over the tokens. Call it through `Kernels.fuse`.
+    """Sum `grad` over the tokens. Call this through `Kernels.fuse`.
 
     On CUDA, the eager kernel takes up to 132 MiB of scratch that the planner cannot see.
     """
@@ -31,14 +31,18 @@ class _ColumnLinear(torch.autograd.Function):
     ) -> Tensor:
         # Only this rank's tokens are saved; backward gathers them again.
         ctx.save_for_backward(own)
-        ctx.arguments = weight, bias is not None, linear
+        ctx.weight = weight
+        ctx.has_bias = bias is not None
+        ctx.linear = linear
         return linear.parallel.gather(own).linear(weight, bias)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, has_bias, linear = ctx.arguments
+        weight = ctx.weight
+        linear = ctx.linear
         parallel = linear.parallel
         if parallel.group.size > 1 and not parallel.shards_sequence:
+            # Every rank has all tokens. The sum runs behind the recomputation of the input.
             reducing = parallel.reduce(torch.mm(grad, weight))
             (whole,) = ctx.saved_tensors
         else:
@@ -48,7 +52,7 @@ class _ColumnLinear(torch.autograd.Function):
             whole = gathering()
             reducing = parallel.reduce(partial)
         linear.kernels.add_weight_gradient(weight, grad, whole)
-        grad_bias = linear.bias_gradient(grad) if has_bias else None
+        grad_bias = linear.bias_gradient_kernel(grad) if ctx.has_bias else None
         return reducing(), None, grad_bias, None
 
 
@@ -56,12 +60,14 @@ class _RowLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: Tensor, weight: Tensor, linear: "RowParallelLinear") -> Tensor:
         ctx.save_for_backward(part)
-        ctx.arguments = weight, linear
+        ctx.weight = weight
+        ctx.linear = linear
         return linear.parallel.linear_then_reduce(part, weight)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, linear = ctx.arguments
+        weight = ctx.weight
+        linear = ctx.linear
         gathering = linear.parallel.gather(grad)
         (part,) = ctx.saved_tensors
         grad_part = gathering.linear(weight.t())
@@ -81,17 +87,25 @@ class ColumnParallelLinear(ShardedModule):
         bias: bool,
         adds_bias: bool = True,
     ) -> None:
-        """Without `adds_bias` the caller adds it, fused with whatever comes next."""
+        """`sections` are the widths of the outputs, such as of queries, keys and values.
+
+        Without `adds_bias`, the caller adds the bias, fused with whatever comes next.
+        """
         super().__init__()
-        self.parallel, self.kernels, self.adds_bias = parallel, kernels, adds_bias
-        self.bias_gradient = kernels.fuse(bias_gradient)
-        outputs, group = sum(sections), parallel.group
-        self.weight = self.add_parameter(
-            "weight", Layout.cut((outputs, inputs), 0, sections, group)
-        )
-        self.bias = (
-            self.add_parameter("bias", Layout.cut((outputs,), 0, sections, group)) if bias else None
-        )
+        self.parallel = parallel
+        self.kernels = kernels
+        self.adds_bias = adds_bias
+        self.bias_gradient_kernel = kernels.fuse(bias_gradient)
+        outputs = sum(sections)
+        layout = Layout.cut((outputs, inputs), 0, sections, parallel.group)
+        self.weight = self.add_parameter("weight", layout, WeightSpec(Init.NORMAL, decays=True))
+        bias_layout = Layout.cut((outputs,), 0, sections, parallel.group)
+        self.bias = self.add_parameter("bias", bias_layout, WeightSpec()) if bias else None
+
+    @property
+    def bias_to_add(self) -> Tensor | None:
+        """The bias, if this layer leaves it to its caller."""
+        return None if self.adds_bias else self.bias
 
     def forward(self, own: Tensor) -> Tensor:
         return _ColumnLinear.apply(own, self.weight, self.bias if self.adds_bias else None, self)
@@ -104,10 +118,13 @@ class RowParallelLinear(ShardedModule):
         self, inputs: int, outputs: int, parallel: TensorParallel, kernels: Kernels, bias: bool
     ) -> None:
         super().__init__()
-        self.parallel, self.kernels = parallel, kernels
+        self.parallel = parallel
+        self.kernels = kernels
         layout = Layout.cut((outputs, inputs), 1, [inputs], parallel.group)
-        self.weight = self.add_parameter("weight", layout)
-        self.bias = torch.nn.Parameter(torch.empty(outputs)) if bias else None
+        # In a transformer, these are the layers that write into the residual stream.
+        spec = WeightSpec(Init.RESIDUAL_NORMAL, decays=True)
+        self.weight = self.add_parameter("weight", layout, spec)
+        self.bias = self.add_parameter("bias", Layout((outputs,)), WeightSpec()) if bias else None
 
     def forward(self, part: Tensor) -> Tensor:
         return _RowLinear.apply(part, self.weight, self)

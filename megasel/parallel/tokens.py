@@ -20,16 +20,17 @@ MIN_PIECE_TOKENS = {"cuda": 1024, "cpu": 256}
 
 @dataclass(frozen=True)
 class Gathering:
-    """All tokens, on their way. Finish it once: by calling it, or with `linear`."""
+    """A running gather of all tokens. Finish it once, by calling it or through `linear`."""
 
     whole: Tensor
     pieces: Sequence[Pending] = ()
 
     def __call__(self) -> Tensor:
+        """Wait for all tokens, and return them."""
         return _all_of(self.whole, self.pieces)()
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`F.linear` of each piece as it arrives."""
+        """Apply `F.linear` to each piece as it arrives."""
         if not self.pieces:
             return F.linear(self.whole, weight, bias)
         product = self.whole.new_empty(len(self.whole), len(weight))
@@ -43,7 +44,10 @@ class Gathering:
 
 @dataclass(frozen=True)
 class TensorParallel:
+    """A tensor-parallel group, and the way in which it divides the tokens."""
+
     group: Group = field(default_factory=Group)
+    # Whether it uses sequence parallelism.
     shards_sequence: bool = False
     pieces: int = 1
 
@@ -51,15 +55,20 @@ class TensorParallel:
     def for_tokens(
         cls, tokens: int, group: Group, shards_sequence: bool, device_type: str
     ) -> "TensorParallel":
-        """Pieces may change the rounding, so they follow from the shape and never from a plan."""
-        for pieces in (4, 2) if group.size > 1 else ():
+        """Choose the number of pieces for this many tokens.
+
+        Pieces may change the rounding, so they follow from the shape and never from a plan.
+        """
+        if group.size == 1:
+            return cls(group, shards_sequence)
+        for pieces in (4, 2):
             is_even = tokens % (pieces * group.size) == 0
             if is_even and tokens >= pieces * MIN_PIECE_TOKENS[device_type]:
                 return cls(group, shards_sequence, pieces)
         return cls(group, shards_sequence)
 
     def own_tokens(self, tokens: int) -> list[range]:
-        """Which of a microbatch's tokens this rank holds between the layers."""
+        """Return those of a microbatch's tokens that this rank holds between the layers."""
         if not self.shards_sequence:
             return [range(tokens)]
         piece = tokens // self.pieces
@@ -68,7 +77,7 @@ class TensorParallel:
         return [range(start, start + share) for start in starts]
 
     def gather(self, own: Tensor) -> Gathering:
-        """From this rank's tokens to all of them."""
+        """Start to gather all tokens, given this rank's."""
         if not self.shards_sequence:
             return Gathering(own)
         whole = own.new_empty(len(own) * self.group.size, own.shape[1])
@@ -76,7 +85,7 @@ class TensorParallel:
         return Gathering(whole, [self.group.all_gather(*pair) for pair in pairs])
 
     def reduce(self, partial: Tensor) -> Pending:
-        """From a partial sum for all tokens to the whole sum for this rank's. May overwrite."""
+        """Start to sum `partial` over the ranks, for this rank's tokens. It may be overwritten."""
         if not self.shards_sequence:
             return self.group.all_reduce(partial)
         own = partial.new_empty(len(partial) // self.group.size, partial.shape[1])
@@ -84,21 +93,24 @@ class TensorParallel:
         return _all_of(own, [self.group.reduce_scatter(*pair) for pair in pairs])
 
     def linear_then_reduce(self, part: Tensor, weight: Tensor) -> Tensor:
-        """`F.linear` summed over the ranks, for this rank's tokens."""
+        """Return `F.linear` summed over the ranks, for this rank's tokens."""
         group = self.group
         if group.size == 1:
             return F.linear(part, weight)
-        own = part.new_empty(len(part) // (group.size if self.shards_sequence else 1), len(weight))
-        sums = [
-            group.reduce_scatter(F.linear(piece, weight), out)
-            if self.shards_sequence
-            else group.all_reduce(torch.mm(piece, weight.t(), out=out))
-            for piece, out in zip(part.chunk(self.pieces), own.chunk(self.pieces), strict=True)
-        ]
+        own_tokens = len(part) // group.size if self.shards_sequence else len(part)
+        own = part.new_empty(own_tokens, len(weight))
+        sums = []
+        for piece, out in zip(part.chunk(self.pieces), own.chunk(self.pieces), strict=True):
+            if self.shards_sequence:
+                sums.append(group.reduce_scatter(F.linear(piece, weight), out))
+            else:
+                sums.append(group.all_reduce(torch.mm(piece, weight.t(), out=out)))
         return _all_of(own, sums)()
 
 
 def _all_of(result: Tensor, pieces: Sequence[Pending]) -> Pending:
+    """Return a function that waits for all `pieces`, and then returns `result`."""
+
     def finish() -> Tensor:
         for piece in pieces:
             piece()

@@ -1,4 +1,4 @@
-"""The embedding and the loss, with the vocabulary divided among tensor-parallel ranks.
+"""The embedding and the loss, with the vocabulary divided among the tensor-parallel ranks.
 
 Like the linear layers, both add to the table's gradient themselves.
 """
@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megasel.device.kernels import Kernels
-from megasel.device.matmul import WIDENED_BLOCKS
-from megasel.parallel.layout import Layout, ShardedModule
+from megasel.device.matmul import WIDENED_BLOCKS, widened
+from megasel.parallel.layout import Init, Layout, Role, ShardedModule, WeightSpec
 from megasel.parallel.tokens import TensorParallel
 from megasel.torch_private import assert_on_device
 
@@ -24,87 +24,113 @@ MAX_SLICE_TOKENS = {"cuda": 2048, "cpu": 512}
 
 
 class VocabParallelTable(ShardedModule):
-    """A row per token: the input embedding, the output layer, or both."""
+    """A table with one row for each token id: the input embedding, the output layer, or both."""
 
     def __init__(
         self, vocab_size: int, width: int, multiple: int, parallel: TensorParallel, kernels: Kernels
     ) -> None:
-        """Each rank's rows are padded to a `multiple`. Padding takes no part in anything."""
+        """Each rank's rows are padded to a `multiple`. The padding takes no part in anything."""
         super().__init__()
-        self.parallel, self.kernels = parallel, kernels
+        self.parallel = parallel
+        self.kernels = kernels
         self.rows = -(-vocab_size // (multiple * parallel.group.size)) * multiple
         self.first_row = self.rows * parallel.group.rank
-        self.real_rows = min(max(vocab_size - self.first_row, 0), self.rows)
-        layout = Layout((vocab_size, width), 0, ((self.first_row, self.rows),))
-        self.weight = self.add_parameter("weight", layout)
+        self.unpadded_rows = min(max(vocab_size - self.first_row, 0), self.rows)
+        self.weight = self.add_parameter(
+            "weight",
+            Layout((vocab_size, width), dim=0, spans=((self.first_row, self.rows),)),
+            WeightSpec(Init.NORMAL, decays=True, role=Role.WORD_TABLE),
+        )
         self._softmax_terms = kernels.fuse(_softmax_terms)
         self._write_softmax = kernels.fuse(_write_softmax)
 
     def embed(self, tokens: Tensor, padding_idx: int | None = None) -> Tensor:
-        """As in torch's embedding, the token `padding_idx` adds nothing to the gradient."""
+        """Look the tokens up. As in torch, the token `padding_idx` adds nothing to the gradient."""
         return _Lookup.apply(self.weight, tokens, self, padding_idx)
 
     def loss(self, hidden: Tensor, labels: Tensor, weight: float, z_weight: float = 0) -> Tensor:
-        """`weight` times the summed cross-entropy of this table's logits, where `labels` >= 0.
+        """Return `weight` times the summed cross-entropy of the tokens whose label is not negative.
 
-        The gradient is that of the sum with `z_weight` times each log-normalizer's square.
-        The table gets its gradient at once, so backward must start from the result, unscaled.
+        The gradient also has that of the z-loss, which is `z_weight` times the square of each
+        token's log-normalizer. The table gets its gradient during this call, so backward must start
+        from the result as it is, unscaled.
         """
-        arguments = labels, weight, z_weight, self, torch.is_grad_enabled()
-        return _SlicedLoss.apply(hidden, self.weight, *arguments)
+        wants_gradients = torch.is_grad_enabled()
+        return _SlicedLoss.apply(
+            hidden, self.weight, labels, weight, z_weight, self, wants_gradients
+        )
 
     def locate(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Each token's local row (any row where another rank has it), and whether it is here."""
+        """Return each token's local row, and whether this rank has the token at all.
+
+        A token of another rank gets an arbitrary valid row.
+        """
         rows = tokens - self.first_row
         return rows % self.rows, (rows >= 0) & (rows < self.rows)
 
+    def slice_tokens(self, tokens: int) -> int:
+        """Return how many of the tokens have their logits computed at once."""
+        per_slice = max(MIN_SLICE_TOKENS, -(-tokens // LOSS_SLICES))
+        return min(per_slice, MAX_SLICE_TOKENS[self.kernels.device_type])
+
     def cross_entropy(
-        self, logits: Tensor, rows: Tensor, owned: Tensor, weights: Tensor | None, z_weight: float
+        self,
+        logits: Tensor,
+        rows: Tensor,
+        is_local: Tensor,
+        token_weights: Tensor | None,
+        z_weight: float,
     ) -> Tensor:
-        """Each token's loss. With `weights`, its gradient times those is written over `logits`."""
-        # Not -inf: a rank may hold nothing but padding, and -inf minus -inf is NaN.
-        logits[:, self.real_rows :] = torch.finfo(logits.dtype).min
-        # Not `gather` and `scatter_`, which on the CPU may widen all the logits.
-        places = torch.arange(len(rows), device=rows.device), rows
-        at_row = _widened(logits[places])
-        # A compiled kernel widens in registers; eager ops widen a block of tokens at a time.
-        is_widened = logits.dtype.itemsize == 2 and not self.kernels.fuses_pointwise
-        blocks = logits.chunk(WIDENED_BLOCKS if is_widened else 1)
-        terms = zip(*map(self._softmax_terms, blocks), strict=True)
-        own_largest, own_sum = map(torch.cat, terms)
-        own = torch.stack([own_largest + own_sum.log(), torch.where(owned, at_row, 0)])
-        log_sums, label_logits = self.parallel.group.all_gather(own[None])().unbind(1)
-        log_total = log_sums.logsumexp(0)
-        if weights is not None:
-            softmax = torch.stack([own_largest, at_row]).sub_(log_total).exp_()
+        """Return each token's loss. `rows` and `is_local` are what `locate` says of the labels.
+
+        With `token_weights`, the gradient of the weighted loss is written over `logits`.
+        """
+        # This is not -inf, since a rank may hold nothing but padding, and -inf minus -inf is NaN.
+        logits[:, self.unpadded_rows :] = torch.finfo(logits.dtype).min
+        # Indexing stands in for `gather` and `scatter_`, which on the CPU may widen all the logits.
+        at_labels = (torch.arange(len(rows), device=rows.device), rows)
+        label_logits = widened(logits[at_labels])
+
+        # A compiled kernel widens 16-bit logits in registers. Eager ops widen a block at a time.
+        widens_in_memory = logits.dtype.itemsize == 2 and not self.kernels.fuses_pointwise
+        blocks = logits.chunk(WIDENED_BLOCKS if widens_in_memory else 1)
+        largest_by_block, sums_by_block = zip(*map(self._softmax_terms, blocks), strict=True)
+        largest = torch.cat(largest_by_block)
+        sums = torch.cat(sums_by_block)
+
+        # One collective brings both numbers from every rank's part of the vocabulary.
+        own = torch.stack([largest + sums.log(), torch.where(is_local, label_logits, 0)])
+        log_sums_by_rank, labels_by_rank = self.parallel.group.all_gather(own[None])().unbind(1)
+        log_normalizer = log_sums_by_rank.logsumexp(0)
+
+        if token_weights is not None:
+            probabilities = torch.stack([largest, label_logits]).sub_(log_normalizer).exp_()
             if z_weight:
-                softmax *= 1 + 2 * z_weight * log_total
-            # `weights` carry fp16's loss scale, so they must enter before the rounding.
-            factor = softmax[0] * weights
-            columns = (each[:, None].split(len(blocks[0])) for each in (own_largest, factor))
-            for arguments in zip(blocks, *columns, strict=True):
+                probabilities *= 1 + 2 * z_weight * log_normalizer
+            of_largest, of_label = probabilities
+            # The weights carry fp16's loss scale, so they must enter before anything is rounded.
+            factors = of_largest * token_weights
+            largest_columns = largest[:, None].split(len(blocks[0]))
+            factor_columns = factors[:, None].split(len(blocks[0]))
+            for arguments in zip(blocks, largest_columns, factor_columns, strict=True):
                 self._write_softmax(*arguments)
-            at_label = (softmax[1] - owned.to(at_row.dtype)) * weights
-            logits[places] = at_label.to(logits.dtype)
-        return log_total - label_logits.sum(0)
-
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+            label_gradients = (of_label - is_local.to(label_logits.dtype)) * token_weights
+            logits[at_labels] = label_gradients.to(logits.dtype)
+        return log_normalizer - labels_by_rank.sum(0)
 
 
 def _softmax_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Each row's largest logit, and its sum of exp(logit - largest).
+    """Return each row's largest logit, and its sum of exp(logit - largest).
 
-    16-bit logits stay as they are. Wider ones become those exponentials.
+    16-bit logits stay as they are. Wider ones are overwritten with those exponentials.
     """
-    wide = _widened(logits)
+    wide = widened(logits)
     largest = wide.amax(1, keepdim=True)
     return largest[:, 0], wide.sub_(largest).exp_().sum(1)
 
 
 def _write_softmax(logits: Tensor, largest: Tensor, factor: Tensor) -> tuple[()]:
-    """Write exp(logit - largest) * factor over what `_softmax_terms` left."""
+    """Write exp(logit - largest) * factor over what `_softmax_terms` has left in `logits`."""
     if logits.dtype.itemsize == 2:
         logits.copy_(logits.float().sub_(largest).exp_().mul_(factor))
     else:
@@ -113,36 +139,40 @@ def _write_softmax(logits: Tensor, largest: Tensor, factor: Tensor) -> tuple[()]
 
 
 class _Lookup(torch.autograd.Function):
-    """torch's embedding would make a 16-bit gradient of the whole table for each microbatch."""
+    """An embedding. torch's would make a 16-bit gradient of the whole table in each microbatch."""
 
     @staticmethod
     def forward(
         ctx: Any, matrix: Tensor, tokens: Tensor, table: VocabParallelTable, padding_idx: int | None
     ) -> Tensor:
-        ctx.arguments = matrix, tokens, table, padding_idx
-        rows, owned = table.locate(tokens)
+        ctx.matrix = matrix
+        ctx.tokens = tokens
+        ctx.table = table
+        ctx.padding_idx = padding_idx
+        rows, is_local = table.locate(tokens)
         partial = F.embedding(rows, matrix)
         if table.parallel.group.size > 1:
-            partial.masked_fill_(~owned[:, None], 0)
+            partial.masked_fill_(~is_local[:, None], 0)
         return table.parallel.reduce(partial)()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
-        matrix, tokens, table, padding_idx = ctx.arguments
-        rows, owned = table.locate(tokens)
-        grad = _widened(table.parallel.gather(grad)())
+        matrix = ctx.matrix
+        table = ctx.table
+        rows, is_local = table.locate(ctx.tokens)
+        grad = widened(table.parallel.gather(grad)())
         if table.parallel.group.size > 1:
-            grad = grad.masked_fill(~owned[:, None], 0)
+            grad = grad.masked_fill(~is_local[:, None], 0)
         if matrix.grad is None:
             matrix.grad = torch.zeros_like(matrix, dtype=grad.dtype)
-        # Putting one row back costs less than masking every token. A tied output layer has
-        # added to that row, so it is not simply zeroed.
-        pad_row = -1 if padding_idx is None else padding_idx - table.first_row
-        before = matrix.grad[pad_row].clone() if 0 <= pad_row < table.rows else None
+        # Restoring the padding token's row costs less than masking every token. The row cannot
+        # simply be zeroed, since a tied output layer has added to it.
+        pad_row = -1 if ctx.padding_idx is None else ctx.padding_idx - table.first_row
+        pad_gradient = matrix.grad[pad_row].clone() if 0 <= pad_row < table.rows else None
         # On CUDA the order of these sums is fixed only under --deterministic-mode.
         matrix.grad.index_add_(0, rows, grad)
-        if before is not None:
-            matrix.grad[pad_row] = before
+        if pad_gradient is not None:
+            matrix.grad[pad_row] = pad_gradient
         return None, None, None, None
 
 
@@ -161,30 +191,34 @@ class _SlicedLoss(torch.autograd.Function):
         weight: float,
         z_weight: float,
         table: VocabParallelTable,
-        training: bool,
+        wants_gradients: bool,
     ) -> Tensor:
         hidden = table.parallel.gather(own)()
-        rows, owned = table.locate(labels)
-        counts = (labels >= 0).to(torch.promote_types(own.dtype, torch.float32))
-        grad_hidden = torch.empty_like(hidden) if training else None
-        step = max(MIN_SLICE_TOKENS, -(-len(hidden) // LOSS_SLICES))
-        step = min(step, MAX_SLICE_TOKENS[table.kernels.device_type])
-        losses = counts.new_empty(-(-len(hidden) // step))
-        for start in table.kernels.rounds(range(0, len(hidden), step)):
-            part = slice(start, start + step)
+        rows, is_local = table.locate(labels)
+        is_labelled = (labels >= 0).to(torch.promote_types(own.dtype, torch.float32))
+        grad_hidden = torch.empty_like(hidden) if wants_gradients else None
+        per_slice = table.slice_tokens(len(hidden))
+        starts = range(0, len(hidden), per_slice)
+        slice_losses = is_labelled.new_empty(len(starts))
+        for start in table.kernels.rounds(starts):
+            part = slice(start, start + per_slice)
             logits = F.linear(hidden[part], matrix)
-            weights = counts[part] * weight if training else None
-            by_token = table.cross_entropy(logits, rows[part], owned[part], weights, z_weight)
-            torch.sum(by_token.mul_(counts[part]), 0, out=losses[start // step])
+            token_weights = is_labelled[part] * weight if wants_gradients else None
+            losses = table.cross_entropy(
+                logits, rows[part], is_local[part], token_weights, z_weight
+            )
+            torch.sum(losses.mul_(is_labelled[part]), 0, out=slice_losses[start // per_slice])
             if grad_hidden is not None:
+                # By now `logits` holds its own gradient.
                 torch.mm(logits, matrix, out=grad_hidden[part])
                 table.kernels.add_weight_gradient(matrix, logits, hidden[part])
-            del logits  # Or two slices would be alive during the next matmul.
+            del logits  # Otherwise two slices would be alive during the next matmul.
         if grad_hidden is not None:
             ctx.save_for_backward(table.parallel.reduce(grad_hidden)())
-        return losses.sum() * weight
+        return slice_losses.sum() * weight
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         assert_on_device(grad == 1, "scale the loss through its `weight`, not afterwards")
-        return *ctx.saved_tensors, None, None, None, None, None, None
+        (grad_hidden,) = ctx.saved_tensors
+        return grad_hidden, None, None, None, None, None, None

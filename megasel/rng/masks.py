@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megasel.rng.streams import BitStream
 
+# Each element of a mask is decided by 16 random bits.
 LEVELS = 1 << 16
 
 
@@ -30,11 +31,12 @@ class DropoutRate:
 
     @cached_property
     def threshold(self) -> int:
+        """An element is dropped if its random bits are below this."""
         return min(round(self.probability * LEVELS), LEVELS - 1)
 
     @cached_property
     def scale(self) -> float:
-        """What keeps the mean unchanged, at the rounded probability."""
+        """The factor that keeps the mean unchanged, at the rounded probability."""
         return LEVELS / (LEVELS - self.threshold)
 
     def __bool__(self) -> bool:
@@ -44,7 +46,10 @@ class DropoutRate:
 def keep_mask(
     spans: Sequence[Span], rate: DropoutRate, device: torch.device, shape: Sequence[int] = ()
 ) -> Tensor:
-    """The spans end to end, as uint8: 1 to keep, 0 to drop. It converts faster than bool."""
+    """Draw the spans end to end, with 1 to keep an element and 0 to drop it.
+
+    The mask's type is uint8, which converts to floating point faster than bool.
+    """
     shape = shape or (sum(span.length for span in spans),)
     mask = torch.empty(shape, dtype=torch.uint8, device=device)
     if mask.is_cuda:
@@ -52,16 +57,18 @@ def keep_mask(
 
         fill_spans(mask, spans, rate.threshold)
     elif mask.is_cpu:
-        stream, flat, at = BitStream(), mask.numpy().reshape(-1).view(np.bool_), 0
+        stream = BitStream()
+        flat = mask.numpy().reshape(-1).view(np.bool_)
+        filled = 0
         for span in spans:
-            bits = stream.read(*span, np.uint16)
-            np.greater_equal(bits, rate.threshold, out=flat[at : at + span.length])
-            at += span.length
+            bits = stream.read(span.key, span.start, span.length, np.uint16)
+            np.greater_equal(bits, rate.threshold, out=flat[filled : filled + span.length])
+            filled += span.length
     return mask
 
 
 def spans_across(keys: Sequence[int], per_key: int, start: int, length: int) -> list[Span]:
-    """Cut a range out of streams laid end to end, `per_key` elements of each."""
+    """Lay `per_key` elements of each stream end to end, and return the spans of a range of them."""
     spans = []
     for index in range(start // per_key, -(-(start + length) // per_key)):
         first = max(start - index * per_key, 0)

@@ -8,15 +8,19 @@ from numpy.random.bit_generator import ISeedSequence
 from numpy.typing import NDArray
 from torch import Tensor
 
-# The most values that `fill_normal` draws at once, and the scratch space that each takes.
+# The most values that `fill_normal` draws at once.
 NORMAL_BATCH = 1 << 20
+# The scratch space of each such value: its random bits, and a float64.
 SCRATCH_BYTES = 4 + 8
 # Between rows, drawing fewer values than this and dropping them is quicker than a jump.
 SHORTEST_JUMP = 1 << 10
 
 
 class _NoSeed(ISeedSequence):
-    """`read` sets the whole state, and hashing a seed first would take as long as a small mask."""
+    """A seed that takes no time. `BitStream.read` sets the generator's whole state anyway.
+
+    Hashing a real seed would take as long as drawing a small mask.
+    """
 
     def generate_state(self, n_words: int, dtype: Any = np.uint32) -> NDArray:
         return np.zeros(n_words, dtype)
@@ -29,6 +33,7 @@ class BitStream:
         self._generator = np.random.PCG64DXSM(_NoSeed())  # type: ignore[arg-type]
 
     def read(self, key: int, start: int, count: int, dtype: type[np.unsignedinteger]) -> NDArray:
+        """Return `count` values of the stream `key`, from the value at `start` on."""
         per_word = 8 // np.dtype(dtype).itemsize
         first_word, skip = divmod(start, per_word)
         self._generator.state = {
@@ -53,10 +58,11 @@ class BitStream:
             return
         out[0] = self.read(key, start, width, np.uint32)
         for row in range(1, rows):
-            at = start + row * stride
+            row_start = start + row * stride
+            previous_end = row_start - stride + width
             # A word holds two values. Jump from the end of the row before, without seeding again.
-            self._generator.advance(at // 2 - (at - stride + width + 1) // 2)
-            skip = at % 2
+            self._generator.advance(row_start // 2 - (previous_end + 1) // 2)
+            skip = row_start % 2
             words = self._generator.random_raw((skip + width + 1) // 2)
             out[row] = words.view(np.uint32)[skip : skip + width]
 
@@ -64,18 +70,20 @@ class BitStream:
 def fill_normal(piece: Tensor, key: int, offset: tuple[int, ...], columns: int, std: float) -> None:
     """Fill `piece`, the block at `offset` of a random matrix with `columns` columns."""
     stream = BitStream()
+    first_row, first_column = offset
     rows, width = piece.shape
     # Scratch space counts against a memory budget, so it takes a quarter of the piece at most.
     step = max(1, min(NORMAL_BATCH, piece.nbytes // 4 // SCRATCH_BYTES) // width)
     scratch = piece.new_empty((step, width), dtype=torch.float64)
     for row in range(0, rows, step):
         bits = np.empty((min(step, rows - row), width), np.uint32)
-        stream.read_rows(key, (offset[0] + row) * columns + offset[1], columns, bits)
-        # Subtracts 2**31, since torch has little support for unsigned types.
+        stream.read_rows(key, (first_row + row) * columns + first_column, columns, bits)
+        # This subtracts 2**31, since torch has little support for unsigned types.
         bits ^= np.uint32(1 << 31)
         values = scratch[: len(bits)]
-        # Without waiting, so that the host draws the next bits while the device works on these.
+        # The copy does not wait, so the host draws the next bits while the device works on these.
         values.copy_(torch.from_numpy(bits.view(np.int32)).to(piece.device, non_blocking=True))
-        values.add_(2**31 + 0.5).mul_(2**-32)  # Both are exact.
+        # Make them uniform between 0 and 1, which is exact, and then normal by the inverse CDF.
+        values.add_(2**31 + 0.5).mul_(2**-32)
         torch.special.ndtri(values, out=values)
         piece[row : row + len(bits)] = values.mul_(std)

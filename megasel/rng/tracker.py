@@ -16,14 +16,17 @@ class RNGTracker:
     seed: int
 
     def key(self, *path: str | int) -> int:
-        """A 128-bit key."""
+        """Return the 128-bit key of the stream that `path` names."""
         digest = hashlib.blake2b(repr((self.seed, *path)).encode(), digest_size=16).digest()
         return int.from_bytes(digest, "little")
 
 
 @dataclass(frozen=True)
 class RandomSite:
-    """One dropout of one microbatch, captured by value: a pipeline has several in flight."""
+    """One dropout in one microbatch.
+
+    It holds all that the mask depends on, since a pipeline has several microbatches in flight.
+    """
 
     tracker: RNGTracker
     # Each sample's index among all that the run consumes.
@@ -32,7 +35,7 @@ class RandomSite:
     name: str
 
     def keys(self, part: int = 0) -> list[int]:
-        """A key per sample. `part` tells apart several draws at one site."""
+        """Return a key for each sample. `part` tells apart several draws at one site."""
         return [
             self.tracker.key("dropout", sample, self.layer, self.name, part)
             for sample in self.samples

@@ -1,7 +1,10 @@
-"""Dropout masks on CUDA, each in one launch. One Philox block decides eight elements."""
+"""Dropout masks on CUDA, each in one launch.
+
+Philox turns a seed and a counter into 128 bits, which decide eight elements. A mask is ALIGNED if
+all of its spans start and end at multiples of eight, so that each counter fills one 64-bit word.
+"""
 
 from collections.abc import Sequence
-from itertools import accumulate
 
 import torch
 import triton
@@ -15,7 +18,7 @@ COUNTERS_PER_ROW_PROGRAM = 128
 
 @triton.jit
 def _decide(first, second, threshold):  # type: ignore[no-untyped-def]
-    """A byte for each 16 bits of two words: 1 to keep, 0 to drop."""
+    """Return a byte for each 16 bits of two words: 1 to keep, 0 to drop."""
     return (
         tl.where((first & 0xFFFF).to(tl.int32) >= threshold, 1, 0)
         | tl.where((first >> 16).to(tl.int32) >= threshold, 1 << 8, 0)
@@ -26,7 +29,7 @@ def _decide(first, second, threshold):  # type: ignore[no-untyped-def]
 
 @triton.jit
 def _fill(mask, seed, start, length, threshold, ALIGNED: tl.constexpr, COUNTERS: tl.constexpr):  # type: ignore[no-untyped-def]
-    """This program's part of `length` elements of the stream `seed`, from position `start`."""
+    """Fill this program's part of `length` elements of the stream `seed`, from `start` on."""
     counter = tl.program_id(0).to(tl.int64) * COUNTERS + tl.arange(0, COUNTERS)
     word0, word1, word2, word3 = tl.randint4x(seed, start // 8 + counter)
     # Each thread packs its own elements. Moving them between threads takes longer than Philox.
@@ -35,7 +38,8 @@ def _fill(mask, seed, start, length, threshold, ALIGNED: tl.constexpr, COUNTERS:
         tl.store(mask.to(tl.pointer_type(tl.int64)) + counter, packed, mask=counter < length // 8)
     else:
         lane = tl.arange(0, 8)[None, :]
-        index, keep = counter[:, None] * 8 + lane - start % 8, packed[:, None] >> 8 * lane
+        index = counter[:, None] * 8 + lane - start % 8
+        keep = packed[:, None] >> 8 * lane
         tl.store(mask + index, keep.to(tl.uint8), mask=(index >= 0) & (index < length))
 
 
@@ -43,9 +47,11 @@ def _fill(mask, seed, start, length, threshold, ALIGNED: tl.constexpr, COUNTERS:
 def spans_kernel(  # type: ignore[no-untyped-def]
     mask, spans, threshold, ALIGNED: tl.constexpr, COUNTERS: tl.constexpr
 ):
-    """A row of `spans` is (seed, start, length, place in the mask)."""
+    """Fill the mask from `spans`, whose rows are (seed, start, length, place in the mask)."""
     span = spans + 4 * tl.program_id(1)
-    start, length, place = tl.load(span + 1), tl.load(span + 2), tl.load(span + 3)
+    start = tl.load(span + 1)
+    length = tl.load(span + 2)
+    place = tl.load(span + 3)
     _fill(mask + place, tl.load(span), start, length, threshold, ALIGNED, COUNTERS)
 
 
@@ -61,8 +67,9 @@ def causal_kernel(  # type: ignore[no-untyped-def]
     ALIGNED: tl.constexpr,
     COUNTERS: tl.constexpr,
 ):
-    """A program per part of a row. Triton's third axis counts the samples' heads."""
-    query, plane = tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
+    """Fill an attention mask. The grid's axes are part of a row, query, and sample x head."""
+    query = tl.program_id(1).to(tl.int64)
+    plane = tl.program_id(2).to(tl.int64)
     block = query // BLOCK
     stop = tl.minimum((block + 1) * BLOCK, length)
     seed = tl.load(seeds + block * (tl.num_programs(2) // heads) + plane // heads)
@@ -73,11 +80,14 @@ def causal_kernel(  # type: ignore[no-untyped-def]
 
 def fill_spans(mask: Tensor, spans: Sequence[tuple[int, int, int]], threshold: int) -> None:
     """Fill `mask` with the spans, each (key, start, length), end to end."""
-    places = accumulate((length for _, _, length in spans), initial=0)
-    rows = [(_seed(key), *rest, place) for (key, *rest), place in zip(spans, places, strict=False)]
-    is_aligned = not any(number % 8 for row in rows for number in row[1:])
+    rows = []
+    place = 0
+    for key, start, length in spans:
+        rows.append((_seed(key), start, length, place))
+        place += length
+    is_aligned = all(start % 8 == 0 and length % 8 == 0 for _, start, length in spans)
     longest = max(start % 8 + length for _, start, length in spans)
-    grid = triton.cdiv(longest, 8 * COUNTERS_PER_PROGRAM), len(spans)
+    grid = (triton.cdiv(longest, 8 * COUNTERS_PER_PROGRAM), len(spans))
     spans_kernel[grid](mask, _table(rows, mask), threshold, is_aligned, COUNTERS_PER_PROGRAM)
 
 
@@ -90,12 +100,10 @@ def fill_causal(
     """
     samples, heads, length, _ = mask.shape
     seeds = _table([list(map(_seed, row)) for row in keys], mask)
-    is_aligned = not (length % 8 or block % 8)
-    grid = (
-        triton.cdiv(length + 7 * (not is_aligned), 8 * COUNTERS_PER_ROW_PROGRAM),
-        length,
-        samples * heads,
-    )
+    is_aligned = length % 8 == 0 and block % 8 == 0
+    # A row that is not aligned may begin with up to seven elements of the row before.
+    longest = length if is_aligned else length + 7
+    grid = (triton.cdiv(longest, 8 * COUNTERS_PER_ROW_PROGRAM), length, samples * heads)
     causal_kernel[grid](
         mask,
         seeds,
@@ -110,10 +118,11 @@ def fill_causal(
 
 
 def _seed(key: int) -> int:
+    """Make a key fit int64. The top bit that is set makes Triton take every seed as 64 bits."""
     return key % (1 << 62) + (1 << 62)
 
 
 def _table(rows: Sequence[Sequence[int]], mask: Tensor) -> Tensor:
-    """Pinned, so that the copy does not wait for the device."""
+    """Send the rows to the mask's device, from pinned memory so that the host does not wait."""
     table = torch.tensor(rows, dtype=torch.int64, pin_memory=mask.is_cuda)
     return table.to(mask.device, non_blocking=True)

@@ -11,7 +11,7 @@ from megasel.device.compiler import Compiler
 from megasel.device.kernels import Kernels, choose_device, choose_kernels, configure_cuda
 from megasel.device.matmul import widen_gradients
 from megasel.errors import UserError
-from megasel.model.attention import FusedAttention
+from megasel.model.attention.ops import FusedAttention
 from megasel.model.blueprint import Blueprint
 from megasel.model.gpt import GPTChunk
 from megasel.model.microbatch import Microbatch
@@ -83,6 +83,7 @@ def test_profiling_has_compiled_all_that_training_and_replay_need():
 
 
 @pytest.mark.parametrize("model", ["", LLAMA, UNFUSED, TP2 + SP + "--bf16", GEMMA + TP2 + "--bf16"])
+@pytest.mark.quick
 def test_a_microbatch_never_reads_a_value_back(model):
     """Meta tensors have no values, so whatever would wait for a GPU raises on them."""
     config, meta = parse_config(words(TINY + model), 2), torch.device("meta")
@@ -112,6 +113,7 @@ def test_a_microbatch_never_reads_a_value_back(model):
         (0, True, None),
     ],
 )
+@pytest.mark.quick
 def test_the_local_rank_picks_the_gpu(monkeypatch, gpus, under_torchrun, expected):
     chosen = []
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)

@@ -6,10 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from megasel.model.heads import Heads
-from megasel.model.sdpa import backward_scratch_bytes
-from megasel.model.varlen import PADDING, varlen_attention
-from megasel.model.visibility import Visibility
+from megasel.model.attention.cuda import DOCUMENT_PADDING, backward_scratch_bytes, varlen_attention
+from megasel.model.attention.heads import Heads, Visibility
 from megasel.rng.masks import DropoutRate
 from megasel.torch_private import TorchDispatchMode, arguments_of
 from tests.model.test_attention import (
@@ -91,8 +89,10 @@ def test_short_documents_do_not_swell_flashs_scratch_space():
     torch.cuda.reset_peak_memory_stats()
     output.backward(gradient)
     scratch = torch.cuda.max_memory_allocated() - before - qkv.grad.nbytes
-    allowed = backward_scratch_bytes(heads, qkv.dtype, False, 8192 // PADDING, PADDING)
-    in_one_call = backward_scratch_bytes(heads, qkv.dtype, False, 8192 // 8, PADDING)
+    allowed = backward_scratch_bytes(
+        heads, qkv.dtype, False, 8192 // DOCUMENT_PADDING, DOCUMENT_PADDING
+    )
+    in_one_call = backward_scratch_bytes(heads, qkv.dtype, False, 8192 // 8, DOCUMENT_PADDING)
     assert 0 < scratch <= allowed < in_one_call / 5
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megasel.model.heads import Heads
+from megasel.model.attention.heads import Heads
 from megasel.rng.masks import DropoutRate, Span, keep_mask
 from megasel.rng.tracker import RandomSite, RNGTracker
 from tests.device.test_matmul import accumulation_errors

@@ -6,13 +6,14 @@ from megasel.config.reading import parse_config
 from megasel.device.compiler import Compiler
 from megasel.device.kernels import Kernels
 from megasel.model.blueprint import Blueprint
-from megasel.model.pointwise import Activation
+from megasel.model.mlp import Activation
 from megasel.parallel.group import Group
 from tests.ranks import words
 from tests.steps import TINY
 
 
 @pytest.mark.parametrize("precision", ["", "--bf16", "--fp16", "--fp64"])
+@pytest.mark.quick
 def test_gelu_through_a_sigmoid_is_torchs_tanh_form(precision):
     kernels = Kernels("cuda", Compiler(lambda graph, _: graph.forward))
     blueprint = Blueprint.of(parse_config(words(TINY + precision)), 101, Group(), Group(), kernels)

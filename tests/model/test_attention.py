@@ -7,11 +7,10 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend
 
 from megasel.device.memory import MemoryMeter
-from megasel.model.blocked_attention import blocked_attention
-from megasel.model.heads import Heads
+from megasel.model.attention.blocked import blocked_attention
+from megasel.model.attention.cuda import sdpa_attention, seeded
+from megasel.model.attention.heads import Heads, Visibility
 from megasel.model.microbatch import Documents
-from megasel.model.sdpa import sdpa_attention, seeded
-from megasel.model.visibility import Visibility
 from megasel.recompute.allocations import Allocations
 from megasel.rng.masks import DropoutRate
 from megasel.rng.tracker import RandomSite, RNGTracker
@@ -20,7 +19,7 @@ SITE = RandomSite(RNGTracker(0), (0, 1), 0, "attn.weights")
 
 
 def random_qkv(heads, dtype=torch.float32):
-    width = (heads.heads + 2 * heads.groups) * heads.size
+    width = (heads.heads + 2 * heads.kv_heads) * heads.size
     generator = torch.Generator().manual_seed(0)
     return (
         torch.randn(heads.batch * heads.length, width, generator=generator)
@@ -51,7 +50,7 @@ def each_document_alone(qkv, heads, bounds, window):
     for start, stop in pairwise(bounds):
         by_head = qkv[start:stop].unflatten(1, (-1, heads.size)).transpose(0, 1)
         seen = torch.ones(stop - start, stop - start).tril().triu(-(window or stop)).bool()
-        parts = by_head.split([heads.heads, heads.groups, heads.groups])
+        parts = by_head.split([heads.heads, heads.kv_heads, heads.kv_heads])
         context = F.scaled_dot_product_attention(*parts, seen, scale=0.3, enable_gqa=True)
         contexts.append(context.transpose(0, 1).flatten(1))
     return torch.cat(contexts)
@@ -64,6 +63,7 @@ BOUNDS = [None, (0, 150, 300), (0, 1, 2, 64, 149, 150, 213, 215, 278, 300), (0, 
 
 @pytest.mark.parametrize("window", WINDOWS)
 @pytest.mark.parametrize("bounds", BOUNDS)
+@pytest.mark.quick
 def test_masked_attention_equals_each_document_alone(window, bounds):
     heads = Heads(2, 150, 4, 2, 8, 0, softmax_scale=0.3)
     qkv = random_qkv(heads, torch.float64)

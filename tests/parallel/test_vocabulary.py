@@ -21,6 +21,7 @@ def problem(vocab, width, tokens, spread):
 
 @pytest.mark.parametrize("tokens", [1, 128, 129, 1100])
 @pytest.mark.parametrize("spread", [0.1, 100], ids=["usual", "logits that overflow exp"])
+@pytest.mark.quick
 def test_the_sliced_loss_is_cross_entropy(tokens, spread):
     table, hidden, labels = problem(200, 8, tokens, spread)
     ours = table.loss(hidden, labels, 1 / tokens)

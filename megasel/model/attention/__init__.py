@@ -1,0 +1,1 @@
+"""Attention: the heads that a rank holds, the kernels, and the exchanges between ranks."""

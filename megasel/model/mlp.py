@@ -1,0 +1,167 @@
+"""The MLP's activation, and the MLP that works through its tokens in pieces.
+
+The backward passes are written out. That fixes what is saved, whether the kernels run eagerly or
+compiled.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megasel.model.blueprint import Blueprint
+from megasel.parallel.linear import ColumnParallelLinear, RowParallelLinear, bias_gradient
+
+# The last two are the same function. They differ in speed and in rounding.
+Function = Literal["silu", "exact_gelu", "tanh_gelu", "tanh_gelu_by_sigmoid"]
+
+# GELU's tanh form is x * (1 + tanh(u)) / 2 = x * sigmoid(2u), with 2u = LINEAR x + CUBIC x^3.
+LINEAR = math.sqrt(8 / math.pi)
+CUBIC = 0.044715 * LINEAR
+
+
+class Activation:
+    """Computes GELU, GeGLU or SwiGLU of `x + bias`."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.function = _choose_function(blueprint)
+        self.is_gated = blueprint.model.gated
+        self.forward_kernel = blueprint.kernels.fuse(_activate)
+        self.gradient_kernel = blueprint.kernels.fuse(_activation_gradient)
+        self.bias_gradient_kernel = blueprint.kernels.fuse(bias_gradient)
+
+    def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        return _Activation.apply(x, bias, self)
+
+
+def _choose_function(blueprint: Blueprint) -> Function:
+    if blueprint.model.swiglu:
+        return "silu"
+    if not blueprint.model.tanh_gelu:
+        return "exact_gelu"
+    # A sigmoid is cheaper than a tanh, unless eager ops must make fp32 copies for it.
+    if blueprint.kernels.fuses_pointwise or blueprint.dtype.itemsize > 2:
+        return "tanh_gelu_by_sigmoid"
+    return "tanh_gelu"
+
+
+def _apply(x: Tensor, function: Function) -> Tensor:
+    if function == "silu":
+        return F.silu(x)
+    if function == "tanh_gelu_by_sigmoid":
+        wide = x.to(torch.promote_types(x.dtype, torch.float32))
+        gate = torch.addcmul(wide.new_full((), LINEAR), wide, wide, value=CUBIC).mul_(wide)
+        return gate.sigmoid_().mul_(wide).to(x.dtype)
+    return F.gelu(x, approximate="none" if function == "exact_gelu" else "tanh")
+
+
+def _times_derivative(grad: Tensor, x: Tensor, function: Function) -> Tensor:
+    if function == "silu":
+        return torch.ops.aten.silu_backward(grad, x)
+    approximation = "none" if function == "exact_gelu" else "tanh"
+    return torch.ops.aten.gelu_backward(grad, x, approximate=approximation)
+
+
+def _activate(x: Tensor, bias: Tensor | None, function: Function, is_gated: bool) -> Tensor:
+    if bias is not None:
+        x = x + bias
+    if not is_gated:
+        return _apply(x, function)
+    gate, up = x.chunk(2, -1)
+    return _apply(gate, function).mul_(up)
+
+
+def _activation_gradient(
+    grad: Tensor, x: Tensor, bias: Tensor | None, function: Function, is_gated: bool
+) -> Tensor:
+    if bias is not None:
+        x = x + bias
+    if not is_gated:
+        return _times_derivative(grad, x, function)
+    gate, up = x.chunk(2, -1)
+    grad_gate = _times_derivative(grad * up, gate, function)
+    # Backward takes torch's own GELU, like the derivative. Stored runs' bits depend on that.
+    by_torch = "tanh_gelu" if function == "tanh_gelu_by_sigmoid" else function
+    return torch.cat([grad_gate, _apply(gate, by_torch).mul_(grad)], -1)
+
+
+class _Activation(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+        ctx.save_for_backward(x, bias)
+        ctx.activation = activation
+        return activation.forward_kernel(x, bias, activation.function, activation.is_gated)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
+        x, bias = ctx.saved_tensors
+        activation = ctx.activation
+        grad = activation.gradient_kernel(grad, x, bias, activation.function, activation.is_gated)
+        grad_bias = None if bias is None else activation.bias_gradient_kernel(grad)
+        return grad, grad_bias, None
+
+
+class PiecewiseMLP:
+    """The MLP as one op that works through the tokens in pieces, in both passes.
+
+    It saves only its input. Backward runs each piece's first matmul and activation again, so the
+    MLP's inner activations never exist for more than one piece.
+    """
+
+    def __init__(
+        self, fc1: ColumnParallelLinear, activation: Activation, fc2: RowParallelLinear, pieces: int
+    ) -> None:
+        self.fc1 = fc1
+        self.activation = activation
+        self.fc2 = fc2
+        self.pieces = pieces
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _PiecewiseMLP.apply(x, self.fc1.bias, self)
+
+    def inner(self, piece: Tensor) -> Tensor:
+        """Return the activations between the two matmuls."""
+        return self.activation(self.fc1(piece), self.fc1.bias_to_add)
+
+    def cut(self, *tensors: Tensor) -> Iterator[tuple[Tensor, ...]]:
+        """Yield each piece's part of all `tensors`."""
+        return zip(*(tensor.tensor_split(self.pieces) for tensor in tensors), strict=True)
+
+
+class _PiecewiseMLP(torch.autograd.Function):
+    """The linear layers add to their weights' gradients themselves, so none is returned here."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, bias: Tensor | None, mlp: PiecewiseMLP) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.mlp = mlp
+        ctx.biases = () if bias is None else (bias,)
+        output = torch.empty_like(x)
+        for piece, out in mlp.cut(x, output):
+            out.copy_(mlp.fc2(mlp.inner(piece)))
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,) = ctx.saved_tensors
+        mlp = ctx.mlp
+        fc2 = mlp.fc2
+        grad_x = torch.empty_like(x)
+        grad_bias = None
+        for piece, grad_piece, out in mlp.cut(x.detach(), grad, grad_x):
+            # The gather runs while the inner activations are computed again.
+            gathering = fc2.parallel.gather(grad_piece)
+            with torch.enable_grad():
+                inner = mlp.inner(piece.requires_grad_())
+            grad_inner = gathering.linear(fc2.weight.t())
+            fc2.kernels.add_weight_gradient(fc2.weight, gathering.whole, inner.detach())
+            del gathering
+            gradients = torch.autograd.grad(inner, (piece, *ctx.biases), grad_inner)
+            out.copy_(gradients[0])
+            if ctx.biases:
+                grad_bias = gradients[1] if grad_bias is None else grad_bias.add_(gradients[1])
+            del inner, grad_inner, gradients
+        return grad_x, grad_bias, None
