@@ -46,6 +46,7 @@ def test_seeds_samples_layers_sites_and_parts_are_independent():
     assert correlations.abs().max() < 5 / 256
 
 
+@pytest.mark.quick
 def test_the_streams_stay_as_released():
     """A change here would give every resumed run other masks."""
     assert (
