@@ -1,4 +1,8 @@
-"""CRC-32 of a checkpoint's files: taken from memory as they are written, checked before a load."""
+"""Writing a checkpoint's files durably, and checking them before they are loaded.
+
+A file's CRC-32 is taken from memory while the file is written. It therefore also shows damage
+that happened on the way to the disk.
+"""
 
 import errno
 import io
@@ -11,29 +15,36 @@ from typing import Any, NamedTuple
 
 from megasel.errors import UserError
 
+# A file is checked in reads of this size.
 READ_BYTES = 1 << 22
-# Below this, handing a buffer to another thread costs more than summing it.
+# Below this size, handing a buffer to another thread costs more than computing its checksum.
 THREADED_BYTES = 1 << 18
 # A file goes to the disk in steps of this size, while more of it is being written.
 WRITE_BACK_BYTES = 1 << 23
 
 
 class Checksum(NamedTuple):
+    """A file's size in bytes, and the CRC-32 of its contents."""
+
     size: int
     crc32: int
 
 
-class SummedFile(io.RawIOBase):
-    """A new file that sums what it is given. Closing it makes it durable, or raises OSError."""
+class ChecksummedFile(io.RawIOBase):
+    """A new file that keeps the checksum of all that is written to it.
+
+    Closing the file makes it durable. If any write has failed, closing raises that OSError.
+    """
 
     def __init__(self, path: Path) -> None:
-        self.checksum = Checksum(0, 0)
-        self._error: OSError | None = None
+        self.checksum = Checksum(size=0, crc32=0)
+        self._write_error: OSError | None = None
         self._bytes_since_write_back = 0
-        self._summer = ThreadPoolExecutor(1, thread_name_prefix="megasel-checksum")
+        self._crc_thread = ThreadPoolExecutor(1, thread_name_prefix="megasel-checksum")
         try:
             self._file = path.open("wb")
         except OSError:
+            # Otherwise the finalizer would try to close a file that was never opened.
             super().close()
             raise
 
@@ -44,24 +55,25 @@ class SummedFile(io.RawIOBase):
         return self.checksum.size
 
     def write(self, data: Any) -> int:
-        size, (written, crc) = memoryview(data).nbytes, self.checksum
+        """Write `data`. The checksum of a large buffer is computed meanwhile, in another thread."""
+        size = memoryview(data).nbytes
         if size < THREADED_BYTES:
-            self._store(data)
-            crc = zlib.crc32(data, crc)
+            self._write_to_file(data)
+            crc = zlib.crc32(data, self.checksum.crc32)
         else:
-            summing = self._summer.submit(zlib.crc32, data, crc)
-            self._store(data)
-            crc = summing.result()
-        self.checksum = Checksum(written + size, crc)
+            future_crc = self._crc_thread.submit(zlib.crc32, data, self.checksum.crc32)
+            self._write_to_file(data)
+            crc = future_crc.result()
+        self.checksum = Checksum(self.checksum.size + size, crc)
         return size
 
-    def _store(self, data: Any) -> None:
-        # Kept for `close`, since torch.save would turn "disk full" into "unexpected pos".
-        if self._error is None:
+    def _write_to_file(self, data: Any) -> None:
+        if self._write_error is None:
             try:
                 self._bytes_since_write_back += self._file.write(data)
             except OSError as error:
-                self._error = error
+                # `close` raises it, since torch.save would turn "disk full" into "unexpected pos".
+                self._write_error = error
         if self._bytes_since_write_back >= WRITE_BACK_BYTES:
             self._bytes_since_write_back = 0
             _start_write_back(self._file.fileno())
@@ -70,10 +82,10 @@ class SummedFile(io.RawIOBase):
         if self.closed:
             return
         super().close()
-        self._summer.shutdown()
+        self._crc_thread.shutdown()
         with self._file:
-            if self._error:
-                raise self._error
+            if self._write_error:
+                raise self._write_error
             self._file.flush()
             os.fsync(self._file.fileno())
 
@@ -90,15 +102,17 @@ def _start_write_back(descriptor: int) -> None:
 
 
 def write_file(path: Path, data: bytes) -> Checksum:
-    with SummedFile(path) as file:
+    """Write `data` to `path`, wait until it is on the disk, and return its checksum."""
+    with ChecksummedFile(path) as file:
         file.write(data)
     return file.checksum
 
 
 def damage_to(path: Path, expected: Checksum) -> str | None:
-    """What is wrong with the file, if anything."""
+    """Return a message that says how the file is damaged, or None if it matches `expected`."""
+    crc = 0
     try:
-        size, crc = path.stat().st_size, 0
+        size = path.stat().st_size
         if size != expected.size:
             return f"{path} has {size:,} bytes instead of {expected.size:,}"
         with path.open("rb", buffering=0) as file:
@@ -106,11 +120,17 @@ def damage_to(path: Path, expected: Checksum) -> str | None:
                 crc = zlib.crc32(data, crc)
     except OSError as error:
         return damage_behind(error, path)
-    return None if crc == expected.crc32 else f"{path} does not match its checksum"
+    if crc != expected.crc32:
+        return f"{path} does not match its checksum"
+    return None
 
 
 def damage_behind(error: OSError, path: Path) -> str:
-    """Raises where the file may well be whole: falling back would then throw good work away."""
+    """Return a message for the damage that `error`, from reading `path`, has revealed.
+
+    Some errors, such as a missing permission, leave open whether the file is damaged. Those raise
+    UserError, because falling back to an earlier checkpoint could throw good work away.
+    """
     if error.errno in (errno.ENOENT, errno.ENOTDIR):
         return f"{path} is missing"
     if error.errno in (errno.EIO, errno.EISDIR):

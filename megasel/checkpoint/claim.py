@@ -1,4 +1,7 @@
-"""Taking the --save folder for one run, before that run has spent any time."""
+"""Locking the --save folder for one job, and checking that every rank can write to it.
+
+Both happen at the start, so that a job does not train for hours before its first save fails.
+"""
 
 import errno
 import fcntl
@@ -12,56 +15,65 @@ from typing import BinaryIO
 
 from megasel.checkpoint.checksums import write_file
 from megasel.checkpoint.finding import on_leader
-from megasel.checkpoint.folder import PARTIAL
+from megasel.checkpoint.folder import PARTIAL_PREFIX
 from megasel.errors import UserError
 from megasel.parallel.mesh import Mesh
 
-LOCK = ".lock"
-# A job that was just killed may need a moment to let go.
+LOCK_FILE = ".lock"
+# A job that was just killed may need a moment to release its lock.
 LOCK_WAIT_SECONDS = 5.0
+LOCK_RETRY_SECONDS = 0.2
 
 
 @contextmanager
 def claimed(root: Path, mesh: Mesh) -> Iterator[None]:
-    """Every rank can write to `root`, and no other job will while the block runs."""
-    with ExitStack() as held:
+    """Keep other jobs out of `root` inside the `with` block. Every rank must call this.
 
-        def lock_and_make_probe() -> Path:
+    Raise UserError if another job holds the folder, or if any rank cannot write to it.
+    """
+    with ExitStack() as open_files:
+
+        def lock_and_make_probe_folder() -> Path:
             try:
                 root.mkdir(parents=True, exist_ok=True)
-                _lock(held.enter_context((root / LOCK).open("ab")), root)
-                return Path(tempfile.mkdtemp(prefix=f"{PARTIAL}iter_probe_", dir=root))
+                lock_file = open_files.enter_context((root / LOCK_FILE).open("ab"))
+                _lock(lock_file, root)
+                # It is named like a partial checkpoint, so the next job removes one that is left.
+                return Path(tempfile.mkdtemp(prefix=f"{PARTIAL_PREFIX}iter_probe_", dir=root))
             except OSError as error:
                 raise _unwritable(root, error) from None
 
-        probe = on_leader(mesh, lock_and_make_probe)
+        probe_folder = on_leader(mesh, lock_and_make_probe_folder)
         try:
             with mesh.failing_together():
-                _write_probe(probe / str(mesh.world.rank), root)
+                _write_probe(probe_folder / str(mesh.world.rank), root)
         finally:
             if mesh.is_leader:
-                shutil.rmtree(probe, ignore_errors=True)
+                shutil.rmtree(probe_folder, ignore_errors=True)
         yield
 
 
 def _lock(file: BinaryIO, root: Path) -> None:
+    """Lock `file` until it is closed, or raise UserError if another job keeps it locked."""
     deadline = time.monotonic() + LOCK_WAIT_SECONDS
     while True:
         try:
             # Unlike flock, this is not inherited by forked workers that may outlive the job.
-            return fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EAGAIN):
-                return None  # The file system has no locks.
+                return  # The file system has no locks, so the job goes on without one.
         if time.monotonic() > deadline:
             raise UserError(
                 f"another running job saves to {root}; stop that job, or give this one another "
                 "--save"
             )
-        time.sleep(0.2)
+        time.sleep(LOCK_RETRY_SECONDS)
 
 
 def _write_probe(path: Path, root: Path) -> None:
+    """Write a file into the leader's probe folder, which only a shared file system allows."""
     try:
         write_file(path, b"probe")
     except FileNotFoundError:

@@ -1,4 +1,8 @@
-"""Saving a checkpoint, at once or from a background thread."""
+"""Saving a checkpoint, either at once or from a background thread.
+
+Every rank writes its blocks into a partial folder. The leader, rank 0, then adds the tokenizer and
+the manifest, gives the folder its final name, and removes old checkpoints.
+"""
 
 import dataclasses
 import math
@@ -15,11 +19,10 @@ import torch.distributed as dist
 
 from megasel.access import groups_needed, restrict_to
 from megasel.checkpoint import folder
-from megasel.checkpoint.blocks import Block
+from megasel.checkpoint.blocks import Block, StagingBuffer
 from megasel.checkpoint.checksums import Checksum, write_file
 from megasel.checkpoint.finding import newest_with_optimizer
 from megasel.checkpoint.manifest import TOKENIZER_FOLDER, Manifest, write_manifest
-from megasel.checkpoint.staging import Staging
 from megasel.checkpoint.storage import write_blocks
 from megasel.config.sizes import format_size
 from megasel.data.tokenizers import Tokenizer
@@ -28,46 +31,62 @@ from megasel.errors import UserError
 
 @dataclasses.dataclass(frozen=True)
 class Snapshot:
+    """What one rank saves of one iteration."""
+
     iteration: int
     blocks: Sequence[Block]
     tokenizer: Tokenizer
-    # Called on the leader alone and maybe in the background, since it reads from the dataset.
+    # Making the manifest reads from the dataset, so it is left to the leader, and to the
+    # background thread if there is one.
     describe: Callable[[], Manifest]
-    # False while the run may be diverging: the older checkpoints may then be its only good ones.
+    # This is False while the run may be diverging, since older checkpoints may then be its only
+    # good ones.
     may_prune: bool = True
 
 
 class Saver:
-    """Every rank makes the same calls. With `staging`, saves go on in the background.
-
-    Checkpoints later than iteration `start` are set aside once the first new one is on disk.
-    Checkpoints are open only to those who can read the files `sources`.
-    """
+    """Saves a job's checkpoints to the folder `root`. Every rank must make the same calls."""
 
     def __init__(
         self,
         root: Path,
         start: int,
         keep: int | None,
-        staging: Staging | None,
+        staging: StagingBuffer | None,
         timeout: timedelta,
         say: Callable[[str], None],
         sources: Sequence[Path] = (),
     ) -> None:
-        self._readers = groups_needed(folder.checkpoint_path(root, start), sources)
-        self._root, self._keep, self._staging, self._say = root, keep, staging, say
+        """Prepare to save for a job that starts after iteration `start`.
+
+        Checkpoints later than `start` are set aside once the first new one is on disk. Only the
+        newest `keep` are kept, if that is given. With `staging`, saves can run in the background.
+        Checkpoints are readable only by those who can read all the files in `sources`.
+        """
+        self._root = root
+        self._keep = keep
+        self._staging = staging
+        self._say = say
+        self._reader_groups = groups_needed(folder.checkpoint_path(root, start), sources)
+        # This becomes None once the later checkpoints have been set aside.
         self._rewind_to: int | None = start
-        # A group of its own: collectives from two threads on one group would cross and hang.
+        # Saving has a process group of its own, because collectives from two threads on one group
+        # would cross and hang.
         self._group = dist.new_group(backend="gloo", timeout=timeout)
+        self._is_leader = dist.get_rank() == 0
         self._thread: threading.Thread | None = None
-        self._error: BaseException | None = None
+        self._background_error: BaseException | None = None
 
     @property
     def has_failed(self) -> bool:
-        """Whether `wait` would raise. Ranks learn this at different moments."""
-        return self._error is not None
+        """Whether a background save has failed. Ranks learn this at different moments."""
+        return self._background_error is not None
 
     def save(self, snapshot: Snapshot, in_background: bool = True) -> None:
+        """Save `snapshot`, after waiting for the previous save.
+
+        A background save returns as soon as the blocks are copied to the staging buffer.
+        """
         self.wait()
         if self._staging is None or not in_background:
             self._write(snapshot)
@@ -79,15 +98,17 @@ class Saver:
         self._thread.start()
 
     def wait(self) -> None:
-        """Until the save in the background is published; or raise what stopped it."""
+        """Wait until the background save is published, or raise the error that stopped it."""
         if self._thread:
             self._thread.join()
-        self._thread, error, self._error = None, self._error, None
+        self._thread = None
+        error = self._background_error
+        self._background_error = None
         if error:
             raise error
 
     def close(self) -> None:
-        """Also when training has failed, a save that is under way is worth finishing."""
+        """Finish a save that is under way, which is worth doing even if training has failed."""
         if self._thread:
             self._thread.join()
         if self._staging:
@@ -97,77 +118,106 @@ class Saver:
         try:
             self._write(snapshot)
         except BaseException as error:
-            self._error = error
+            self._background_error = error
 
     def _write(self, snapshot: Snapshot) -> None:
-        start, is_leader = time.perf_counter(), dist.get_rank() == 0
+        """Write and publish a checkpoint, or raise the same UserError on every rank."""
+        start_time = time.perf_counter()
         checkpoint = folder.checkpoint_path(self._root, snapshot.iteration)
-        partial, problem = folder.partial_path(checkpoint), None
-        if is_leader and self._readers:
-            # Before the other ranks write. A folder that cannot be made is reported below.
-            with suppress(OSError):
-                partial.mkdir(exist_ok=True)
-                restrict_to(partial, self._readers)
-        if key := next(filter(None, self._gather(_first_not_finite(snapshot.blocks))), None):
-            if is_leader:
-                shutil.rmtree(partial, ignore_errors=True)
-            raise UserError(
-                f"iteration {snapshot.iteration} was not saved, since {key} holds values that are "
-                "not finite. Earlier checkpoints are untouched; resume from one with a lower --lr"
-            )
+        partial = folder.partial_path(checkpoint)
+        # The collective in the second call makes the other ranks wait for the first to be done.
+        self._restrict_access(partial)
+        self._refuse_non_finite_values(snapshot, partial)
+        problem = None
         try:
-            by_rank = self._gather(write_blocks(partial, snapshot.blocks, self._group))
-            files = {name: checksum for own in by_rank for name, checksum in own.items()}
-            if is_leader:
-                _complete(partial, snapshot, files)
-                self._make_way()
+            checksums: dict[str, Checksum] = {}
+            for of_rank in self._all_gather(write_blocks(partial, snapshot.blocks, self._group)):
+                checksums |= of_rank
+            if self._is_leader:
+                _write_tokenizer_and_manifest(partial, snapshot, checksums)
+                self._set_aside_later_checkpoints()
                 folder.publish(self._root, snapshot.iteration)
-                size = format_size(sum(checksum.size for checksum in files.values()))
-                self._say(f"saved {checkpoint} ({size} in {time.perf_counter() - start:.1f} s)")
+                size = format_size(sum(checksum.size for checksum in checksums.values()))
+                seconds = time.perf_counter() - start_time
+                self._say(f"saved {checkpoint} ({size} in {seconds:.1f} s)")
                 if snapshot.may_prune:
                     self._prune()
         except (OSError, UserError) as error:
             problem = getattr(error, "strerror", None) or str(error)
-            if is_leader:
-                shutil.rmtree(partial, ignore_errors=True)
-        # No rank may exit before the leader is done, or the launcher might stop it.
-        if problem := self._gather(problem)[0]:
+            self._discard(partial)
+        # No rank may exit before the leader is done, or the launcher might stop the leader.
+        leaders_problem = self._all_gather(problem)[0]
+        if leaders_problem:
             raise UserError(
-                f"cannot save {checkpoint}: {problem}. Earlier checkpoints are untouched; make "
-                "room or repair the folder, and start again to resume from the last one"
+                f"cannot save {checkpoint}: {leaders_problem}. Earlier checkpoints are untouched; "
+                "make room or repair the folder, and start again to resume from the last one"
             )
 
-    def _gather(self, value: Any) -> list[Any]:
+    def _restrict_access(self, partial: Path) -> None:
+        """Create the folder with the permissions that the run's sources call for."""
+        if self._is_leader and self._reader_groups:
+            # If the folder cannot be made, writing the blocks fails too, and reports it.
+            with suppress(OSError):
+                partial.mkdir(exist_ok=True)
+                restrict_to(partial, self._reader_groups)
+
+    def _refuse_non_finite_values(self, snapshot: Snapshot, partial: Path) -> None:
+        """Raise UserError on every rank if any rank's blocks hold a NaN or an infinity."""
+        for key in self._all_gather(_first_non_finite_key(snapshot.blocks)):
+            if key:
+                self._discard(partial)
+                raise UserError(
+                    f"iteration {snapshot.iteration} was not saved, since {key} holds values that "
+                    "are not finite. Earlier checkpoints are untouched; resume from one with a "
+                    "lower --lr"
+                )
+
+    def _discard(self, partial: Path) -> None:
+        if self._is_leader:
+            shutil.rmtree(partial, ignore_errors=True)
+
+    def _all_gather(self, value: Any) -> list[Any]:
+        """Return every rank's `value`, in the order of the ranks."""
         values: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def _make_way(self) -> None:
+    def _set_aside_later_checkpoints(self) -> None:
+        """At the job's first save, move the checkpoints that are later than its start."""
         if self._rewind_to is not None:
-            folder.rewind(self._root, self._rewind_to, lambda text: self._say(f"warning: {text}"))
+            folder.rewind(self._root, self._rewind_to, self._warn)
             self._rewind_to = None
 
     def _prune(self) -> None:
+        """Remove old checkpoints. A failure is only a warning, since the new one is saved."""
+        if not self._keep:
+            return
         try:
-            if self._keep:
-                folder.prune(self._root, self._keep, newest_with_optimizer(self._root), self._say)
+            folder.prune(self._root, self._keep, newest_with_optimizer(self._root), self._say)
         except OSError as error:
-            self._say(f"warning: cannot remove the old {error.filename}: {error.strerror}")
+            self._warn(f"cannot remove the old {error.filename}: {error.strerror}")
+
+    def _warn(self, text: str) -> None:
+        self._say(f"warning: {text}")
 
 
-def _first_not_finite(blocks: Sequence[Block]) -> str | None:
+def _first_non_finite_key(blocks: Sequence[Block]) -> str | None:
+    """Return the key of the first block that holds a NaN or an infinity, if any does."""
     for block in blocks:
-        # It passes a NaN on, reads the block once, and unlike `isfinite` allocates no mask.
+        # aminmax passes a NaN on, reads the block once, and unlike `isfinite` allocates no mask.
         if not all(math.isfinite(bound) for bound in block.tensor.aminmax()):
             return block.key
     return None
 
 
-def _complete(partial: Path, snapshot: Snapshot, tensor_files: dict[str, Checksum]) -> None:
-    """Add the tokenizer and the manifest to the tensors."""
-    files = dict(tensor_files)
+def _write_tokenizer_and_manifest(
+    partial: Path, snapshot: Snapshot, tensor_checksums: dict[str, Checksum]
+) -> None:
+    """Complete a checkpoint whose tensors are written. The manifest lists every file's checksum."""
+    checksums = dict(tensor_checksums)
+    tokenizer_folder = partial / TOKENIZER_FOLDER
     for name, data in snapshot.tokenizer.files.items():
-        (partial / TOKENIZER_FOLDER).mkdir(exist_ok=True)
-        files[f"{TOKENIZER_FOLDER}/{name}"] = write_file(partial / TOKENIZER_FOLDER / name, data)
-        folder.sync_folder(partial / TOKENIZER_FOLDER)
-    write_manifest(partial, dataclasses.replace(snapshot.describe(), files=files))
+        tokenizer_folder.mkdir(exist_ok=True)
+        checksums[f"{TOKENIZER_FOLDER}/{name}"] = write_file(tokenizer_folder / name, data)
+        folder.sync_folder(tokenizer_folder)
+    write_manifest(partial, dataclasses.replace(snapshot.describe(), files=checksums))

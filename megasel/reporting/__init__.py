@@ -1,1 +1,1 @@
-"""What a run shows: console, metrics file, TensorBoard and plots."""
+"""All that megasel shows: the console, the metrics file, TensorBoard, plots and plan reports."""

@@ -1,5 +1,6 @@
-"""What the training loop hands to every kind of output."""
+"""The records that the training loop hands to every kind of output."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,26 +10,40 @@ from megasel.reporting.timelines import Timelines
 EvaluationKind = Literal["baseline", "valid", "test"]
 
 
+def perplexity(loss: float) -> float:
+    """Return the perplexity of `loss`, capped as in Megatron. A NaN stays a NaN."""
+    return math.exp(min(loss, 20))
+
+
 @dataclass(frozen=True)
 class Evaluation:
+    """The result of one validation or test."""
+
     kind: EvaluationKind
-    # Of the weights that were evaluated.
+    # These two say how far the evaluated weights had been trained.
     iteration: int
     consumed_samples: int
     loss: float
-    # With --multiple-validation-sets, by name. `loss` is then their mean.
+    # With --multiple-validation-sets, this has each set's loss by name, and `loss` is their mean.
     by_set: dict[str, float]
-    # By the clock of the rank that reports.
+    # How long it took, by the clock of the rank that reports.
     seconds: float
 
-    def suffixed(self, separator: str) -> dict[str, float]:
-        """Every loss, by what it adds to a key or a tag."""
-        return {"": self.loss} | {separator + name: loss for name, loss in self.by_set.items()}
+    def losses_by_suffix(self, separator: str) -> dict[str, float]:
+        """Return every loss, by the suffix that it adds to a metrics key or a TensorBoard tag.
+
+        The overall loss has no suffix. A set's loss has `separator` and the set's name.
+        """
+        of_sets = {separator + name: loss for name, loss in self.by_set.items()}
+        return {"": self.loss} | of_sets
 
 
 @dataclass(frozen=True)
 class IterationRecord:
-    """Lists have an entry per pipeline stage: the largest among that stage's ranks."""
+    """All that is reported of one training iteration.
+
+    A list has an entry for each pipeline stage, which is the largest among that stage's ranks.
+    """
 
     iteration: int
     consumed_samples: int
@@ -36,28 +51,30 @@ class IterationRecord:
     grad_norm: float
     lr: float
     loss_scale: float
+    # Whether the optimizer step was skipped, because the gradients overflowed.
     skipped: bool
     batch_size: int
     step_seconds: float
     tokens_per_second: float
-    # Model FLOPs per rank, and their share of a known GPU's 16-bit peak.
+    # The model's TFLOP/s per rank, and their share of the 16-bit peak if the GPU is a known one.
     tflops: float
     mfu: float | None
     activation_bytes: list[int]
     predicted_peak_bytes: list[int]
     decoupled_lr: float | None = None
     memory_budget_bytes: int | None = None
-    # With --log-params-norm and --log-num-zeros-in-grad.
+    # These need --log-params-norm and --log-num-zeros-in-grad.
     params_norm: float | None = None
     num_zeros: int | None = None
-    # These are None on iterations whose memory was not measured.
+    # These three are None in iterations whose memory was not measured.
     peak_bytes: list[int] | None = None
     live_bytes: list[int] | None = None
     reserved_bytes: list[int] | None = None
-    # On CUDA only.
+    # This is measured only on CUDA.
     peak_reserved_bytes: list[int] | None = None
+    # This is set in iterations that get a picture.
     timelines: Timelines | None = None
-    # In iterations whose replays were timed.
+    # This is set in iterations whose recomputation was timed.
     recompute_seconds: list[float] | None = None
-    # Those after this iteration. A job's first record also has the baseline.
+    # The evaluations that followed this iteration. A job's first record also has the baseline.
     evaluations: tuple[Evaluation, ...] = ()

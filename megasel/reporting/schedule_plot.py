@@ -1,4 +1,4 @@
-"""The schedule as a timeline: a row for each stage, and a box for each pass."""
+"""The chart of a pipeline's schedule: a row for each stage, and a box for each pass."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -11,88 +11,158 @@ from matplotlib.patches import Patch
 
 from megasel.pipeline.spans import OPTIMIZER
 from megasel.planning.prediction import Prediction
-from megasel.reporting.canvas import FONT_SIZE, RECOMPUTED_COLOUR
+from megasel.reporting.canvas import FONT_SIZE, MAX_LABELS, RECOMPUTED_COLOUR, evenly_spaced
 from megasel.reporting.timelines import Timeline
 
-# Beside the kinds of passes: the part of a backward pass in which ops run again.
-REPLAY = "replay"
-SPANS = {
-    "F": ("forward", "#64b5f6"),
-    "B": ("backward", "#1a4f9c"),
-    "W": ("weight gradients", "#80cbc4"),
-    REPLAY: ("recomputation", RECOMPUTED_COLOUR),
-    "R": ("early recomputation", "#f48fb1"),
-    "G": ("gathering weights", "#bcaaa4"),
-    "D": ("reducing gradients", "#8d6e63"),
-    OPTIMIZER: ("optimizer step", "#2e9e4f"),
+# The kinds of boxes. These are the kinds of a schedule's passes.
+FORWARD = "F"
+BACKWARD = "B"
+WEIGHT_GRADIENTS = "W"
+EARLY_RECOMPUTATION = "R"
+GATHER = "G"
+REDUCE = "D"
+# This is no pass of its own, but the part of a backward pass in which ops run again.
+RECOMPUTATION = "recomputation"
+
+
+class Style(NamedTuple):
+    """How the boxes of one kind look, and what the legend calls them."""
+
+    label: str
+    colour: str
+
+
+STYLES = {
+    FORWARD: Style("forward", "#64b5f6"),
+    BACKWARD: Style("backward", "#1a4f9c"),
+    WEIGHT_GRADIENTS: Style("weight gradients", "#80cbc4"),
+    RECOMPUTATION: Style("recomputation", RECOMPUTED_COLOUR),
+    EARLY_RECOMPUTATION: Style("early recomputation", "#f48fb1"),
+    GATHER: Style("gathering weights", "#bcaaa4"),
+    REDUCE: Style("reducing gradients", "#8d6e63"),
+    OPTIMIZER: Style("optimizer step", "#2e9e4f"),
 }
+# The boxes of these kinds show the number of their microbatch.
+NUMBERED_KINDS = (FORWARD, BACKWARD, WEIGHT_GRADIENTS)
 # The share of white in the passes of a stage's last chunk.
-PALEST = 0.3
-# In inches: a digit of a microbatch's number, the gap between passes, and the narrowest box.
-DIGIT, GAP, THINNEST = 0.07, 0.007, 0.02
-MOST_TICKS = 16
+MAX_PALENESS = 0.3
+# A box's height, as a share of its row's.
+BOX_HEIGHT = 0.84
+# These widths are in inches.
+DIGIT_WIDTH = 0.07
+GAP_BETWEEN_PASSES = 0.007
+MIN_OPTIMIZER_WIDTH = 0.02
 
 
 class Box(NamedTuple):
+    """One rectangle in a stage's row, from `start` to `end` in seconds."""
+
     kind: str
     start: float
     end: float
+    # The number to write in the box, if any.
     microbatch: int | None = None
+    # The share of white in its colour.
     paleness: float = 0.0
 
 
 def boxes_of(stage: int, timeline: Timeline, prediction: Prediction) -> Iterator[Box]:
-    """Ops run again all through a backward pass. Their predicted share is put at its start."""
-    passes, memory = prediction.passes[stage], prediction.timelines[stage]
-    for place, (each, span) in enumerate(zip(passes, timeline.spans, strict=False)):
-        kind, start, end = span
-        if kind == "B" and each.recompute:
-            start += (end - start) * each.recompute / (each.end - each.start)
-            yield Box(REPLAY, span.start, start)
-        skipped = memory.repeated_microbatches * (place >= memory.repeated.start)
-        paleness = PALEST * each.own_chunk / max(1, len(each.in_flight) - 1) * (kind != "R")
-        number = None if kind in "RGD" else each.action.microbatch + skipped
-        yield Box(kind, start, end, number, paleness)
-    yield from (Box(*span) for span in timeline.spans[len(passes) :])
+    """Yield the boxes of a stage's row, at the times of `timeline`.
+
+    Recomputation is spread all through a backward pass. Its predicted share of the pass is drawn
+    as one box at the start.
+    """
+    passes = prediction.passes[stage]
+    memory = prediction.timelines[stage]
+    for index, predicted in enumerate(passes):
+        span = timeline.spans[index]
+        start = span.start
+        if span.kind == BACKWARD and predicted.recompute:
+            recompute_share = predicted.recompute / (predicted.end - predicted.start)
+            start += (span.end - span.start) * recompute_share
+            yield Box(RECOMPUTATION, span.start, start)
+
+        microbatch = None
+        if span.kind in NUMBERED_KINDS:
+            microbatch = predicted.action.microbatch
+            if index >= memory.repeated.start:
+                # The predicted passes are numbered as if the repeated rounds did not exist.
+                microbatch += memory.repeated_microbatches
+        paleness = 0.0
+        if span.kind != EARLY_RECOMPUTATION:
+            last_chunk = len(predicted.in_flight) - 1
+            paleness = MAX_PALENESS * predicted.own_chunk / max(1, last_chunk)
+        yield Box(span.kind, start, span.end, microbatch, paleness)
+
+    # Only the optimizer step can follow the passes.
+    for span in timeline.spans[len(passes) :]:
+        yield Box(span.kind, span.start, span.end)
 
 
 def draw_schedule(axes: Axes, rows: Sequence[Sequence[Box]]) -> None:
-    """Into axes whose time limits are set."""
+    """Draw a row of boxes for each stage. The time limits of `axes` must be set already."""
     axes.set_ylim(len(rows) - 0.5, -0.5)
-    axes.set_yticks(range(0, len(rows), -(-len(rows) // MOST_TICKS)))
+    axes.set_yticks(evenly_spaced(len(rows), MAX_LABELS))
     axes.set_ylabel("stage", fontsize=FONT_SIZE, labelpad=2)
     axes.spines[["top", "right"]].set_visible(False)
     for stage, row in enumerate(rows):
-        draw_row(axes, row, stage - 0.42, stage + 0.42)
-    numbered = [
-        (at, box) for at, row in enumerate(rows) for box in row if box.microbatch is not None
-    ]
-    digit = DIGIT * _seconds_per_inch(axes)
-    wide = [(at, b) for at, b in numbered if b.end - b.start >= digit * len(str(b.microbatch))]
-    # A few scattered numbers would only confuse.
-    if len(rows) <= MOST_TICKS and 2 * len(wide) > len(numbered):
-        for stage, (kind, start, end, number, _) in wide:
-            style: dict = {"color": "white" if kind == "B" else "black", "size": FONT_SIZE - 2}
-            axes.text((start + end) / 2, stage, str(number), ha="center", va="center", **style)
+        draw_row(axes, row, stage - BOX_HEIGHT / 2, stage + BOX_HEIGHT / 2)
+    if len(rows) <= MAX_LABELS:
+        _write_microbatch_numbers(axes, rows)
+
+
+def _write_microbatch_numbers(axes: Axes, rows: Sequence[Sequence[Box]]) -> None:
+    """Write its microbatch in each box that is wide enough, provided that most of them are."""
+    seconds_per_digit = DIGIT_WIDTH * _seconds_per_inch(axes)
+    numbered_boxes = 0
+    wide_enough = []
+    for stage, row in enumerate(rows):
+        for box in row:
+            if box.microbatch is not None:
+                numbered_boxes += 1
+                if box.end - box.start >= seconds_per_digit * len(str(box.microbatch)):
+                    wide_enough.append((stage, box))
+    if 2 * len(wide_enough) <= numbered_boxes:
+        return  # A few scattered numbers would only confuse.
+    for stage, box in wide_enough:
+        axes.text(
+            (box.start + box.end) / 2,
+            stage,
+            str(box.microbatch),
+            horizontalalignment="center",
+            verticalalignment="center",
+            color="white" if box.kind == BACKWARD else "black",
+            size=FONT_SIZE - 2,
+        )
 
 
 def draw_row(axes: Axes, row: Sequence[Box], low: float, high: float) -> None:
-    inch, corners, colours = _seconds_per_inch(axes), [], []
-    for kind, start, end, _, paleness in row:
-        if kind == OPTIMIZER:
-            end = max(end, start + THINNEST * inch)
-        elif kind != REPLAY and end - start > 5 * GAP * inch:
-            end -= GAP * inch
-        corners.append([(start, low), (end, low), (end, high), (start, high)])
-        colours.append(paleness + (1 - paleness) * np.array(to_rgb(SPANS[kind][1])))
+    """Draw one stage's boxes between the heights `low` and `high`."""
+    seconds_per_inch = _seconds_per_inch(axes)
+    gap = GAP_BETWEEN_PASSES * seconds_per_inch
+    corners = []
+    colours = []
+    for box in row:
+        end = box.end
+        if box.kind == OPTIMIZER:
+            end = max(end, box.start + MIN_OPTIMIZER_WIDTH * seconds_per_inch)
+        elif box.kind != RECOMPUTATION and end - box.start > 5 * gap:
+            # Recomputation gets no gap, since it belongs to the backward pass after it.
+            end -= gap
+        corners.append([(box.start, low), (end, low), (end, high), (box.start, high)])
+        full_colour = np.array(to_rgb(STYLES[box.kind].colour))
+        colours.append(box.paleness + (1 - box.paleness) * full_colour)
     shapes: Any = np.array(corners)
     axes.add_collection(PolyCollection(shapes, facecolors=colours, linewidths=0), autolim=False)
 
 
-def legend_of(rows: Sequence[Sequence[Box]]) -> list[Patch]:
+def legend_entries(rows: Sequence[Sequence[Box]]) -> list[Patch]:
+    """Return an entry for each kind of box that occurs in `rows`."""
     kinds = {box.kind for row in rows for box in row}
-    return [Patch(color=c, label=name) for kind, (name, c) in SPANS.items() if kind in kinds]
+    styles = [style for kind, style in STYLES.items() if kind in kinds]
+    return [Patch(color=style.colour, label=style.label) for style in styles]
 
 
 def _seconds_per_inch(axes: Axes) -> float:
-    return axes.get_xlim()[1] / (axes.bbox.width / axes.figure.dpi)
+    _, end_seconds = axes.get_xlim()
+    return end_seconds / (axes.bbox.width / axes.figure.dpi)

@@ -1,106 +1,179 @@
-"""Predictions as text."""
+"""Tables of a recomputation plan, by op, by layer and by pipeline stage.
 
-from collections.abc import Sequence
+Both training and `megasel plan` print them.
+"""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum
 
 from megasel.config.sizes import format_size
 from megasel.planning.prediction import Prediction
-from megasel.recompute.graph import Graph
+from megasel.recompute.graph import Graph, internals_of, output_of
 from megasel.recompute.plan import LayerPlan, equal_runs, range_text
 from megasel.recompute.timings import Stall
-from megasel.reporting.decisions import Decision, decisions, is_read_by_backward
 from megasel.tables import format_seconds, format_table, significant
 
-OP_WORDS = """\
+OP_LEGEND = """\
   time: one run of the op, and so the cost of recomputing it. bytes: the size of its results.
   time/MiB: the cost of each MiB that recomputing frees. Low values are the best to recompute.
   save: kept until the backward pass. not needed: freed in the forward pass under this plan."""
-STAGE_WORDS = """\
+STAGE_LEGEND = """\
   activations: the most that the layers keep for backward, over all microbatches in flight.
   predicted peak: all tensors on one rank, with weights, gradients and optimizer state."""
 
 
+class Decision(Enum):
+    """What becomes of an op's results under a plan."""
+
+    KEPT = "kept"
+    RECOMPUTED = "recomputed"
+    NOT_NEEDED = "not needed by backward"
+
+
+def decisions(graph: Graph, recomputed: frozenset[str]) -> list[Decision]:
+    """Return the decision for each op of a layer that recomputes the ops named in `recomputed`."""
+    # Besides what backward reads, a layer keeps the inputs of the ops that it recomputes, and its
+    # own output, which is the next layer's input.
+    also_kept = {output_of(len(graph.ops) - 1)}
+    for op in graph.ops:
+        if op.name in recomputed:
+            also_kept.update(op.inputs)
+
+    by_op = []
+    for index, op in enumerate(graph.ops):
+        if op.name in recomputed:
+            by_op.append(Decision.RECOMPUTED)
+        elif _is_read_by_backward(graph, index) or output_of(index) in also_kept:
+            by_op.append(Decision.KEPT)
+        else:
+            by_op.append(Decision.NOT_NEEDED)
+    return by_op
+
+
+def _is_read_by_backward(graph: Graph, index: int) -> bool:
+    """Return whether autograd saves the output of an op, or anything from inside it."""
+    return output_of(index) in graph.saved or internals_of(index) in graph.saved
+
+
+def plan_text(prediction: Prediction) -> str:
+    """Return the tables of ops and stages that training prints at its start."""
+    title = "Stages:"
+    if prediction.memory_budget:
+        title = f"Stages, within {format_size(prediction.memory_budget)} each:"
+    return f"{op_tables(prediction)}\n\n{title}\n{stage_table(prediction)}\n\n{STAGE_LEGEND}"
+
+
+def op_tables(prediction: Prediction) -> str:
+    """Return a table of ops for each kind of layer, and their legend."""
+    # Layers that are alike share one graph.
+    layers_by_graph: dict[Graph, list[int]] = {}
+    for layer, graph in enumerate(prediction.graphs.layers):
+        layers_by_graph.setdefault(graph, []).append(layer)
+
+    tables = []
+    for graph, layers in layers_by_graph.items():
+        which = f" (layers {layers_text(layers)})" if len(layers_by_graph) > 1 else ""
+        title = f"Ops of one layer{which}, for one microbatch on one rank:"
+        recomputed_by_layer = {layer: prediction.layers[layer].replayed for layer in layers}
+        tables.append(f"{title}\n{_op_table(graph, recomputed_by_layer)}")
+    return "\n\n".join([*tables, OP_LEGEND])
+
+
+def _op_table(graph: Graph, recomputed_by_layer: Mapping[int, frozenset[str]]) -> str:
+    """Return the table for the layers with this graph, given the ops that each one recomputes."""
+    decisions_by_plan = [decisions(graph, names) for names in set(recomputed_by_layer.values())]
+    rows = [["op", "FLOPs", "time", "bytes", "time/MiB", "decision"]]
+    for index, op in enumerate(graph.ops):
+        is_ever_kept = any(plan[index] is Decision.KEPT for plan in decisions_by_plan)
+        decision = _text_if_not_recomputed(graph, index, is_ever_kept)
+        recomputing = [layer for layer, names in recomputed_by_layer.items() if op.name in names]
+        if len(recomputing) == len(recomputed_by_layer):
+            decision = "recompute"
+        elif recomputing:
+            noun = "layers" if len(recomputing) > 1 else "layer"
+            decision = f"recompute in {noun} {layers_text(recomputing)}; elsewhere {decision}"
+        size = op.output_bytes + op.internal_bytes
+        microseconds_per_mib = op.seconds * 1e6 / size * 2**20
+        rows.append(
+            [
+                op.name,
+                _flops_text(op.work.flops),
+                format_seconds(op.seconds),
+                format_size(size),
+                f"{significant(microseconds_per_mib)} us",
+                decision,
+            ]
+        )
+    return format_table(rows, left=(0, 5))
+
+
+def _text_if_not_recomputed(graph: Graph, index: int, is_ever_kept: bool) -> str:
+    """Say what becomes of an op's results in the layers that do not recompute it."""
+    if index == len(graph.ops) - 1:
+        return "save, as the next layer's input"
+    if _is_read_by_backward(graph, index):
+        return "save"
+    if is_ever_kept:
+        return "save if a recomputed op reads it"
+    return "not needed"
+
+
+def stage_table(prediction: Prediction) -> str:
+    """Return a table of each pipeline stage's layers and memory."""
+    baseline = prediction.baseline or prediction
+    early_shares = prediction.early_shares
+    shows_early_shares = any(early_shares)
+    header = ["stage", "layers", "activations", "without recomputation", "predicted peak"]
+    if shows_early_shares:
+        header.append("recomputed while waiting")
+    rows = [header]
+    for stage, layers in enumerate(prediction.layer_indices):
+        row = [
+            str(stage),
+            layers_text(layers),
+            format_size(prediction.activation_bytes[stage]),
+            format_size(baseline.activation_bytes[stage]),
+            format_size(prediction.peak_bytes[stage]),
+        ]
+        if shows_early_shares:
+            row.append(f"{early_shares[stage]:.0%}")
+        rows.append(row)
+    return format_table(rows, left=(0, 1))
+
+
+def recomputed_table(prediction: Prediction) -> str:
+    """Return a table of the recomputed ops, with a row for consecutive layers of the same plan."""
+    op_names = prediction.graphs.op_names
+    plans = [LayerPlan(layer.replayed) for layer in prediction.layers]
+    rows = [["layers", "kept each", "recomputed"]]
+    for layers, plan in equal_runs(plans):
+        names = [name for name in op_names if name in plan.recompute]
+        kept_bytes = max(prediction.layers[layer].kept_bytes for layer in layers)
+        rows.append([range_text(layers), format_size(kept_bytes), " ".join(names) or "nothing"])
+    return format_table(rows, left=(0, 2))
+
+
+def layers_text(layers: Sequence[int]) -> str:
+    """Return layer numbers as a list of ranges, such as "0-3,8"."""
+    ranges: list[range] = []
+    for layer in sorted(layers):
+        if ranges and ranges[-1].stop == layer:
+            ranges[-1] = range(ranges[-1].start, layer + 1)
+        else:
+            ranges.append(range(layer, layer + 1))
+    return ",".join(map(range_text, ranges)) or "none"
+
+
 def stall_text(stall: Stall) -> str:
+    """Return the warning for an op whose measured time is too slow to be believed."""
     return (
         f"{stall.op} was timed at {format_seconds(stall.timed)}, but other ops do as much work in "
         f"{format_seconds(stall.expected)}, so the plan goes by theirs. Is the machine busy?"
     )
 
 
-def _format_flops(flops: int) -> str:
+def _flops_text(flops: int) -> str:
     for prefix, scale in (("T", 1e12), ("G", 1e9), ("M", 1e6), ("k", 1e3)):
         if flops >= scale:
             return f"{flops / scale:.1f} {prefix}"
     return "-"
-
-
-def layers_text(layers: Sequence[int]) -> str:
-    runs: list[range] = []
-    for layer in sorted(layers):
-        start = runs.pop().start if runs and runs[-1].stop == layer else layer
-        runs.append(range(start, layer + 1))
-    return ",".join(map(range_text, runs)) or "none"
-
-
-def op_tables(prediction: Prediction) -> str:
-    """A table for each kind of layer."""
-    layers, tables = prediction.graphs.layers, []
-    for graph in dict.fromkeys(layers):
-        replayed = {n: prediction.layers[n].replayed for n, g in enumerate(layers) if g is graph}
-        which = "" if len(replayed) == len(layers) else f" (layers {layers_text(list(replayed))})"
-        title = f"Ops of one layer{which}, for one microbatch on one rank:"
-        tables.append(f"{title}\n{_op_table(graph, replayed)}")
-    return "\n\n".join([*tables, OP_WORDS])
-
-
-def _op_table(graph: Graph, replayed: dict[int, frozenset[str]]) -> str:
-    """`replayed` has the ops that run again in each layer with this graph."""
-    rows = [["op", "FLOPs", "time", "bytes", "time/MiB", "decision"]]
-    by_plan = [decisions(graph, names) for names in set(replayed.values())]
-    for index, op in enumerate(graph.ops):
-        again = [layer for layer, names in replayed.items() if op.name in names]
-        is_read = is_read_by_backward(graph, index)
-        otherwise = "save" if is_read else "save if a recomputed op reads it"
-        if index == len(graph.ops) - 1:
-            otherwise = "save, as the next layer's input"
-        elif not is_read and all(each[index] != Decision.KEPT for each in by_plan):
-            otherwise = "not needed"
-        decision = otherwise
-        if len(again) == len(replayed):
-            decision = "recompute"
-        elif again:
-            decision = f"recompute in layer{'s' * (len(again) > 1)} {layers_text(again)}"
-            decision += f"; elsewhere {otherwise}"
-        size = op.output_bytes + op.internal_bytes
-        times = format_seconds(op.seconds), f"{significant(op.seconds * 1e6 / size * 2**20)} us"
-        rows.append(
-            [op.name, _format_flops(op.work.flops), times[0], format_size(size), times[1], decision]
-        )
-    return format_table(rows, left=(0, 5))
-
-
-def stage_table(prediction: Prediction) -> str:
-    rows = [["stage", "layers", "activations", "without recomputation", "predicted peak"]]
-    plain = (prediction.baseline or prediction).activation_bytes
-    for index, layers in enumerate(prediction.layer_indices):
-        sizes = prediction.activation_bytes[index], plain[index], prediction.peak_bytes[index]
-        rows.append([str(index), layers_text(layers), *map(format_size, sizes)])
-    if any(shares := prediction.early_shares):
-        column = ["recomputed while waiting", *(f"{share:.0%}" for share in shares)]
-        rows = [[*row, cell] for row, cell in zip(rows, column, strict=True)]
-    return format_table(rows, left=(0, 1))
-
-
-def recomputed_table(prediction: Prediction) -> str:
-    """What runs again, for each run of layers with the same plan."""
-    rows, ops = [["layers", "kept each", "recomputed"]], prediction.graphs.op_names
-    for layers, plan in equal_runs([LayerPlan(layer.replayed) for layer in prediction.layers]):
-        names = [name for name in ops if name in plan.recompute]
-        kept = format_size(max(prediction.layers[layer].kept_bytes for layer in layers))
-        rows.append([range_text(layers), kept, " ".join(names) or "nothing"])
-    return format_table(rows, left=(0, 2))
-
-
-def plan_text(prediction: Prediction) -> str:
-    budget = prediction.memory_budget
-    stages = f"Stages{f', within {format_size(budget)} each' if budget else ''}:"
-    return f"{op_tables(prediction)}\n\n{stages}\n{stage_table(prediction)}\n\n{STAGE_WORDS}"

@@ -1,12 +1,18 @@
-"""The picture of an iteration: its schedule, above each stage's memory."""
+"""The picture of an iteration: its schedule, above a panel with the memory of each stage.
 
+A panel shows the predicted memory as a coloured stack. Lines over it show the total, the
+prediction without recomputation, and the budget.
+"""
+
+import math
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from math import ceil
+from typing import Any
 
 import numpy as np
 from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
@@ -20,197 +26,326 @@ from megasel.reporting.canvas import (
     DPI,
     FONT_SIZE,
     KEPT_COLOUR,
+    Unit,
     add_axes,
-    pixels,
-    unit_for,
+    memory_unit,
+    render,
+    time_unit,
 )
-from megasel.reporting.schedule_plot import REPLAY, boxes_of, draw_row, draw_schedule, legend_of
+from megasel.reporting.schedule_plot import (
+    RECOMPUTATION,
+    boxes_of,
+    draw_row,
+    draw_schedule,
+    legend_entries,
+)
 from megasel.reporting.timelines import Timeline, Timelines, predicted_timelines
 from megasel.tables import format_seconds
 
+# The colours of the stack, in the order of KINDS.
 KIND_COLOURS = ("#8fa3b8", "#c3cfdb", "#9ccfb0", KEPT_COLOUR, "#fbdfae")
-TOTAL: dict = {"color": "black", "linewidth": 0.7}
-BASELINE: dict = {"color": "#8a6bbe", "linewidth": 1.2}
-BUDGET: dict = {"color": "#d32f2f", "linewidth": 1.2, "linestyle": "--"}
-# In inches: a panel, the room at its left and above it, and the room beside and under all panels.
-WIDTH, LEFT, ABOVE, LEGEND, FOOTER = 5.0, 0.5, 0.24, 1.6, 0.56
-GUTTER, LEGENDS_HEIGHT = 0.12, 3.5
-# A row of the schedule, and all of its rows at most.
-ROW, ROWS = 0.26, 2.6
-COLUMNS = int(WIDTH * DPI)
-# Panels side by side are not under the schedule's clock, so each repeats its own row. That lies
-# under the axis, between these shares of the chart's height.
-BAR_BOTTOM, BAR_TOP = -0.13, -0.02
+TOTAL_STYLE: dict[str, Any] = {"color": "black", "linewidth": 0.7}
+BASELINE_STYLE: dict[str, Any] = {"color": "#8a6bbe", "linewidth": 1.2}
+BUDGET_STYLE: dict[str, Any] = {"color": "#d32f2f", "linewidth": 1.2, "linestyle": "--"}
+
+# These lengths are in inches.
+PANEL_WIDTH = 5.0
+MIN_PANEL_HEIGHT = 1.45
+LEFT_MARGIN = 0.5
+BOTTOM_MARGIN = 0.56
+TITLE_HEIGHT = 0.24
+TICK_LABELS_HEIGHT = 0.2
+GAP_BETWEEN_COLUMNS = 0.12
+SCHEDULE_ROW_HEIGHT = 0.26
+MAX_SCHEDULE_HEIGHT = 2.6
+LEGENDS_WIDTH = 1.6
+LEGENDS_HEIGHT = 3.5
+LEGEND_HEADING_HEIGHT = 0.26
+LEGEND_LINE_HEIGHT = 0.155
+
+PANEL_PIXELS = int(PANEL_WIDTH * DPI)
+# Panels side by side do not line up with the schedule's time axis, so each repeats its own row of
+# the schedule. That row lies below zero, between these shares of the panel's memory range.
+OWN_ROW_BOTTOM = -0.13
+OWN_ROW_TOP = -0.02
 
 
 def timeline_image(timelines: Timelines, peaks: Sequence[int], iteration: int) -> NDArray:
-    """`peaks` are each stage's measured ones, over all of its ranks and the whole iteration."""
-    return pixels(timeline_figure(timelines, peaks, iteration))
+    """Return the pixels of `timeline_figure`."""
+    return render(timeline_figure(timelines, peaks, iteration))
 
 
 def timeline_figure(timelines: Timelines, peaks: Sequence[int], iteration: int) -> Figure:
-    return _figure(*timelines, peaks, f"Iteration {iteration}", 0)
+    """Return the picture of a measured iteration.
+
+    `peaks` are the stages' measured peaks, over all their ranks and the whole iteration.
+    """
+    picture = _Picture(timelines.measured, timelines.prediction, peaks, room_below=0)
+    return picture.draw(heading=f"Iteration {iteration}")
 
 
 def predicted_figure(prediction: Prediction, room_below: float) -> Figure:
-    """The same picture for a job that has not run, with so many free inches under it."""
-    return _figure(predicted_timelines(prediction), prediction, None, "An iteration", room_below)
+    """Return the picture for a job that has not run, with `room_below` free inches under it."""
+    picture = _Picture(predicted_timelines(prediction), prediction, None, room_below)
+    return picture.draw(heading="An iteration")
 
 
-def _figure(
-    timelines: Sequence[Timeline],
-    prediction: Prediction,
-    peaks: Sequence[int] | None,
-    heading: str,
-    room_below: float,
-) -> Figure:
-    baseline, budget = prediction.baseline, prediction.memory_budget
-    source = "measured" if peaks else "predicted"
-    highest = max(*(peaks or ()), *prediction.peak_bytes, *(baseline or prediction).peak_bytes)
-    # A budget far above everything would flatten the curves.
-    shown_budget = budget if budget and budget <= 2 * highest else None
-    top = 1.05 * max(highest, shown_budget or 0)
-    figure, schedule, panels = _panels(timelines, top, source, room_below)
+class _Grid:
+    """The sizes of the picture's parts, in inches. The panels fill one column after another."""
 
-    rows = [list(boxes_of(stage, each, prediction)) for stage, each in enumerate(timelines)]
-    draw_schedule(schedule, rows)
-    title = f"schedule {prediction.plan.schedule}"
-    title += "; numbers are microbatches" * bool(schedule.texts)
-    _set_title(schedule, title + "; later chunks are paler" * _has_chunks(prediction))
-    for stage, (axes, timeline) in enumerate(zip(panels, timelines, strict=True)):
-        plain = baseline.timelines[stage] if baseline else None
-        _draw_memory(axes, timeline, prediction.timelines[stage], plain)
-        if timeline.cut_seconds:
-            schedule.plot([timeline.cut_at] * 2, [stage - 0.5, stage + 0.5], "k:", linewidth=1)
-        if axes.get_ylim()[0] < 0:
-            draw_row(axes, rows[stage], BAR_BOTTOM * top, BAR_TOP * top)
-        if shown_budget:
-            axes.axhline(shown_budget, **BUDGET)
+    def __init__(self, stages: int) -> None:
+        # There are at most about three times as many rows as columns.
+        self.columns = math.ceil(math.sqrt(stages / 3))
+        self.rows = math.ceil(stages / self.columns)
+        self.width = self.columns * (PANEL_WIDTH + GAP_BETWEEN_COLUMNS)
+        self.schedule_height = min(SCHEDULE_ROW_HEIGHT * stages, MAX_SCHEDULE_HEIGHT)
+        self.panels_top = TITLE_HEIGHT + self.schedule_height
+        if self.columns > 1:
+            # The schedule then needs a time axis of its own.
+            self.panels_top += TICK_LABELS_HEIGHT
+        # A few panels grow until they reach as far down as the legends.
+        filling_height = (LEGENDS_HEIGHT - self.panels_top) / self.rows - TITLE_HEIGHT
+        self.panel_height = max(MIN_PANEL_HEIGHT, filling_height)
+        self.height = self.panels_top + self.rows * (TITLE_HEIGHT + self.panel_height)
+
+    def panel_left(self, column: int) -> float:
+        return LEFT_MARGIN + column * (PANEL_WIDTH + GAP_BETWEEN_COLUMNS)
+
+    def panel_top(self, row: int) -> float:
+        return self.panels_top + row * (TITLE_HEIGHT + self.panel_height) + TITLE_HEIGHT
+
+
+class _Picture:
+    """Draws one picture. `measured_peaks` is None if the timelines are only predicted."""
+
+    def __init__(
+        self,
+        timelines: Sequence[Timeline],
+        prediction: Prediction,
+        measured_peaks: Sequence[int] | None,
+        room_below: float,
+    ) -> None:
+        self._timelines = timelines
+        self._prediction = prediction
+        self._measured_peaks = measured_peaks
+        self._room_below = room_below
+        self._source = "measured" if measured_peaks else "predicted"
+        self._boxes = [
+            list(boxes_of(stage, timeline, prediction)) for stage, timeline in enumerate(timelines)
+        ]
+
+        baseline = prediction.baseline or prediction
+        highest = max(*(measured_peaks or ()), *prediction.peak_bytes, *baseline.peak_bytes)
+        budget = prediction.memory_budget
+        # A budget far above everything else is not drawn, since it would flatten the curves.
+        self._drawn_budget = budget if budget and budget <= 2 * highest else None
+        self._top_bytes = 1.05 * max(highest, self._drawn_budget or 0)
+        self._end_seconds = max(timeline.seconds[-1] for timeline in timelines)
+        # The margin keeps a brief optimizer step clear of the frame.
+        self._time_limits = (0, 1.01 * self._end_seconds)
+
+        self._grid = _Grid(len(timelines))
+        width = LEFT_MARGIN + self._grid.width + LEGENDS_WIDTH
+        height = self._grid.height + BOTTOM_MARGIN + room_below
+        self._figure = Figure(figsize=(width, height), dpi=DPI)
+
+    def draw(self, heading: str) -> Figure:
+        """Draw everything, with `heading` above the legends, and return the figure."""
+        for stage in range(len(self._timelines)):
+            self._draw_panel(stage)
+        self._draw_schedule()
+        self._draw_legends(heading)
+        self._write_footnote()
+        return self._figure
+
+    def _draw_panel(self, stage: int) -> None:
+        """Draw a stage's memory against time."""
+        axes = self._add_panel(stage)
+        baseline = self._prediction.baseline
+        _draw_memory(
+            axes,
+            self._timelines[stage],
+            self._prediction.timelines[stage],
+            baseline.timelines[stage] if baseline else None,
+        )
+        if self._grid.columns > 1:
+            top = self._top_bytes
+            draw_row(axes, self._boxes[stage], OWN_ROW_BOTTOM * top, OWN_ROW_TOP * top)
+        if self._drawn_budget:
+            axes.axhline(self._drawn_budget, **BUDGET_STYLE)
+
         title = f"stage {stage}: peak "
-        title += f"{format_size(peaks[stage])}, predicted " if peaks else ""
-        title += format_size(prediction.peak_bytes[stage])
+        if self._measured_peaks:
+            title += f"{format_size(self._measured_peaks[stage])}, predicted "
+        title += format_size(self._prediction.peak_bytes[stage])
         if baseline:
             title += f", without recomputation {format_size(baseline.peak_bytes[stage])}"
         _set_title(axes, title)
 
-    lines: list[Artist] = [Line2D([], [], label=f"{source} total", **TOTAL)]
-    if baseline:
-        lines.append(Line2D([], [], label="predicted without\nrecomputation", **BASELINE))
-    if budget:
-        label = f"budget {format_size(budget)}" + ("" if shown_budget else "\n(above the chart)")
-        lines.append(Line2D([], [], label=label, **BUDGET))
-    kinds = [Patch(color=c, label=kind) for kind, c in zip(KINDS, KIND_COLOURS, strict=True)]
-    _add_legends(
-        figure, {heading: legend_of(rows), "Memory": lines, "Predicted parts": kinds[::-1]}
-    )
-    note = "Passes are measured, and gaps are waits. " if peaks else "Gaps are waits. "
-    if any(box.kind == REPLAY for row in rows for box in row):
-        note += "The predicted recomputation within a backward pass is drawn at its start."
-    figure.text(
-        LEFT, room_below + 0.05, note, transform=figure.dpi_scale_trans, size=7.5, color="dimgrey"
-    )
-    return figure
+    def _add_panel(self, stage: int) -> Axes:
+        """Add a stage's empty axes. Only the panels at the left and at the bottom have ticks."""
+        grid = self._grid
+        column, row = divmod(stage, grid.rows)
+        left = grid.panel_left(column)
+        axes = add_axes(self._figure, left, grid.panel_top(row), PANEL_WIDTH, grid.panel_height)
+        axes.set(xticks=[], yticks=[])
+        if column == 0:
+            unit = memory_unit(self._top_bytes)
+            _set_round_ticks(axes.yaxis, self._top_bytes, unit, intervals=4)
+            axes.set_ylabel(unit.name, fontsize=FONT_SIZE, labelpad=2)
+        if row == grid.rows - 1 or stage == len(self._timelines) - 1:
+            unit = time_unit(self._end_seconds)
+            _set_round_ticks(axes.xaxis, self._end_seconds, unit, intervals=6)
+            label = f"{self._source} time ({unit.name})"
+            if any(timeline.cut_seconds for timeline in self._timelines):
+                label += ", without the cut"
+            axes.set_xlabel(label, fontsize=FONT_SIZE, labelpad=2)
+        bottom = OWN_ROW_BOTTOM * self._top_bytes if grid.columns > 1 else 0
+        axes.set(xlim=self._time_limits, ylim=(bottom, self._top_bytes))
+        axes.spines[["top", "right"]].set_visible(False)
+        return axes
 
+    def _draw_schedule(self) -> None:
+        """Draw the schedule of all stages, above the panels."""
+        grid = self._grid
+        width = grid.width - GAP_BETWEEN_COLUMNS
+        axes = add_axes(self._figure, LEFT_MARGIN, TITLE_HEIGHT, width, grid.schedule_height)
+        if grid.columns > 1:
+            unit = time_unit(self._end_seconds)
+            _set_round_ticks(axes.xaxis, self._end_seconds, unit, intervals=6 * grid.columns)
+        else:
+            axes.set_xticks([])
+        axes.set_xlim(self._time_limits)
+        draw_schedule(axes, self._boxes)
+        for stage, timeline in enumerate(self._timelines):
+            if timeline.cut_seconds:
+                times = [timeline.cut_at, timeline.cut_at]
+                axes.plot(times, [stage - 0.5, stage + 0.5], "k:", linewidth=1)
 
-def _has_chunks(prediction: Prediction) -> bool:
-    return len(prediction.chunk_stages) > len(prediction.passes)
+        title = f"schedule {self._prediction.plan.schedule}"
+        if axes.texts:
+            title += "; numbers are microbatches"
+        if len(self._prediction.chunk_stages) > len(self._timelines):
+            title += "; later chunks are paler"
+        _set_title(axes, title)
+
+    def _draw_legends(self, heading: str) -> None:
+        """Draw the legends of the schedule, of the lines and of the stack."""
+        lines = [Line2D([], [], label=f"{self._source} total", **TOTAL_STYLE)]
+        if self._prediction.baseline:
+            lines.append(Line2D([], [], label="predicted without\nrecomputation", **BASELINE_STYLE))
+        if self._prediction.memory_budget:
+            label = f"budget {format_size(self._prediction.memory_budget)}"
+            if not self._drawn_budget:
+                label += "\n(above the chart)"
+            lines.append(Line2D([], [], label=label, **BUDGET_STYLE))
+        stack = [
+            Patch(color=colour, label=kind)
+            for kind, colour in zip(KINDS, KIND_COLOURS, strict=True)
+        ]
+        # The stack's legend lists its top first.
+        stack.reverse()
+        _stack_legends(
+            self._figure,
+            {heading: legend_entries(self._boxes), "Memory": lines, "Predicted parts": stack},
+        )
+
+    def _write_footnote(self) -> None:
+        note = "Gaps are waits. "
+        if self._measured_peaks:
+            note = "Passes are measured, and gaps are waits. "
+        if any(box.kind == RECOMPUTATION for row in self._boxes for box in row):
+            note += "The predicted recomputation within a backward pass is drawn at its start."
+        self._figure.text(
+            LEFT_MARGIN,
+            self._room_below + 0.05,
+            note,
+            transform=self._figure.dpi_scale_trans,
+            size=7.5,
+            color="dimgrey",
+        )
 
 
 def _set_title(axes: Axes, title: str) -> None:
     axes.set_title(title, loc="left", y=1, pad=3, fontsize=FONT_SIZE)
 
 
-def _panels(
-    timelines: Sequence[Timeline], top: float, source: str, room_below: float
-) -> tuple[Figure, Axes, list[Axes]]:
-    """Axes for the schedule, and of bytes against seconds. Only the outer ones have ticks."""
-    count, end = len(timelines), max(each.seconds[-1] for each in timelines)
-    across = ceil((count / 3) ** 0.5)
-    down, rows = ceil(count / across), min(ROW * count, ROWS)
-    header = ABOVE + rows + 0.2 * (across > 1)
-    height = max(1.45, (LEGENDS_HEIGHT - header) / down - ABOVE)
-    width = across * (WIDTH + GUTTER)
-    size = LEFT + width + LEGEND, header + down * (ABOVE + height) + FOOTER + room_below
-    figure, panels = Figure(figsize=size, dpi=DPI), []
-    size_unit, size_scale = unit_for(top)
-    time_unit, time_scale = ("s", 1.0) if end >= 2 else ("ms", 1e-3)
-    is_cut = any(each.cut_seconds for each in timelines)
-    for index in range(count):
-        column, row = divmod(index, down)
-        place = LEFT + column * (WIDTH + GUTTER), header + row * (ABOVE + height) + ABOVE
-        axes = add_axes(figure, *place, WIDTH, height)
-        axes.set(xticks=[], yticks=[])
-        if column == 0:
-            axes.set_yticks(*_ticks(top, size_scale, 4))
-            axes.set_ylabel(size_unit, fontsize=FONT_SIZE, labelpad=2)
-        if row == down - 1 or index == count - 1:
-            axes.set_xticks(*_ticks(end, time_scale, 6))
-            label = f"{source} time ({time_unit}){', without the cut' if is_cut else ''}"
-            axes.set_xlabel(label, fontsize=FONT_SIZE, labelpad=2)
-        # The margin keeps a brief optimizer step clear of the frame.
-        axes.set(xlim=(0, 1.01 * end), ylim=(BAR_BOTTOM * top * (across > 1), top))
-        axes.spines[["top", "right"]].set_visible(False)
-        panels.append(axes)
-    schedule = add_axes(figure, LEFT, ABOVE, width - GUTTER, rows)
-    schedule.set_xticks(*_ticks(end, time_scale, 6 * across) if across > 1 else ([], []))
-    schedule.set_xlim(0, 1.01 * end)
-    return figure, schedule, panels
-
-
-def _ticks(largest: float, scale: float, count: int) -> tuple[list[float], list[str]]:
-    round_values = MaxNLocator(count, steps=[1, 2, 5, 10]).tick_values(0, largest / scale)
-    values = [value for value in round_values if value * scale <= largest]
-    return [value * scale for value in values], [f"{value:g}" for value in values]
+def _set_round_ticks(axis: Axis, largest: float, unit: Unit, intervals: int) -> None:
+    """Put ticks at round multiples of `unit` up to `largest`, with at most so many intervals."""
+    locator = MaxNLocator(intervals, steps=[1, 2, 5, 10])
+    candidates = locator.tick_values(0, largest / unit.size)
+    values = [value for value in candidates if value * unit.size <= largest]
+    axis.set_ticks([value * unit.size for value in values], [f"{value:g}" for value in values])
 
 
 def _draw_memory(
-    axes: Axes, timeline: Timeline, predicted: StageTimeline, plain: StageTimeline | None
+    axes: Axes, timeline: Timeline, predicted: StageTimeline, baseline: StageTimeline | None
 ) -> None:
+    """Draw a stage's predicted stack, its `baseline` without recomputation, and its total."""
     # Each predicted pass is stretched to the time in which that pass really ran.
-    _, starts, ends = zip(*timeline.spans[: len(predicted.passes)], strict=True)
-    times = predicted.step_times(starts, ends)
-    sizes, end = predicted.bytes_by_kind(), timeline.seconds[-1]
-    edges, steps = _fullest_by_column(times, sizes.sum(1), end)
-    axes.stackplot(edges, sizes[steps].T, colors=KIND_COLOURS, step="post", linewidth=0)
-    if plain:
-        totals = plain.total_bytes()
-        edges, steps = _fullest_by_column(times, totals, end)
-        axes.plot(edges, totals[steps], drawstyle="steps-post", **BASELINE)
-    axes.plot(timeline.seconds, timeline.live_bytes, drawstyle="steps-post", **TOTAL)
+    spans = timeline.spans[: len(predicted.passes)]
+    step_times = predicted.step_times([span.start for span in spans], [span.end for span in spans])
+    end = timeline.seconds[-1]
+
+    bytes_by_kind = predicted.bytes_by_kind()
+    times, steps = _fullest_step_by_pixel(step_times, bytes_by_kind.sum(1), end)
+    axes.stackplot(times, bytes_by_kind[steps].T, colors=KIND_COLOURS, step="post", linewidth=0)
+    if baseline:
+        totals = baseline.total_bytes()
+        times, steps = _fullest_step_by_pixel(step_times, totals, end)
+        axes.plot(times, totals[steps], drawstyle="steps-post", **BASELINE_STYLE)
+    axes.plot(timeline.seconds, timeline.live_bytes, drawstyle="steps-post", **TOTAL_STYLE)
     if predicted.repeated:
-        axes.axvline(timeline.cut_at, color="white", linewidth=3)
-        axes.axvline(timeline.cut_at, color="dimgrey", linewidth=0.8, linestyle=":")
-        axes.annotate(
-            f"cut: {predicted.repeated_microbatches:,} more microbatches, "
-            f"{format_seconds(timeline.cut_seconds)}",
-            (timeline.cut_at, 0),
-            xytext=(0, 4),
-            textcoords="offset points",
-            horizontalalignment="center",
-            fontsize=FONT_SIZE - 1,
-            bbox={"facecolor": "white", "linewidth": 0, "pad": 1},
-        )
+        _mark_cut(axes, timeline, predicted.repeated_microbatches)
 
 
-def _fullest_by_column(times: NDArray, totals: NDArray, end: float) -> tuple[NDArray, NDArray]:
-    """The fullest step in each column of pixels, as (from when, which step), and the end."""
-    edges = np.linspace(0, max(0, end), COLUMNS + 1)
-    # The wall clock may have been set back meanwhile.
-    running = np.searchsorted(np.maximum.accumulate(times), edges, side="right") - 1
-    running[0], running[-1] = 0, len(times) - 1
-    steps = np.array([a + totals[a : b + 1].argmax() for a, b in pairwise(running.tolist())])
-    changes = np.flatnonzero(np.diff(steps, prepend=-1))
-    return np.append(edges[changes], end), np.append(steps[changes], steps[-1])
+def _mark_cut(axes: Axes, timeline: Timeline, microbatches: int) -> None:
+    """Show where the repeated rounds are left out, and what they held."""
+    axes.axvline(timeline.cut_at, color="white", linewidth=3)
+    axes.axvline(timeline.cut_at, color="dimgrey", linewidth=0.8, linestyle=":")
+    axes.annotate(
+        f"cut: {microbatches:,} more microbatches, {format_seconds(timeline.cut_seconds)}",
+        (timeline.cut_at, 0),
+        xytext=(0, 4),
+        textcoords="offset points",
+        horizontalalignment="center",
+        fontsize=FONT_SIZE - 1,
+        bbox={"facecolor": "white", "linewidth": 0, "pad": 1},
+    )
 
 
-def _add_legends(figure: Figure, groups: Mapping[str, Sequence[Artist]]) -> None:
-    (width, height), down = figure.get_size_inches(), 0.05
-    for heading, handles in groups.items():
+def _fullest_step_by_pixel(times: NDArray, totals: NDArray, end: float) -> tuple[NDArray, NDArray]:
+    """Thin a step curve to its highest step in each column of pixels, so that no peak is lost.
+
+    Step i has `totals[i]` bytes from `times[i]` on. Return the times at which the drawn step
+    changes, and the index of the step that is drawn from each. A last entry closes it at `end`.
+    """
+    pixel_edges = np.linspace(0, max(0, end), PANEL_PIXELS + 1)
+    # The wall clock may have been set back during the iteration.
+    ascending_times = np.maximum.accumulate(times)
+    step_at_edge = np.searchsorted(ascending_times, pixel_edges, side="right") - 1
+    step_at_edge[0] = 0
+    step_at_edge[-1] = len(times) - 1
+    fullest = np.array(
+        [
+            first + totals[first : last + 1].argmax()
+            for first, last in pairwise(step_at_edge.tolist())
+        ]
+    )
+    changes = np.flatnonzero(np.diff(fullest, prepend=-1))
+    return np.append(pixel_edges[changes], end), np.append(fullest[changes], fullest[-1])
+
+
+def _stack_legends(figure: Figure, entries_by_heading: Mapping[str, Sequence[Artist]]) -> None:
+    """Draw legends one under another, at the right of the figure."""
+    width, height = figure.get_size_inches()
+    from_top = 0.05
+    for heading, entries in entries_by_heading.items():
         figure.legend(
-            handles=handles,
+            handles=entries,
             title=heading,
             loc="upper left",
-            bbox_to_anchor=(width - LEGEND - 0.08, height - down),
+            bbox_to_anchor=(width - LEGENDS_WIDTH - 0.08, height - from_top),
             bbox_transform=figure.dpi_scale_trans,
             alignment="left",
             frameon=False,
@@ -220,4 +355,5 @@ def _add_legends(figure: Figure, groups: Mapping[str, Sequence[Artist]]) -> None
             fontsize=FONT_SIZE,
             title_fontproperties={"size": FONT_SIZE, "weight": "bold"},
         )
-        down += 0.26 + 0.155 * sum(1 + str(each.get_label()).count("\n") for each in handles)
+        lines = sum(len(str(entry.get_label()).splitlines()) for entry in entries)
+        from_top += LEGEND_HEADING_HEIGHT + LEGEND_LINE_HEIGHT * lines

@@ -1,4 +1,9 @@
-"""What was measured or is predicted through one iteration, cut down to what a picture can show."""
+"""The passes and the memory of one iteration over time, reduced to what a picture can show.
+
+A timeline is either measured or predicted. With many microbatches, the middle of a pipeline's
+schedule repeats one round of passes again and again, where a round has as many microbatches as
+there are stages. Those repeats are cut out, and the time after the cut is moved up to close it.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -10,45 +15,78 @@ from megasel.parallel.mesh import Mesh
 from megasel.pipeline.spans import OPTIMIZER, Span
 from megasel.planning.prediction import Prediction
 
+# A long curve of measured memory is thinned to about this many points.
 POINTS = 1000
 
 
 class Timeline(NamedTuple):
-    """Of one rank. Its clock stands still during the rounds that only repeat another."""
+    """One rank's memory and passes through an iteration, without the repeated rounds."""
 
+    # The memory curve: the bytes that are live from each of these times on.
     seconds: NDArray
     live_bytes: NDArray
-    # The passes in their order; then the optimizer step, unless an overflow skipped it.
+    # The passes in their order, and then the optimizer step, unless an overflow skipped it.
     spans: list[Span]
-    # When the clock stood still, and for how long.
+    # When the repeated rounds began, and how long they took.
     cut_at: float
     cut_seconds: float
 
     @classmethod
-    def of(
+    def from_measurement(
         cls, points: Sequence[tuple[float, int]], spans: Sequence[Span], repeated: range
     ) -> "Timeline":
-        """From (time, live bytes), without the spans at the places `repeated`."""
-        times, live = np.array(points).T
-        cut, resume = spans[repeated.start].start, spans[repeated.stop].start
-        length = resume - cut
-        after = [Span(kind, a - length, b - length) for kind, a, b in spans[repeated.stop :]]
-        shown = np.flatnonzero((times < cut) | (times >= resume))
-        shown = shown[_outline(live[shown])]
-        seconds = (times - length * (times >= resume))[shown]
-        return cls(seconds, live[shown], [*spans[: repeated.start], *after], cut, length)
+        """Make a timeline from `points` of (time, live bytes) and from all the measured `spans`.
 
-    def since(self, origin: float) -> "Timeline":
-        spans = [Span(kind, start - origin, end - origin) for kind, start, end in self.spans]
+        The spans whose indices are in `repeated` are cut out, with the points during them.
+        """
+        times, live_bytes = np.array(points).T
+        cut_start = spans[repeated.start].start
+        cut_end = spans[repeated.stop].start
+        cut_seconds = cut_end - cut_start
+
+        is_after_cut = times >= cut_end
+        shown = np.flatnonzero((times < cut_start) | is_after_cut)
+        shown = shown[_outline_indices(live_bytes[shown])]
+        closed_times = np.where(is_after_cut, times - cut_seconds, times)
+        later_spans = _moved_earlier(spans[repeated.stop :], cut_seconds)
+        return cls(
+            seconds=closed_times[shown],
+            live_bytes=live_bytes[shown],
+            spans=[*spans[: repeated.start], *later_spans],
+            cut_at=cut_start,
+            cut_seconds=cut_seconds,
+        )
+
+    def relative_to(self, origin: float) -> "Timeline":
+        """Return this timeline with its times counted from `origin`."""
         return self._replace(
-            seconds=self.seconds - origin, spans=spans, cut_at=self.cut_at - origin
+            seconds=self.seconds - origin,
+            spans=_moved_earlier(self.spans, origin),
+            cut_at=self.cut_at - origin,
         )
 
 
+def _moved_earlier(spans: Sequence[Span], seconds: float) -> list[Span]:
+    return [Span(span.kind, span.start - seconds, span.end - seconds) for span in spans]
+
+
+def _outline_indices(values: NDArray) -> list[int]:
+    """Choose fewer points with the same outline: both ends, and the extremes of each stretch."""
+    indices = {0, len(values) - 1}
+    stretch_length = max(1, 2 * len(values) // POINTS)
+    for start in range(0, len(values), stretch_length):
+        stretch = values[start : start + stretch_length]
+        indices.add(start + int(stretch.argmin()))
+        indices.add(start + int(stretch.argmax()))
+    return sorted(indices)
+
+
 class Timelines(NamedTuple):
-    # By stage, of its first rank.
+    """What was measured on every stage in one iteration, and what was predicted for it."""
+
+    # The timeline of each stage's first rank.
     measured: list[Timeline]
-    # For the plan and the batch size of this iteration.
+    # This is for the plan and the batch size of that iteration.
     prediction: Prediction
 
     @classmethod
@@ -59,49 +97,64 @@ class Timelines(NamedTuple):
         spans: Sequence[Span],
         prediction: Prediction,
     ) -> "Timelines":
-        """Every rank calls this, and the leader gets all stages."""
-        own = Timeline.of(points, spans, prediction.timelines[mesh.pp.rank].repeated)
+        """Collect the stages' measurements on the leader. Every rank must call this."""
+        repeated = prediction.timelines[mesh.pp.rank].repeated
+        own = Timeline.from_measurement(points, spans, repeated)
         return cls(on_one_clock(mesh.from_stages(own)), prediction)
 
 
+def on_one_clock(stages: Sequence[Timeline]) -> list[Timeline]:
+    """Line the stages' timelines up, with their times counted from the iteration's start.
+
+    Hosts' clocks differ, and ranks do not start an iteration together. But they all leave the
+    gradient norm's collective together, so the timelines are matched at that moment.
+    """
+    aligned = [stage.relative_to(_end_of_gradient_norm(stage)) for stage in stages]
+    first_pass_start = min(stage.spans[0].start for stage in aligned)
+    origin = min(aligned[0].seconds[0], first_pass_start)
+    return [stage.relative_to(origin) for stage in aligned]
+
+
+def _end_of_gradient_norm(timeline: Timeline) -> float:
+    """Return when the optimizer step began, or when the iteration ended if it had no step."""
+    last_span = timeline.spans[-1]
+    return last_span.start if last_span.kind == OPTIMIZER else timeline.seconds[-1]
+
+
 def predicted_timelines(prediction: Prediction) -> list[Timeline]:
-    """By stage: what would be measured."""
-    timelines, cut_seconds = [], 0.0
-    for passes, memory in zip(prediction.passes, prediction.timelines, strict=True):
-        if repeated := memory.repeated:
-            # What is cut only repeats the round after it, at the slowest stage's pace.
-            rounds = memory.repeated_microbatches // len(prediction.passes)
-            first, after = passes[repeated.start], passes[repeated.start + len(repeated) // rounds]
-            cut_seconds = max(cut_seconds, rounds * (after.start - first.start))
+    """Return the timeline that each stage would measure if the prediction were exact."""
+    cut_seconds = _predicted_cut_seconds(prediction)
     end = prediction.step_seconds - cut_seconds
-    update = Span(OPTIMIZER, end - prediction.seconds_by_kind["optimizer"], end)
+    optimizer_step = Span(OPTIMIZER, end - prediction.seconds_by_kind["optimizer"], end)
+    timelines = []
     for passes, memory in zip(prediction.passes, prediction.timelines, strict=True):
         spans = [Span(each.action.kind, each.start, each.end) for each in passes]
-        _, starts, ends = zip(*spans, strict=True)
-        seconds, sizes = memory.step_times(starts, ends), memory.total_bytes()
-        curve = np.append(seconds, end), np.append(sizes, sizes[-1])
-        cut_at = starts[memory.repeated.start]
-        timelines.append(Timeline(*curve, [*spans, update], cut_at, cut_seconds))
+        seconds = memory.step_times([span.start for span in spans], [span.end for span in spans])
+        live_bytes = memory.total_bytes()
+        timelines.append(
+            Timeline(
+                # One more point carries the curve on to the end.
+                seconds=np.append(seconds, end),
+                live_bytes=np.append(live_bytes, live_bytes[-1]),
+                spans=[*spans, optimizer_step],
+                cut_at=spans[memory.repeated.start].start,
+                cut_seconds=cut_seconds,
+            )
+        )
     return timelines
 
 
-def on_one_clock(stages: Sequence[Timeline]) -> list[Timeline]:
-    """From the first stage's start. Hosts' clocks differ, and ranks do not start together.
-
-    But all leave the gradient norm's collective together, for the optimizer step or the end.
-    """
-    aligned = [
-        each.since(each.spans[-1].start if each.spans[-1].kind == OPTIMIZER else each.seconds[-1])
-        for each in stages
-    ]
-    origin = min(aligned[0].seconds[0], *(each.spans[0].start for each in aligned))
-    return [each.since(origin) for each in aligned]
-
-
-def _outline(values: NDArray) -> list[int]:
-    """Fewer points with the same outline: both ends, and the lowest and highest of each run."""
-    places, length = {0, len(values) - 1}, max(1, 2 * len(values) // POINTS)
-    for start in range(0, len(values), length):
-        run = values[start : start + length]
-        places |= {start + int(run.argmin()), start + int(run.argmax())}
-    return sorted(places)
+def _predicted_cut_seconds(prediction: Prediction) -> float:
+    """Return how long the repeated rounds take, at the pace of the slowest stage."""
+    stages = len(prediction.passes)
+    cut_seconds = 0.0
+    for passes, memory in zip(prediction.passes, prediction.timelines, strict=True):
+        if not memory.repeated:
+            continue
+        # `passes` lacks the repeated rounds. Each takes as long as the round that follows the cut.
+        rounds = memory.repeated_microbatches // stages
+        passes_per_round = len(memory.repeated) // rounds
+        round_start = passes[memory.repeated.start].start
+        next_round_start = passes[memory.repeated.start + passes_per_round].start
+        cut_seconds = max(cut_seconds, rounds * (next_round_start - round_start))
+    return cut_seconds

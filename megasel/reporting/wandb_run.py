@@ -1,10 +1,9 @@
-"""Weights & Biases. Whatever goes wrong there costs one warning, and never the training.
+"""Logging to Weights & Biases. Whatever goes wrong there costs one warning, never the training.
 
-Its library runs in another process, since it may prompt on a terminal, wait for its server
-without end, and interrupt the main thread.
+The wandb library runs in another process, since it may prompt on a terminal, wait for its server
+without end, or interrupt the main thread.
 """
 
-import dataclasses
 import json
 import os
 import secrets
@@ -12,112 +11,131 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from megasel.config.run import Config, config_groups
+from megasel.config.tools import WandbConfig
 from megasel.reporting import wandb_process
 from megasel.reporting.event_files import VS_SAMPLES
 from megasel.reporting.records import IterationRecord
 
-# In the --save folder.
+# This file in the --save folder lets a resumed job go on in the same W&B run.
 RUN_ID_FILE = "wandb_run_id.txt"
-# Megatron's name for the samples consumed, which a chart can take as its x axis.
-SAMPLES = "samples vs steps"
+# Megatron's name for the consumed samples, which a chart can take as its x axis.
+SAMPLES_TAG = "samples vs steps"
 
 
 class WandbRun:
-    """Logs the scalars that TensorBoard hands to `add`. It starts with the first record."""
+    """Logs the scalars that TensorBoard hands to `add`. W&B is started at the first record."""
 
     def __init__(
         self,
-        config: Config,
+        flags: WandbConfig,
+        *,
+        hyperparameters: Mapping[str, Any],
+        save: str | None,
         default_dir: Path,
         resumed_at: int,
         goes_back: bool,
         warn: Callable[[str], None],
     ) -> None:
-        """W&B cannot take steps back, so a job that `goes_back` starts another run there."""
-        flags, save = config.wandb, config.checkpoint.save
+        """Prepare the W&B run of a job that starts after iteration `resumed_at`.
+
+        W&B shows `hyperparameters` as the run's configuration. `save` is the --save folder. W&B
+        cannot take steps back, so a job that `goes_back` starts another run there.
+        """
+        # This becomes None once the id is written to it.
         self._id_file = Path(save, RUN_ID_FILE) if save else None
-        self._goes_back, self._warn = goes_back, warn
-        self._id = flags.wandb_run_id or os.environ.get("WANDB_RUN_ID")
-        if self._id_file and resumed_at and not (goes_back or self._id):
+        self._goes_back = goes_back
+        self._warn = warn
+        run_id = flags.wandb_run_id or os.environ.get("WANDB_RUN_ID")
+        if not run_id and self._id_file and resumed_at and not goes_back:
             with suppress(OSError, UnicodeError):
-                self._id = self._id_file.read_text("utf-8").strip()
-        self._id = self._id or secrets.token_hex(6)
-        self._arguments = {
+                run_id = self._id_file.read_text("utf-8").strip()
+        self._id = run_id or secrets.token_hex(6)
+        self._init_arguments = {
             "project": flags.wandb_project,
             "entity": flags.wandb_entity,
             "name": flags.wandb_exp_name,
             "id": self._id,
             "resume": "allow",
             "dir": flags.wandb_save_dir or os.environ.get("WANDB_DIR") or save or str(default_dir),
-            "config": _flags(config),
+            "config": dict(hyperparameters),
             "settings": {"program": sys.argv[0], "console": "off"},
         }
-        self._rows: defaultdict[int, dict[str, float]] = defaultdict(dict)
-        self._sender: _Sender | None = None
+        # The scalars that are yet to be sent, by step and then by tag.
+        self._unsent: defaultdict[int, dict[str, float]] = defaultdict(dict)
+        self._process: _WandbProcess | None = None
         self._has_failed = False
 
     def add(self, tag: str, value: float, step: int) -> None:
+        """Queue a scalar. Curves against samples are left out, since W&B can change its x axis."""
         if not tag.endswith(VS_SAMPLES):
-            self._rows[step][tag] = value
+            self._unsent[step][tag] = value
 
     def write(self, record: IterationRecord) -> None:
-        """Call after TensorBoard has written `record`."""
-        rows, self._rows = self._rows, defaultdict(dict)
-        if not (self._sender or self._has_failed):
+        """Send the queued scalars. Call this after TensorBoard has written `record`."""
+        scalars_by_step = self._unsent
+        self._unsent = defaultdict(dict)
+        if not (self._process or self._has_failed):
             self._start()
-        if self._sender and self._sender.has_ended:
-            self._fail(self._sender.finish() or "its process ended early")
-        if self._sender:
-            # A baseline is one step earlier than the record that holds it.
-            samples = {each.iteration: each.consumed_samples for each in record.evaluations}
-            samples[record.iteration] = record.consumed_samples
-            for step in sorted(rows):
-                self._sender.send([step, rows[step] | {SAMPLES: samples[step]}])
+        if self._process and self._process.has_ended:
+            self._fail(self._process.finish() or "its process ended early")
+        if not self._process:
+            return
+        # A baseline evaluation belongs to the step before that of the record which holds it.
+        samples_by_step = {each.iteration: each.consumed_samples for each in record.evaluations}
+        samples_by_step[record.iteration] = record.consumed_samples
+        for step in sorted(scalars_by_step):
+            scalars = scalars_by_step[step] | {SAMPLES_TAG: samples_by_step[step]}
+            self._process.send({"step": step, "scalars": scalars})
 
-    def flush(self) -> None:
-        """A checkpoint follows, whose resume must find the run's id."""
+    def sync(self) -> None:
+        """Store the run's id, which a resume from the coming checkpoint must find.
+
+        A job that goes back leaves the earlier run's id in place until it takes over.
+        """
         if self._id_file and not self._goes_back:
             self._id_file.write_text(f"{self._id}\n", "utf-8")
             self._id_file = None
 
     def take_over(self) -> None:
         self._goes_back = False
-        self.flush()
+        self.sync()
 
     def close(self) -> None:
-        if self._sender:
-            # The job has failed if an exception is on its way out.
-            self._sender.send(int(sys.exception() is not None))
-            if problem := self._sender.finish():
+        """Finish the W&B run. It is marked as failed if an exception is ending the job."""
+        if self._process:
+            self._process.send({"exit_code": 0 if sys.exception() is None else 1})
+            problem = self._process.finish()
+            if problem:
                 self._fail(problem)
 
     def _start(self) -> None:
-        # W&B's folder of logs in the working directory passes for a package without an origin.
-        if not getattr(find_spec("wandb"), "origin", None):
+        spec = find_spec("wandb")
+        # W&B's folder of logs in the working directory passes for a package, but has no origin.
+        if spec is None or not spec.origin:
             self._fail("the package is missing; install megasel's wandb extra")
             return
         try:
-            self._sender = _Sender()
+            self._process = _WandbProcess()
         except OSError as error:
             self._fail(f"its process did not start: {error.strerror}")
         else:
-            self._sender.send(self._arguments)
+            self._process.send(self._init_arguments)
 
     def _fail(self, problem: str) -> None:
-        self._sender, self._has_failed = None, True
+        self._process = None
+        self._has_failed = True
         self._warn(f"Weights & Biases is off for the rest of this job: {problem}")
 
 
-class _Sender:
-    """The other process. Nothing but `finish` waits for it."""
+class _WandbProcess:
+    """The process that runs `wandb_process.py`. Only `finish` ever waits for it."""
 
     def __init__(self) -> None:
         self._output = tempfile.TemporaryFile("w+", errors="replace")  # noqa: SIM115
@@ -129,9 +147,10 @@ class _Sender:
             start_new_session=True,
             text=True,
         )
+        # A thread writes to the pipe, so that training goes on when the pipe is full.
         self._writer = ThreadPoolExecutor(1, "megasel-wandb")
 
-    def send(self, message: Any) -> None:
+    def send(self, message: Mapping[str, Any]) -> None:
         line = json.dumps(message, default=str)
         self._writer.submit(print, line, file=self._process.stdin, flush=True)
 
@@ -140,7 +159,7 @@ class _Sender:
         return self._process.poll() is not None
 
     def finish(self) -> str | None:
-        """Returns what went wrong, if anything."""
+        """End the process after its last upload, and return what went wrong, if anything."""
         assert self._process.stdin is not None
         self._writer.submit(self._process.stdin.close)
         self._writer.shutdown(wait=False)
@@ -154,16 +173,9 @@ class _Sender:
                 self._process.wait()
             self._output.seek(0)
             lines = self._output.read().splitlines()
+        if status == 0:
+            return None
+        # A negative status means a signal, which left the script no time to say why it ended.
         if status > 0 and lines:
             return lines[-1]
-        return f"its process ended with status {status}" if status else None
-
-
-def _flags(config: Config) -> dict[str, Any]:
-    groups = (dataclasses.asdict(getattr(config, name)) for name in config_groups())
-    flags = {name: value for group in groups for name, value in group.items()}
-    return flags | {
-        "world_size": config.world_size,
-        "global_batch_size": config.global_batch_size,
-        "train_iters": config.train_iters,
-    }
+        return f"its process ended with status {status}"

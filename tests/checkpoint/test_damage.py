@@ -13,11 +13,11 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from megasel.checkpoint.checksums import THREADED_BYTES, SummedFile, damage_to, write_file
+from megasel.checkpoint.checksums import THREADED_BYTES, ChecksummedFile, damage_to, write_file
 from megasel.checkpoint.finding import find_checkpoint
 from megasel.checkpoint.folder import TRACKER
 from megasel.checkpoint.manifest import FORMAT_VERSION, MANIFEST, DamageError, read_manifest
-from megasel.checkpoint.metadata import read_metadata
+from megasel.checkpoint.storage import read_metadata
 from tests.checkpoint.runs import (
     MOCK,
     assert_same_run,
@@ -74,6 +74,7 @@ def test_a_damaged_file_is_named(name, harm, run):
     assert contents(run) == before
 
 
+@pytest.mark.quick
 def test_the_run_falls_back_and_keeps_the_damaged_checkpoint(run, unbroken):
     path = checkpoint(run, 4)
     weight = next(t for key, t in tensors_in(path).items() if key.startswith("model."))
@@ -179,6 +180,7 @@ def replace_with_valid_checksums(path, files):
     edit_manifest(path, files=read_manifest(path).files | checksums)
 
 
+@pytest.mark.quick
 def test_code_in_the_metadata_is_not_run(run, tmp_path):
     path, marker = checkpoint(run, 4), tmp_path / "marker"
     replace_with_valid_checksums(path, {".metadata": pickle.dumps(Toucher(marker))})
@@ -217,7 +219,7 @@ def test_a_tensor_that_is_not_stored_is_named(run):
 
 def test_large_and_small_writes_add_up_to_the_files_checksum(tmp_path):
     parts = [b"head", bytes(range(256)) * (THREADED_BYTES // 100), b"tail"]
-    with SummedFile(tmp_path / "file") as file:
+    with ChecksummedFile(tmp_path / "file") as file:
         for part in parts:
             file.write(part)
     whole = b"".join(parts)

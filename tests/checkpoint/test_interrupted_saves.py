@@ -15,7 +15,7 @@ from unittest.mock import patch
 import pytest
 
 from megasel.checkpoint import saver
-from megasel.checkpoint.checksums import SummedFile
+from megasel.checkpoint.checksums import ChecksummedFile
 from megasel.checkpoint.finding import find_checkpoint
 from megasel.checkpoint.folder import TRACKER, clear_leftovers, rewind
 from megasel.training.trainer import Trainer
@@ -57,14 +57,14 @@ def killed(rank, operation, name):
         if event == operation and str(arguments[0]).endswith(name):
             os.kill(os.getpid(), signal.SIGKILL)
 
-    def write(file, data, original=SummedFile.write):
+    def write(file, data, original=ChecksummedFile.write):
         if file.tell() > 10_000:
             die_at("write", [file._file.name])
         return original(file, data)
 
     if int(os.environ["RANK"]) == rank:
         sys.addaudithook(die_at)
-        SummedFile.write = write
+        ChecksummedFile.write = write
     yield
 
 
@@ -239,7 +239,7 @@ def writing_only_after_the_next_step():
 
 @contextmanager
 def also_without_a_copy():
-    no_copy = patch("megasel.checkpoint.staging.Staging.copy", lambda _, blocks: blocks)
+    no_copy = patch("megasel.checkpoint.blocks.StagingBuffer.copy", lambda _, blocks: blocks)
     with writing_only_after_the_next_step(), no_copy:
         yield
 

@@ -7,10 +7,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megasel.checkpoint.blocks import blocks_of
-from megasel.checkpoint.metadata import read_metadata
-from megasel.checkpoint.staging import Staging
-from megasel.checkpoint.storage import read_blocks, write_blocks
+from megasel.checkpoint.blocks import StagingBuffer, blocks_of
+from megasel.checkpoint.storage import read_blocks, read_metadata, write_blocks
 from megasel.device.memory import MemoryMeter
 from tests.checkpoint.runs import tensors_in
 from tests.steps import PP2, SHARDED, TINY, TP2, TP4, assemble, with_trainers
@@ -38,7 +36,7 @@ class Save:
         generator = torch.Generator().manual_seed(dist.get_rank())
         for block in blocks:
             block.tensor.normal_(generator=generator)
-        staging = Staging(sum(block.tensor.nbytes for block in blocks), trainer.mesh.device)
+        staging = StagingBuffer(sum(block.tensor.nbytes for block in blocks), trainer.mesh.device)
 
         def peak(name, copy):
             return peak_of(lambda: write_blocks(self.folder / name, copy(blocks), dist.group.WORLD))

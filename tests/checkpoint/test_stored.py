@@ -11,9 +11,7 @@ import pytest
 import torch
 
 from megasel.checkpoint.blocks import Block
-from megasel.checkpoint.metadata import read_metadata
-from megasel.checkpoint.storage import read_blocks
-from megasel.checkpoint.stored import StoredBlock
+from megasel.checkpoint.storage import StoredBlock, read_blocks, read_metadata
 from megasel.errors import UserError
 from tests.checkpoint.runs import checkpoint, copy_run
 
@@ -33,17 +31,19 @@ def read(data, offset=(0, 0), shape=VALUES.shape):
     return target
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("buffer", [1, 45, 1 << 20])
 @pytest.mark.parametrize("values", [VALUES, VALUES.double(), VALUES.flatten()])
 def test_any_part_comes_through_a_buffer_of_any_size(values, buffer):
     pick = random.Random(0)
-    with patch("megasel.checkpoint.stored.BUFFER_BYTES", buffer):
+    with patch("megasel.checkpoint.storage.READ_BUFFER_BYTES", buffer):
         for _ in range(20):
             part = tuple(slice(*sorted(pick.sample(range(n + 1), 2))) for n in values.shape)
             got = read(saved(values), [span.start for span in part], values[part].shape)
             assert torch.equal(got, values[part].float())
 
 
+@pytest.mark.quick
 def test_no_read_is_larger_than_the_buffer():
     sizes = []
 

@@ -14,9 +14,9 @@ from megasel.planning.dry_run import DryRun
 from megasel.planning.hardware import KNOWN
 from megasel.planning.target import Target
 from megasel.reporting import tensorboard
-from megasel.reporting.decisions import Decision
 from megasel.reporting.plan_plot import COLOURS, plan_figure
-from megasel.reporting.schedule_plot import REPLAY, SPANS, boxes_of
+from megasel.reporting.schedule_plot import RECOMPUTATION, STYLES, boxes_of
+from megasel.reporting.tables import Decision
 from megasel.reporting.timeline_plot import predicted_figure, timeline_figure
 from megasel.reporting.timelines import POINTS, Timeline, on_one_clock, predicted_timelines
 from tests.ranks import pretrain, words
@@ -77,9 +77,9 @@ def test_the_schedule_has_a_row_for_each_stage_above_the_memory(drawn):
     for stage, timeline in enumerate(drawn[0].measured):
         boxes = drawn_boxes(figure, stage)
         # A backward pass starts with its recomputation.
-        starts = [(colour, start) for colour, start, _ in boxes if colour != SPANS["B"][1]]
-        kinds = {"B": REPLAY}
-        assert starts == [(SPANS[kinds.get(k, k)][1], start) for k, start, _ in timeline.spans]
+        starts = [(colour, start) for colour, start, _ in boxes if colour != STYLES["B"].colour]
+        styles = STYLES | {"B": STYLES[RECOMPUTATION]}
+        assert starts == [(styles[span.kind].colour, span.start) for span in timeline.spans]
         numbered = boxes_of(stage, timeline, drawn[0].prediction)
         assert [box.microbatch for box in numbered if box.kind == "F"] == [0, 1, 2, 3, 6, 7, 8, 9]
 
@@ -99,7 +99,7 @@ def test_a_predicted_schedule_shows_all_of_the_steps_time(schedule):
 
     short = predict(8)
     boxes = list(boxes_of(0, predicted_timelines(short)[0], short))
-    again = sum(box.end - box.start for box in boxes if box.kind in (REPLAY, "R"))
+    again = sum(box.end - box.start for box in boxes if box.kind in (RECOMPUTATION, "R"))
     assert again == pytest.approx(4 * sum(layer.seconds for layer in short.layers[:2]))
     legend = texts(predicted_figure(short, 0))
     assert {"recomputation", "early recomputation", "predicted total"} <= set(legend)
@@ -132,24 +132,27 @@ def test_a_budget_is_drawn_or_said_to_be_above_the_chart(drawn, budget, is_drawn
     assert (figure.axes[0].get_ylim()[1] > budget) == is_drawn
 
 
+@pytest.mark.quick
 def test_a_long_curve_is_cut_and_keeps_its_outline():
     sizes = np.full(100_000, 5)
     sizes[[7, 50_000, 90_001]] = 8, 99, 1
     spans = [("F", 1000 + start, 1001 + start) for start in (0, 40_000, 60_000)]
     points = list(enumerate(sizes, 1000))
-    timeline = Timeline.of(points, [Span(*span) for span in spans], range(1, 2)).since(1000)
+    timeline = Timeline.from_measurement(points, [Span(*span) for span in spans], range(1, 2))
+    timeline = timeline.relative_to(1000)
     assert len(timeline.seconds) <= POINTS + 2
     assert dict(zip(*timeline[:2], strict=True)).items() >= {7: 8, 70_001: 1, 79_999: 5}.items()
     assert 99 not in timeline.live_bytes
     assert timeline[2:] == ([("F", 0, 1), ("F", 40_000, 40_001)], 40_000, 20_000)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("steps", [True, False])
 def test_stages_line_up_whatever_their_clocks_and_starts(steps):
     def stage(clock, begin, forward):
         spans = [Span("F", clock + forward, clock + forward + 1)]
         spans += [Span("optimizer", clock + 8, clock + 9)] * steps
-        return Timeline.of([(clock + begin, 1), (clock + 9, 1)], spans, range(0))
+        return Timeline.from_measurement([(clock + begin, 1), (clock + 9, 1)], spans, range(0))
 
     first, second = on_one_clock([stage(100, 3, 4), stage(7000, 0, 5)])
     assert (first.spans[0], second.spans[0]) == (("F", 1, 2), ("F", 2, 3))

@@ -13,10 +13,11 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megasel.config.notices import flag_notices
 from megasel.config.reading import parse_config
-from megasel.reporting.records import Evaluation, IterationRecord
+from megasel.reporting.records import Evaluation
 from megasel.reporting.wandb_run import WandbRun
 from tests.checkpoint.runs import MOCK, into, train
 from tests.ranks import words
+from tests.reporting.records import make_record
 
 BLOCK, HEADER = 32768, struct.Struct("<IHB")
 STAND_IN = """
@@ -115,15 +116,27 @@ def test_without_a_login_it_warns_once(tmp_path, monkeypatch):
     assert "wandb login" in warning
 
 
+def wandb_run(folder, flags="", resumed_at=0, goes_back=False, warn=pytest.fail):
+    return WandbRun(
+        parse_config(words(f"--wandb-project a {flags}")).wandb,
+        hyperparameters={},
+        save=str(folder),
+        default_dir=folder,
+        resumed_at=resumed_at,
+        goes_back=goes_back,
+        warn=warn,
+    )
+
+
 def job(folder, iterations, flags="", goes_back=False, saves=True, width=1):
     """The warnings of a job that logs these iterations."""
-    config, warnings = parse_config(words(f"--wandb-project a --save {folder} {flags}")), []
-    run = WandbRun(config, folder, iterations[0] - 1, goes_back, warnings.append)
+    warnings = []
+    run = wandb_run(folder, flags, iterations[0] - 1, goes_back, warnings.append)
     try:
         for iteration in iterations:
             run.add("x" * width, 1.0, iteration)
-            run.write(IterationRecord(iteration, *[0] * 13))
-        run.flush()
+            run.write(make_record(iteration))
+        run.sync()
         if saves and goes_back:
             run.take_over()
     finally:
@@ -162,17 +175,17 @@ def test_which_jobs_share_a_run(tmp_path, calls, monkeypatch):
     monkeypatch.setenv("FIRST_STEP", "4")
     job(tmp_path, range(2, 6))
     assert calls()[1:] == [4, 5, "exit 0"]
-    with patch.object(WandbRun, "flush", side_effect=OSError), pytest.raises(OSError):  # noqa: PT011
+    with patch.object(WandbRun, "sync", side_effect=OSError), pytest.raises(OSError):  # noqa: PT011
         job(tmp_path, [6])
     assert calls()[1:] == [6, "exit 1"]
 
 
 def test_a_baseline_is_step_0_and_comes_first(tmp_path, calls):
-    run = WandbRun(parse_config(["--wandb-project", "a"]), tmp_path, 0, False, pytest.fail)
+    run = wandb_run(tmp_path)
     run.add("lm loss", 1.0, 1)
     run.add("lm loss validation", 2.0, 0)
     baseline = Evaluation("baseline", 0, 0, 2.0, {}, 0.1)
-    run.write(IterationRecord(1, *[0] * 13, evaluations=(baseline,)))
+    run.write(make_record(1, evaluations=(baseline,)))
     run.close()
     assert calls()[1:] == [0, 1, "exit 0"]
 
