@@ -4,16 +4,26 @@
 #   sbatch --account A --partition P --nodes 4 --gpus-per-node 8 --exclusive --mem=0 \
 #       --time 4:00:00 scripts/pretrain.sbatch configs/gpt3-1.3b.toml --save DIR --load DIR [FLAGS]
 #
-# --mem=0 asks for all of a node's memory. It is no directive here, because sbatch would then
-# refuse --mem-per-cpu and --mem-per-gpu.
+# --mem=0 asks for all of a node's memory. It is not among the directives below, because sbatch
+# would then refuse --mem-per-cpu and --mem-per-gpu.
 #
 # Each node gets one torchrun, with a rank per GPU. With more tasks than nodes
 # (--ntasks-per-node 8), each task is a rank and there is no torchrun.
 #
-# From the environment: PYTHON (default: python), SRUN_ARGS (none), RANKS_PER_NODE (its GPUs, or
-# 1), MAX_RESTARTS (0), MASTER_ADDR (the first node) and MASTER_PORT (from the job id).
+# The script reads these environment variables:
 #
-# In a container:
+#   PYTHON          The interpreter, or a command line that starts one. Default: python.
+#   SRUN_ARGS       More options for srun. Default: none.
+#   RANKS_PER_NODE  The ranks of each torchrun. Default: the node's number of GPUs, or 1.
+#   MAX_RESTARTS    How often torchrun restarts the job after a rank dies. Default: 0.
+#   MASTER_ADDR     The host on which the ranks meet. Default: the first node.
+#   MASTER_PORT     The port on which they meet. Default: one that follows from the job id.
+#
+# The script and the trainer talk through two files in a folder of the job's own. The script
+# creates `exit` when the time limit is near, and the trainer then saves and exits. The trainer
+# creates `requeue` if it has saved a run that is unfinished.
+#
+# To run the ranks in a container, use one of these:
 #
 #   PYTHON="apptainer exec --nv image.sif python" sbatch ...
 #   SRUN_ARGS="--container-image=image.sqsh --container-mounts=/data:/data" sbatch ...
@@ -64,7 +74,8 @@ find_python() {
     fi
 }
 
-# Apptainer's --cleanenv lets only variables with its prefix through. The user's own values win.
+# Copies the variables that the ranks need to names with Apptainer's prefix, since its --cleanenv
+# lets no others through. A prefixed value that the user has set stays as it is.
 pass_variables_to_apptainer() {
     local name passed
     for name in SLURM_{JOB_ID,RESTART_COUNT,PROCID,LOCALID,NODEID} \
@@ -79,11 +90,13 @@ pass_variables_to_apptainer() {
     done
 }
 
-# Ranks that cannot see the job's folder would never hear of the time limit, and lose their work.
+# Ends the task unless the ranks can see the job's folder. Without it they would never hear of the
+# time limit, and would lose their work.
 check_job_folder() {
     local probe='import os, sys; sys.exit(0 if os.path.isdir(sys.argv[1]) else 3)'
     if [[ -d $MEGASEL_JOB_FOLDER ]]; then
-        # A command line may start a container, which has folders of its own.
+        # If PYTHON is a command line, it may start a container, which has folders of its own. The
+        # first task of each node then looks from inside too.
         if [[ ${#python[@]} -eq 1 || ${SLURM_LOCALID:-0} -gt 0 ]]; then return; fi
         "${python[@]}" -c "$probe" "$MEGASEL_JOB_FOLDER"
         local status=$?
@@ -95,6 +108,7 @@ check_job_folder() {
     exit 2
 }
 
+# Runs Python with these arguments, as the body of one srun task.
 run_python() {
     local python
     # A container can take minutes to start, and the time limit's signal must not end the task.
@@ -105,6 +119,7 @@ run_python() {
     supervise "${python[@]}" "$@"
 }
 
+# The task of a whole node: torchrun, which starts the node's ranks.
 torchrun_task() {
     # The first node's torchrun holds a socket for every rank of the job.
     ulimit -Sn hard
@@ -117,15 +132,22 @@ torchrun_task() {
         --max-restarts="${MAX_RESTARTS:-0}" -m -- megasel.pretrain "${@//\$/\$\$}"
 }
 
+# The task of a single rank.
 rank_task() {
-    # pyxis sets some of torchrun's variables for PyTorch images. SLURM's own say more.
+    # pyxis sets only some of torchrun's variables for PyTorch images. Without them, the trainer
+    # reads SLURM's own, which are complete.
     unset RANK WORLD_SIZE LOCAL_RANK
     run_python -m megasel.pretrain "$@"
 }
 
-# Adds SRUN_ARGS to the array `srun`. pyxis neither mounts the working folder nor starts in it.
+# Adds SRUN_ARGS to the array `srun`. For a pyxis container, it also mounts the working folder and
+# starts the tasks there, since pyxis does neither by itself.
 add_srun_args() {
-    local word mounts= is_container= has_workdir= has_mode=
+    local word
+    local mounts=
+    local is_container=
+    local has_workdir=
+    local has_mode=
     eval "set -- ${SRUN_ARGS-}" || exit 2
     while [[ $# -gt 0 ]]; do
         word=$1
@@ -136,24 +158,28 @@ add_srun_args() {
         --container-writable | --container-readonly) has_mode=1 ;;
         --container-mounts)
             # All mounts go into one option, since SLURM hands a plugin only its last value.
-            if [[ $word != *=* ]]; then word+="=${1-}" && shift; fi
+            if [[ $word != *=* ]]; then
+                word+="=${1-}"
+                shift
+            fi
             mounts+=${mounts:+,}${word#*=}
             continue
             ;;
         esac
         srun+=("$word")
     done
-    # pyxis cannot mount a path with other characters, but the user may have mounted its parent.
+    # pyxis cannot mount a path with one of these characters, but the user may mount its parent.
     if [[ -n $is_container && $PWD != *[[:space:],:\"\\\$\`]* ]]; then
         mounts=$PWD:$PWD${mounts:+,}$mounts
     fi
     if [[ -n $mounts ]]; then srun+=(--container-mounts="$mounts"); fi
     if [[ -n $is_container && -z $has_workdir ]]; then srun+=(--container-workdir="$PWD"); fi
-    # Otherwise a --save folder that is not mounted would take checkpoints, and end with the job.
+    # In a writable image, a --save folder that is not mounted would accept checkpoints, and they
+    # would vanish with the job.
     if [[ -n $is_container && -z $has_mode ]]; then srun+=(--container-readonly); fi
 }
 
-# A node's name need not be a host name, so ask for its address.
+# Prints the address of the job's first node, whose name in SLURM need not be a host name.
 first_node_address() {
     local node
     node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
@@ -163,16 +189,17 @@ first_node_address() {
 export PYTHON=${PYTHON:-python}
 export MASTER_ADDR=${MASTER_ADDR:-$(first_node_address)}
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
-# Seconds that torchrun leaves its ranks for saving after SIGTERM. That of torch 2.11 leaves 30.
+# torchrun leaves its ranks this many seconds to save after SIGTERM. torch 2.11 always leaves 30.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=${TORCH_ELASTIC_SHUTDOWN_TIMEOUT:-120}
-# In the working folder, which the nodes share. A killed attempt may have left its own behind.
+# The job's folder is in the working folder, which the nodes share. A killed attempt may have left
+# one behind.
 export MEGASEL_JOB_FOLDER=$PWD/.megasel-job-$SLURM_JOB_ID
 rm -rf "$MEGASEL_JOB_FOLDER"
 mkdir "$MEGASEL_JOB_FOLDER" || exit 2
 trap 'rm -rf "$MEGASEL_JOB_FOLDER"' EXIT
 
 srun=(srun --kill-on-bad-exit=1 --export=ALL)
-# Since SLURM 22.05, srun does not inherit this.
+# Since SLURM 22.05, srun does not inherit --cpus-per-task from sbatch.
 if [[ -n ${SLURM_CPUS_PER_TASK-} ]]; then
     srun+=(--cpus-per-task="$SLURM_CPUS_PER_TASK")
 fi
@@ -187,6 +214,7 @@ fi
 add_srun_args
 
 echo "job $SLURM_JOB_ID, attempt $((${SLURM_RESTART_COUNT:-0} + 1)), on $SLURM_JOB_NODELIST"
+# `supervise` sets this when SIGTERM arrives.
 terminated=
 # The tasks get their functions as text, since a node or a container may not see this file.
 functions=$(declare -f supervise find_python pass_variables_to_apptainer check_job_folder \
@@ -196,7 +224,7 @@ supervise "${srun[@]}" bash -c "$functions; $task \"\$@\"" megasel \
     --requeue-file "$MEGASEL_JOB_FOLDER/requeue" "$@"
 status=$?
 
-# The status cannot tell: after SIGTERM torchrun fails even if its ranks saved.
+# Only the file tells whether to requeue. After SIGTERM, torchrun fails even if its ranks saved.
 if [[ ! -e $MEGASEL_JOB_FOLDER/requeue ]]; then
     exit "$status"
 fi

@@ -21,6 +21,7 @@ from tests.ranks import ROOT
 PROGRAMS = ("munged", "slurmctld", "slurmd", "sbatch", "srun", "scontrol", "scancel", "squeue")
 SEARCH_PATH = os.pathsep.join([os.environ.get("PATH", ""), "/usr/sbin"])
 TIMEOUT_SECONDS = 150
+# So many jobs can be submitted, each with a free rendezvous port.
 JOBS = 20
 # The first node's name is a host name, as on a real cluster, where plain srun relies on that.
 NODES = ("localhost", "second")
@@ -60,6 +61,7 @@ PartitionName=special Nodes=ALL
 
 
 def reason_to_skip():
+    """Return why no cluster can run here, or None if one can."""
     missing = [name for name in PROGRAMS if not shutil.which(name, path=SEARCH_PATH)]
     if missing:
         return f"SLURM is not installed (no {missing[0]}); on Debian: apt install slurm-wlm munge"
@@ -67,7 +69,7 @@ def reason_to_skip():
 
 
 def _free_ports(count):
-    """The first of `count` in a row. A job's rendezvous port follows from its id."""
+    """Return the first of `count` consecutive ports that are free."""
     for _ in range(100):
         first = FIRST_PORT + random.randrange(1, PORTS - count)
         with suppress(OSError), ExitStack() as probes:
@@ -79,11 +81,14 @@ def _free_ports(count):
 
 @dataclass
 class Cluster:
+    """A running cluster, and SLURM's commands pointed at it."""
+
     folder: Path
     environment: dict
     daemons: list = field(default_factory=list)
 
     def run(self, *command, cwd=None, check=True, **environment):
+        """Run a command with these extra variables. With `check`, it must succeed."""
         done = subprocess.run(
             list(map(str, command)),
             cwd=cwd or self.folder,
@@ -97,9 +102,11 @@ class Cluster:
         return done
 
     def submit(self, *arguments, **options):
+        """Run sbatch, and return the job's id."""
         return self.run("sbatch", "--parsable", *arguments, **options).stdout.strip()
 
     def job(self, job):
+        """Return scontrol's fields for a job, such as "JobState", by name."""
         words = self.run("scontrol", "--oneliner", "show", "job", job).stdout.split()
         return dict(word.split("=", 1) for word in words if "=" in word)
 
@@ -107,6 +114,7 @@ class Cluster:
         return self.job(job)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING", "REQUEUED")
 
     def wait_for(self, condition, pause=0.3, timeout=TIMEOUT_SECONDS):
+        """Poll until `condition()` holds. Fail at the timeout, or if a daemon ends."""
         deadline = time.monotonic() + timeout
         while not condition():
             assert all(d.poll() is None for d in self.daemons), "a daemon ended\n" + self.logs()
@@ -114,11 +122,13 @@ class Cluster:
             time.sleep(pause)
 
     def logs(self):
+        """Return the end of each daemon's log."""
         return "".join(f"\n{f.name}:\n{f.read_text()[-2000:]}" for f in self.folder.glob("*.log"))
 
 
 @contextmanager
 def _daemon(cluster, name, *command):
+    """Keep a daemon running inside the `with` block."""
     with (cluster.folder / f"{name}-output.log").open("w") as log:
         process = subprocess.Popen(
             command, env=cluster.environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log
@@ -135,6 +145,11 @@ def _daemon(cluster, name, *command):
 
 
 def _configure(folder):
+    """Write the files that SLURM and munge need.
+
+    The jobs get the first free ports, and the three daemons the rest. A job's rendezvous port
+    follows from its id, so the ids are made to match.
+    """
     first = _free_ports(JOBS + 3)
     settings = SETTINGS.format(
         folder=folder,
@@ -156,7 +171,8 @@ def _configure(folder):
 
 @contextmanager
 def running_cluster():
-    # Not under pytest's folder, whose path can be too long for a socket.
+    """Start a cluster, and stop it and its jobs after the `with` block."""
+    # pytest's own folder would not do, since its path can be too long for a socket.
     with tempfile.TemporaryDirectory(prefix="slurm-") as name, ExitStack() as daemons:
         folder = Path(name)
         _configure(folder)

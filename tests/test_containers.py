@@ -69,7 +69,7 @@ def install(path, text):
 
 
 def in_apptainer(folder, options, python):
-    """The value of PYTHON."""
+    """Return a value for PYTHON that runs `python` under the stand-in for Apptainer."""
     return f"'{install(folder / 'apptainer', APPTAINER)}' exec {options} 'my image.sif' '{python}'"
 
 
@@ -84,7 +84,8 @@ def job(tmp_path, python):
 
     def run(*flags, **variables):
         path = {"PATH": f"{tmp_path / 'bin'}:{os.defpath}", "PYTHON": str(python)}
-        command, variables = ["bash", SCRIPT, *flags], JOB | path | variables
+        command = ["bash", SCRIPT, *flags]
+        variables = JOB | path | variables
         return subprocess.run(
             command, cwd=tmp_path, env=variables, capture_output=True, text=True, timeout=60
         )
@@ -101,6 +102,7 @@ def test_an_interpreters_path_may_have_spaces(job, tmp_path):
     assert recorded(tmp_path)["arguments"][-2:] == ["--seed", "7"]
 
 
+@pytest.mark.quick
 def test_the_jobs_settings_get_through_cleanenv(job, python, tmp_path):
     settings = {"NCCL_IB_HCA": "mlx5", "CUDA_VISIBLE_DEVICES": "2,3", "SLURM_RESTART_COUNT": "1"}
     # Without these, a run that was meant to stay offline would not.

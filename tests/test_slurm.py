@@ -65,10 +65,14 @@ def output_of(folder, job):
 
 
 class MetricsPipe:
-    """A metrics file that is nearly full, so the run waits a few iterations in until it grows."""
+    """A metrics file that holds a run up after a few iterations, so that a signal finds it there.
+
+    It is a pipe that is nearly full. The run blocks on it until the pipe is made larger.
+    """
 
     def __init__(self, path, descriptor):
-        self.path, self._descriptor = path, descriptor
+        self.path = path
+        self._descriptor = descriptor
         size = fcntl.fcntl(descriptor, fcntl.F_SETPIPE_SZ, 4096)
         self._filler = os.write(descriptor, b"\n" * (size - 2000))
 
@@ -93,6 +97,7 @@ def metrics(tmp_path):
 
 
 def signal_mid_run(cluster, job, metrics, *options):
+    """Send SIGUSR1 with scancel's `options`, once the job has trained a few iterations."""
     cluster.wait_for(lambda: metrics.has_three_rows() or cluster.has_ended(job))
     assert not cluster.has_ended(job), output_of(metrics.path.parent, job)
     cluster.run("scancel", *options, "--signal=USR1", job)
@@ -112,7 +117,8 @@ def test_a_job_saves_at_the_signal_requeues_and_finishes(
     signal_mid_run(cluster, job, metrics, "--batch")
     cluster.wait_for(lambda: cluster.has_ended(job))
 
-    output, state = output_of(tmp_path, job), cluster.job(job)
+    output = output_of(tmp_path, job)
+    state = cluster.job(job)
     assert (state["JobState"], state["Restarts"]) == ("COMPLETED", "1"), output
     stopped, finished = sorted(int(path.name[5:]) for path in save.glob("iter_*"))
     assert 3 <= stopped < finished == ITERATIONS
@@ -154,7 +160,8 @@ def test_tasks_in_a_clean_container_save_requeue_and_finish(
     job = cluster.submit(*options, cwd=tmp_path, PYTHON=python)
     signal_mid_run(cluster, job, metrics, "--batch")
     cluster.wait_for(lambda: cluster.has_ended(job))
-    output, state = output_of(tmp_path, job), cluster.job(job)
+    output = output_of(tmp_path, job)
+    state = cluster.job(job)
     assert (state["JobState"], state["Restarts"]) == ("COMPLETED", "1"), output
     assert "DP 2" in output
     assert metrics.take_losses() == unbroken_losses
