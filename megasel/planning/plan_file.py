@@ -1,10 +1,10 @@
-"""Plans as JSON files that a person can read and edit."""
+"""Plans as JSON files that a person can read and edit. docs/recomputation.md has the format."""
 
 import difflib
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,15 +13,21 @@ from megasel.config.flag import Bounds
 from megasel.config.parallel import ScheduleName
 from megasel.config.textfile import read_settings_text
 from megasel.errors import UserError, raise_problems
-from megasel.recompute.plan import LayerPlan, Plan, equal_runs, range_text
+from megasel.recompute.plan import Choice, LayerPlan, Plan, equal_runs, range_text
 from megasel.schema import load
 
 FORMAT = "megasel-recompute-plan"
 VERSION = 1
+# One layer such as "3", or an inclusive range such as "0-7".
+LAYER_RANGE = re.compile(r"\s*(?P<first>[0-9]{1,9})\s*(?:-\s*(?P<last>[0-9]{1,9})\s*)?")
+# An unknown op name that is this similar to a known one is taken for a typing mistake.
+TYPO_SIMILARITY = 0.8
 
 
 @dataclass(frozen=True)
 class Entry:
+    """The plan of one layer, or of a range of layers."""
+
     layers: str | int
     recompute: list[str] = field(default_factory=list)
     keep_internals: list[str] = field(default_factory=list)
@@ -29,66 +35,90 @@ class Entry:
 
 @dataclass(frozen=True)
 class PlanFile:
+    """The keys of a plan file, with their types and defaults."""
+
     format: str
     version: int
     layers: list[Entry]
+    # The values of the flags that the plan was made for.
     shape: dict[str, Any] = field(default_factory=dict)
+    # The names of the layers' ops, for whoever edits the file.
     ops: list[str] = field(default_factory=list)
     split: list[int] | None = None
     schedule: ScheduleName = "1f1b"
-    # Only for interleaved 1f1b, whose split could otherwise be that of a deeper pipeline.
+    # The pipeline size. Only interleaved 1f1b has it, since its split could otherwise be that of a
+    # deeper pipeline.
     stages: Annotated[int, Bounds(at_least=1)] | None = None
 
 
 def write_plan(
     path: str, plan: Plan, ops: Sequence[str], shape: Mapping[str, object], stages: int
 ) -> None:
-    """`shape` maps flags to the values that the plan was made for, on so many pipeline `stages`."""
-    entries = []
-    for layers, layer in equal_runs(plan.layers):
-        entry = {
-            "layers": range_text(layers),
-            "recompute": [o for o in ops if o in layer.recompute],
-        }
-        if layer.keep_internals:
-            entry["keep_internals"] = [op for op in ops if op in layer.keep_internals]
-        entries.append("    " + json.dumps(entry))
+    """Write a plan that was made for the flag values in `shape`, on so many pipeline `stages`.
+
+    `ops` are the names of all layers' ops, in the order in which to list them.
+    """
     header = {"format": FORMAT, "version": VERSION, "shape": shape, "ops": ops, "split": plan.split}
     if plan.schedule != PlanFile.schedule:
         header["schedule"] = plan.schedule
     elif len(plan.split) > stages:
         header["stages"] = stages
-    lines = [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
-    text = "\n".join(["{", *lines, '  "layers": [', ",\n".join(entries), "  ]", "}", ""])
+    entries = [_entry_of(layers, layer, ops) for layers, layer in equal_runs(plan.layers)]
+
+    # Each key and each entry gets one line. `json.dumps(indent=2)` would give one to every op name.
+    lines = ["{"]
+    lines += [f"  {json.dumps(key)}: {json.dumps(value)}," for key, value in header.items()]
+    lines.append('  "layers": [')
+    lines.append(",\n".join(f"    {json.dumps(entry)}" for entry in entries))
+    lines += ["  ]", "}"]
     try:
         file = Path(path)
         file.parent.mkdir(parents=True, exist_ok=True)
-        file.write_text(text, encoding="utf-8")
+        file.write_text("\n".join(lines) + "\n", encoding="utf-8")
     except OSError as error:
         raise UserError(f"cannot write the plan to {path}: {error.strerror}") from None
 
 
-def read_plan(path: str, ops: Sequence[Sequence[str]], shape: Mapping[str, object]) -> Plan:
-    """For layers with these `ops`. Those that the file leaves out recompute nothing.
+def _entry_of(layers: range, plan: LayerPlan, ops: Sequence[str]) -> dict[str, object]:
+    entry: dict[str, object] = {
+        "layers": range_text(layers),
+        "recompute": [op for op in ops if op in plan.recompute],
+    }
+    keep_internals = [op for op in ops if plan.choice(op) is Choice.RECOMPUTE_OUTPUT]
+    if keep_internals:
+        entry["keep_internals"] = keep_internals
+    return entry
 
-    Without a split in the file, the plan has an empty one.
+
+def read_plan(path: str, ops: Sequence[Sequence[str]], shape: Mapping[str, object]) -> Plan:
+    """Return the plan in a file, for a run with the flag values in `shape`. Refuse any mistake.
+
+    `ops` has the op names of each layer. Layers that the file leaves out recompute nothing. If the
+    file has no split, the plan has an empty one.
     """
-    document, layers = _read_document(path), len(ops)
+    document = _read_document(path)
+    header_problem = _header_problem(document, len(ops), shape)
+    if header_problem:
+        # If the file is for another model, what is wrong with its entries would only be noise.
+        raise UserError(f"plan file {path}: {header_problem}")
+
     plans: dict[int, LayerPlan] = {}
-    problems = list(_header_problems(document, layers, shape))
-    # Under another shape, what is wrong with the entries would only be noise.
-    for entry in () if problems else document.layers:
+    problems = []
+    for entry in document.layers:
         try:
-            covered, plan = _parse_entry(entry, ops)
+            layers = _layers_of(entry, len(ops))
+            _check_op_names(entry, [ops[layer] for layer in layers])
         except ValueError as error:
             problems.append(str(error))
             continue
-        if repeated := plans.keys() & covered:
+        repeated = plans.keys() & layers
+        if repeated:
             problems.append(f"layer {min(repeated)} is listed twice; keep one entry")
-        plans.update(dict.fromkeys(covered, plan))
+        plans.update(dict.fromkeys(layers, LayerPlan.of(entry.recompute, entry.keep_internals)))
     raise_problems(f"plan file {path}: {problem}" for problem in problems)
-    each = tuple(plans.get(layer, LayerPlan()) for layer in range(layers))
-    return Plan(each, tuple(document.split or ()), document.schedule)
+
+    layer_plans = tuple(plans.get(layer, LayerPlan()) for layer in range(len(ops)))
+    return Plan(layer_plans, tuple(document.split or ()), document.schedule)
 
 
 def interleaved_stages(path: str) -> int | None:
@@ -97,8 +127,10 @@ def interleaved_stages(path: str) -> int | None:
 
 
 def _read_document(path: str) -> PlanFile:
+    """Parse a plan file, and check its format, its version and the types of its keys."""
     try:
-        document = json.loads(read_settings_text(path, "plan file"), object_pairs_hook=_no_repeats)
+        text = read_settings_text(path, "plan file")
+        document = json.loads(text, object_pairs_hook=_dict_without_repeated_keys)
     except (ValueError, RecursionError) as error:
         raise UserError(f"plan file {path} is not valid JSON: {error}") from None
     if not isinstance(document, dict) or document.get("format") != FORMAT:
@@ -111,43 +143,65 @@ def _read_document(path: str) -> PlanFile:
     return load(PlanFile, document, f"plan file {path}")
 
 
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_without_repeated_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Return a JSON object as a dict. Refuse a repeated key, of which `json` takes the last."""
     table = dict(pairs)
     if len(table) < len(pairs):
-        ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
-        raise ValueError(f"the key {key!r} is repeated")
+        counts = Counter(key for key, _ in pairs)
+        raise ValueError(f"the key {max(counts, key=counts.__getitem__)!r} is repeated")
     return table
 
 
-def _header_problems(document: PlanFile, layers: int, shape: Mapping[str, object]) -> Iterator[str]:
-    recorded, split = document.shape, document.split
-    if recorded.keys() - shape.keys():
-        yield f'"shape" must be an object with keys from {", ".join(shape)}'
-    elif changed := [name for name in recorded if recorded[name] != shape[name]]:
-        differences = (f"--{name} {recorded[name]!r} (now {shape[name]})" for name in changed)
-        yield f"it was made for {', '.join(differences)}; make a plan for this shape"
-    elif split is not None and (sum(split) != layers or min(split) < 0 or 0 in split[1:-1]):
-        yield f'"split" must list layer counts that add up to {layers}'
-    elif document.stages and not _is_interleaved(document):
-        yield '"stages" must divide the chunks in "split" under interleaved 1f1b; or drop it'
-    elif len(document.layers) > layers:
-        yield f"it has {len(document.layers)} entries for {layers} layers; list each layer once"
+def _header_problem(
+    document: PlanFile, layer_count: int, shape: Mapping[str, object]
+) -> str | None:
+    """Return the first reason why the file as a whole does not suit this run, if there is one."""
+    if document.shape.keys() - shape.keys():
+        return f'"shape" must be an object with keys from {", ".join(shape)}'
+    differences = [
+        f"--{flag} {value!r} (now {shape[flag]})"
+        for flag, value in document.shape.items()
+        if value != shape[flag]
+    ]
+    if differences:
+        return f"it was made for {', '.join(differences)}; make a plan for this shape"
+    if document.split is not None and not _is_valid_split(document.split, layer_count):
+        return f'"split" must list layer counts that add up to {layer_count}'
+    if document.stages and not _is_interleaved(document):
+        return '"stages" must divide the chunks in "split" under interleaved 1f1b; or drop it'
+    if len(document.layers) > layer_count:
+        entry_count = len(document.layers)
+        return f"it has {entry_count} entries for {layer_count} layers; list each layer once"
+    return None
+
+
+def _is_valid_split(split: list[int], layer_count: int) -> bool:
+    # Only the first and the last chunk may be without layers. They have the embedding and the head.
+    return sum(split) == layer_count and min(split) >= 0 and 0 not in split[1:-1]
 
 
 def _is_interleaved(document: PlanFile) -> bool:
-    chunks, stages = len(document.split or ()), document.stages or 1
+    chunks = len(document.split or ())
+    stages = document.stages or 1
     return document.schedule == "1f1b" and chunks > stages and chunks % stages == 0
 
 
-def _parse_entry(entry: Entry, by_layer: Sequence[Sequence[str]]) -> tuple[range, LayerPlan]:
-    layers = len(by_layer)
-    match = re.fullmatch(r"\s*([0-9]{1,9})\s*(?:-\s*([0-9]{1,9})\s*)?", str(entry.layers))
-    covered = range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0)
-    if not covered or covered.stop > layers:
-        raise ValueError(f"layers {entry.layers!r} must be one or a range within 0-{layers - 1}")
-    ops = list(dict.fromkeys(name for layer in covered for name in by_layer[layer]))
-    for name in (name for name in entry.recompute + entry.keep_internals if name not in ops):
-        close = difflib.get_close_matches(name, ops, 1, 0.8)
-        remedy = f"did you mean {close[0]}?" if close else f"its ops are {', '.join(ops)}"
-        raise ValueError(f"with these flags a layer has no op {name!r}; {remedy}")
-    return covered, LayerPlan.of(entry.recompute, entry.keep_internals)
+def _layers_of(entry: Entry, layer_count: int) -> range:
+    """Return the layers that an entry covers. Raise ValueError unless the model has them."""
+    match = LAYER_RANGE.fullmatch(str(entry.layers))
+    if match:
+        first = int(match["first"])
+        last = int(match["last"] or match["first"])
+        if first <= last < layer_count:
+            return range(first, last + 1)
+    raise ValueError(f"layers {entry.layers!r} must be one or a range within 0-{layer_count - 1}")
+
+
+def _check_op_names(entry: Entry, ops_by_layer: Sequence[Sequence[str]]) -> None:
+    """Raise ValueError if the entry names an op that none of its layers has."""
+    known = list(dict.fromkeys(name for ops in ops_by_layer for name in ops))
+    for name in entry.recompute + entry.keep_internals:
+        if name not in known:
+            similar = difflib.get_close_matches(name, known, n=1, cutoff=TYPO_SIMILARITY)
+            remedy = f"did you mean {similar[0]}?" if similar else f"its ops are {', '.join(known)}"
+            raise ValueError(f"with these flags a layer has no op {name!r}; {remedy}")

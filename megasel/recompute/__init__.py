@@ -1,1 +1,6 @@
-"""Recomputation as a library: from each layer's graph and a budget to a plan, and its replay."""
+"""Activation recomputation as a library, which knows nothing of the trainer.
+
+A layer is traced into a `graph`. The `solver` turns graphs and a budget into a `plan`. During
+training, the `manager` gives each layer a `tape` that follows the plan, and the `store` holds what
+is kept and rebuilds what is dropped.
+"""

@@ -1,86 +1,164 @@
-"""What the solver knows about a layer: its ops, their sizes and their times.
+"""What the solver knows about a part of a model: its ops, their results, and its backward pass.
 
-Values are numbered: 0 is the layer's input, 2i + 1 whatever op i saves from inside itself (such
-as a norm's statistics), and 2i + 2 the output of op i.
+A part is a layer, the embedding, or the head with the loss. `tape.tracer` finds a part's graph with
+all of its sizes. The seconds are filled in later, from timings or from a model of the hardware.
 """
 
 from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
+from megasel.recompute.plan import ALL_CHOICES, Choice
 from megasel.recompute.work import Work
 
+# The `Value.producer` of a part's input.
+NO_PRODUCER = -1
+# The `Value.position` of an op's internals.
+INTERNALS = -1
 
-def internals_of(op: int) -> int:
-    return 2 * op + 1
+
+class PartKind(Enum):
+    """The place of a part in the model."""
+
+    EMBEDDING = "embedding"
+    # A pipeline divides these among its stages. A layer's output has the shape of its input.
+    LAYER = "layer"
+    HEAD = "head"
 
 
-def output_of(op: int) -> int:
-    return 2 * op + 2
+@dataclass(frozen=True)
+class Value:
+    """Memory that is kept or dropped as a whole: a part's input, an op's output, or its internals.
+
+    An op's internals are all the tensors that it saves for backward from inside itself, such as a
+    norm's statistics. A value is identified by where it comes from, so two traces of one part find
+    equal values.
+    """
+
+    # The index of the op that makes it, or NO_PRODUCER.
+    producer: int
+    # Its place among that op's outputs, or INTERNALS.
+    position: int
+    bytes: int = field(default=0, compare=False)
+
+
+def internals_of(op: int) -> Value:
+    """Return a key that finds the internals of the op with this index in a set of values."""
+    return Value(op, INTERNALS)
+
+
+def output_of(op: int) -> Value:
+    """Return a key that finds the first output of the op with this index in a set of values."""
+    return Value(op, 0)
 
 
 @dataclass(frozen=True)
 class Op:
+    """One call of `tape.op`, which is the unit that a plan keeps or recomputes."""
+
     name: str
-    inputs: tuple[int, ...]
-    output_bytes: int
-    internal_bytes: int = 0
+    # The activations that it reads. Weights are not values.
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    # This has no bytes if the op saves only its inputs, its outputs or weights.
+    internals: Value
+    allowed_choices: frozenset[Choice] = ALL_CHOICES
     # The most that the op has allocated at once while it runs, its results included.
     running_bytes: int = 0
     work: Work = field(default_factory=Work)
     seconds: float = 0.0
 
+    @property
+    def results(self) -> tuple[Value, ...]:
+        """All the values that the op makes. Running it again rebuilds them together."""
+        return (self.internals, *self.outputs)
+
+    @property
+    def output_bytes(self) -> int:
+        return sum(output.bytes for output in self.outputs)
+
+    @property
+    def internal_bytes(self) -> int:
+        return self.internals.bytes
+
 
 @dataclass(frozen=True)
 class BackwardStep:
-    """A stretch of the backward pass: it reads saved values, computes, and releases some.
+    """A stretch of the backward pass, which reads saved values, computes, and then releases some.
 
-    The sizes are those of gradients and scratch space, which no plan changes. Each is a pair: for
-    a pass that adds to the weights' gradients, and for the first pass, which allocates them.
+    Its sizes are those of gradients and scratch space, which no plan changes. Each size is a pair.
+    The first number is for a pass that adds to the weights' gradients. The second is for the
+    iteration's first pass, which allocates them.
     """
 
-    reads: tuple[int, ...]
+    reads: tuple[Value, ...]
+    # What is live when the step starts, which is when the values that it reads are rebuilt.
     start_bytes: tuple[int, int]
     peak_bytes: tuple[int, int]
-    releases: tuple[int, ...]
+    releases: tuple[Value, ...]
 
 
 class Deferral(NamedTuple):
-    """A layer's backward pass if it puts off the weights' gradients, and what it leaves to do."""
+    """A layer's backward pass under a schedule that computes the weights' gradients later."""
 
+    # The steps that compute the gradient of the layer's input.
     backward: tuple[BackwardStep, ...] = ()
-    # The operands that wait, which no plan changes, and the most that is live while they are used.
+    # The operands of the deferred matmuls, which stay in memory whatever the plan.
     held_bytes: int = 0
+    # The most that is live while the deferred matmuls run.
     peak_bytes: int = 0
-    # Of both halves. They take longer by the collectives that those gradients no longer hide.
+    # The work of both halves of the pass.
     work: Work = Work()
+    # How much longer both halves take than an ordinary backward pass, in which the weights'
+    # gradients overlap with collectives.
     added_seconds: float = 0.0
-    # Of the matmuls that are put off.
+    # The FLOPs of the deferred matmuls.
     flops: int = 0
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Layers that are alike share one Graph object, and are then analysed once."""
+    """One microbatch's forward and backward pass through a part.
 
-    input_bytes: int
+    Graphs are compared by identity. Layers that are alike share one, so it is analysed only once.
+    """
+
+    input: Value
+    # In the order of the forward pass.
     ops: tuple[Op, ...]
-    # The values that autograd saves.
-    saved: frozenset[int]
+    # The values that autograd saves for backward.
+    saved: frozenset[Value]
     backward: tuple[BackwardStep, ...]
+    kind: PartKind = PartKind.LAYER
     weight_shapes: tuple[tuple[int, ...], ...] = ()
     backward_work: Work = field(default_factory=Work)
     backward_seconds: float = 0.0
-    # False for a part that takes up memory but is never recomputed, such as the embedding.
-    is_layer: bool = True
-    # Traced only for the schedules that need it.
+    # This is traced only for the schedules that need it.
     deferral: Deferral | None = None
+
+    @property
+    def is_layer(self) -> bool:
+        return self.kind is PartKind.LAYER
+
+    @property
+    def output(self) -> Value:
+        """The value that the part returns, which is the next part's input."""
+        return self.ops[-1].outputs[0]
+
+    @cached_property
+    def values(self) -> tuple[Value, ...]:
+        """The input, and then the results of each op."""
+        return (self.input, *(value for op in self.ops for value in op.results))
+
+    @property
+    def input_bytes(self) -> int:
+        return self.input.bytes
 
     @cached_property
     def value_bytes(self) -> tuple[int, ...]:
-        sizes = (size for op in self.ops for size in (op.internal_bytes, op.output_bytes))
-        return (self.input_bytes, *sizes)
+        return tuple(value.bytes for value in self.values)
 
     @cached_property
     def weight_elements(self) -> tuple[int, ...]:
@@ -96,19 +174,27 @@ class Graph:
 
     @cached_property
     def deferring(self) -> "Graph":
-        """This part in a chunk that puts off its weights' gradients."""
-        assert self.deferral or not self.is_layer, "it was traced for 1f1b"
+        """The graph of this part in a chunk that defers its weights' gradients."""
         if self.deferral is None:
+            assert not self.is_layer, "the layer was traced for a schedule that defers nothing"
             return self
-        steps, _, _, work, added, _ = self.deferral
-        seconds = self.backward_seconds + added
-        return replace(self, backward=steps, backward_work=work, backward_seconds=seconds)
+        return replace(
+            self,
+            backward=self.deferral.backward,
+            backward_work=self.deferral.work,
+            backward_seconds=self.backward_seconds + self.deferral.added_seconds,
+        )
 
     @cached_property
     def deferred_seconds(self) -> float:
-        """Of `backward_seconds`, what is put off: matmuls, at the forward pass's best rate."""
+        """The part of `backward_seconds` that the deferred matmuls take.
+
+        They are not timed alone, so they are assumed to run at the forward pass's best rate.
+        """
         if self.deferral is None:
             return 0.0
-        rate = min(op.seconds / op.work.flops for op in self.ops if op.work.flops)
-        seconds = min(self.backward_work.flops * rate, self.backward_seconds)
-        return self.deferral.flops / (self.backward_work.flops or 1) * seconds
+        rates = [op.seconds / op.work.flops for op in self.ops if op.work.flops]
+        seconds_per_flop = min(rates, default=0.0)
+        matmul_seconds = min(self.backward_work.flops * seconds_per_flop, self.backward_seconds)
+        deferred_share = self.deferral.flops / (self.backward_work.flops or 1)
+        return deferred_share * matmul_seconds

@@ -1,28 +1,27 @@
-"""Ops and their recomputation under their own names, in a trace of torch's profiler."""
+"""Showing ops and their replays under their own names, in a trace of torch's profiler."""
 
 from collections.abc import Callable
-from itertools import chain, repeat
 
 from torch import Tensor
 from torch.profiler import record_function
 
-from megasel.recompute.tape import Tape
+from megasel.recompute.store import Observer, OpId, Recipe, Result
 
 
-class LabelledTape(Tape):
-    """Goes around another tape, in traced iterations only, so that others pay nothing."""
+class ProfilerLabels(Observer):
+    """Labels each op as "mlp.fc1 (layer 3)", and its replay as "recompute mlp.fc1 (layer 3)"."""
 
-    def __init__(self, tape: Tape) -> None:
-        super().__init__(tape.tracker, tape.layer)
-        self._tape = tape
+    wraps_ops = True
 
-    def op(self, name: str, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        label = name if self.layer < 0 else f"{name} (layer {self.layer})"
-        # A replay calls the same function again.
-        labels = chain([label], repeat(f"recompute {label}"))
+    def around_op(self, op: OpId, run: Callable[[], Result]) -> Result:
+        with record_function(_label(op)):
+            return run()
 
-        def labelled(*tensors: Tensor) -> Tensor:
-            with record_function(next(labels)):
-                return function(*tensors)
+    def around_replay(self, recipe: Recipe, run: Callable[[], list[Tensor]]) -> list[Tensor]:
+        with record_function(f"recompute {_label(recipe.op)}"):
+            return run()
 
-        return self._tape.op(name, labelled, *inputs)
+
+def _label(op: OpId) -> str:
+    # The embedding and the head have a negative index, since they are not layers.
+    return op.name if op.layer < 0 else f"{op.name} (layer {op.layer})"

@@ -1,76 +1,146 @@
-"""A plan: for each layer, the ops that run again in backward."""
+"""A recomputation plan, which says for each layer which ops run again in the backward pass."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import Enum
+from itertools import groupby
 from typing import NamedTuple
 
-# A message counts more equal chunks than this, instead of listing them.
-MOST_CHUNKS_LISTED = 8
+# If a split has more equal chunks than this, a message counts them instead of listing them.
+MAX_CHUNKS_LISTED = 8
 
 
-@dataclass(frozen=True)
+class Choice(Enum):
+    """What becomes of an op's results between the forward pass and the backward pass."""
+
+    # Whatever backward needs of them stays in memory.
+    KEEP = "keep"
+    # They are dropped, and the op runs again when backward needs one of them.
+    RECOMPUTE = "recompute"
+    # Only the outputs are dropped. The op's internals, such as a norm's statistics, are kept.
+    RECOMPUTE_OUTPUT = "recompute output"
+
+
+ALL_CHOICES = frozenset(Choice)
+ONLY_KEEP = frozenset({Choice.KEEP})
+
+
 class LayerPlan:
-    # With the last op among these, the next layer does not keep its input but rebuilds it.
-    recompute: frozenset[str] = frozenset()
-    # Recomputed ops that nevertheless keep what they save from inside themselves.
-    keep_internals: frozenset[str] = frozenset()
+    """The choice for each op of one layer. It is hashable, and must not be changed.
+
+    If a layer's last op is recomputed, the next layer does not keep its input but rebuilds it.
+    """
+
+    def __init__(self, choices: Mapping[str, Choice] | frozenset[str] = frozenset()) -> None:
+        """Take the choices by op name, or a set of ops to recompute. Other ops are kept."""
+        if isinstance(choices, frozenset):
+            choices = dict.fromkeys(choices, Choice.RECOMPUTE)
+        # Kept ops are left out, so that two plans with the same effect are equal.
+        self.choices: Mapping[str, Choice] = {
+            name: choice for name, choice in choices.items() if choice is not Choice.KEEP
+        }
+        # The ops whose outputs are dropped.
+        self.recompute = frozenset(self.choices)
 
     @classmethod
     def of(cls, recompute: Iterable[str], keep_internals: Iterable[str] = ()) -> "LayerPlan":
-        return cls(frozenset(recompute), frozenset(keep_internals))
+        """Return the plan that a plan file describes with these two lists of op names."""
+        choices = dict.fromkeys(recompute, Choice.RECOMPUTE)
+        for name in keep_internals:
+            if name in choices:
+                choices[name] = Choice.RECOMPUTE_OUTPUT
+        return cls(choices)
+
+    def choice(self, op_name: str) -> Choice:
+        return self.choices.get(op_name, Choice.KEEP)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LayerPlan) and self.choices == other.choices
+
+    def __hash__(self) -> int:
+        return hash(self.recompute)
+
+    def __repr__(self) -> str:
+        return f"LayerPlan({self.choices})"
 
 
-class Early(NamedTuple):
-    """The recomputation that pipeline stages do while they wait for a gradient."""
+class IdleRecompute(NamedTuple):
+    """The recomputation that pipeline stages do ahead of time, while they wait for a gradient."""
 
-    # Those of the shortened schedule that this is for. Any other does none.
+    # The microbatch count of the shortened schedule that `passes` refers to. A schedule with any
+    # other count recomputes nothing ahead of time.
     microbatches: int = 0
-    # For backward passes: the chunk, the microbatch, and how many of the chunk's last layers.
+    # One entry for each backward pass that is prepared: its chunk, its microbatch, and how many of
+    # the chunk's last layers are rebuilt before it.
     passes: tuple[tuple[int, int, int], ...] = ()
 
 
-NOT_EARLY = Early()
+NO_IDLE_RECOMPUTE = IdleRecompute()
 
 
 @dataclass(frozen=True)
 class Plan:
+    """The plans of all layers, and the pipeline that they were chosen for."""
+
     layers: tuple[LayerPlan, ...]
-    # Layers per pipeline chunk, in the model's order.
+    # The number of layers in each pipeline chunk, in the model's order.
     split: tuple[int, ...]
-    # The pipeline schedule that it was made for.
+    # The name of the pipeline schedule.
     schedule: str = "1f1b"
-    early: Early = NOT_EARLY
+    early: IdleRecompute = NO_IDLE_RECOMPUTE
 
     @property
     def pipeline_text(self) -> str:
+        """The schedule and the split, worded for a message."""
         return f"{self.schedule}, with {self.split_text}"
 
     @property
     def split_text(self) -> str:
-        if len(self.split) > MOST_CHUNKS_LISTED and len(set(self.split)) == 1:
+        """The split, worded for a message."""
+        if len(self.split) > MAX_CHUNKS_LISTED and len(set(self.split)) == 1:
             return f"the layers in {len(self.split)} chunks of {self.split[0]}"
         return f"the layers split {','.join(map(str, self.split))}"
 
 
 def uniform_layers(layers: Sequence[Sequence[str]], group: int) -> list[LayerPlan]:
-    """Keep the input of every `group`-th of a chunk's layers, given as their ops' names."""
-    ends = {*range(group - 1, len(layers), group), len(layers) - 1}
-    return [LayerPlan.of(ops[:-1] if at in ends else ops) for at, ops in enumerate(layers)]
+    """Return Megatron's `uniform` plan for a chunk: only every `group`-th layer keeps its input.
+
+    Each layer is given as the names of its ops.
+    """
+    plans = []
+    for number, op_names in enumerate(layers, start=1):
+        # The output of a group is the input of the next one, so it is kept.
+        ends_group = number % group == 0 or number == len(layers)
+        plans.append(LayerPlan.of(op_names[:-1] if ends_group else op_names))
+    return plans
 
 
 def block_layers(layers: Sequence[Sequence[str]], count: int) -> list[LayerPlan]:
-    """The first `count` of a chunk's layers keep only their input, the others everything."""
-    return [LayerPlan.of(ops[:-1] if at < count else ()) for at, ops in enumerate(layers)]
+    """Return Megatron's `block` plan for a chunk: the first `count` layers keep only their input.
+
+    Each layer is given as the names of its ops.
+    """
+    recomputed = [LayerPlan.of(op_names[:-1]) for op_names in layers[:count]]
+    return recomputed + [LayerPlan() for _ in layers[count:]]
 
 
 def equal_runs(layers: Sequence[LayerPlan]) -> list[tuple[range, LayerPlan]]:
-    """Neighbouring layers with the same plan."""
-    runs: list[tuple[range, LayerPlan]] = []
-    for index, layer in enumerate(layers):
-        start = runs.pop()[0].start if runs and runs[-1][1] == layer else index
-        runs.append((range(start, index + 1), layer))
+    """Return each range of neighbouring layers that have the same plan, with that plan."""
+    runs = []
+    start = 0
+    for plan, equal_plans in groupby(layers):
+        stop = start + len(list(equal_plans))
+        runs.append((range(start, stop), plan))
+        start = stop
     return runs
 
 
 def range_text(layers: range) -> str:
+    """Return a range of layers as plan files and tables write it, such as "3" or "0-7"."""
     return str(layers.start) if len(layers) == 1 else f"{layers.start}-{layers[-1]}"
+
+
+# ruff: noqa: E402
+# fmt: off
+from megasel.recompute.plan import IdleRecompute as Early  # noqa: E501, F401, I001, RUF100  # FORWARD
+from megasel.recompute.plan import NO_IDLE_RECOMPUTE as NOT_EARLY  # noqa: E501, F401, I001, RUF100  # FORWARD

@@ -1,38 +1,45 @@
-"""What a stretch of code asks of a device, in order. It says nothing of the device's speed."""
+"""What a stretch of code asks of a device: its kernels and collectives, in order.
+
+Nothing here depends on the device's speed, so one trace can be priced for any hardware.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-Kind = Literal["matmul", "weight_gradient", "attention", "other"]
+KernelKind = Literal["matmul", "weight_gradient", "attention", "other"]
 
 
 class Launch(NamedTuple):
-    """One kernel."""
+    """The launch of one kernel."""
 
-    kind: Kind
-    # Flash attention's are for the whole square, as torch counts them.
+    kind: KernelKind
+    # For flash attention this covers the whole square of scores, as torch counts it.
     flops: int
-    # Bytes read and written.
+    # The bytes that the kernel reads and writes.
     moved: int
-    # Of `moved`, those of kernels that take exponentials, which is slow on a CPU.
+    # The part of `moved` that passes through exponentials, which are slow on a CPU.
     exponentiated: int = 0
-    # The elements that `flops` make. A GPU divides them among its multiprocessors.
+    # The number of elements that the FLOPs produce. A GPU divides them among its multiprocessors.
     outputs: int = 0
 
 
 class Collective(NamedTuple):
-    """It starts here, and runs behind whatever comes before its `Wait`."""
+    """The start of a collective, which overlaps with everything up to its `Wait`."""
 
+    # The name of its process group.
     group: str
-    # Bytes that leave this rank.
+    # The bytes that leave this rank.
     sent: int
-    # Times round the ring: 2 for an all-reduce, 1 for a gather or a scatter, 0 for an all-to-all.
+    # How often the data goes round the ring: twice for an all-reduce, once for an all-gather or a
+    # reduce-scatter, and never for an all-to-all.
     laps: int
 
 
 class Wait(NamedTuple):
-    # How many events earlier its collective is.
+    """The point at which the device waits for a collective to finish."""
+
+    # How many events earlier that collective started.
     distance: int
 
 
@@ -41,6 +48,8 @@ Event = Launch | Collective | Wait
 
 @dataclass(frozen=True)
 class Work:
+    """A sequence of events, with its totals."""
+
     events: tuple[Event, ...] = ()
 
     @cached_property
@@ -57,8 +66,14 @@ class Work:
 
     @cached_property
     def moved(self) -> int:
-        """By kernels other than matmuls."""
+        """The bytes that kernels other than matmuls and attention read and write."""
         return sum(launch.moved for launch in self.launches if not launch.flops)
 
+    @cached_property
+    def exponentiated(self) -> int:
+        """The bytes that pass through exponentials."""
+        return sum(launch.exponentiated for launch in self.launches)
+
     def since(self, earlier: "Work") -> "Work":
+        """Return the events that came after `earlier`, which must be a prefix of this work."""
         return Work(self.events[len(earlier.events) :])

@@ -10,9 +10,10 @@ from torch import nn
 
 from megasel.cli.main import main
 from megasel.config.reading import parse_config
+from megasel.costs import parts
 from megasel.errors import UserError
+from megasel.model import gpt
 from megasel.model.layer import ParallelTransformerLayer as Layer
-from megasel.planning import parts
 from megasel.planning.job import make_planner, trace_model
 from megasel.training.optimizer import Optimizer
 from tests.ranks import pretrain, words
@@ -48,7 +49,14 @@ MISTAKES = {
     "op new draws from torch's generator.*randn": (
         lambda tape, x: tape.op("new", lambda x: x + torch.randn_like(x), x)
     ),
-    "op new must return one tensor": lambda tape, x: tape.op("new", lambda x: (x + 1, x * 2), x)[0],
+    "op new must return one tensor": lambda tape, x: tape.op("new", lambda x: [x + 1, x * 2], x)[0],
+    "op new must return one tensor, or": lambda tape, x: tape.op("new", lambda x: (x + 1, 2), x)[0],
+    "op new must return .* a plain tuple": lambda tape, x: tape.op("new", torch.sort, x)[0],
+    "op new returns two views": lambda tape, x: tape.op("new", lambda x: (x + 1).chunk(2), x)[0],
+    "op new returns its input or": lambda tape, x: tape.op("new", lambda x: (x + 1, x), x)[0],
+    "after op new, the layer returns a later output": (
+        lambda tape, x: tape.op("new", lambda x: (x + 1, x * 2), x)[1]
+    ),
     "op new runs under autocast": lambda tape, x: tape.op("new", under_autocast(torch.sin), x),
     "op new runs under autocast, which": under_autocast(lambda t, x: t.op("new", torch.sin, x)),
     "op new changes an input": lambda tape, x: tape.op("new", lambda x: x.mul_(2) + 1, x),
@@ -133,6 +141,15 @@ def test_each_layer_is_checked_and_told_apart_by_what_its_ops_do(monkeypatch):
     monkeypatch.setattr(Layer, "run", adding(lambda n, x: F.dropout(x.sin(), 0.1 * n)))
     with pytest.raises(UserError, match="op new draws"):
         trace()
+
+
+def test_layers_that_read_different_outputs_of_an_op_are_told_apart(monkeypatch):
+    def run(layer, tape, x, batch):
+        pair = tape.op("pair", lambda x: (x.exp(), x * 2), RUN(layer, tape, x, batch))
+        return tape.op("new", torch.sin, pair[layer.index // 2])
+
+    monkeypatch.setattr(Layer, "run", run)
+    assert list(trace().distinct) == ["embedding", 0, 2, "head"]
 
 
 def test_a_replicated_weight_inside_a_parallel_op_is_refused_under_tensor_parallelism(monkeypatch):
@@ -259,3 +276,87 @@ def test_export_does_not_drop_a_weight_that_it_has_no_name_for(tmp_path, capsys)
     pretrain(f"{FLAGS} --train-iters 1 --save {tmp_path}", prepare=add_three_ops)
     assert main(words(f"export --load {tmp_path} --output {tmp_path}/model")) == 2
     assert "has no place for layers.1.head_norm.weight" in capsys.readouterr().err
+
+
+def sort_channels(x):
+    values, order = x.sort(dim=-1)
+    return values, order
+
+
+def add_an_op_with_two_outputs():
+    """The example of docs/extending.md. One output is a float tensor, and the other an index."""
+
+    def run(layer, tape, x, batch):
+        h, order = tape.op("sort", sort_channels, x)
+        h = tape.op("sort.scan", lambda h: h.cumsum(-1).tanh(), h)
+        x = tape.op("sort.undo", lambda x, order, h: x.scatter_add(-1, order, h), x, order, h)
+        del h, order
+        return RUN(layer, tape, x, batch)
+
+    Layer.run = run
+
+
+class GatedLayer(nn.Module):
+    """The example of docs/extending.md: a layer without attention, with a two-output op."""
+
+    def __init__(self, blueprint, index, recompute):
+        super().__init__()
+        self.index = index
+        self.recompute = recompute
+        width = blueprint.model.hidden_size
+        self.up = nn.Parameter(torch.empty(4 * width, width))
+        self.gate = nn.Parameter(torch.empty(4 * width, width))
+        self.down = nn.Parameter(torch.empty(width, 4 * width))
+
+    def forward(self, x, batch):
+        return self.run(self.recompute.tape(self, self.index), x, batch)
+
+    def run(self, tape, x, batch):
+        h, gate = tape.op("gated.project", self.project, x)
+        h = tape.op("gated.mix", torch.mul, h, gate)
+        del gate
+        return tape.op("gated.residual", self.residual, x, h)
+
+    def project(self, x):
+        return F.linear(x, self.up), F.linear(x, self.gate).sigmoid()
+
+    def residual(self, x, h):
+        return x + F.linear(h, self.down)
+
+
+def add_a_second_kind_of_layer():
+    def make_layer(blueprint, index, recompute, *rest):
+        if index % 2:
+            return GatedLayer(blueprint, index, recompute)
+        return Layer(blueprint, index, recompute, *rest)
+
+    gpt.ParallelTransformerLayer = make_layer
+
+
+@pytest.mark.parametrize(
+    ("extension", "new_op"),
+    [(add_an_op_with_two_outputs, "sort"), (add_a_second_kind_of_layer, "gated.project")],
+)
+def test_an_extension_trains_exactly_and_peaks_as_predicted(extension, new_op, tmp_path):
+    flags = f"{TINY} --global-batch-size 4 --train-iters 3 --lr 0.01 "
+    plan_file = tmp_path / "plan.json"
+    budget = f"--activation-budget 0.12 --recompute-verify --save-recompute-plan {plan_file}"
+    plain = pretrain(flags, prepare=extension)
+    planned = pretrain(flags + budget, prepare=extension)
+
+    entries = json.loads(plan_file.read_text())["layers"]
+    assert any(new_op in entry["recompute"] for entry in entries)
+    assert numbers(planned) == numbers(plain)
+    (kept,) = planned.metrics[0]["activation_bytes"]
+    (kept_without_a_plan,) = plain.metrics[0]["activation_bytes"]
+    assert kept <= 0.12 * kept_without_a_plan
+    for run in (plain, planned):
+        row = run.metrics[1]
+        assert row["peak_bytes"] == pytest.approx(row["predicted_peak_bytes"], rel=0.01)
+
+
+@pytest.mark.parametrize("layout", [TP2 + SP, PP2 + "--pipeline-layer-split auto"])
+def test_a_second_kind_of_layer_trains_alike_on_several_ranks(layout):
+    one_rank = pretrain(FLAGS, prepare=add_a_second_kind_of_layer)
+    run = pretrain(FLAGS + layout + SELECTIVE, 2, prepare=add_a_second_kind_of_layer)
+    assert numbers(run) == pytest.approx(numbers(one_rank), rel=1e-9)

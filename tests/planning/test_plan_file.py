@@ -1,3 +1,5 @@
+"""Plan files: old ones still open, new ones read back, and mistakes are named."""
+
 import contextlib
 import json
 from pathlib import Path
@@ -8,14 +10,20 @@ from hypothesis import strategies as st
 
 from megasel.errors import UserError
 from megasel.planning.plan_file import read_plan, write_plan
-from megasel.recompute.plan import LayerPlan, Plan
+from megasel.recompute.plan import Choice, LayerPlan, Plan
 from tests.ranks import pretrain
 from tests.steps import PP2, SELECTIVE, TINY
 
 VERSION_1 = Path(__file__).with_name("plan-v1.json")
 DOCUMENT = json.loads(VERSION_1.read_text())
 OPS, SHAPE = DOCUMENT["ops"], DOCUMENT["shape"]
-FIRST = LayerPlan.of(["attn.norm", "mlp.norm", "mlp.act"], ["mlp.norm"])
+FIRST = LayerPlan(
+    {
+        "attn.norm": Choice.RECOMPUTE,
+        "mlp.norm": Choice.RECOMPUTE_OUTPUT,
+        "mlp.act": Choice.RECOMPUTE,
+    }
+)
 EXPECTED = Plan((FIRST, FIRST, LayerPlan.of(["attn.qkv"]), LayerPlan()), (3, 1))
 
 
@@ -29,16 +37,28 @@ def read(path, document):
     return read_plan(str(path), [OPS] * 4, SHAPE)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_version_1_opens_however_an_editor_saved_it(path, encoding):
     path.write_text(VERSION_1.read_text(), encoding, newline="\r\n")
     assert read_plan(str(path), [OPS] * 4, SHAPE) == EXPECTED
 
 
-names = st.frozensets(st.sampled_from(OPS))
+def test_a_written_plan_has_the_text_of_version_1(path):
+    write_plan(str(path), EXPECTED, OPS, SHAPE, stages=2)
+    assert path.read_text() == VERSION_1.read_text()
 
 
-@given(st.lists(st.builds(LayerPlan, names, names), min_size=1, max_size=6))
+def test_only_a_recomputed_op_can_keep_its_internals(path):
+    entry = {"layers": "0-3", "recompute": ["mlp.act"], "keep_internals": ["mlp.norm"]}
+    plan = read(path, DOCUMENT | {"layers": [entry]})
+    assert plan.layers[0] == LayerPlan({"mlp.act": Choice.RECOMPUTE, "mlp.norm": Choice.KEEP})
+
+
+choices = st.dictionaries(st.sampled_from(OPS), st.sampled_from(Choice))
+
+
+@given(st.lists(st.builds(LayerPlan, choices), min_size=1, max_size=6))
 def test_a_plan_survives_the_round_trip(path, layers):
     plan = Plan(tuple(layers), (len(layers),))
     write_plan(str(path), plan, OPS, SHAPE, stages=len(plan.split))

@@ -8,7 +8,7 @@ import torch
 from megasel.config.reading import parse_config
 from megasel.planning import job
 from megasel.recompute.allocations import Allocations
-from megasel.recompute.meta_cache import MetaCache
+from megasel.recompute.tape.meta_cache import MetaCache
 from tests.ranks import words
 from tests.steps import TINY
 
@@ -49,6 +49,7 @@ def test_a_sampled_loop_visits_its_ends_and_counts_every_round(count):
     assert len(visited) < 15
 
 
+@pytest.mark.quick
 def test_the_cache_keeps_aliases_types_and_resizing():
     with MetaCache():
         for _ in range(2):

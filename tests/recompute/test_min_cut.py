@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from megasel.recompute import min_cut
-from megasel.recompute.min_cut import MOST_LEVELS, NO_OP, Dataflow, levels_of
+from megasel.recompute.min_cut import MAX_LEVELS, NO_OP, Dataflow, levels_of
 
 SEEDS = range(60)
 
@@ -56,7 +56,7 @@ def is_on_or_above_the_levels(levels, kept, seconds):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_levels_go_from_nothing_to_the_least_by_the_fastest_way(monkeypatch, seed):
-    monkeypatch.setattr(min_cut, "SMALLEST_STEP", 0)
+    monkeypatch.setattr(min_cut, "SMALLEST_GAP", 0)
     flow = random_flow(seed)
     levels, (kept, seconds) = levels_of(flow), all_costs(flow)
     assert not levels[0].is_replayed.any()
@@ -70,11 +70,12 @@ def test_levels_go_from_nothing_to_the_least_by_the_fastest_way(monkeypatch, see
 
 
 def test_control_without_the_levels_in_between_some_plans_are_faster(monkeypatch):
-    monkeypatch.setattr(min_cut, "MOST_LEVELS", 2)
+    monkeypatch.setattr(min_cut, "MAX_LEVELS", 2)
     flows = list(map(random_flow, SEEDS[:10]))
     assert not all(is_on_or_above_the_levels(levels_of(flow), *all_costs(flow)) for flow in flows)
 
 
+@pytest.mark.quick
 def test_the_cheapest_op_of_a_chain_is_replayed_first():
     levels = levels_of(chain([3.0, 1.0, 2.0]))
     assert [level.is_replayed.nonzero()[0].tolist() for level in levels] == [
@@ -92,5 +93,5 @@ def test_a_graph_without_ops_has_only_the_plain_level():
 
 def test_thousands_of_ops_get_a_bounded_number_of_small_steps():
     levels = levels_of(chain(np.random.default_rng(0).uniform(1e-5, 1e-3, 3000)))
-    assert (len(levels), levels[-1].kept_bytes) == (MOST_LEVELS, 1)
+    assert (len(levels), levels[-1].kept_bytes) == (MAX_LEVELS, 1)
     assert max(a.kept_bytes - b.kept_bytes for a, b in pairwise(levels)) < 3000 / 10

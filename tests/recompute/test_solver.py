@@ -2,6 +2,7 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,12 +11,12 @@ import torch
 from benchmarks.solver import RandomLayer, budget, lower_bound, random_graph
 from megasel.recompute import candidates
 from megasel.recompute.allocations import Allocations
-from megasel.recompute.boundary import graph_input, graph_output
-from megasel.recompute.candidates import undominated
-from megasel.recompute.costs import Peak, candidate, evaluate, simulate_plans
+from megasel.recompute.backward import graph_input, graph_output
+from megasel.recompute.candidates import pareto_front
+from megasel.recompute.costs import Candidate, Peak, evaluate, simulate_plans
 from megasel.recompute.manager import RecomputeManager
-from megasel.recompute.plan import LayerPlan, Plan
-from megasel.recompute.solver import Constraint, Solver, fullness, live_bytes
+from megasel.recompute.plan import ONLY_KEEP, LayerPlan, Plan
+from megasel.recompute.solver import Constraint, Solver, live_bytes, share_of_limit
 from megasel.rng.tracker import RNGTracker
 
 
@@ -34,10 +35,14 @@ def measured(layers, plans):
         return forward, kept, allocations.take_peak()
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_costs_equal_what_the_tape_allocates(seed):
-    draw, sizes = random.Random(seed), [(14, seed), (9, seed + 100), (11, seed + 200)]
-    graphs, plans = [random_graph(*size) for size in sizes], []
+@pytest.mark.parametrize("two_outputs", [False, True])
+@pytest.mark.parametrize("seed", [pytest.param(0, marks=pytest.mark.quick), *range(1, 12)])
+def test_costs_equal_what_the_tape_allocates(seed, two_outputs):
+    draw = random.Random(seed)
+    sizes = [(14, seed, two_outputs), (9, seed + 100, two_outputs), (11, seed + 200, two_outputs)]
+    graphs = [random_graph(*size) for size in sizes]
+    assert any(len(op.outputs) == 2 for graph in graphs for op in graph.ops) == two_outputs
+    plans = []
     for graph in graphs:
         share, free = draw.random(), graph.op_names[: -1 if graph is graphs[-1] else None]
         chosen = [op for op in free if draw.random() < share]
@@ -54,7 +59,7 @@ def every_candidate(graph):
     flags = itertools.product([False, True], repeat=len(graph.ops) - 1)
     runs, sizes = simulate_plans([graph], np.array([(*each, False) for each in flags]))
     runs, first = np.unique(runs, axis=0, return_index=True)
-    return [candidate(graph, *each) for each in zip(runs, sizes[first, 0], strict=True)]
+    return [Candidate.of(graph, *each) for each in zip(runs, sizes[first, 0], strict=True)]
 
 
 def seconds(layers):
@@ -73,7 +78,7 @@ def worst_excess(graphs, constraints):
         if (chosen is None) != (best is None):
             return np.inf
         if chosen:
-            assert fullness(limited, chosen).max() <= 1
+            assert share_of_limit(limited, chosen).max() <= 1
             excess = max(excess, (seconds(chosen) + 1e-12) / (best + 1e-12))
     return excess
 
@@ -82,6 +87,29 @@ def worst_excess(graphs, constraints):
 @pytest.mark.parametrize("seed", range(8))
 def test_one_layer_is_within_a_percent_of_brute_force(seed, peak):
     assert worst_excess([random_graph(14, seed)], [Constraint.alone(peak, 1, np.inf)]) <= 1.01
+
+
+@pytest.mark.parametrize("peak", [Peak.KEPT, Peak.BACKWARD])
+@pytest.mark.parametrize("seed", range(4))
+def test_ops_with_two_outputs_are_within_a_percent_of_brute_force(seed, peak):
+    graph = random_graph(12, seed, two_outputs=True)
+    assert worst_excess([graph], [Constraint.alone(peak, 1, np.inf)]) <= 1.01
+
+
+@pytest.mark.quick
+def test_an_op_that_may_only_be_kept_is_never_recomputed():
+    def ever_replayed(graph):
+        lean = candidates.lean_candidates(graph)
+        fast = candidates.fast_candidates(graph, lean, peaks_matter=True)
+        return {name for candidate in lean + fast for name in candidate.replayed}
+
+    graph = random_graph(14, seed=0)
+    barred = set(sorted(ever_replayed(graph))[::2])
+    ops = [replace(op, allowed_choices=ONLY_KEEP) if op.name in barred else op for op in graph.ops]
+    replayed = ever_replayed(replace(graph, ops=tuple(ops)))
+    assert barred
+    assert replayed
+    assert replayed.isdisjoint(barred)
 
 
 def test_control_without_the_search_for_low_peaks_it_is_not(monkeypatch):
@@ -107,7 +135,7 @@ def test_large_models_are_within_a_percent_of_a_lower_bound(layers, sizes):
     graphs = [kinds[layer % len(kinds)] for layer in range(layers)]
     constraints = budget(graphs, Peak.KEPT, 0.4)
     chosen, bound = Solver().fastest(graphs, constraints), lower_bound(graphs, constraints[0].limit)
-    assert fullness(constraints, chosen).max() <= 1
+    assert share_of_limit(constraints, chosen).max() <= 1
     assert bound * (1 - 1e-6) <= seconds(chosen) <= 1.01 * bound
 
 
@@ -119,5 +147,5 @@ def test_the_same_inputs_give_the_same_plan():
     assert solve() == solve()
 
 
-def test_undominated_keeps_one_of_each_tie():
-    assert undominated(np.array([[2, 2], [1, 3], [2, 2], [3, 3], [1, 4]])).tolist() == [1, 0]
+def test_pareto_front_keeps_one_of_each_tie():
+    assert pareto_front(np.array([[2, 2], [1, 3], [2, 2], [3, 3], [1, 4]])).tolist() == [1, 0]

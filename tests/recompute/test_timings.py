@@ -8,7 +8,7 @@ import pytest
 from megasel.config.reading import parse_config
 from megasel.model.norms import Norm
 from megasel.planning.job import make_planner, trace_model
-from megasel.recompute.timings import with_times, without_stalls
+from megasel.recompute.tape.timing import with_times, without_stalls
 from tests.ranks import pretrain, words
 from tests.steps import SELECTIVE, TINY
 

@@ -1,0 +1,307 @@
+"""The GPT's parts, each built alone to be checked, traced and timed.
+
+The parts are the embedding, the layers, and the head with the loss. Tracing them on meta tensors
+gives their sizes and work, and timing them on the device gives their seconds.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple, cast
+
+import torch
+from torch import Tensor
+
+from megasel.device.compiler import eager
+from megasel.device.kernels import Kernels
+from megasel.device.matmul import add_weight_gradient, widen_gradients
+from megasel.model.blueprint import Blueprint
+from megasel.model.gpt import GPTChunk
+from megasel.model.microbatch import Documents, Microbatch
+from megasel.model.weight_checks import check_weights, partial_gradients
+from megasel.parallel.group import Group
+from megasel.parallel.tokens import TensorParallel
+from megasel.recompute.allocations import Allocations
+from megasel.recompute.backward import WeightGradients
+from megasel.recompute.graph import Graph, PartKind
+from megasel.recompute.manager import RecomputeManager
+from megasel.recompute.plan import ONLY_KEEP, Plan
+from megasel.recompute.profiler import ROUNDS, Stopwatch
+from megasel.recompute.tape import Part, Tape
+from megasel.recompute.tape.checks import Call, checked_calls
+from megasel.recompute.tape.timing import Stall, time_ops, with_times, without_stalls
+from megasel.recompute.tape.tracer import trace
+from megasel.recompute.work import Launch
+from megasel.rng.tracker import RNGTracker
+
+META = torch.device("meta")
+
+# "embedding", "head", or the index of a layer.
+PartName = str | int
+# For each part, the seconds of its ops by the names of their laps.
+Timings = dict[PartName, dict[str, float]]
+
+
+@dataclass(frozen=True)
+class ModelGraphs:
+    """The graphs of all parts of a model, for one microbatch on one rank."""
+
+    embedding: Graph
+    # Layers that call the same operators on the same shapes share one graph.
+    layers: tuple[Graph, ...]
+    head: Graph
+    # The replicated weights whose gradients must be summed over the tensor-parallel ranks.
+    partial_gradients: frozenset[str] = frozenset()
+    # The ops whose measured time was replaced, because the machine stalled.
+    stalls: tuple[Stall, ...] = ()
+
+    @property
+    def distinct(self) -> dict[PartName, Graph]:
+        """Each graph once, under the name of the first part that has it."""
+        graphs: dict[PartName, Graph] = {"embedding": self.embedding}
+        for graph in dict.fromkeys(self.layers):
+            graphs[self.layers.index(graph)] = graph
+        graphs["head"] = self.head
+        return graphs
+
+    @property
+    def op_names(self) -> list[str]:
+        """The names of the ops that any layer has, each once."""
+        return list(dict.fromkeys(name for graph in self.layers for name in graph.op_names))
+
+    def map(self, change: Callable[[PartName, Graph], Graph]) -> "ModelGraphs":
+        """Return these graphs with `change` applied once to each distinct one."""
+        changed = {graph: change(name, graph) for name, graph in self.distinct.items()}
+        return replace(
+            self,
+            embedding=changed[self.embedding],
+            layers=tuple(changed[graph] for graph in self.layers),
+            head=changed[self.head],
+        )
+
+    def timed(self, timings: Timings) -> "ModelGraphs":
+        """Return these graphs with measured times.
+
+        The times of a layer's ops choose its plan, so stalls are first taken out of them.
+        """
+        corrected = dict(timings)
+        stalls = []
+        for name, graph in self.distinct.items():
+            if graph.is_layer:
+                corrected[name], own_stalls = without_stalls(graph, timings[name])
+                stalls += own_stalls
+        timed = self.map(lambda name, graph: with_times(graph, corrected[name]))
+        return replace(timed, stalls=tuple(stalls))
+
+
+def build_part(name: PartName, blueprint: Blueprint, device: torch.device) -> Part:
+    """Return one part of the model on `device`, with made-up weights and inputs."""
+    chunk = _chunk_of_one_part(name, blueprint, device)
+    batch = _made_up_microbatch(blueprint, device)
+    # The embedding reads its tokens from the microbatch, so its input is empty.
+    input_shape = (0,) if chunk.is_first else blueprint.hidden_shape
+
+    def new_input() -> Tensor:
+        return torch.empty(input_shape, dtype=blueprint.dtype, device=device).uniform_(-1, 1)
+
+    def embed(tape: Tape, _: Tensor) -> Tensor:
+        return chunk.embed(tape, batch)
+
+    # In training, the embedding and the head run on a plain tape, which recomputes nothing.
+    if chunk.is_first:
+        return Part(chunk, embed, new_input, PartKind.EMBEDDING, ONLY_KEEP)
+    if chunk.is_last:
+        return Part(chunk, partial(chunk.loss, batch=batch), new_input, PartKind.HEAD, ONLY_KEEP)
+    # A layer may be any module that has a method `run(tape, x, batch)`.
+    (layer,) = chunk.layers.values()
+    return Part(layer, partial(cast(Callable, layer.run), batch=batch), new_input)
+
+
+def _chunk_of_one_part(name: PartName, blueprint: Blueprint, device: torch.device) -> GPTChunk:
+    # A part runs on the tape of whoever examines it, so it never asks this manager for one.
+    manager = RecomputeManager(Plan((), ()), RNGTracker(0))
+    with META:
+        if isinstance(name, str):
+            chunk = GPTChunk(
+                blueprint, [], manager, is_first=name == "embedding", is_last=name == "head"
+            )
+        else:
+            chunk = GPTChunk(blueprint, [name], manager, is_first=False, is_last=False)
+    chunk.to(blueprint.dtype).allocate(device)
+    widen_gradients(chunk)
+    if device.type != "meta":
+        # Uninitialised memory could hold denormals or NaNs, which take another time to compute.
+        for weight in chunk.parameters():
+            weight.detach().uniform_(-0.02, 0.02)
+    return chunk
+
+
+def _made_up_microbatch(blueprint: Blueprint, device: torch.device) -> Microbatch:
+    """Return a microbatch of one document per sample, which takes the most time and memory."""
+    samples = blueprint.micro_batch_size
+    tokens = torch.arange(blueprint.tokens, device=device) % blueprint.vocab_size
+    positions = None
+    if blueprint.loss.reset_position_ids:
+        positions = tokens % (blueprint.tokens // samples)
+    documents = None
+    if blueprint.loss.reset_attention_mask:
+        documents = Documents.one_per_sample(samples, blueprint.model.seq_length, device)
+    return Microbatch(
+        samples=tuple(range(samples)),
+        tokens=tokens,
+        labels=tokens,
+        loss_weight=1 / blueprint.tokens,
+        positions=positions,
+        documents=documents,
+    )
+
+
+def tracing_kernels(allocations: Allocations, device_type: str, deterministic: bool) -> Kernels:
+    """Return kernels that allocate on meta tensors what those for `device_type` really would."""
+
+    def add_weight_gradient_as_on_gpu(weight: Tensor, grad: Tensor, inputs: Tensor) -> None:
+        # On a GPU this is one matmul, which adds straight into the gradient.
+        if weight.grad is None:
+            weight.grad = torch.empty_like(weight, dtype=weight.grad_dtype)
+        flops = 2 * len(grad) * weight.numel()
+        moved = grad.nbytes + inputs.nbytes + 2 * weight.grad.nbytes
+        allocations.count(Launch("weight_gradient", flops, moved, outputs=weight.numel()))
+
+    on_gpu = device_type == "cuda"
+    add_weight_gradient_as_on_cpu = allocations.as_kind("weight_gradient", add_weight_gradient)
+    return Kernels(
+        device_type,
+        allocations.as_one_kernel if on_gpu else eager,
+        deterministic=deterministic,
+        add_weight_gradient=(
+            add_weight_gradient_as_on_gpu if on_gpu else add_weight_gradient_as_on_cpu
+        ),
+        rounds=allocations.sample_rounds,
+    )
+
+
+def with_deferrable_gradients(blueprint: Blueprint) -> tuple[Blueprint, WeightGradients]:
+    """Return a blueprint whose weight gradients can be deferred, and the object that does so."""
+    gradients = WeightGradients(blueprint.kernels.add_weight_gradient)
+    kernels = replace(blueprint.kernels, add_weight_gradient=gradients)
+    return replace(blueprint, kernels=kernels), gradients
+
+
+def trace_parts(
+    blueprint: Blueprint, allocations: Allocations, defers: bool = False
+) -> ModelGraphs:
+    """Return the graphs of all parts, without times. Refuse an op or a weight that breaks a rule.
+
+    With `defers`, each layer's graph also gets its deferral.
+    """
+    blueprint, gradients = with_deferrable_gradients(blueprint)
+    layers = _LayerTracer(blueprint, allocations, gradients if defers else None).trace_all()
+    partial_names: set[str] = set()
+    for index, layer in enumerate(layers):
+        partial_names.update(f"layers.{index}.{name}" for name in layer.partial_gradients)
+
+    embedding = build_part("embedding", blueprint, META)
+    head = build_part("head", blueprint, META)
+    checked_calls(embedding)
+    checked_calls(head)
+    return ModelGraphs(
+        embedding=trace(embedding, allocations),
+        layers=tuple(layer.graph for layer in layers),
+        head=trace(head, allocations),
+        partial_gradients=frozenset(partial_names),
+    )
+
+
+class _TracedLayer(NamedTuple):
+    graph: Graph
+    # As in `ModelGraphs`, but with the names that the weights have within the layer.
+    partial_gradients: set[str]
+
+
+class _UnusableIndex:
+    """A layer index that raises TypeError when it is compared, tested, formatted or computed with.
+
+    If a layer can be built and run with it, then all layers are alike.
+    """
+
+    __eq__ = None  # type: ignore[assignment]
+    __bool__ = None
+    __format__ = None  # type: ignore[assignment]
+
+    def __str__(self) -> str:
+        # A chunk stores each layer under `str(index)`.
+        return "any"
+
+
+class _LayerTracer:
+    """Checks every layer of a model, and traces each kind of layer once."""
+
+    def __init__(
+        self, blueprint: Blueprint, allocations: Allocations, gradients: WeightGradients | None
+    ) -> None:
+        self._blueprint = blueprint
+        self._allocations = allocations
+        self._gradients = gradients
+        # A kind of layer is identified by its calls and the shapes of its weights.
+        self._graph_of_kind: dict[tuple, Graph] = {}
+
+    def trace_all(self) -> list[_TracedLayer]:
+        count = self._blueprint.model.num_layers
+        common_calls = self._calls_of_every_layer()
+        if common_calls is not None:
+            return [self._trace(0, common_calls)] * count
+        return [self._trace(index, None) for index in range(count)]
+
+    def _calls_of_every_layer(self) -> tuple[Call, ...] | None:
+        """Return the calls that all layers share, or None if a layer depends on its index.
+
+        Checking one layer instead of each saves seconds in a deep model.
+        """
+        try:
+            return checked_calls(build_part(cast(int, _UnusableIndex()), self._blueprint, META))
+        except TypeError:
+            return None
+
+    def _trace(self, index: int, known_calls: tuple[Call, ...] | None) -> _TracedLayer:
+        part = build_part(index, self._blueprint, META)
+        calls = known_calls or checked_calls(part)
+        kind = (calls, tuple(weight.shape for weight in part.module.parameters()))
+        if kind not in self._graph_of_kind:
+            self._graph_of_kind[kind] = self._trace_new_kind(index, part)
+        is_tensor_parallel = self._blueprint.parallel.group.size > 1
+        partial_names = partial_gradients(part.module, calls) if is_tensor_parallel else set()
+        return _TracedLayer(self._graph_of_kind[kind], partial_names)
+
+    def _trace_new_kind(self, index: int, part: Part) -> Graph:
+        on_one_rank = replace(self._blueprint, parallel=TensorParallel(), context=Group())
+        check_weights(part.module, build_part(index, on_one_rank, META).module)
+        graph = trace(part, self._allocations, self._gradients)
+        # Without this check, a mistake that only evaluation meets would stop the run much later.
+        part.module.eval()
+        checked_calls(part)
+        return graph
+
+
+def time_parts(
+    names: Iterable[PartName],
+    blueprint: Blueprint,
+    device: torch.device,
+    summary: Callable[[list[float]], float] = min,
+    after_each: Callable[[], object] = lambda: None,
+    rounds: int = ROUNDS,
+) -> Timings:
+    """Time the ops of the named parts. All tensor- and context-parallel ranks must call this.
+
+    `summary` turns an op's laps into its time. The fastest lap ranks the ops best, since noise and
+    compilation only ever add time. `after_each` is called after each round of each part.
+    """
+    stopwatches = {name: Stopwatch(device) for name in names}
+    # The parts take turns. Otherwise a slow moment would make one look slow, and move the split.
+    for _ in range(rounds):
+        for name, stopwatch in stopwatches.items():
+            time_ops(build_part(name, blueprint, device), stopwatch)
+            after_each()
+    timings = {}
+    for name, stopwatch in stopwatches.items():
+        timings[name] = {lap: summary(seconds) for lap, seconds in stopwatch.laps().items()}
+    return timings
