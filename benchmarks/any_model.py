@@ -1,6 +1,8 @@
-"""`selective_recompute` on transformers' models, beside their own checkpointing and PyTorch's.
+"""Compare `selective_recompute` with transformers' checkpointing and with PyTorch's own policies.
 
-python -m benchmarks.any_model [peers] [others] [host]     one CPU thread, about 25 minutes
+    python -m benchmarks.any_model [peers] [others] [host]
+
+All three parts together take about 25 minutes on one CPU thread.
 """
 
 import ctypes
@@ -19,25 +21,47 @@ from torch.utils.checkpoint import checkpoint
 import megasel
 from benchmarks.harness import markdown, mebibytes, print_parts
 from benchmarks.peers import PlainAdam, per_op_contexts
-from megasel.capture.blocks import choose_blocks
 from megasel.device.memory import MemoryMeter
+from megasel.recompute.capture.blocks import choose_blocks
 
-LAYERS, HIDDEN, LENGTH, BATCH, VOCAB = 4, 512, 512, 2, 512
-ROUNDS, WARM_UP_STEPS = 20, 2
+LAYERS = 4
+HIDDEN = 512
+LENGTH = 512
+BATCH = 2
+VOCAB = 512
+ROUNDS = 20
+WARM_UP_STEPS = 2
+# The host's time per block is the slope between models of these two depths.
+FEW_BLOCKS = 2
+MANY_BLOCKS = 14
+HOST_ROUNDS = 60
+# glibc's numbers for two options of `mallopt`.
+M_TRIM_THRESHOLD = -1
+M_MMAP_MAX = -4
+
+# A function that turns one kind of recomputation on for a model.
 Setting = Callable[[nn.Module], object]
 
 
 def build(family: str, layers: int, hidden: int) -> nn.Module:
-    """With the family's own defaults for dropout, activation and attention."""
-    settings = {"num_hidden_layers": layers, "hidden_size": hidden, "num_attention_heads": 8}
-    settings |= {"vocab_size": VOCAB, "use_cache": False, "bos_token_id": 1, "eos_token_id": 2}
+    """Return a model with the family's own defaults for dropout, activation and attention."""
+    settings = {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "num_attention_heads": 8,
+        "vocab_size": VOCAB,
+        "use_cache": False,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+    }
     gated = {"intermediate_size": hidden * 43 // 16, "num_key_value_heads": 8}
-    settings |= {
+    settings_by_family = {
         "llama": gated,
         "qwen3": gated | {"num_key_value_heads": 4, "head_dim": hidden // 8},
         "gpt_neox": {"intermediate_size": 4 * hidden},
         "bert": {"intermediate_size": 4 * hidden, "is_decoder": True},
-    }.get(family, {})
+    }
+    settings |= settings_by_family.get(family, {})
     config = transformers.AutoConfig.for_model(family, **settings)
     return transformers.AutoModelForCausalLM.from_config(config).train()
 
@@ -47,20 +71,24 @@ def random_tokens(length: int) -> torch.Tensor:
 
 
 def whole_blocks(model: nn.Module) -> None:
+    """Turn on transformers' checkpointing, which recomputes each block whole."""
     model.gradient_checkpointing_enable()
 
 
 def per_op(model: nn.Module, every: int) -> None:
+    """Turn on PyTorch's selective checkpointing, keeping one matmul in `every`."""
     contexts = partial(per_op_contexts, every)
     for block in choose_blocks(model, None):
         block.forward = partial(checkpoint, block.forward, use_reentrant=False, context_fn=contexts)
 
 
 def compiled(model: nn.Module, budget: float) -> None:
+    """Compile each block, with `budget` as the compiler's `activation_memory_budget`."""
+
     def call(block: nn.Module, *args: object, **kwargs: object) -> object:
         return type(block).forward(block, *args, **kwargs)
 
-    # A code object of its own, or dynamo would reuse a graph made under another budget.
+    # Without a code object of its own, dynamo would reuse a graph made under another budget.
     call.__code__ = call.__code__.replace(co_name=f"call_{id(model)}")
     for block in choose_blocks(model, None):
         block.forward = partial(torch.compile(call, dynamic=False), block)
@@ -77,7 +105,8 @@ class Run:
         tokens: torch.Tensor,
         optimizer: PlainAdam | None = None,
     ) -> None:
-        self.model, self.tokens = model, tokens
+        self.model = model
+        self.tokens = tokens
         self.optimizer = optimizer or torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
         self.seconds: list[float] = []
         if setting:
@@ -87,7 +116,9 @@ class Run:
         self.seconds.clear()
 
     def step(self) -> None:
-        start, budget = time.perf_counter(), getattr(self.model, "compile_budget", 1.0)
+        """Train for one step, and add its time to `seconds`."""
+        start = time.perf_counter()
+        budget = getattr(self.model, "compile_budget", 1.0)
         with torch._functorch.config.patch(activation_memory_budget=budget):
             for tokens in self.tokens:
                 self.model(tokens, labels=tokens).loss.backward()
@@ -96,20 +127,27 @@ class Run:
         self.seconds.append(time.perf_counter() - start)
 
     def kept_bytes(self, meter: MemoryMeter) -> int:
-        """The allocator's growth across the blocks. Their output counts in place of their input."""
-        blocks, levels = list(choose_blocks(self.model, None)), []
+        """Return the allocator's growth across the blocks.
+
+        The last block's output counts in place of the first block's input.
+        """
+        blocks = list(choose_blocks(self.model, None))
+        live_bytes = []
 
         def note(*_: object) -> None:
-            levels.append(meter.live_bytes())
+            live_bytes.append(meter.live_bytes())
 
         with blocks[0].register_forward_pre_hook(note), blocks[-1].register_forward_hook(note):
             self.step()
         self.seconds.clear()
-        return levels[1] - levels[0]
+        return live_bytes[1] - live_bytes[0]
 
 
 def take_turns(runs: list[Run], rounds: int) -> list[float]:
-    """Each run's median. On a shared machine, the fastest of a few long steps is a lucky one."""
+    """Step the runs in random order, and return each one's median time.
+
+    The minimum would mislead, since on a shared machine the fastest of a few long steps is luck.
+    """
     order = random.Random(0)
     for _ in range(rounds):
         for run in order.sample(runs, len(runs)):
@@ -118,8 +156,10 @@ def take_turns(runs: list[Run], rounds: int) -> list[float]:
 
 
 def compare(family: str, peers: dict[str, Setting]) -> str:
-    """megasel runs at its default budget, and at the memory of each of `peers`."""
-    meter, runs, kept = MemoryMeter(torch.device("cpu")), {}, {}
+    """Return a table of the peers, and of megasel at its default and at each peer's memory."""
+    meter = MemoryMeter(torch.device("cpu"))
+    runs = {}
+    kept = {}
 
     def add(name: str, setting: Setting | None) -> None:
         runs[name] = Run(build(family, LAYERS, HIDDEN), setting, random_tokens(LENGTH))
@@ -135,18 +175,21 @@ def compare(family: str, peers: dict[str, Setting]) -> str:
         add(f"megasel, as {name}", partial(megasel.selective_recompute, activation_budget=share))
     meter.close()
     seconds = dict(zip(runs, take_turns(list(runs.values()), ROUNDS), strict=True))
-    plain, whole = seconds["Plain"], seconds["Whole blocks"]
+    plain = seconds["Plain"]
+    whole = seconds["Whole blocks"]
     rows = [
         [family, "Kept (MiB)", "Saved", "Step (ms)", "Step time", "Of whole blocks' extra time"]
     ]
-    for name, time_ in seconds.items():
-        saved, extra = 1 - kept[name] / kept["Plain"], (time_ - plain) / (whole - plain)
-        times = f"{1000 * time_:.0f}", f"{time_ / plain:.3f}x", f"{extra:.0%}"
+    for name, own in seconds.items():
+        saved = 1 - kept[name] / kept["Plain"]
+        extra = (own - plain) / (whole - plain)
+        times = [f"{1000 * own:.0f}", f"{own / plain:.3f}x", f"{extra:.0%}"]
         rows.append([name, mebibytes(kept[name]), f"{saved:.1%}", *times])
     return markdown(rows)
 
 
 def peers() -> str:
+    """Compare with all peers on Llama and GPT-2."""
     settings = per_op_settings() | {
         "Compile, budget 0.5": partial(compiled, budget=0.5),
         "Compile, budget 0.25": partial(compiled, budget=0.25),
@@ -155,6 +198,7 @@ def peers() -> str:
 
 
 def others() -> str:
+    """Compare with the peers that need no compiler, on three more families."""
     families = "qwen3", "gpt_neox", "bert"
     return "\n\n".join(compare(family, per_op_settings()) for family in families)
 
@@ -167,6 +211,8 @@ def per_op_settings() -> dict[str, Setting]:
 
 
 def host() -> str:
+    """Measure the host's time per block on the CPU."""
+
     def start(family: str, layers: int, setting: Setting | None) -> Run:
         return Run(build(family, layers, 16), setting, random_tokens(8))
 
@@ -174,9 +220,9 @@ def host() -> str:
 
 
 def host_table(families: dict[str, Callable[[int, Setting | None], Run]]) -> str:
-    """The slope between 2 and 14 blocks, on tensors so small that kernels take no time.
+    """Return a table of the host's time per block, for runs whose kernels take no time.
 
-    Each of `families` starts a run, given its number of layers and a setting.
+    Each of `families` starts such a run, given its number of layers and a setting.
     """
     settings = {
         "Plain": None,
@@ -186,18 +232,25 @@ def host_table(families: dict[str, Callable[[int, Setting | None], Run]]) -> str
     }
     rows = [["Per block (us)", *settings]]
     for family, start in families.items():
-        runs = [start(layers, setting) for setting in settings.values() for layers in (2, 14)]
-        seconds = take_turns(runs, 60)
-        slopes = ((many - few) / 12 for few, many in zip(seconds[::2], seconds[1::2], strict=True))
-        rows.append([family, *(f"{1e6 * slope:,.0f}" for slope in slopes)])
+        depths = FEW_BLOCKS, MANY_BLOCKS
+        runs = [start(layers, setting) for setting in settings.values() for layers in depths]
+        seconds = take_turns(runs, HOST_ROUNDS)
+        row = [family]
+        for few, many in zip(seconds[::2], seconds[1::2], strict=True):
+            slope = (many - few) / (MANY_BLOCKS - FEW_BLOCKS)
+            row.append(f"{1e6 * slope:,.0f}")
+        rows.append(row)
     return markdown(rows)
 
 
 def cache_freed_memory() -> None:
-    """As CUDA's allocator does. Page faults would otherwise slow whichever setting keeps most."""
-    trim_threshold, mmap_max = -1, -4  # glibc's numbers for these two options.
-    for option, value in ((trim_threshold, -1), (mmap_max, 0)):
-        ctypes.CDLL(None).mallopt(option, value)
+    """Make malloc keep freed memory, as CUDA's allocator does.
+
+    Page faults would otherwise slow whichever setting keeps the most.
+    """
+    libc = ctypes.CDLL(None)
+    libc.mallopt(M_TRIM_THRESHOLD, -1)
+    libc.mallopt(M_MMAP_MAX, 0)
 
 
 if __name__ == "__main__":

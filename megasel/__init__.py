@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from torch import nn
 
-    from megasel.capture.handle import SelectiveRecompute
+    from megasel.recompute.capture.handle import SelectiveRecompute
 
 __version__ = "0.1.0"
 __all__ = ["__version__", "selective_recompute"]
@@ -24,24 +24,27 @@ def selective_recompute(
     blocks: "type[nn.Module] | Iterable[nn.Module] | None" = None,
     verify: bool = False,
 ) -> "SelectiveRecompute":
-    """Make `model` recompute in backward what is cheapest per byte. Its numbers do not change.
+    """Make `model` use less memory, by recomputing its cheapest activations during backward.
 
-    Each block's Python runs once, as without megasel. The first step keeps the least that it can,
-    and later ones as much as the budget allows. transformers' own checkpointing is taken over.
+    The loss and the gradients do not change, and each block's Python still runs only once. The
+    first step recomputes as much as it can, and later steps keep as much as the budget allows.
+    If transformers' gradient checkpointing is on, megasel takes its place.
 
     Args:
-        model: Changed in place, until `remove()` is called on the result.
-        activation_budget: The blocks keep at most this fraction of what they keep without
-            megasel. Default: 0.4, unless `memory_budget` is given.
-        memory_budget: The process's tensors on the device stay under this: a size such as
-            "70GiB", a number of bytes, or "auto" for what the device has free.
-        blocks: The modules to plan for, or their class. Default: the model's layers.
-        verify: Compare every recomputed tensor with the forward pass. Slow on a GPU.
+        model: The model. It is changed in place, until `remove()` is called on the result.
+        activation_budget: The blocks keep at most this fraction of the bytes that they keep without
+            megasel. The default is 0.4, unless `memory_budget` is given.
+        memory_budget: The process's tensors on the device stay under this size. Give a string such
+            as "70GiB", a number of bytes, or "auto" for what the device has free.
+        blocks: The modules to plan for, or their class. The default is the model's layers.
+        verify: Whether to compare every recomputed tensor with the one from the forward pass. This
+            is slow on a GPU.
 
     Returns:
-        A handle that prints what is recomputed, the bytes saved, the time that it costs, and
-        under a memory budget the measured peak.
+        A handle. Printing it shows what is recomputed, the bytes saved and the time that it costs,
+        and under a memory budget the measured peak.
     """
-    from megasel.capture.handle import SelectiveRecompute  # Importing torch takes seconds.
+    # This import is late because it loads torch, which takes seconds.
+    from megasel.recompute.capture.handle import SelectiveRecompute
 
     return SelectiveRecompute(model, activation_budget, memory_budget, blocks, verify)

@@ -2,7 +2,10 @@
 
 import contextlib
 import warnings
+from collections import Counter
 from dataclasses import dataclass
+from functools import partial
+from unittest import mock
 
 import numpy as np
 import torch
@@ -11,7 +14,9 @@ import transformers
 from torch import nn
 
 import megasel
+from megasel.recompute.capture.values import Rebuilder
 
+AUTOCAST = partial(torch.autocast, "cpu", torch.bfloat16)
 TEXT = {
     "vocab_size": 96,
     "hidden_size": 32,
@@ -111,11 +116,29 @@ def stack_loss(model):
     return model(torch.randn(40, 16)).float().square().mean()
 
 
+@contextlib.contextmanager
+def counting_replays():
+    """Yield a counter of how often each operator has been replayed, by its name."""
+    replayed = Counter()
+    replay = Rebuilder._replay
+
+    def counted(rebuilder, op, *more):
+        replayed[op.operator.name] += 1
+        return replay(rebuilder, op, *more)
+
+    with mock.patch.object(Rebuilder, "_replay", counted):
+        yield replayed
+
+
 @dataclass
 class Trained:
+    """What a run has produced. Two runs are equal if all their numbers have the same bits."""
+
     numbers: list
     handle: object
     warnings: list
+    # By step: how many ops were replayed.
+    replays: list
 
     def __eq__(self, other):
         pairs = zip(self.numbers, other.numbers, strict=True)
@@ -123,39 +146,50 @@ class Trained:
 
     @property
     def is_planned(self):
-        """Whether the latest step had a plan, and dropped something unless all of it fit."""
+        """Whether the latest step had a plan, and really recomputed something unless all fit."""
         report = str(self.handle)
-        has_dropped = " 0 B saved" not in report or "memory_budget" in report
-        return "saved" in report and "first of its kind" not in report and has_dropped
+        if "saved" not in report or "first of its kind" in report:
+            return False
+        if " 0 B saved" in report:
+            # Even a memory budget that fits everything recomputes in its first step.
+            return "memory_budget" in report and self.replays[0] > 0
+        return self.replays[-1] > 0
 
 
 def train(model, loss_of, options=None, steps=4, step=None, context=contextlib.nullcontext):
-    """With `options` for megasel, or plain without. `step(model)` replaces forward and backward."""
+    """Train with these `options` for megasel, or without megasel if they are None.
+
+    If `step` is given, `step(model)` replaces the forward and the backward pass.
+    """
     handle = None if options is None else megasel.selective_recompute(model, **options)
     weights = [weight for weight in model.parameters() if weight.requires_grad]
-    optimizer, numbers = torch.optim.AdamW(weights, 1e-2), []
+    optimizer = torch.optim.AdamW(weights, 1e-2)
+    numbers = []
+    replays = []
     torch.manual_seed(1)
     np.random.seed(1)
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, counting_replays() as replayed:
         warnings.simplefilter("always")
         for _ in range(steps):
+            replayed.clear()
             if step:
                 loss = step(model)
             else:
                 with context():
                     loss = loss_of(model)
                 loss.backward()
+            replays.append(replayed.total())
             gradients = [weight.grad for weight in weights if weight.grad is not None]
             state = [loss, torch.get_rng_state(), *gradients, *model.buffers()]
             numbers += [getattr(t, "to_local", t.detach)().detach().clone() for t in state]
             optimizer.step()
             optimizer.zero_grad()
     said = [str(each.message) for each in caught if "megasel" in str(each.message)]
-    return Trained(numbers, handle, said)
+    return Trained(numbers, handle, said, replays)
 
 
 def both(build, loss_of, options=None, **more):
-    """The planned run, after checking that it has the plain one's bits."""
+    """Train without megasel and with it, check that the bits agree, and return the second run."""
     plain = train(build(), loss_of, None, **more)
     planned = train(build(), loss_of, {"verify": True, **(options or {})}, **more)
     assert planned == plain

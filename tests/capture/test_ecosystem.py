@@ -23,7 +23,7 @@ from tests.ranks import on_ranks
 SPARE_BYTES = 200_000
 
 
-class Trial:
+class TrainingRun:
     """One training run of a Llama, under a budget or without megasel."""
 
     def __init__(self, **budget):
@@ -44,7 +44,7 @@ class Trial:
         return model
 
     def run(self, train):
-        """`train(trial)` returns what it logged and the model. Keeps no tensor of the run."""
+        """`train(run)` returns what it logged and the model. Keeps no tensor of the run."""
         try:
             self.logged, model = train(self)
             self.report = str(self.handle)
@@ -62,7 +62,7 @@ class Trial:
 def tight_memory_budget(train):
     """A little more than the budget that megasel names when it refuses one."""
     with pytest.raises(ValueError, match="cannot be met") as refusal:
-        Trial(memory_budget="1KiB").run(train)
+        TrainingRun(memory_budget="1KiB").run(train)
     named = re.findall(r"(?:that can is|up to) (\S+B)", str(refusal.value))
     return max(map(parse_size, named)) + SPARE_BYTES
 
@@ -70,16 +70,16 @@ def tight_memory_budget(train):
 def check_both_budgets(train):
     """Under each kind of budget, `train` must save memory and change nothing else."""
     budgets = {"activation_budget": 0.4}, {"memory_budget": tight_memory_budget(train)}
-    trials = [Trial(**budget).run(train) for budget in budgets]
+    runs = [TrainingRun(**budget).run(train) for budget in budgets]
     # It comes last, so that it fills no cache for the others, such as DTensor's.
-    plain = Trial().run(train)
+    plain = TrainingRun().run(train)
     assert plain.logged
-    for trial in trials:
-        assert trial.logged == plain.logged, trial.budget
-        assert trial.weights == plain.weights, trial.budget
-        assert set(trial.calls.values()) == {plain.calls["model"]}, "a block ran again"
-        assert int(re.search(r"saved \((\d+)%\)", trial.report)[1]) >= 20, trial.report
-        assert "first of its kind" not in trial.report
+    for run in runs:
+        assert run.logged == plain.logged, run.budget
+        assert run.weights == plain.weights, run.budget
+        assert set(run.calls.values()) == {plain.calls["model"]}, "a block ran again"
+        assert int(re.search(r"saved \((\d+)%\)", run.report)[1]) >= 20, run.report
+        assert "first of its kind" not in run.report
 
 
 def logged_by(trainer):
@@ -100,11 +100,11 @@ def test_transformers_trainer(tmp_path, checkpointing):
         tokens = torch.nn.utils.rnn.pad_sequence([torch.tensor(row) for row in batch], True)
         return {"input_ids": tokens, "attention_mask": (tokens > 0).long(), "labels": tokens}
 
-    def train(trial):
-        model = trial.model()
+    def train(run):
+        model = run.model()
         if checkpointing == "before the call":
             model.gradient_checkpointing_enable()
-        trial.call_megasel(model)
+        run.call_megasel(model)
         rows = [torch.randint(3, 96, (length,)).tolist() for length in [44, 46, 48] * 4]
         arguments = transformers.TrainingArguments(
             tmp_path,
@@ -131,34 +131,34 @@ def test_transformers_trainer(tmp_path, checkpointing):
 
 @pytest.mark.parametrize("is_on_first", [True, False])
 def test_remove_gives_checkpointing_back(is_on_first):
-    trial = Trial(activation_budget=0.4)
-    model = trial.model()
+    run = TrainingRun(activation_budget=0.4)
+    model = run.model()
     if is_on_first:
         model.gradient_checkpointing_enable()
-    trial.call_megasel(model)
+    run.call_megasel(model)
     if not is_on_first:
         model.gradient_checkpointing_enable()
     family_loss(model).backward()
-    assert trial.calls == {"model": 1, 0: 1, 1: 1, 2: 1}
+    assert run.calls == {"model": 1, 0: 1, 1: 1, 2: 1}
 
-    trial.handle.remove()
-    trial.calls.clear()
+    run.handle.remove()
+    run.calls.clear()
     family_loss(model).backward()
-    assert trial.calls == {"model": 1, 0: 2, 1: 2, 2: 2}
+    assert run.calls == {"model": 1, 0: 2, 1: 2, 2: 2}
 
 
 @pytest.mark.parametrize("moment", ["before peft", "after peft"])
 def test_peft(moment):
     peft = pytest.importorskip("peft")
 
-    def train(trial):
-        model = trial.model()
+    def train(run):
+        model = run.model()
         if moment == "before peft":
-            trial.call_megasel(model)
+            run.call_megasel(model)
         config = peft.LoraConfig(r=4, lora_dropout=0.1, target_modules="all-linear")
         model = peft.get_peft_model(model, config).train()
         if moment == "after peft":
-            trial.call_megasel(model)
+            run.call_megasel(model)
         return plain_loop(model, batches(4)), model
 
     check_both_budgets(train)
@@ -184,8 +184,8 @@ def test_lightning(tmp_path, precision):
         def configure_optimizers(self):
             return torch.optim.AdamW(self.parameters(), 1e-2)
 
-    def train(trial):
-        module = trial.call_megasel(LanguageModel(trial.model()))
+    def train(run):
+        module = run.call_megasel(LanguageModel(run.model()))
         trainer = lightning.Trainer(
             accelerator="cpu",
             precision=precision,
@@ -220,16 +220,16 @@ def fresh_accelerate():
 def test_accelerate_with_accumulation(moment, precision):
     accelerate = pytest.importorskip("accelerate")
 
-    def train(trial):
+    def train(run):
         accelerator = accelerate.Accelerator(
             cpu=True, mixed_precision=precision, gradient_accumulation_steps=2
         )
-        model, losses = trial.model(), []
+        model, losses = run.model(), []
         if moment == "before prepare":
-            trial.call_megasel(model)
+            run.call_megasel(model)
         model, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), 1e-2))
         if moment == "after prepare":
-            trial.call_megasel(model)
+            run.call_megasel(model)
         for tokens in batches(6):
             with accelerator.accumulate(model):
                 loss = model(tokens, labels=tokens).loss
@@ -339,13 +339,13 @@ LAYOUTS = {
 def check_layout(layout, moment):
     dist.init_process_group("gloo")
 
-    def train(trial):
-        model = trial.model()
+    def train(run):
+        model = run.model()
         if moment == "before wrapping":
-            trial.call_megasel(model)
+            run.call_megasel(model)
         model = LAYOUTS[layout](model)
         if moment == "after wrapping":
-            trial.call_megasel(model)
+            run.call_megasel(model)
         data = batches(4)
         if layout != "tensor parallel":
             # The ranks get other tokens and other lengths, and so other plans.

@@ -1,6 +1,5 @@
 """Loss, gradients, buffers and the generator's state have the plain model's bits."""
 
-import random
 from functools import partial
 
 import numpy as np
@@ -9,11 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from megasel.capture import values
-from megasel.capture.advice import Advice
-from megasel.capture.ladder import Ladder
-from megasel.capture.randomness import RandomState
+from megasel.recompute.capture import values
+from megasel.recompute.capture.values import RandomState
 from tests.capture.models import (
+    AUTOCAST,
     FAMILIES,
     Block,
     both,
@@ -23,8 +21,7 @@ from tests.capture.models import (
     stack_loss,
     train,
 )
-
-AUTOCAST = partial(torch.autocast, "cpu", torch.bfloat16)
+from tests.capture.plans import plan_at_random
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -101,19 +98,6 @@ INNERS = {
 }
 
 
-def plan_at_random(monkeypatch, seed):
-    draw = random.Random(seed)
-
-    def level_of(advice, _key):
-        return draw.randrange(1, len(advice.prices))
-
-    def level_within(ladder, _allowance):
-        return draw.randrange(len(ladder.kept_bytes))
-
-    monkeypatch.setattr(Advice, "level_of", level_of)
-    monkeypatch.setattr(Ladder, "level_within", level_within)
-
-
 @pytest.mark.parametrize("inner", INNERS)
 def test_any_plan_of_an_awkward_block(monkeypatch, inner):
     runs = []
@@ -133,7 +117,8 @@ def test_any_plan_of_a_real_block(monkeypatch, name):
 
 
 def test_a_blocks_own_attributes_change_once_per_call():
-    train(model := stack(), stack_loss, {})
+    model = stack()
+    assert train(model, stack_loss, {}).is_planned
     assert (model[1].calls, model[1].history) == (4, [40] * 4)
 
 
@@ -142,6 +127,7 @@ class ChangesItsInput(Block):
         return super().forward(x.mul_(1.5))
 
 
+@pytest.mark.quick
 def test_a_block_that_changes_its_input():
     assert both(partial(stack, kind=ChangesItsInput), stack_loss).is_planned
 
@@ -163,9 +149,14 @@ def test_blocks_that_are_called_twice(context):
 
 
 def test_a_block_with_state_that_is_called_twice(monkeypatch):
+    def twice(model):
+        return stack_loss(model) + stack_loss(model)
+
+    runs = []
     for seed in range(4):
         plan_at_random(monkeypatch, seed)
-        both(partial(stack, hidden_state), lambda m: stack_loss(m) + stack_loss(m), steps=3)
+        runs.append(both(partial(stack, hidden_state), twice, steps=3))
+    assert sum(run.is_planned for run in runs) >= 3
 
 
 def test_what_hooks_collect_is_collected_once():
@@ -176,7 +167,7 @@ def test_what_hooks_collect_is_collected_once():
         assert len(output.attentions) == len(output.router_logits) == 3
         return output.loss + output.attentions[0].square().mean()
 
-    both(partial(family, "mixtral"), loss_of, steps=2)
+    assert both(partial(family, "mixtral"), loss_of, steps=2).is_planned
 
 
 def test_weights_that_functional_call_swaps_in():
@@ -184,9 +175,10 @@ def test_weights_that_functional_call_swaps_in():
         halved = {name: weight / 2 for name, weight in model.named_parameters()}
         return torch.func.functional_call(model, halved, torch.randn(40, 16)).square().mean()
 
-    both(stack, loss_of)
+    assert both(stack, loss_of).is_planned
 
 
+@pytest.mark.quick
 def test_retain_graph_and_a_gradient_penalty():
     def step(model):
         loss = stack_loss(model)
@@ -211,12 +203,13 @@ def test_backward_inside_autocast():
     assert both(partial(stack, precise), None, {"activation_budget": 0.1}, step=step).is_planned
 
 
+@pytest.mark.quick
 def test_control_a_replay_with_other_random_numbers_differs_and_verify_names_it(monkeypatch):
     monkeypatch.setattr(RandomState, "put_in_force", lambda _: None)
-    lean = {"activation_budget": 0.1}
-    assert train(stack(), stack_loss, lean) != train(stack(), stack_loss)
+    tight = {"activation_budget": 0.1}
+    assert train(stack(), stack_loss, tight) != train(stack(), stack_loss)
     with pytest.raises(RuntimeError, match="in block 3 gave a different result"):
-        train(stack(), stack_loss, lean | {"verify": True})
+        train(stack(), stack_loss, tight | {"verify": True})
 
 
 def test_control_without_a_copy_before_a_write_it_differs(monkeypatch):

@@ -14,16 +14,14 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
-from megasel.capture import functions, storages
-from megasel.capture.randomness import RandomState
-from tests.capture.models import stack, stack_loss, train
-from tests.capture.test_exactness import AUTOCAST
+from megasel.recompute.capture import functions, storages
+from megasel.recompute.capture.values import RandomState
+from tests.capture.models import AUTOCAST, stack, stack_loss, train
+from tests.capture.plans import differs, recomputed
 from tests.capture.test_user_code import (
     OUTSIDE,
     changing_each_block,
-    differs,
     loss_with_collected_terms,
-    recomputed,
     shifted,
     step_that_draws_around_backward,
     with_large_buffers,
@@ -195,6 +193,7 @@ def test_a_function_with_an_unseen_kernel_is_replayed_as_one_op(name):
     assert recomputed(partial(stack, inner))[function.__name__] == 3
 
 
+@pytest.mark.quick
 def test_a_function_with_an_unseen_kernel_under_autocast():
     replayed = recomputed(partial(stack, lambda b, h: normed(b, h.float())), context=AUTOCAST)
     assert replayed["Norm"] == 3

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 import megasel
-from megasel.capture.advice import Advisor
 from megasel.config.sizes import parse_size
 from megasel.device.memory import MemoryMeter
+from megasel.recompute.capture.calls import Call
+from megasel.recompute.capture.levels import OpRanker
 from tests.capture.models import both, family, family_loss, stack, stack_loss, train
 from tests.ranks import on_ranks
 
@@ -42,6 +43,10 @@ def measure(options, lengths=(128,) * 5, accumulate=1, twice_from=99):
     model.model.norm.register_forward_pre_hook(lambda *_: levels.append(meter.live_bytes()))
     family_loss(model, lengths[-1], rows=4)
     return peaks, levels[1] - levels[0], str(handle)
+
+
+def saved_percent(report):
+    return int(re.search(r"saved \((\d+)%\)", report)[1])
 
 
 def measured(*arguments):
@@ -88,7 +93,7 @@ def test_a_memory_budget_holds_when_sequences_grow(plain, whole):
 def test_a_memory_budget_is_planned_anew_when_the_model_is_called_twice(plain):
     budget = int(0.8 * max(plain[0]))
     peaks, _, _ = measured({"memory_budget": budget}, (128,) * 7, 1, 3)
-    # Both calls of a block take the leaner of their two plans, which leaves some room unused.
+    # Both calls of a block take the tighter of their two plans, which leaves some room unused.
     assert 0.85 * budget < peaks[-1] <= max(peaks[4:]) <= budget
 
 
@@ -115,6 +120,7 @@ def test_a_memory_budget_is_checked_again_when_blocks_without_a_plan_get_larger_
     assert "cannot be met" in on_ranks(1, error_when_whole_blocks_get_more_rows, 8000)[0]
 
 
+@pytest.mark.quick
 def test_an_unreachable_activation_budget_names_one_that_is_reached():
     with pytest.raises(ValueError, match="cannot be met") as error:
         train(stack(), stack_loss, {"activation_budget": 0.01})
@@ -125,12 +131,59 @@ def test_an_unreachable_activation_budget_names_one_that_is_reached():
 
 
 def test_auto_recomputes_nothing_where_all_fits():
-    assert "0 B saved" in str(both(stack, stack_loss, {"memory_budget": "auto"}).handle)
+    planned = both(stack, stack_loss, {"memory_budget": "auto"})
+    assert " 0 B saved" in str(planned.handle)
+    first, *later = planned.replays
+    assert first > 0, "the first step keeps the least"
+    assert not any(later)
+
+
+def test_calls_are_not_even_recorded_while_memory_is_ample(monkeypatch):
+    recorded_calls = []
+    record = Call.record
+
+    def counted(*arguments):
+        recorded_calls[-1] += 1
+        return record(*arguments)
+
+    def loss_of(model):
+        recorded_calls.append(0)
+        return stack_loss(model)
+
+    monkeypatch.setattr(Call, "record", counted)
+    train(stack(), loss_of, {"memory_budget": "64GiB"}).handle.remove()
+    # The first step keeps the least, and the second shows that everything fits.
+    assert recorded_calls == [3, 3, 0, 0]
+
+
+def tanh_with_results_held(block, hidden):
+    block.held = []
+    for _ in range(6):
+        hidden = hidden.tanh()
+        block.held.append(hidden)
+    return hidden
+
+
+def test_early_blocks_leave_room_for_a_last_one_that_can_drop_little():
+    def build():
+        model = stack()
+        model[-1].inner = tanh_with_results_held
+        return model
+
+    planned = both(build, stack_loss, {"activation_budget": 0.55})
+    assert planned.is_planned
+    assert 45 <= saved_percent(str(planned.handle)) <= 52
 
 
 def test_lengths_and_padding_that_change_with_every_batch_need_few_timed_calls(monkeypatch):
-    timed, learn = [], Advisor.learn
-    monkeypatch.setattr(Advisor, "learn", lambda *each: timed.append(1) or learn(*each))
+    timed = []
+    add_ranking = OpRanker.add_ranking
+
+    def counted(*arguments):
+        timed.append(1)
+        add_ranking(*arguments)
+
+    monkeypatch.setattr(OpRanker, "add_ranking", counted)
 
     def loss_of(model):
         draw = random.Random(torch.randint(1000, ()).item())
@@ -143,7 +196,7 @@ def test_lengths_and_padding_that_change_with_every_batch_need_few_timed_calls(m
 
 def growth_without_the_collector():
     meter, model, live = MemoryMeter(torch.device("cpu")), family("resnet"), []
-    megasel.selective_recompute(model, 0.3)
+    handle = megasel.selective_recompute(model, 0.3)
     for step in range(12):
         family_loss(model)  # A graph that never runs backward.
         family_loss(model).backward()
@@ -151,8 +204,10 @@ def growth_without_the_collector():
             gc.collect()
             gc.disable()
         live.append(meter.live_bytes())
-    return live[-1] - live[3]
+    return live[-1] - live[3], str(handle)
 
 
 def test_reference_counts_alone_free_everything():
-    assert on_ranks(1, growth_without_the_collector) == [0]
+    [(growth, report)] = on_ranks(1, growth_without_the_collector)
+    assert growth == 0
+    assert saved_percent(report) >= 70

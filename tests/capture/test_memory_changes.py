@@ -4,6 +4,7 @@ Each run has a process of its own, since a memory budget is about all tensors of
 """
 
 import re
+import warnings
 from dataclasses import dataclass, field
 
 import pytest
@@ -12,7 +13,7 @@ import torch
 import megasel
 from megasel.config.sizes import parse_size
 from megasel.device.memory import MemoryMeter
-from tests.capture.models import family, family_loss
+from tests.capture.models import family, family_loss, stack, stack_loss
 from tests.ranks import on_ranks
 
 SHAPE = {
@@ -228,6 +229,56 @@ def peaks_when_the_graph_is_retained_later():
 def test_a_memory_budget_holds_when_backward_starts_to_retain_the_graph():
     [peaks] = on_ranks(1, peaks_when_the_graph_is_retained_later)
     assert 0.8 < min(peaks[3], peaks[-1]) <= max(peaks) <= 1
+
+
+def peaks_and_warnings_when_the_loss_grows():
+    """From the fifth step on, the loss holds memory that no size of the model shows."""
+    meter = MemoryMeter(torch.device("cpu"))
+    model = family("llama", **SHAPE)
+    budget = parse_size("16MiB")
+    megasel.selective_recompute(model, memory_budget=budget)
+    peaks = []
+    warning_counts = []
+    for step in range(7):
+        with meter.record() as memory, warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            loss = loss_of(model, LONG)
+            scratch = torch.empty(budget // 8 if step >= 4 else 0, dtype=torch.uint8)
+            loss.backward()
+            del scratch
+            model.zero_grad()
+        peaks.append(memory.peak_bytes / budget)
+        warning_counts.append(sum("over its memory_budget" in str(each.message) for each in caught))
+    return peaks, warning_counts
+
+
+def test_a_loss_that_grows_unforeseen_exceeds_the_budget_once_and_with_a_warning():
+    [(peaks, warning_counts)] = on_ranks(1, peaks_and_warnings_when_the_loss_grows)
+    assert warning_counts == [0, 0, 0, 0, 1, 0, 0]
+    assert peaks[4] > 1
+    assert 0.9 < min(peaks[5:]) <= max(peaks[5:]) <= 1
+
+
+class HungryOptimizer(torch.optim.SGD):
+    """It has a step of its own, so megasel cannot know its state beforehand."""
+
+    def step(self):
+        self.moments = torch.zeros(parse_size("4MiB"), dtype=torch.uint8)
+
+
+def refusal_of_a_hungry_optimizer():
+    model = stack()
+    optimizer = HungryOptimizer(model.parameters())
+    megasel.selective_recompute(model, memory_budget="2MiB")
+    stack_loss(model).backward()
+    with pytest.raises(ValueError, match="The optimizer's step took that") as refusal:
+        optimizer.step()
+    return str(refusal.value)
+
+
+def test_state_that_cannot_be_predicted_is_refused_after_the_optimizers_first_step():
+    [error] = on_ranks(1, refusal_of_a_hungry_optimizer)
+    assert parse_size("4MiB") < named_budget(error) < parse_size("4.5MiB")
 
 
 class OwnAdamW(torch.optim.AdamW):

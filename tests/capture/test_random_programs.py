@@ -13,11 +13,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megasel.capture import values
-from tests.capture.models import stack, train
-from tests.capture.test_exactness import AUTOCAST
+from megasel.recompute.capture import values
+from tests.capture.models import AUTOCAST, counting_replays, stack, train
+from tests.capture.plans import differs, recomputed
 from tests.capture.test_kernels import AddInPlace, Swish, swish_outside_any_function
-from tests.capture.test_user_code import counting_replays, differs, recomputed
 
 SEEDS = range(int(os.environ.get("RANDOM_PROGRAMS", 16)))
 

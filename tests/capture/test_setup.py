@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import megasel
-from megasel.capture.blocks import choose_blocks
+from megasel.recompute.capture.blocks import choose_blocks
 from tests.capture.models import Block, both, family, family_loss, stack, stack_loss, train
 
 
@@ -116,10 +116,13 @@ def test_which_blocks_are_found():
         names(nn.Sequential(nn.Linear(2, 2), nn.ReLU(), nn.Linear(2, 2)))
 
 
+@pytest.mark.quick
 def test_state_dict_copies_and_remove():
     model = family("llama")
     keys, attributes = list(model.state_dict()), [set(vars(m)) for m in model.modules()]
-    handle = train(model, family_loss, {}).handle
+    trained = train(model, family_loss, {})
+    assert trained.is_planned
+    handle = trained.handle
     assert list(model.state_dict()) == keys
     with pytest.raises(ValueError, match="already"):
         megasel.selective_recompute(model)

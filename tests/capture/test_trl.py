@@ -107,20 +107,20 @@ def grpo(model, folder, **more):
 def test_a_trainer_at_its_defaults(tmp_path, make_trainer, adapter, moment):
     """megasel is called on the bare model, on peft's, or last on the one that the trainer has."""
 
-    def train(trial):
-        model = trial.model()
+    def train(run):
+        model = run.model()
         lora = peft.LoraConfig(target_modules="all-linear", task_type="CAUSAL_LM")
         if moment == "first":
-            trial.call_megasel(model)
+            run.call_megasel(model)
         if adapter == "by the user":
             model = peft.get_peft_model(model, lora)
         if moment == "after peft":
-            trial.call_megasel(model)
+            run.call_megasel(model)
         more = {"peft_config": lora} if adapter == "by the trainer" else {}
         trainer = make_trainer(model, str(tmp_path), **more)
         assert trainer.args.gradient_checkpointing
         if moment == "last":
-            trial.call_megasel(trainer.model)
+            run.call_megasel(trainer.model)
         trainer.train()
         return logged_by(trainer), trainer.model
 

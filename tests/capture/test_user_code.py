@@ -2,7 +2,6 @@
 
 import random
 import weakref
-from collections import Counter
 from contextlib import contextmanager, nullcontext
 from functools import partial
 
@@ -16,63 +15,12 @@ from torch.ao.quantization import FakeQuantize, FusedMovingAvgObsFakeQuantize
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import megasel
-from megasel.capture import meter, recorder, storages, values
-from megasel.capture.ladder import Ladder
-from megasel.capture.values import Rebuilder
+from megasel.recompute.capture import meter, recorder, storages, values
+from megasel.recompute.capture.levels import TradeoffCurve
+from megasel.recompute.capture.values import Rebuilder
 from megasel.torch_private import KernelSettings
-from tests.capture.models import Block, family, stack, stack_loss, train
-from tests.capture.test_exactness import AUTOCAST, plan_at_random
-
-
-@contextmanager
-def counting_replays():
-    """Yields how often each operator has run again, by its name."""
-    replayed, replay = Counter(), Rebuilder._replay
-
-    def counted(rebuilder, op, *more):
-        replayed[op.key[0].name] += 1
-        return replay(rebuilder, op, *more)
-
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Rebuilder, "_replay", counted)
-        yield replayed
-
-
-@contextmanager
-def forced_plan(seed=None):
-    """Whatever the budget, calls keep the least that they can, or with a `seed` a random part."""
-    level_within = Ladder.level_within
-    with pytest.MonkeyPatch.context() as patch:
-        if seed is None:
-            patch.setattr(Ladder, "level_within", lambda ladder, _: level_within(ladder, 0))
-        else:
-            plan_at_random(patch, seed)
-        yield
-
-
-def recomputed(build, loss_of=stack_loss, random_plans=2, steps=3, **more):
-    """Check the leanest plan and some random ones against the plain model.
-
-    Returns the operators that the leanest plan ran again in its last step. `verify` stays off, as
-    it is for most users, so only the comparison can find a difference.
-    """
-    plain = train(build(), loss_of, None, steps, **more)
-    with forced_plan(), counting_replays() as replayed:
-        model = build()
-        model.register_forward_pre_hook(lambda *_: replayed.clear())
-        lean = train(model, loss_of, {"activation_budget": 1}, steps, **more)
-    assert lean == plain, "the leanest plan differs from the plain model"
-    assert replayed, "nothing was recomputed"
-    for seed in range(random_plans):
-        with forced_plan(seed):
-            planned = train(build(), loss_of, {"activation_budget": 1}, steps, **more)
-        assert planned == plain, f"random plan {seed} differs from the plain model"
-    return replayed
-
-
-def differs():
-    """For the controls, which break one mechanism and expect `recomputed` to notice."""
-    return pytest.raises(AssertionError, match="differs from the plain model")
+from tests.capture.models import AUTOCAST, Block, counting_replays, family, stack, stack_loss, train
+from tests.capture.plans import differs, recomputed
 
 
 def with_interlude(interlude, loss_of=stack_loss):
@@ -92,7 +40,7 @@ def loss_of_any_length(model):
 
 
 def test_control_the_check_fails_if_nothing_is_dropped(monkeypatch):
-    monkeypatch.setattr(Ladder, "level_within", lambda *_: 0)
+    monkeypatch.setattr(TradeoffCurve, "level_within", lambda *_: 0)
     with pytest.raises(AssertionError, match="nothing was recomputed"):
         recomputed(stack)
 
@@ -603,7 +551,7 @@ def test_products_under_the_dispatch_mode_that_measures_the_cpus_memory():
 
 
 def test_control_products_differ_if_that_mode_stays_on_for_their_backward(monkeypatch):
-    monkeypatch.setattr(meter, "MODE_SHY_OPERATORS", ())
+    monkeypatch.setattr(meter, "MODE_SENSITIVE_OPERATORS", ())
     plain, planned = products_under_a_memory_budget()
     assert planned != plain
 

@@ -1,4 +1,4 @@
-"""A call that leaves out what its leader did not need stays right when it turns out to differ."""
+"""A call that leaves out what its template did not need stays right when it turns out to differ."""
 
 from functools import partial
 
@@ -8,16 +8,15 @@ import torch.nn.functional as F
 from torch import nn
 
 import megasel
-from megasel.capture import storages
-from megasel.capture.following import FollowingRecorder
-from megasel.capture.recording import Recording
 from megasel.device.memory import MemoryMeter
-from tests.capture.models import family, family_loss, stack_loss, train
+from megasel.recompute.capture import storages
+from megasel.recompute.capture.recording import Recording
+from megasel.recompute.capture.templates import PartialRecorder
+from tests.capture.models import counting_replays, family, family_loss, stack_loss, train
 from tests.capture.test_kernels import memory_of
-from tests.capture.test_user_code import counting_replays
 from tests.ranks import on_ranks
 
-# Calls 1, 2 and 4 of a block are audited, and so recorded whole.
+# Calls 1, 2 and 4 of a block are audited, and so recorded in full.
 SURPRISING_STEP = 5
 
 
@@ -50,7 +49,7 @@ class Gated(nn.Module):
 
 
 def build(surprise=lambda hidden, _: hidden):
-    """The surprise is in the second and third of four blocks, which follow the first."""
+    """The surprise is in the second and third of four blocks, which have the first as template."""
     torch.manual_seed(0)
     blocks = [Gated(surprise if n in (1, 2) else lambda hidden, _: hidden) for n in range(4)]
     return nn.Sequential(nn.Linear(16, 256), *blocks)
@@ -70,26 +69,26 @@ SURPRISES = {
 
 
 @pytest.fixture
-def omitted(monkeypatch):
+def skipped(monkeypatch):
     """The names of the submodules that have run unrecorded."""
-    names, call = [], FollowingRecorder._call_submodule
+    names, call = [], PartialRecorder._call_submodule
 
     def noting(recorder, name, *args):
         names.append(name)
         return call(recorder, name, *args)
 
-    monkeypatch.setattr(FollowingRecorder, "_call_submodule", noting)
+    monkeypatch.setattr(PartialRecorder, "_call_submodule", noting)
     return names
 
 
 @pytest.mark.parametrize("name", SURPRISES)
-def test_a_surprise_in_an_unrecorded_submodule(omitted, name):
+def test_a_surprise_in_an_unrecorded_submodule(skipped, name):
     plain = train(build(SURPRISES[name]), stack_loss, None, SURPRISING_STEP)
     with counting_replays() as replayed:
         options = {"activation_budget": 0.6}
         assert train(build(SURPRISES[name]), stack_loss, options, SURPRISING_STEP) == plain
     assert replayed["leaky_relu"]
-    assert omitted.count("mixer") >= 4
+    assert skipped.count("mixer") >= 4
 
 
 class Overwriting(torch.autograd.Function):
@@ -139,17 +138,17 @@ HABITS = {
 
 
 @pytest.mark.parametrize("name", HABITS)
-def test_what_a_submodule_does_in_every_step_is_not_left_out(omitted, name):
+def test_what_a_submodule_does_in_every_step_is_not_left_out(skipped, name):
     def branched():
         torch.manual_seed(0)
         return nn.Sequential(nn.Linear(16, 256), *map(Branched, HABITS[name]))
 
     plain = train(branched(), stack_loss, None, 5)
     assert train(branched(), stack_loss, {"activation_budget": 0.4}, 5) == plain
-    assert omitted
+    assert skipped
 
 
-def test_a_leaders_own_inputs_do_not_make_a_budget_seem_out_of_reach():
+def test_a_templates_own_inputs_do_not_make_a_budget_seem_out_of_reach():
     """The second of T5's layers is the first to be given the position bias."""
     with pytest.raises(ValueError, match="smallest that can is") as refusal:
         train(
@@ -162,7 +161,8 @@ def test_a_leaders_own_inputs_do_not_make_a_budget_seem_out_of_reach():
     assert train(family("t5", num_layers=6), partial(family_loss, length=64), options, 5).is_planned
 
 
-def test_followers_record_a_fraction_of_the_ops(monkeypatch):
+@pytest.mark.quick
+def test_a_call_with_a_template_records_a_fraction_of_the_ops(monkeypatch):
     recorded, close = [], Recording.close
     model = family("llama", attention_dropout=0.0)
     megasel.selective_recompute(model, 0.7)
@@ -172,13 +172,13 @@ def test_followers_record_a_fraction_of_the_ops(monkeypatch):
         Recording, "close", lambda each: recorded.append(len(each.ops)) or close(each)
     )
     family_loss(model)
-    leader, follower, last = recorded
-    assert 0 < 2 * follower < leader == last
+    template, partly_recorded, last = recorded
+    assert 0 < 2 * partly_recorded < template == last
 
 
 def share_kept_in_a_surprising_step(counts_unrecorded):
     if not counts_unrecorded:
-        storages.Storages.count_unrecorded = lambda *_: None
+        storages.StorageTracker.count_unrecorded = lambda *_: None
     meter, kept = MemoryMeter(torch.device("cpu")), []
     for budget in (None, 0.6):
         model = build(lambda hidden, _: hidden.sin().sin().sin())
