@@ -29,21 +29,23 @@ parser.add_argument("--output", default="finetuned", help="the folder for the mo
 arguments = parser.parse_args()
 
 if "LOCAL_RANK" not in os.environ:
-    # Shown several GPUs, Trainer would wrap the model in nn.DataParallel, which megasel refuses.
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    # If Trainer saw several GPUs, it would use nn.DataParallel, which megasel refuses.
+    visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus[0]
 
+# Cut the text into samples of equal length.
 tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
 tokens = tokenizer(arguments.text.read_text("utf-8"), verbose=False).input_ids
 starts = range(0, len(tokens) - arguments.length + 1, arguments.length)
-rows = [tokens[start : start + arguments.length] for start in starts]
+samples = [tokens[start : start + arguments.length] for start in starts]
 
-# On a GPU, transformers would otherwise download kernels, and so need the network.
+# Without use_kernels=False, transformers would download kernels on a GPU, and need the network.
 model = transformers.AutoModelForCausalLM.from_pretrained(
     arguments.model, dtype="float32", use_kernels=False
 )
 recompute = None
 if arguments.memory_budget != "none":
-    # The one added line.
+    # This is the only line that megasel adds to a training script.
     recompute = megasel.selective_recompute(model, memory_budget=arguments.memory_budget)
 
 settings = transformers.TrainingArguments(
@@ -53,7 +55,7 @@ settings = transformers.TrainingArguments(
     logging_steps=1,
     save_strategy="no",
 )
-dataset = [{"input_ids": row, "labels": row} for row in rows]
+dataset = [{"input_ids": sample, "labels": sample} for sample in samples]
 trainer = transformers.Trainer(model, settings, train_dataset=dataset, processing_class=tokenizer)
 trainer.train()
 trainer.save_model()

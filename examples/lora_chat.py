@@ -35,8 +35,9 @@ parser.add_argument("--output", default="adapter", help="the folder for the adap
 arguments = parser.parse_args()
 
 if "LOCAL_RANK" not in os.environ:
-    # Shown several GPUs, the trainer would choose nn.DataParallel, which TRL and megasel refuse.
-    os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    # If the trainer saw several GPUs, it would use nn.DataParallel, which TRL and megasel refuse.
+    visible_gpus = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible_gpus[0]
 has_gpu = torch.cuda.is_available()
 
 # The adapter starts from random numbers, which are drawn before the trainer sets its own seed.
@@ -58,7 +59,7 @@ trainer = trl.SFTTrainer(
 )
 recompute = None
 if arguments.memory_budget != "none":
-    # The one added line. It takes over the gradient checkpointing that TRL turns on.
+    # This is the only line that megasel adds. It takes over TRL's gradient checkpointing.
     recompute = megasel.selective_recompute(trainer.model, memory_budget=arguments.memory_budget)
 
 trainer.train()
