@@ -2,63 +2,92 @@
 
 from pathlib import Path
 
-from megasel.config.export import ExportConfig
-from megasel.config.flag import MAX_INTEGER, flags_of
-from megasel.config.parser import default_text, group_title
-from megasel.config.plan import PlanConfig
-from megasel.config.preprocess import PreprocessConfig
+from megasel.config.commands import ExportConfig, PlanConfig, PreprocessConfig, SampleConfig
+from megasel.config.flag import flags_of
+from megasel.config.parser import group_title
 from megasel.config.run import TOTAL_LIMITS, config_groups
-from megasel.config.sample import SampleConfig
 from megasel.config.textfile import MAX_SETTINGS_BYTES
+from megasel.sizes import MAX_INTEGER
 
 PAGE = Path(__file__).parent.parent / "docs" / "flags.md"
 INTRODUCTION = """\
 # Flags
 
-`--help` shows the same. For Megatron's other flags, see [Coming from Megatron-LM](megatron.md).
+This page lists every flag, with the text that `--help` prints. A flag's name cannot be
+abbreviated. If a flag is repeated, the last one counts. For the flags of Megatron that are not
+listed here, see [Coming from Megatron-LM](megatron.md).
 
-Every command takes `--config F.toml`. Its keys are flag names without the dashes in front, a
-switch is `true` or `false`, and a flag with several values takes a list. The command line wins
-over the file, and of a repeated flag the last. A switch that the file turns on is turned off with
-`--swiglu false`. A recompute mode on the command line replaces all of the file's recompute flags,
-and a budget those that the planner cannot use. Flags are never abbreviated.\
+## Config files
+
+Every command takes `--config FILE`, which reads flags from a TOML file. The keys are flag names
+without the leading dashes. A switch is `true` or `false`, and a flag with several values takes a
+list.
+
+```toml
+num-layers = 12
+swiglu = true
+data-path = [0.7, "web", 0.3, "books"]
+```
+
+The command line wins over the file. To turn off a switch that the file turns on, give it `false`,
+as in `--swiglu false`.
+
+Recomputation flags are overruled together. A recompute mode on the command line replaces the
+file's mode and budgets. A budget on the command line replaces those of the file's recompute flags
+that the planner cannot use.\
 """
 
 
-def markdown(rows: list[list[str]]) -> str:
-    return "\n".join(
-        f"| {' | '.join(row)} |" for row in [rows[0], ["---"] * len(rows[0]), *rows[1:]]
-    )
+def markdown_table(header: list[str], rows: list[list[str]]) -> str:
+    rule = ["---"] * len(header)
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, rule, *rows))
 
 
-def table(group: type) -> str:
-    rows = [[f"`{flag.syntax}`", default_text(flag), flag.help] for flag in flags_of(group)]
-    escaped = [[cell.replace("|", "\\|").replace("*", "\\*") for cell in row] for row in rows]
-    return markdown([["Flag", "Default", "Meaning"], *escaped])
+def flag_table(group: type) -> str:
+    """Return a table of the flags that the dataclass `group` declares."""
+    rows = []
+    for flag in flags_of(group):
+        cells = [f"`{flag.syntax}`", flag.default_text, flag.help]
+        rows.append([cell.replace("|", "\\|").replace("*", "\\*") for cell in cells])
+    return markdown_table(["Flag", "Default", "Meaning"], rows)
 
 
-def limits() -> list[str]:
-    groups = [*config_groups().values(), PlanConfig, PreprocessConfig]
-    sizes = [flag for group in groups for flag in flags_of(group) if (flag.at_most or 0) > 1]
-    rows = [[f"`{flag.name}`", f"{flag.at_most:,}"] for flag in sizes]
-    rows += [[name.capitalize(), f"{limit:,}"] for name, (limit, _) in TOTAL_LIMITS.items()]
-    rows += [["Any other whole number or size", f"{MAX_INTEGER:,}"]]
-    rows += [["A config, plan or hardware file", f"{MAX_SETTINGS_BYTES >> 20} MiB"]]
-    return [
-        "## Limits\n\nMore is refused at once. [Raw text](data.md#bad-input) has limits too.",
-        markdown([["What", "At most"], *rows]),
-    ]
+def limit_table() -> str:
+    """Return a table of the upper limits on sizes. Fractions, whose limit is 1, are left out."""
+    rows = []
+    for group in (*config_groups().values(), PlanConfig, PreprocessConfig):
+        for flag in flags_of(group):
+            if flag.at_most is not None and flag.at_most > 1:
+                rows.append([f"`{flag.name}`", f"{flag.at_most:,}"])
+    for name, limit in TOTAL_LIMITS.items():
+        rows.append([name.capitalize(), f"{limit.maximum:,}"])
+    rows.append(["Any other whole number or size", f"{MAX_INTEGER:,}"])
+    rows.append(["A config, plan or hardware file", f"{MAX_SETTINGS_BYTES >> 20} MiB"])
+    return markdown_table(["What", "At most"], rows)
 
 
 def page() -> str:
-    sections = [INTRODUCTION, "## Training"]
+    """Return the text of docs/flags.md."""
+    paragraphs = [INTRODUCTION, "## Training"]
     for group in config_groups().values():
-        sections += [f"### {group_title(group)}", table(group)]
-    sections += ["## `megasel plan`\n\nAll training flags, and:", table(PlanConfig)]
-    sections += ["## `megasel preprocess`\n\nThe [tokenizer's flags](#tokenizer), and:"]
-    sections += [table(PreprocessConfig), "## `megasel export`", table(ExportConfig)]
-    sections += ["## `megasel sample`", table(SampleConfig)]
-    return "\n\n".join(sections + limits()) + "\n"
+        paragraphs += [f"### {group_title(group)}", flag_table(group)]
+    paragraphs += [
+        "## `megasel plan`",
+        "This command takes all the training flags, and these.",
+        flag_table(PlanConfig),
+        "## `megasel preprocess`",
+        "This command takes the [tokenizer's flags](#tokenizer), and these.",
+        flag_table(PreprocessConfig),
+        "## `megasel export`",
+        flag_table(ExportConfig),
+        "## `megasel sample`",
+        flag_table(SampleConfig),
+        "## Limits",
+        "A value above its limit is refused before any work starts. "
+        "[Raw text](data.md#bad-input) has limits too.",
+        limit_table(),
+    ]
+    return "\n\n".join(paragraphs) + "\n"
 
 
 if __name__ == "__main__":

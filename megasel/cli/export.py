@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from megasel.cli.failure import log, sigterm_interrupts
 from megasel.cli.imports import importing_torch
-from megasel.config.export import ExportConfig, parse_export
+from megasel.config.commands import ExportConfig, parse_export
 from megasel.config.parser import format_help, wants_help
 
 USAGE = "megasel export --load DIR --output DIR [FLAGS]"

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from megasel.cli.failure import log, sigterm_interrupts
 from megasel.cli.imports import importing_torch
+from megasel.config.commands import SampleConfig, parse_sample, with_prompt_attached
 from megasel.config.parser import format_help, wants_help
-from megasel.config.sample import SampleConfig, parse_sample, with_prompt_attached
 
 USAGE = "megasel sample --load DIR --prompt TEXT [FLAGS]"
 DESCRIPTION = "Continue a text with a checkpoint from any parallel layout, through transformers."

@@ -1,6 +1,7 @@
-"""Megatron-LM's flags that are not megasel's own: respelled, ignored or refused.
+"""Translating, ignoring and refusing the flags of Megatron-LM that are not megasel's own.
 
-megatron.toml says which.
+megatron.toml lists these flags, and says what happens to each. It writes a flag in one of three
+ways: `--name` is a switch, `--name=` takes a value, and `--name=value` has that value.
 """
 
 import tomllib
@@ -8,102 +9,69 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from importlib.resources import files
+from typing import NamedTuple
 
-from megasel.config.parser import Argument, hides_flag
+from megasel.config.flag import SWITCH_PROBLEM
+from megasel.config.parser import Argument, contains_mistyped_flag
 
 
 @dataclass(frozen=True)
 class Ignored:
+    """Flags that megasel ignores for the same reason."""
+
     reason: str
     flags: str
+    # Whether the user is told the reason, because something will be missing or needs action.
     notice: bool = False
 
 
 @dataclass(frozen=True)
 class Refusal:
+    """Flags that ask for the same feature, which megasel lacks."""
+
     feature: str
     remedy: str
     flags: str
 
 
 def after_equals(flags: str) -> dict[str, str | None]:
-    """`--a --b= --c=1` gives None, "" and "1", by name."""
-    parts = (word.partition("=") for word in flags.split())
-    return {name: value if equals else None for name, equals, value in parts}
+    """Map each flag in the table's notation to the text after its `=`, or to None without one.
+
+    For example, `--a --b= --c=1` gives `{"--a": None, "--b": "", "--c": "1"}`.
+    """
+    values: dict[str, str | None] = {}
+    for word in flags.split():
+        name, equals, value = word.partition("=")
+        values[name] = value if equals else None
+    return values
 
 
 _TABLE = tomllib.loads(files(__package__).joinpath("megatron.toml").read_text("utf-8"))
 SPELLINGS: dict[str, str] = _TABLE["spellings"]
 IGNORED = tuple(Ignored(**group) for group in _TABLE["ignored"])
 REFUSED = tuple(Refusal(**group) for group in _TABLE["refused"])
-
-_IGNORED = {name: group for group in IGNORED for name in after_equals(group.flags)}
-_REFUSED = {name: group for group in REFUSED for name in after_equals(group.flags)}
-_SYNTAX = after_equals(" ".join([*SPELLINGS, *(group.flags for group in IGNORED + REFUSED)]))
-_RESPELLED = {old.rstrip("="): after_equals(new) for old, new in SPELLINGS.items()}
-_PATTERNS = [name for name in _REFUSED if "*" in name]
-RESPELLED_NAMES = tuple(_RESPELLED)
+# What to tell a user who gives one of these names from other trainers.
 ADVICE = {name: text for names, text in _TABLE["advice"].items() for name in names.split()}
-# With T5's flag alone, megasel would take its default where Megatron would stop.
+
+_IGNORED_BY_NAME = {name: group for group in IGNORED for name in after_equals(group.flags)}
+_REFUSED_BY_NAME = {name: group for group in REFUSED for name in after_equals(group.flags)}
+_REFUSED_PATTERNS = [name for name in _REFUSED_BY_NAME if "*" in name]
+# For each older spelling, the flags of megasel that it stands for.
+_TRANSLATIONS = {old.rstrip("="): after_equals(new) for old, new in SPELLINGS.items()}
+RESPELLED_NAMES = tuple(_TRANSLATIONS)
+# The text after the `=` of every flag in the table.
+_LISTED_VALUES = after_equals(" ".join([*SPELLINGS, *(each.flags for each in IGNORED + REFUSED)]))
+# T5's flags, and the GPT's flags that must come with them. With T5's flag alone, Megatron would
+# stop, but megasel would take its default.
 _DECODER_FLAGS = {"--decoder-num-layers": "--num-layers", "--decoder-seq-length": "--seq-length"}
 
 
-def respelled(arguments: list[Argument], problems: list[str]) -> list[Argument]:
-    """The arguments in megasel's spelling. Two spellings in one place must agree."""
-    last = {argument.name: argument for argument in arguments}
-    result: list[Argument] = []
-    for argument in arguments:
-        if argument.name not in _RESPELLED:
-            result.append(argument)
-        elif argument is last[argument.name]:
-            result += _respell(argument, problems)
-    first: dict[tuple[str | None, str], Argument] = {}
-    for each in {(a.file, a.name, (a.typed or a).name): a for a in result}.values():
-        other = first.setdefault((each.file, each.name), each)
-        if other is not each and _meaning(other.words) != _meaning(each.words):
-            problems.append(f"{other} and {each} disagree about {each.name}; keep the right one")
-    return result
+def _is_switch(name: str) -> bool:
+    return _LISTED_VALUES[name] is None
 
 
-def _respell(old: Argument, problems: list[str]) -> Iterator[Argument]:
-    if _SYNTAX[old.name] is None and _meaning(old.words) != "true":
-        if _meaning(old.words) != "false":
-            problems.append(f"{old}: is a switch: give no value, or true or false")
-        return
-    for name, value in _RESPELLED[old.name].items():
-        if value == "":
-            yield replace(old, name=name, typed=old)
-        else:
-            yield Argument(name, (value,) if value else (), old.file, typed=old)
-
-
-def sort_out(arguments: list[Argument], problems: list[str]) -> tuple[list[Argument], list[str]]:
-    """megasel's own arguments, and the names of the ignored ones. Refusals go to `problems`."""
-    own, ignored = [], []
-    for argument in arguments:
-        if argument.name in _IGNORED:
-            ignored.append(argument.name)
-            if _has_stray_words(argument):
-                problems.append(f"{argument}: these words belong to no flag; flags start with --")
-        elif not (refusal := find_refusal(argument.name)):
-            own.append(argument)
-        elif _is_harmless(argument):
-            ignored.append(argument.name)
-        else:
-            unsupported = f"megasel does not support {refusal.feature}; {refusal.remedy}"
-            problems.append(f"{argument}: {unsupported}")
-    problems += _companion_problems(arguments)
-    return own, ignored
-
-
-def find_refusal(name: str) -> Refusal | None:
-    name = name.replace("_", "-")
-    matching = (_REFUSED[pattern] for pattern in _PATTERNS if fnmatchcase(name, pattern))
-    return _REFUSED.get(name) or next(matching, None)
-
-
-def _meaning(words: Sequence[str]) -> str | float:
-    """Equal for `1` and `1.0`, and for a switch with `true` and without."""
+def _normalized(words: Sequence[str]) -> str | float:
+    """Return a form of a value in which `1` equals `1.0`, and a bare switch equals `true`."""
     text = " ".join(words).lower() or "true"
     try:
         return float(text)
@@ -111,38 +79,133 @@ def _meaning(words: Sequence[str]) -> str | float:
         return text
 
 
-def _is_harmless(refused: Argument) -> bool:
-    # A config file turns a switch off with `false`.
-    values = (_SYNTAX.get(refused.name) or "false").split("|")
-    return _meaning(refused.words) in [_meaning([value]) for value in values]
+# Older spellings
+
+
+def respelled(arguments: list[Argument], problems: list[str]) -> list[Argument]:
+    """Return the arguments with older spellings translated, and add any mistakes to `problems`."""
+    last_by_name = {argument.name: argument for argument in arguments}
+    translated: list[Argument] = []
+    for argument in arguments:
+        if argument.name not in _TRANSLATIONS:
+            translated.append(argument)
+        elif argument is last_by_name[argument.name]:
+            translated += _translate(argument, problems)
+    problems += _disagreements(translated)
+    return translated
+
+
+def _translate(old: Argument, problems: list[str]) -> Iterator[Argument]:
+    """Yield the arguments that an older spelling stands for. A switch that is off has none."""
+    if _is_switch(old.name):
+        setting = _normalized(old.words)
+        if setting not in ("true", "false"):
+            problems.append(f"{old}: {SWITCH_PROBLEM}")
+        if setting != "true":
+            return
+    for name, value in _TRANSLATIONS[old.name].items():
+        if value is None:
+            yield Argument(name, (), old.file, typed=old)
+        elif value == "":
+            yield replace(old, name=name, typed=old)
+        else:
+            yield Argument(name, (value,), old.file, typed=old)
+
+
+def _disagreements(arguments: list[Argument]) -> Iterator[str]:
+    """Refuse two spellings of one flag with different values, in one file or command line.
+
+    The same spelling may be repeated with another value, and then the last one counts.
+    """
+    last_of_each_spelling = {}
+    for argument in arguments:
+        spelling = (argument.typed or argument).name
+        last_of_each_spelling[argument.file, argument.name, spelling] = argument
+    first_by_file_and_name: dict[tuple[str | None, str], Argument] = {}
+    for argument in last_of_each_spelling.values():
+        first = first_by_file_and_name.setdefault((argument.file, argument.name), argument)
+        if first is not argument and _normalized(first.words) != _normalized(argument.words):
+            yield f"{first} and {argument} disagree about {argument.name}; keep the right one"
+
+
+# Ignored and refused flags
+
+
+class SortedArguments(NamedTuple):
+    """The arguments that are left for megasel's parser, and the names of the ignored ones."""
+
+    own: list[Argument]
+    ignored: list[str]
+
+
+def sort_arguments(arguments: list[Argument], problems: list[str]) -> SortedArguments:
+    """Take the ignored and the refused flags out of `arguments`. Refusals go to `problems`."""
+    own = []
+    ignored = []
+    for argument in arguments:
+        if argument.name in _IGNORED_BY_NAME:
+            ignored.append(argument.name)
+            if _has_stray_words(argument):
+                problems.append(f"{argument}: these words belong to no flag; flags start with --")
+            continue
+        refusal = find_refusal(argument.name)
+        if refusal is None:
+            own.append(argument)
+        elif _has_harmless_value(argument):
+            ignored.append(argument.name)
+        else:
+            problems.append(
+                f"{argument}: megasel does not support {refusal.feature}; {refusal.remedy}"
+            )
+    problems += _missing_companion_problems(arguments)
+    return SortedArguments(own, ignored)
+
+
+def find_refusal(name: str) -> Refusal | None:
+    """Return the refusal that lists the flag `name`, or else the first with a pattern for it."""
+    name = name.replace("_", "-")
+    if name in _REFUSED_BY_NAME:
+        return _REFUSED_BY_NAME[name]
+    for pattern in _REFUSED_PATTERNS:
+        if fnmatchcase(name, pattern):
+            return _REFUSED_BY_NAME[pattern]
+    return None
+
+
+def ignored_notice(names: Sequence[str]) -> str:
+    """Return the notice for ignored flags, with a line for each reason that a user should know."""
+    names_by_reason: dict[str, list[str]] = {}
+    for name in names:
+        group = _IGNORED_BY_NAME.get(name)
+        reason = group.reason if group and group.notice else "they would change no result"
+        names_by_reason.setdefault(reason, []).append(name)
+    lines = [f"ignoring {', '.join(flags)}: {reason}" for reason, flags in names_by_reason.items()]
+    return "\n  ".join(lines)
+
+
+def _has_harmless_value(refused: Argument) -> bool:
+    """Return whether a refused flag asks for what megasel does anyway, as `--fim-rate 0` does."""
+    # Where the table lists no values, `false` is harmless: a config file turns a switch off so.
+    harmless = (_LISTED_VALUES.get(refused.name) or "false").split("|")
+    return _normalized(refused.words) in [_normalized([value]) for value in harmless]
 
 
 def _has_stray_words(ignored: Argument) -> bool:
-    """Whether ignoring the flag would swallow something else, such as a mistyped `-lr 1e-5`."""
-    if _SYNTAX[ignored.name] is None:
-        return _meaning(ignored.words) not in ("true", "false")
-    return hides_flag(ignored.words)
+    """Return whether ignoring a flag would swallow other words, such as a mistyped `-lr 1e-5`."""
+    if _is_switch(ignored.name):
+        return _normalized(ignored.words) not in ("true", "false")
+    return contains_mistyped_flag(ignored.words)
 
 
-def _companion_problems(arguments: list[Argument]) -> Iterator[str]:
-    """Some flags can be ignored only because another one says the same."""
-    given = {argument.name: _meaning(argument.words) for argument in arguments}
-    for name, own in _DECODER_FLAGS.items():
-        if name in given and own not in given:
-            yield f"{name} is for a model that also has an encoder; a GPT takes {own}"
-    is_learned = given.get("--position-embedding-type") in (None, "learned_absolute")
-    if given.get("--no-position-embedding") == "true" and is_learned:
+def _missing_companion_problems(arguments: list[Argument]) -> Iterator[str]:
+    """Refuse flags that can be ignored only beside another flag that says the same."""
+    given = {argument.name: _normalized(argument.words) for argument in arguments}
+    for decoder_flag, gpt_flag in _DECODER_FLAGS.items():
+        if decoder_flag in given and gpt_flag not in given:
+            yield f"{decoder_flag} is for a model that also has an encoder; a GPT takes {gpt_flag}"
+    has_learned_positions = given.get("--position-embedding-type") in (None, "learned_absolute")
+    if given.get("--no-position-embedding") == "true" and has_learned_positions:
         yield (
             "--no-position-embedding needs --position-embedding-type rope; for a model with no "
             "positions at all, add --no-rope-freq 1 to that"
         )
-
-
-def ignored_notice(names: list[str]) -> str:
-    """A line for each reason that the user should know, and one for all the other flags."""
-    by_reason: dict[str, list[str]] = {}
-    for name in names:
-        group = _IGNORED.get(name)
-        reason = group.reason if group and group.notice else "they would change no result"
-        by_reason.setdefault(reason, []).append(name)
-    return "\n  ".join(f"ignoring {', '.join(each)}: {why}" for why, each in by_reason.items())

@@ -1,19 +1,21 @@
 """Flags for the model's shape and architecture."""
 
-from collections.abc import Iterator
+import ast
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from megasel.config.flag import flag, flag_name
-from megasel.config.patterns import marks_of, parse_pattern
 
 MAX_POSITIONS = 2**27
+# The fields that tune Llama 3.1's rope scaling.
 LLAMA3_FIELDS = (
     "rope_scaling_factor",
     "rope_original_max_position_embeddings",
     "rope_low_freq_factor",
     "rope_high_freq_factor",
 )
+# The fields that tune YaRN's rope scaling.
 YARN_FIELDS = (
     "rotary_scaling_factor",
     "yarn_original_max_position_embeddings",
@@ -23,20 +25,95 @@ YARN_FIELDS = (
     "mscale",
     "mscale_all_dim",
 )
-# The switches of the rotary scalings, all off.
+# The values that give rotary positions with every kind of rope scaling turned off.
 UNSCALED: dict[str, Any] = {
     "position_embedding_type": "rope",
     "use_rope_scaling": False,
     "rotary_seq_len_interpolation_factor": 1.0,
 }
+# What the rotary flags need, as `ModelConfig.idle_flags` words it.
+ROTARY_POSITIONS = "rotary positions"
+
+
+class QkvWidths(NamedTuple):
+    """The channels of the queries, the keys and the values, each summed over its heads."""
+
+    queries: int
+    keys: int
+    values: int
+
+
+class InactiveFields(NamedTuple):
+    """Fields that have no effect on a model, and a phrase for what they would need."""
+
+    fields: tuple[str, ...]
+    needed: str
 
 
 def _parse_window(text: str) -> int | None:
-    before, _, after = (part.strip() for part in text.strip("()").partition(","))
-    is_valid = before == "-1" or (before.isdecimal() and int(before) <= MAX_POSITIONS)
-    if not is_valid or after not in ("", "0"):
-        raise ValueError("must be L,0: each query sees itself and the L keys before it")
-    return None if before == "-1" else int(before)
+    """Return the L of Megatron's `L,0`. The value `-1,0` means no window, and gives None."""
+    left, _, right = text.strip("()").partition(",")
+    left = left.strip()
+    if right.strip() in ("", "0"):
+        if left == "-1":
+            return None
+        if left.isdecimal() and int(left) <= MAX_POSITIONS:
+            return int(left)
+    raise ValueError("must be L,0: each query sees itself and the L keys before it")
+
+
+# A layer pattern picks out some layers, as in Megatron. It is either a number N, for every N-th
+# layer, or a Python expression for a list with a 0 or 1 for each layer, such as `([1]*3+[0])*8`.
+
+MAX_PATTERN_LENGTH = 1 << 12
+_PATTERN_PROBLEM = (
+    "must be a number above 0, or a list of 0 and 1 such as '[1,1,0]' or '([1]*3+[0])*8'"
+)
+
+
+def parse_layer_pattern(text: str) -> str:
+    """Return a layer pattern as it is stored: the number, or the list written out."""
+    try:
+        value = _evaluate_pattern(ast.parse(text.strip(), mode="eval").body)
+    except (SyntaxError, RecursionError, MemoryError):
+        raise ValueError(_PATTERN_PROBLEM) from None
+    if not value:
+        raise ValueError(_PATTERN_PROBLEM)
+    return str(value) if isinstance(value, int) else format_layer_pattern(map(bool, value))
+
+
+def format_layer_pattern(entries: Iterable[bool]) -> str:
+    """Return the pattern that lists these entries, such as `[1,1,0]`."""
+    return "[" + ",".join("1" if entry else "0" for entry in entries) + "]"
+
+
+def expand_layer_pattern(pattern: str, layers: int, nth_entry: bool) -> tuple[bool, ...]:
+    """Return the entries of a stored pattern.
+
+    For a number N, every N-th of the `layers` gets `nth_entry`, and the others get its opposite.
+    """
+    if not pattern.isdecimal():
+        return tuple(entry == "1" for entry in pattern.strip("[]").split(","))
+    period = int(pattern)
+    numbers = range(1, layers + 1)
+    return tuple(nth_entry if number % period == 0 else not nth_entry for number in numbers)
+
+
+def _evaluate_pattern(node: ast.expr) -> int | list[int]:
+    """Evaluate numbers, lists of 0 and 1, and their sums and products. Nothing else is run."""
+    match node:
+        case ast.Constant(int(number)) if number <= MAX_PATTERN_LENGTH:
+            return int(number)
+        case ast.List(items) if all(_evaluate_pattern(item) in (0, 1) for item in items):
+            return [int(_evaluate_pattern(item) == 1) for item in items]
+        case ast.BinOp(left, operator, right):
+            match _evaluate_pattern(left), operator, _evaluate_pattern(right):
+                case list(first), ast.Add(), list(second):
+                    return first + second
+                case (list(entries), ast.Mult(), int(n)) | (int(n), ast.Mult(), list(entries)):
+                    if n * len(entries) <= MAX_PATTERN_LENGTH:
+                        return entries * n
+    raise ValueError(_PATTERN_PROBLEM)
 
 
 @dataclass(frozen=True)
@@ -58,7 +135,7 @@ class ModelConfig:
     )
     ffn_hidden_size: int | None = flag(
         None,
-        "Width of the MLP. Default: 4 x hidden; with a gate, 8/3 x hidden.",
+        "Width of the MLP. Default: 4 x hidden, or 8/3 x hidden with a gate.",
         at_least=1,
         at_most=2**21,
     )
@@ -75,22 +152,28 @@ class ModelConfig:
     )
     qk_layernorm: bool = flag(False, "Normalize queries and keys, before their rotation.")
     qk_layernorm_scope: Literal["head", "projection"] = flag(
-        "head", "Normalize each head, with gains that all share, or all heads as one (OLMo-2)."
+        "head", "Normalize each head with shared gains, or all heads together (OLMo-2)."
     )
     swiglu: bool = flag(False, "Use a gated SiLU in the MLP instead of GELU.")
-    geglu: bool = flag(False, "Use a gated GELU in the MLP; its tanh form with --openai-gelu.")
+    geglu: bool = flag(False, "Use a gated GELU in the MLP. --openai-gelu selects its tanh form.")
     openai_gelu: bool = flag(False, "Use GELU's tanh form, even without biases.")
     no_bias_gelu_fusion: bool = flag(
-        False, "Use the exact GELU. Default: the checkpoint's; else, with biases, the tanh form."
+        False,
+        "Use the exact GELU. Without this flag, a new model with biases uses the tanh form, and a "
+        "resumed one keeps its own.",
     )
     disable_bias_linear: bool = flag(False, "Give the linear layers no biases.")
     add_qkv_bias: bool = flag(False, "Keep the QKV bias despite --disable-bias-linear.")
-    add_proj_bias: bool = flag(False, "Keep the bias of attention's output projection, likewise.")
-    untie_embeddings_and_output_weights: bool = flag(False, "Give the output its own weights.")
+    add_proj_bias: bool = flag(
+        False, "Keep the bias of attention's output projection despite --disable-bias-linear."
+    )
+    untie_embeddings_and_output_weights: bool = flag(
+        False, "Give the output layer its own weights."
+    )
     embedding_multiplier: float = flag(1.0, "Multiply the token embeddings by this.", above=0)
     embedding_padding_idx: int | None = flag(
         None,
-        "Looking this token up gives its embedding no gradient. Default: none, or an imported "
+        "A token whose embedding gets no gradient from the lookup. Default: none, or an imported "
         "model's pad_token_id.",
         at_least=0,
     )
@@ -98,55 +181,82 @@ class ModelConfig:
         "learned_absolute", "How positions are encoded. yarn is rope with YaRN's scaling."
     )
     rotary_base: float = flag(10000, "Base of the rotary frequencies.", above=0)
-    rotary_percent: float = flag(1.0, "Share of each head that is rotated.", above=0, at_most=1)
+    rotary_percent: float = flag(
+        1.0, "Fraction of each head's channels that is rotated.", above=0, at_most=1
+    )
     rotary_seq_len_interpolation_factor: float = flag(
         1.0, "Linear rope scaling: divide the positions by this.", above=0
     )
-    use_rope_scaling: bool = flag(False, "Slow the low rotary frequencies by Llama 3.1's rule.")
-    rope_scaling_factor: float = flag(8.0, "By how much that rule slows them.", above=0)
+    use_rope_scaling: bool = flag(False, "Lower the low rotary frequencies, as Llama 3.1 does.")
+    rope_scaling_factor: float = flag(
+        8.0, "Llama's rope scaling divides the low frequencies by this.", above=0
+    )
     rope_original_max_position_embeddings: int = flag(
-        8192, "The original context length in that rule.", at_least=1, at_most=MAX_POSITIONS
+        8192,
+        "The context length that Llama's rope scaling extends.",
+        at_least=1,
+        at_most=MAX_POSITIONS,
     )
     rope_low_freq_factor: float = flag(
-        1.0, "Channels with fewer turns in that length are slowed fully.", above=0
+        1.0,
+        "Llama's rope scaling applies in full to channels that turn fewer times than this in the "
+        "original context.",
+        above=0,
     )
-    rope_high_freq_factor: float = flag(4.0, "Those with more turns are not slowed.", above=0)
-    rotary_scaling_factor: float = flag(1.0, "By how much YaRN extends the context.", at_least=1)
+    rope_high_freq_factor: float = flag(
+        4.0,
+        "Llama's rope scaling leaves channels alone that turn more times than this in the "
+        "original context.",
+        above=0,
+    )
+    rotary_scaling_factor: float = flag(
+        1.0, "The factor by which YaRN extends the context.", at_least=1
+    )
     yarn_original_max_position_embeddings: int = flag(
-        4096, "The context length that it extends.", at_least=1, at_most=MAX_POSITIONS
+        4096, "The context length that YaRN extends.", at_least=1, at_most=MAX_POSITIONS
     )
     yarn_beta_slow: float = flag(
-        1.0, "Channels with fewer turns in that length are slowed fully.", above=0
+        1.0,
+        "YaRN applies in full to channels that turn fewer times than this in the original context.",
+        above=0,
     )
-    yarn_beta_fast: float = flag(32.0, "Those with more turns are not slowed.", above=0)
+    yarn_beta_fast: float = flag(
+        32.0,
+        "YaRN leaves channels alone that turn more times than this in the original context.",
+        above=0,
+    )
     no_yarn_correction_range_round_to_int: bool = flag(
-        False, "Do not round those two limits to whole channels."
+        False, "Do not round the limits that YaRN's two betas give to whole channels."
     )
     mscale: float = flag(
         1.0, "YaRN multiplies queries and keys by 1 + this x ln(factor) / 10.", at_least=0
     )
-    mscale_all_dim: float = flag(0.0, "It divides them by the same term with this.", at_least=0)
+    mscale_all_dim: float = flag(
+        0.0, "YaRN divides queries and keys by 1 + this x ln(factor) / 10.", at_least=0
+    )
     no_rope_freq: str | None = flag(
         None,
-        "Every N-th layer has no rotary positions; or a list with 1 for each such layer.",
+        "Give every N-th layer no rotary positions. A list has a 1 for each layer without them.",
         metavar="N|LIST",
-        parse=parse_pattern,
+        parse=parse_layer_pattern,
     )
     window_size: int | None = flag(
         None,
         "Sliding window: each query sees itself and the L keys before it.",
         metavar="L,0",
         parse=_parse_window,
-        commas=True,
+        joins_with_commas=True,
     )
     window_attn_skip_freq: str | None = flag(
         None,
-        "Every N-th layer has no window; or a list with 1 for each layer that has it.",
+        "Give every N-th layer no window. A list has a 1 for each layer that has the window.",
         metavar="N|LIST",
-        parse=parse_pattern,
+        parse=parse_layer_pattern,
     )
     window_rotary_base: float | None = flag(
-        None, "Layers with a window rotate with this base, and no scaling (Gemma 3).", above=0
+        None,
+        "Rotary base of the layers with a window, which then have no rope scaling (Gemma 3).",
+        above=0,
     )
     softmax_scale: float | None = flag(
         None, "Multiply attention's scores by this. Default: 1 / sqrt(head width).", above=0
@@ -160,7 +270,9 @@ class ModelConfig:
         at_most=2**20,
     )
     attention_backend: Literal["auto", "fused", "unfused", "flash", "local"] = flag(
-        "auto", "Fused attention (also auto, flash) holds no s-by-s tensor; unfused (local) does."
+        "auto",
+        "fused attention never holds the sequence-by-sequence scores, and unfused does. auto and "
+        "flash mean fused, and local means unfused.",
     )
     use_flash_attn: bool = flag(False, "Same as --attention-backend fused.")
     attention_softmax_in_fp32: bool = flag(
@@ -173,28 +285,42 @@ class ModelConfig:
 
     @property
     def query_groups(self) -> int:
+        """The number of key-value heads."""
         return self.num_query_groups if self.group_query_attention else self.num_attention_heads
 
     @property
-    def qkv_widths(self) -> tuple[int, int, int]:
-        keys = self.query_groups * self.head_size
-        return self.num_attention_heads * self.head_size, keys, keys
+    def qkv_widths(self) -> QkvWidths:
+        query_width = self.num_attention_heads * self.head_size
+        key_width = self.query_groups * self.head_size
+        return QkvWidths(queries=query_width, keys=key_width, values=key_width)
 
     @property
     def ffn_size(self) -> int:
+        """The width of the MLP. A gated MLP's default is rounded down to 64, as in Megatron."""
         if self.ffn_hidden_size:
             return self.ffn_hidden_size
-        return int(8 * self.hidden_size / 3 / 64) * 64 if self.gated else 4 * self.hidden_size
+        if self.gated:
+            return int(8 * self.hidden_size / 3 / 64) * 64
+        return 4 * self.hidden_size
 
     @property
     def gated(self) -> bool:
+        """Whether the MLP has a gate."""
         return self.swiglu or self.geglu
 
     @property
     def tanh_gelu(self) -> bool:
-        """Megatron fuses the bias with GELU by default, and that kernel computes the tanh form."""
+        """Whether GELU has its tanh form.
+
+        By default Megatron fuses the bias with GELU, and the fused kernel computes the tanh form.
+        """
         is_fused = not (self.no_bias_gelu_fusion or self.disable_bias_linear or self.gated)
         return self.openai_gelu or is_fused
+
+    @property
+    def exact_gelu(self) -> bool:
+        """Whether the MLP uses GELU, and in its exact form."""
+        return not (self.swiglu or self.tanh_gelu)
 
     @property
     def max_positions(self) -> int:
@@ -202,40 +328,52 @@ class ModelConfig:
 
     @property
     def rotary_size(self) -> int:
-        """Channels of each head that are rotated; 0 without rotary positions."""
-        rotated = int(self.head_size * self.rotary_percent)
-        return 0 if self.position_embedding_type == "learned_absolute" else rotated
+        """The channels of each head that are rotated. It is 0 without rotary positions."""
+        if self.position_embedding_type == "learned_absolute":
+            return 0
+        return int(self.head_size * self.rotary_percent)
 
     @property
     def rope_scalings(self) -> list[str]:
-        """Those that the flags turn on, by transformers' names. A valid model has at most one."""
-        kinds = {
+        """The rope scalings that are on, by transformers' names. A valid model has at most one."""
+        if not self.rotary_size:
+            return []
+        is_on = {
             "linear": self.rotary_seq_len_interpolation_factor != 1,
             "llama3": self.use_rope_scaling,
             "yarn": self.position_embedding_type == "yarn",
         }
-        return [kind for kind, is_on in kinds.items() if is_on and self.rotary_size]
+        return [scaling for scaling in is_on if is_on[scaling]]
 
     @property
     def rotated_layers(self) -> tuple[bool, ...]:
-        if not (self.rotary_size and self.no_rope_freq):
-            return (bool(self.rotary_size),) * self.num_layers
-        return tuple(not mark for mark in marks_of(self.no_rope_freq, self.num_layers, True))
+        """For each layer, whether it has rotary positions."""
+        if not self.rotary_size:
+            return (False,) * self.num_layers
+        if not self.no_rope_freq:
+            return (True,) * self.num_layers
+        lacks_rope = expand_layer_pattern(self.no_rope_freq, self.num_layers, nth_entry=True)
+        return tuple(not lacks for lacks in lacks_rope)
 
     @property
     def windowed_layers(self) -> tuple[bool, ...]:
-        if self.window_size is None or not self.window_attn_skip_freq:
-            return (self.window_size is not None,) * self.num_layers
-        return marks_of(self.window_attn_skip_freq, self.num_layers, False)
+        """For each layer, whether it has the sliding window."""
+        if self.window_size is None:
+            return (False,) * self.num_layers
+        if not self.window_attn_skip_freq:
+            return (True,) * self.num_layers
+        return expand_layer_pattern(self.window_attn_skip_freq, self.num_layers, nth_entry=False)
 
     @property
     def window(self) -> int | None:
-        """`window_size`, unless the sequence is too short for it to hide anything."""
-        hides = self.window_size is not None and self.window_size < self.seq_length - 1
-        return self.window_size if hides else None
+        """The `window_size`, or None if the sequence is too short for it to hide any key."""
+        if self.window_size is None or self.window_size >= self.seq_length - 1:
+            return None
+        return self.window_size
 
     @property
     def attention_scale(self) -> float:
+        """The factor on attention's scores."""
         return self.softmax_scale or self.head_size**-0.5
 
     @property
@@ -265,10 +403,7 @@ class ModelConfig:
                 f"{self.max_positions}; lower the first or raise the second"
             )
         yield from self._rotary_problems()
-        for name in ("no_rope_freq", "window_attn_skip_freq"):
-            pattern, layers = getattr(self, name), self.num_layers
-            if pattern and (count := len(marks_of(pattern, layers, True))) != layers:
-                yield f"{flag_name(name)} lists {count} layers, but --num-layers is {layers}"
+        yield from self._layer_pattern_problems()
         if self.swiglu and (self.openai_gelu or self.geglu):
             other = "--geglu" if self.geglu else "--openai-gelu"
             yield f"--swiglu and {other} are different activations; keep one"
@@ -296,17 +431,35 @@ class ModelConfig:
         if "yarn" in self.rope_scalings and self.rotary_base <= 1:
             yield "--position-embedding-type yarn needs a --rotary-base above 1"
 
-    def idle_flags(self) -> Iterator[tuple[tuple[str, ...], str]]:
-        """Fields that have no effect on this model, with what they would need."""
-        rotary = ("rotary_base", "rotary_percent", "no_rope_freq", "window_rotary_base")
+    def _layer_pattern_problems(self) -> Iterator[str]:
+        for field in ("no_rope_freq", "window_attn_skip_freq"):
+            pattern = getattr(self, field)
+            if not pattern:
+                continue
+            count = len(expand_layer_pattern(pattern, self.num_layers, nth_entry=True))
+            if count != self.num_layers:
+                yield (
+                    f"{flag_name(field)} lists {count} layers, but --num-layers is "
+                    f"{self.num_layers}"
+                )
+
+    def idle_flags(self) -> Iterator[InactiveFields]:
+        """Yield the fields that have no effect, because the model lacks the part that they tune."""
         if not self.rotary_size:
-            scalings = ("use_rope_scaling", "rotary_seq_len_interpolation_factor")
-            yield (*rotary, *scalings), "rotary positions"
+            rotary_fields = (
+                "rotary_base",
+                "rotary_percent",
+                "no_rope_freq",
+                "window_rotary_base",
+                "use_rope_scaling",
+                "rotary_seq_len_interpolation_factor",
+            )
+            yield InactiveFields(rotary_fields, ROTARY_POSITIONS)
         if not self.use_rope_scaling:
-            yield LLAMA3_FIELDS, "--use-rope-scaling"
+            yield InactiveFields(LLAMA3_FIELDS, "--use-rope-scaling")
         if self.position_embedding_type != "yarn":
-            yield YARN_FIELDS, "--position-embedding-type yarn"
+            yield InactiveFields(YARN_FIELDS, "--position-embedding-type yarn")
         if self.window_size is None:
-            yield ("window_attn_skip_freq", "window_rotary_base"), "--window-size"
+            yield InactiveFields(("window_attn_skip_freq", "window_rotary_base"), "--window-size")
         if not self.qk_layernorm:
-            yield ("qk_layernorm_scope",), "--qk-layernorm"
+            yield InactiveFields(("qk_layernorm_scope",), "--qk-layernorm")

@@ -1,6 +1,7 @@
-"""Flags that were given and have no effect on a run, and those that were filled in.
+"""Telling a user about flags that have no effect, and about flags that were filled in.
 
-One that asks for another model than the run has stops it. The others get a notice.
+A flag that describes a part which the model does not have stops the run, since the user expects
+another model. Any other flag without an effect only gets a notice.
 """
 
 from collections.abc import Iterator, Sequence
@@ -8,102 +9,154 @@ from collections.abc import Iterator, Sequence
 from megasel.config import megatron
 from megasel.config.checkpoint import ExitConfig
 from megasel.config.flag import as_typed, flag_name
-from megasel.config.model import ModelConfig
+from megasel.config.logs import ProfileConfig, WandbConfig
+from megasel.config.model import ROTARY_POSITIONS, ModelConfig
 from megasel.config.run import Config
-from megasel.config.tools import ProfileConfig, WandbConfig
 
-# Megatron's scripts carry these whatever the positions are, and Megatron ignores them too.
-CARRIED_ALONG = ("rotary_base", "rotary_percent")
-# The values that ask for nothing: the defaults, but for a factor whose default would scale.
-NEUTRAL = vars(ModelConfig()) | {"rope_scaling_factor": 1.0}
+# Megatron's scripts give these even for learned positions, and Megatron ignores them then too.
+_TOLERATED_FIELDS = ("rotary_base", "rotary_percent")
+# The values that ask for nothing. They are the defaults, except for one whose default would scale.
+_NEUTRAL_VALUES = vars(ModelConfig()) | {"rope_scaling_factor": 1.0}
 
 
-def idle_flag_problems(config: Config) -> Iterator[str]:
-    """Of the flags that describe a part which the model does not have."""
-    for fields, condition in config.model.idle_flags():
-        for name in fields:
-            asks = name in config.given and getattr(config.model, name) != NEUTRAL[name]
-            if asks and name not in CARRIED_ALONG:
-                needed = "--position-embedding-type rope" if "rotary" in condition else condition
-                yield f"{flag_name(name)} needs {needed} to take effect; add that, or drop the flag"
+def inactive_flag_problems(config: Config) -> Iterator[str]:
+    """Refuse flags that describe a part which the model does not have."""
+    for fields, needed in config.model.idle_flags():
+        remedy = "--position-embedding-type rope" if needed == ROTARY_POSITIONS else needed
+        for field in fields:
+            if field not in config.given or field in _TOLERATED_FIELDS:
+                continue
+            if getattr(config.model, field) != _NEUTRAL_VALUES[field]:
+                yield (
+                    f"{flag_name(field)} needs {remedy} to take effect; add that, or drop the flag"
+                )
 
 
 def flag_notices(config: Config) -> Iterator[str]:
+    """Yield the notices about flags that a run prints when it starts."""
     if config.inherited:
         values = vars(config.model) | vars(config.tokenizer)
-        flags = " ".join(as_typed(name, values[name]) for name in config.inherited)
+        flags = " ".join(as_typed(field, values[field]) for field in config.inherited)
         yield f"from the checkpoint: {flags}"
     if config.ignored_flags:
-        yield megatron.ignored_notice(list(config.ignored_flags))
-    if config.parallel.sequence_parallel and config.parallel.tp == 1:
+        yield megatron.ignored_notice(config.ignored_flags)
+    yield from _parallel_notices(config)
+    yield from _recompute_notices(config)
+    yield from _batch_size_notices(config)
+    yield from _gradient_precision_notices(config)
+    yield from _model_notices(config)
+    if not config.precision.bf16:
+        yield from _no_effect(config, ["disable_bf16_reduced_precision_matmul"], without="--bf16")
+    yield from _learning_rate_notices(config)
+    if not config.wandb.wandb_project:
+        yield from _no_effect(config, WandbConfig.DEPENDENT_FIELDS, without="--wandb-project")
+    if not config.profile.profile:
+        yield from _no_effect(config, ProfileConfig.DEPENDENT_FIELDS, without="--profile")
+    yield from _saving_notices(config)
+    yield from _loading_notices(config)
+
+
+def _no_effect(config: Config, fields: Sequence[str], without: str) -> Iterator[str]:
+    """Yield a notice for each of `fields` that the user gave."""
+    for field in fields:
+        if field in config.given:
+            yield f"{flag_name(field)} has no effect without {without}"
+
+
+def _parallel_notices(config: Config) -> Iterator[str]:
+    parallel = config.parallel
+    if parallel.sequence_parallel and parallel.tp == 1:
         yield "--sequence-parallel is off: it needs --tensor-model-parallel-size 2 or more"
-    if config.parallel.pp == 1:
-        schedule = ["pipeline_schedule"] * (config.parallel.pipeline_schedule != "1f1b")
-        yield from _unused(config, config.parallel.stage_fields + schedule, "a pipeline")
-    if config.parallel.use_distributed_optimizer and config.replicas == 1:
-        yield "--use-distributed-optimizer has nothing to divide with one data-parallel rank"
-    if config.parallel.data_parallel_sharding_strategy != "no_shard" and config.replicas == 1:
-        yield from _unused(config, ("data_parallel_sharding_strategy",), "data or context ranks")
-    if "mlp" in config.recompute.recompute_modules and config.parallel.mlp_chunks_for_training > 1:
+    if parallel.pp == 1:
+        yield from _no_effect(config, parallel.stage_fields, without="a pipeline")
+        if parallel.pipeline_schedule != "1f1b":
+            yield from _no_effect(config, ["pipeline_schedule"], without="a pipeline")
+    if config.replicas == 1:
+        if parallel.use_distributed_optimizer:
+            yield "--use-distributed-optimizer has nothing to divide with one data-parallel rank"
+        if parallel.data_parallel_sharding_strategy != "no_shard":
+            fields = ["data_parallel_sharding_strategy"]
+            yield from _no_effect(config, fields, without="data or context ranks")
+
+
+def _recompute_notices(config: Config) -> Iterator[str]:
+    modules = config.recompute.recompute_modules
+    if "mlp" in modules and config.parallel.mlp_chunks_for_training > 1:
         yield "--recompute-modules mlp saves nothing with --mlp-chunks-for-training"
-    if "core_attn" in config.recompute.recompute_modules and config.model.fused_attention:
+    if "core_attn" in modules and config.model.fused_attention:
         yield "--recompute-modules core_attn saves nothing with fused attention"
-    if "layernorm" in config.recompute.recompute_modules and config.model.norm_placement == "post":
+    if "layernorm" in modules and config.model.norm_placement == "post":
         yield "--recompute-modules layernorm saves nothing with --norm-placement post"
     if config.recompute.recompute_verify and config.recompute.mode == "none":
         yield "--recompute-verify has nothing to check: nothing is recomputed"
-    for problem in config.batch_size_problems()[-1:]:
-        yield f"these flags can only resume a run that is past a batch size: {problem}"
-    if config.precision.grad_reduce_in_bf16 and not config.reduces_in_bf16:
+
+
+def _batch_size_notices(config: Config) -> Iterator[str]:
+    problems = config.batch_size_problems()
+    if problems:
+        yield f"these flags can only resume a run that is past a batch size: {problems[-1]}"
+
+
+def _gradient_precision_notices(config: Config) -> Iterator[str]:
+    precision = config.precision
+    if precision.grad_reduce_in_bf16 and not config.reduces_in_bf16:
         yield "--grad-reduce-in-bf16 has no effect without --bf16 and data parallelism"
-    scaling = ("initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis")
-    if not config.precision.fp16 or config.precision.loss_scale:
-        yield from _unused(config, scaling, "--fp16 with a dynamic loss scale")
-    for fields, condition in config.model.idle_flags():
-        yield from _unused(config, fields, condition)
-    if config.model.num_query_groups != config.model.query_groups:
-        yield from _unused(config, ("num_query_groups",), "--group-query-attention")
-    if config.run.use_te_activation_func and "use_te_activation_func" not in config.given:
-        # See checkpoint/kept_flags.py.
-        is_exact = not (config.model.swiglu or config.model.tanh_gelu)
-        yield from ["this run keeps the exact GELU that it began with"] * is_exact
-    if not config.precision.bf16:
-        yield from _unused(config, ("disable_bf16_reduced_precision_matmul",), "--bf16")
-    rates = config.optimizer
-    warmup = rates.lr_warmup_iters or rates.lr_warmup_samples or rates.lr_warmup_fraction
-    if rates.lr_warmup_init and not warmup:
-        yield from _unused(config, ("lr_warmup_init",), "a warm-up, such as --lr-warmup-iters")
-    if rates.decoupled_lr is None:
-        yield from _unused(config, ("decoupled_min_lr",), "--decoupled-lr")
-    if rates.lr_decay_style != "WSD":
-        yield from _unused(config, ("lr_wsd_decay_style",), "--lr-decay-style WSD")
-    if not config.wandb.wandb_project:
-        yield from _unused(config, WandbConfig.DETAILS, "--wandb-project")
-    if not config.profile.profile:
-        yield from _unused(config, ProfileConfig.DETAILS, "--profile")
-    yield from _checkpoint_notices(config)
+    if not precision.fp16 or precision.loss_scale:
+        fields = ["initial_loss_scale", "min_loss_scale", "loss_scale_window", "hysteresis"]
+        yield from _no_effect(config, fields, without="--fp16 with a dynamic loss scale")
 
 
-def _checkpoint_notices(config: Config) -> Iterator[str]:
-    if not config.checkpoint.save:
-        saving = ("save_interval", "keep_last_checkpoints", "async_save", "requeue_file")
-        yield from _unused(config, (*saving, "no_save_optim"), "--save")
+def _model_notices(config: Config) -> Iterator[str]:
+    model = config.model
+    for fields, needed in model.idle_flags():
+        yield from _no_effect(config, fields, without=needed)
+    if model.num_query_groups != model.query_groups:
+        yield from _no_effect(config, ["num_query_groups"], without="--group-query-attention")
+    # The flag changes the GELU only where the user gives it. If it comes from a checkpoint that
+    # has the exact GELU, the run began while megasel still ignored the flag.
+    is_resumed = config.run.use_te_activation_func and "use_te_activation_func" not in config.given
+    if is_resumed and model.exact_gelu:
+        yield "this run keeps the exact GELU that it began with"
+
+
+def _learning_rate_notices(config: Config) -> Iterator[str]:
+    flags = config.optimizer
+    has_warmup = flags.lr_warmup_iters or flags.lr_warmup_samples or flags.lr_warmup_fraction
+    if flags.lr_warmup_init and not has_warmup:
+        warmup = "a warm-up, such as --lr-warmup-iters"
+        yield from _no_effect(config, ["lr_warmup_init"], without=warmup)
+    if flags.decoupled_lr is None:
+        yield from _no_effect(config, ["decoupled_min_lr"], without="--decoupled-lr")
+    if flags.lr_decay_style != "WSD":
+        yield from _no_effect(config, ["lr_wsd_decay_style"], without="--lr-decay-style WSD")
+
+
+def _saving_notices(config: Config) -> Iterator[str]:
+    flags = config.checkpoint
+    if not flags.save:
+        fields = [
+            "save_interval",
+            "keep_last_checkpoints",
+            "async_save",
+            "requeue_file",
+            "no_save_optim",
+        ]
+        yield from _no_effect(config, fields, without="--save")
         if config.exit != ExitConfig():
             yield "without --save, a run that exits early keeps nothing"
-    elif not config.checkpoint.save_interval:
-        yield from _unused(config, ("async_save",), "--save-interval")
-    if config.checkpoint.save and config.checkpoint.no_save_optim:
+        return
+    if not flags.save_interval:
+        yield from _no_effect(config, ["async_save"], without="--save-interval")
+    if flags.no_save_optim:
         yield "with --no-save-optim, a run that is stopped can go on only with a new optimizer"
-    keeps = "use_checkpoint_opt_param_scheduler"
-    if not config.checkpoint.load:
-        yield from _unused(config, ("no_load_optim", keeps), "--load")
-    elif config.checkpoint.finetune or config.checkpoint.no_load_optim:
-        yield from _unused(config, (keeps,), "the checkpoint's optimizer")
-    if config.checkpoint.no_load_rng:
+
+
+def _loading_notices(config: Config) -> Iterator[str]:
+    flags = config.checkpoint
+    scheduler_field = "use_checkpoint_opt_param_scheduler"
+    if not flags.load:
+        yield from _no_effect(config, ["no_load_optim", scheduler_field], without="--load")
+    elif flags.finetune or flags.no_load_optim:
+        yield from _no_effect(config, [scheduler_field], without="the checkpoint's optimizer")
+    if flags.no_load_rng:
         yield "--no-load-rng changes nothing: masks follow from --seed, not from a saved state"
-
-
-def _unused(config: Config, fields: Sequence[str], condition: str) -> Iterator[str]:
-    for name in fields:
-        if name in config.given:
-            yield f"{flag_name(name)} has no effect without {condition}"

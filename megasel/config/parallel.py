@@ -1,43 +1,64 @@
-"""Flags for the parallel layout."""
+"""Flags for the parallel layout, and the checks that a layout can divide a model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import Any, Literal, cast, get_args
 
-from megasel.config.division import division_problems
 from megasel.config.flag import flag, flag_name
+from megasel.config.layer_split import (
+    ACCOUNT_FOR_EMBEDDING_FIELD,
+    ACCOUNT_FOR_FIELDS,
+    ACCOUNT_FOR_LOSS_FIELD,
+    CHUNKS_PER_STAGE_FIELD,
+    END_STAGE_FIELDS,
+    LAYERS_PER_CHUNK_FIELD,
+    equal_split,
+    interleaved_split,
+    parse_layer_split,
+    parse_pipeline_layout,
+    stages_with_given_ends,
+    v_schedule_split,
+)
 from megasel.config.model import ModelConfig
-from megasel.config.pipeline_layout import parse_layout
 
-# The fields of Megatron's flags that divide the layers, and which of them go together.
-BY_SIZE, BY_COUNT = "num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank"
-ENDS = "decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers"
-ACCOUNTED = "account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"
-STAGE_FIELDS = (BY_SIZE, BY_COUNT, *ENDS, *ACCOUNTED, "pipeline_model_parallel_layout")
-COMPATIBLE = ((BY_SIZE, *ACCOUNTED), (BY_COUNT, *ACCOUNTED), (BY_COUNT, *ENDS))
-ANY_SPLIT = "change a count, or spell the chunks out with --pipeline-model-parallel-layout"
-# Simplest first.
+# isort: split
+# fmt: off
+from megasel.config.layer_split import ACCOUNT_FOR_FIELDS as ACCOUNTED  # noqa: E501, F401, I001, RUF100  # FORWARD
+from megasel.config.layer_split import CHUNKS_PER_STAGE_FIELD as BY_COUNT  # noqa: E501, F401, I001, RUF100  # FORWARD
+from megasel.config.layer_split import v_schedule_split as v_split  # noqa: E501, F401, I001, RUF100  # FORWARD
+# fmt: on
+
+# The simplest schedule comes first.
 ScheduleName = Literal["1f1b", "zero-bubble", "v"]
 SCHEDULES: tuple[str, ...] = get_args(ScheduleName)
-# Chunks per stage, for the schedules that take only one count.
-CHUNKS = {"zero-bubble": 1, "v": 2}
-# In the order of ZeRO's stages.
-SHARDINGS = "no_shard", "optim", "optim_grads", "optim_grads_params"
+# These schedules work with only one number of chunks per stage.
+FIXED_CHUNKS_PER_STAGE = {"zero-bubble": 1, "v": 2}
 
+# A strategy's index is its ZeRO stage.
+ShardingStrategy = Literal["no_shard", "optim", "optim_grads", "optim_grads_params"]
+SHARDINGS: tuple[str, ...] = get_args(ShardingStrategy)
 
-def _parse_split(text: str) -> tuple[int, ...] | str:
-    if text == "auto":
-        return text
-    counts = [count.strip() for count in text.split(",")]
-    if not all(count.isdecimal() and int(count) > 0 for count in counts):
-        raise ValueError("must be auto, or each stage's layer count (1 or more), such as 5,3")
-    return tuple(map(int, counts))
+# The fields of all of Megatron's flags that divide the layers among the stages.
+STAGE_FIELDS = (
+    LAYERS_PER_CHUNK_FIELD,
+    CHUNKS_PER_STAGE_FIELD,
+    *END_STAGE_FIELDS,
+    *ACCOUNT_FOR_FIELDS,
+    "pipeline_model_parallel_layout",
+)
+# Two of those may be given together only if they are in one of these sets.
+_COMPATIBLE_STAGE_FIELDS = (
+    {LAYERS_PER_CHUNK_FIELD, *ACCOUNT_FOR_FIELDS},
+    {CHUNKS_PER_STAGE_FIELD, *ACCOUNT_FOR_FIELDS},
+    {CHUNKS_PER_STAGE_FIELD, *END_STAGE_FIELDS},
+)
 
+_TP_FLAG = "--tensor-model-parallel-size"
+_CP_FLAG = "--context-parallel-size"
 
-def v_split(by_stage: Sequence[int]) -> tuple[int, ...]:
-    """Layers per chunk of the V. A spare layer goes on the way down, away from the loss."""
-    return (*(count - count // 2 for count in by_stage), *(count // 2 for count in by_stage[::-1]))
+# The layers in each chunk, "auto" if the planner chooses them, or None for an even split.
+LayerSplit = tuple[int, ...] | Literal["auto"] | None
 
 
 @dataclass(frozen=True)
@@ -56,17 +77,17 @@ class ParallelConfig:
     )
     pipeline_schedule: Literal[ScheduleName, "auto"] = flag(
         "1f1b",
-        "zero-bubble and v put weight gradients off into idle time, v with two chunks on each "
-        "stage. auto takes the fastest that fits, interleaved 1f1b included, and the best split "
-        "unless a flag gives one.",
+        "zero-bubble and v defer weight gradients into idle time, and v has two chunks on each "
+        "stage. auto takes the fastest schedule that fits, which may be interleaved 1f1b. It also "
+        "chooses the layer split, unless a flag gives one.",
     )
     pipeline_layer_split: tuple[int, ...] | Literal["auto"] | None = flag(
         None,
-        "Layers per stage; auto chooses them together with the recompute plan. "
+        "Layers per stage. auto chooses them together with the recompute plan. "
         "Default: as even as possible.",
         metavar="auto|N,N,...",
-        parse=_parse_split,
-        commas=True,
+        parse=parse_layer_split,
+        joins_with_commas=True,
     )
     num_layers_per_virtual_pipeline_stage: int | None = flag(
         None, "Interleave the pipeline in chunks of this many layers.", at_least=1
@@ -81,28 +102,28 @@ class ParallelConfig:
         None, "Layers on the first stage. The other stages share the rest equally.", at_least=1
     )
     decoder_last_pipeline_num_layers: int | None = flag(
-        None, "Layers on the last stage, likewise.", at_least=1
+        None, "Layers on the last stage. The other stages share the rest equally.", at_least=1
     )
     account_for_embedding_in_pipeline_split: bool = flag(
         False, "Count the embedding as a layer when dividing the layers equally."
     )
-    account_for_loss_in_pipeline_split: bool = flag(False, "Count the loss as a layer, likewise.")
+    account_for_loss_in_pipeline_split: bool = flag(
+        False, "Count the loss as a layer when dividing the layers equally."
+    )
     pipeline_model_parallel_layout: tuple[int, ...] | None = flag(
         None,
-        "Every chunk's parts, such as Et*3|(tt|)*2,L: E is the embedding, t a layer and L the "
-        "loss. More chunks than stages interleave.",
+        "What each chunk holds, such as Et*3|(tt|)*2,L. E is the embedding, t a layer and L the "
+        "loss. With more chunks than stages, the pipeline is interleaved.",
         metavar="LAYOUT",
-        parse=parse_layout,
+        parse=parse_pipeline_layout,
     )
     use_distributed_optimizer: bool = flag(
         False, "Divide master weights and optimizer state among the data and context ranks."
     )
-    data_parallel_sharding_strategy: Literal[
-        "no_shard", "optim", "optim_grads", "optim_grads_params"
-    ] = flag(
+    data_parallel_sharding_strategy: ShardingStrategy = flag(  # noqa: RUF009 (a string)
         "no_shard",
-        "ZeRO stage 0 to 3: optim is --use-distributed-optimizer, optim_grads also divides the "
-        "gradients, and optim_grads_params the weights too.",
+        "ZeRO stage 0 to 3. optim is --use-distributed-optimizer, optim_grads also divides the "
+        "gradients, and optim_grads_params also divides the weights.",
     )
     mlp_chunks_for_training: int = flag(
         1,
@@ -111,7 +132,7 @@ class ParallelConfig:
         at_most=2**10,
     )
     distributed_backend: Literal["nccl", "gloo"] | None = flag(
-        None, "nccl trains on CUDA, gloo on the CPU. Default: nccl if there is a GPU."
+        None, "nccl trains on CUDA, and gloo on the CPU. Default: nccl if there is a GPU."
     )
     distributed_timeout_minutes: float = flag(
         10, "How long a rank waits for another.", above=0, at_most=10**7
@@ -131,173 +152,260 @@ class ParallelConfig:
 
     @property
     def model_ranks(self) -> int:
-        """The ranks that work on one sample. The world is a multiple of them."""
+        """The number of ranks that work on one sample. The world size is a multiple of it."""
         return self.tp * self.cp * self.pp
 
     @property
-    def schedule(self) -> str:
-        """The one that runs. That is 1f1b without a pipeline, and until auto has chosen."""
-        return (
-            self.pipeline_schedule if self.pp > 1 and self.pipeline_schedule != "auto" else "1f1b"
-        )
-
-    def as_planned(self, schedule: str, split: Sequence[int]) -> "ParallelConfig":
-        """With flags that name a plan's schedule and its layers per chunk, in the place of auto."""
-        named = replace(self, pipeline_schedule=cast(Any, schedule))
-        if len(split) != self.pp * named.chunks_per_stage(sum(split)):
-            # auto has interleaved, and only a layout can name any such split.
-            unset: dict[str, Any] = {name: getattr(ParallelConfig, name) for name in STAGE_FIELDS}
-            named = replace(named, pipeline_layer_split=None, **unset)
-            return replace(named, pipeline_model_parallel_layout=tuple(split))
-        return replace(named, pipeline_layer_split=None if self.stage_fields else tuple(split))
-
-    def interleavings(self, layers: int) -> Iterator[dict[str, Any]]:
-        """The values of the flags that would interleave this pipeline, with each number of chunks.
-
-        There are none if the flags already say how many chunks there are.
-        """
-        counted = getattr(self, BY_SIZE), getattr(self, BY_COUNT)
-        if any(counted) or self.pipeline_model_parallel_layout:
-            return
-        if isinstance(self.pipeline_layer_split, tuple):
-            return
-        given = self.stage_fields
-        has_ends = any(name in given for name in ENDS)
-        # The chunks must be equal. Counting the loss or the embedding as a layer may make them so.
-        for accounted in [()] if given else ((), ACCOUNTED[1:], ACCOUNTED[:1], ACCOUNTED):
-            total = layers + sum(name in (*given, *accounted) for name in ACCOUNTED)
-            for count in range(2, total // self.pp + 1):
-                if total % (count if has_ends else count * self.pp) == 0:
-                    yield {BY_COUNT: count} | dict.fromkeys(accounted, True)
-
-    @property
-    def may_defer(self) -> bool:
-        """Whether the schedule may put weight gradients off."""
-        return self.pp > 1 and self.pipeline_schedule != "1f1b"
-
-    @property
     def shards_sequence(self) -> bool:
+        """Whether sequence parallelism is in effect."""
         return self.sequence_parallel and self.tp > 1
 
     @property
+    def sequence_shards(self) -> int:
+        """The number of ranks among which a sequence's tokens are divided."""
+        return self.cp * (self.tp if self.shards_sequence else 1)
+
+    @property
+    def schedule(self) -> str:
+        """The schedule that runs. It is 1f1b without a pipeline, and until `auto` has chosen."""
+        if self.pp == 1 or self.pipeline_schedule == "auto":
+            return "1f1b"
+        return self.pipeline_schedule
+
+    @property
+    def may_defer(self) -> bool:
+        """Whether the schedule may defer weight gradients."""
+        return self.pp > 1 and self.pipeline_schedule != "1f1b"
+
+    @property
     def stage_fields(self) -> list[str]:
-        """Those of `STAGE_FIELDS` that ask for something."""
-        values = {name: getattr(self, name) for name in STAGE_FIELDS}
-        return [name for name, value in values.items() if value and (name, value) != (BY_COUNT, 1)]
+        """The fields in `STAGE_FIELDS` that are set. One chunk per stage counts as not set."""
+        fields = [field for field in STAGE_FIELDS if getattr(self, field)]
+        if self.num_virtual_stages_per_pipeline_rank == 1:
+            fields.remove(CHUNKS_PER_STAGE_FIELD)
+        return fields
+
+    @property
+    def _fixes_an_end_stage(self) -> bool:
+        return bool(self.decoder_first_pipeline_num_layers or self.decoder_last_pipeline_num_layers)
+
+    @property
+    def _parts_counted_as_layers(self) -> int:
+        """How many of the embedding and the loss count as a layer in an equal split."""
+        return sum(getattr(self, field) for field in ACCOUNT_FOR_FIELDS)
 
     def chunks_per_stage(self, num_layers: int) -> int:
-        if layout := self.pipeline_model_parallel_layout:
-            return max(1, len(layout) // self.pp)
-        if size := self.num_layers_per_virtual_pipeline_stage:
-            total = num_layers + sum(getattr(self, name) for name in ACCOUNTED)
-            return max(1, total // (self.pp * size))
-        return max(self.num_virtual_stages_per_pipeline_rank or 1, CHUNKS.get(self.schedule, 1))
+        """Return the number of chunks on each stage, for a model with `num_layers` layers."""
+        if self.pipeline_model_parallel_layout:
+            return max(1, len(self.pipeline_model_parallel_layout) // self.pp)
+        if self.num_layers_per_virtual_pipeline_stage:
+            total = num_layers + self._parts_counted_as_layers
+            return max(1, total // (self.pp * self.num_layers_per_virtual_pipeline_stage))
+        requested = self.num_virtual_stages_per_pipeline_rank or 1
+        return max(requested, FIXED_CHUNKS_PER_STAGE.get(self.schedule, 1))
 
-    def layer_split(self, layers: int) -> tuple[int, ...] | Literal["auto"] | None:
-        """Layers per chunk, if the flags say. The first and the last chunk may have none.
+    def layer_split(self, layers: int) -> LayerSplit:
+        """Return the split that the flags ask for, or raise ValueError if they do not fit `layers`.
 
-        Raises ValueError if the flags do not fit the model.
+        The first and the last chunk may have no layers.
         """
-        given, layout = self.stage_fields, self.pipeline_model_parallel_layout
-        if not given:
+        stage_fields = self.stage_fields
+        if not stage_fields:
             split = self.pipeline_layer_split
-            is_by_stage = isinstance(split, tuple) and len(split) == self.pp
-            return v_split(cast(tuple, split)) if is_by_stage and self.schedule == "v" else split
-        if self.pp == 1 and (BY_SIZE in given or self.chunks_per_stage(layers) > 1):
+            if self.schedule == "v" and isinstance(split, tuple) and len(split) == self.pp:
+                return v_schedule_split(split)
+            return split
+        chunks_per_stage = self.chunks_per_stage(layers)
+        is_interleaved = self.num_layers_per_virtual_pipeline_stage or chunks_per_stage > 1
+        if is_interleaved and self.pp == 1:
             raise ValueError(
-                f"{flag_name(given[0])} needs --pipeline-model-parallel-size 2 or more"
+                f"{flag_name(stage_fields[0])} needs --pipeline-model-parallel-size 2 or more"
             )
-        if layout and (len(layout) % self.pp or sum(layout) != layers):
-            raise ValueError(
-                f"--pipeline-model-parallel-layout has {sum(layout)} layers in {len(layout)} "
-                f"chunks; give it --num-layers {layers} in a multiple of {self.pp} chunks"
+        layout = self.pipeline_model_parallel_layout
+        if layout:
+            if len(layout) % self.pp or sum(layout) != layers:
+                raise ValueError(
+                    f"--pipeline-model-parallel-layout has {sum(layout)} layers in {len(layout)} "
+                    f"chunks; give it --num-layers {layers} in a multiple of {self.pp} chunks"
+                )
+            return layout
+        if self._fixes_an_end_stage:
+            layers_by_stage = stages_with_given_ends(
+                layers,
+                stages=self.pp,
+                first=self.decoder_first_pipeline_num_layers,
+                last=self.decoder_last_pipeline_num_layers,
             )
-        has_ends = any(name in given for name in ENDS)
-        return layout or (self._split_with_ends if has_ends else self._accounted_split)(layers)
+            if self.schedule == "v":
+                return v_schedule_split(layers_by_stage)
+            return interleaved_split(layers_by_stage, chunks_per_stage)
+        return equal_split(
+            layers,
+            stages=self.pp,
+            chunks_per_stage=chunks_per_stage,
+            layers_per_chunk=self.num_layers_per_virtual_pipeline_stage,
+            counts_embedding=self.account_for_embedding_in_pipeline_split,
+            counts_loss=self.account_for_loss_in_pipeline_split,
+        )
+
+    def as_planned(self, schedule: str, split: Sequence[int]) -> "ParallelConfig":
+        """Return these flags with a plan's `schedule` and `split` in the place of `auto`."""
+        planned = replace(self, pipeline_schedule=cast(ScheduleName, schedule))
+        if len(split) != self.pp * planned.chunks_per_stage(sum(split)):
+            # The planner chose to interleave, and only a layout can describe every such split.
+            values: dict[str, Any] = {
+                field: getattr(ParallelConfig, field) for field in STAGE_FIELDS
+            }
+            values["pipeline_model_parallel_layout"] = tuple(split)
+            return replace(planned, pipeline_layer_split=None, **values)
+        if self.stage_fields:
+            return replace(planned, pipeline_layer_split=None)  # Those fields give the split.
+        return replace(planned, pipeline_layer_split=tuple(split))
+
+    def interleavings(self, layers: int) -> Iterator[dict[str, Any]]:
+        """Yield each way to interleave this pipeline, as values for the fields that must change.
+
+        There are none if the flags already fix the number of chunks.
+        """
+        if (
+            self.num_layers_per_virtual_pipeline_stage
+            or self.num_virtual_stages_per_pipeline_rank
+            or self.pipeline_model_parallel_layout
+            or isinstance(self.pipeline_layer_split, tuple)
+        ):
+            return
+        # The chunks must be equal. Counting the loss or the embedding as a layer may make them so,
+        # but that is tried only if the user has not divided the layers in any way.
+        switch_options: list[tuple[str, ...]] = [()]
+        if not self.stage_fields:
+            switch_options += [
+                (ACCOUNT_FOR_LOSS_FIELD,),
+                (ACCOUNT_FOR_EMBEDDING_FIELD,),
+                ACCOUNT_FOR_FIELDS,
+            ]
+        for switches in switch_options:
+            total = layers + self._parts_counted_as_layers + len(switches)
+            for chunks_per_stage in range(2, total // self.pp + 1):
+                # If an end stage is fixed, the stages differ and only each one's chunks are equal.
+                divisor = chunks_per_stage * (1 if self._fixes_an_end_stage else self.pp)
+                if total % divisor == 0:
+                    yield {CHUNKS_PER_STAGE_FIELD: chunks_per_stage} | dict.fromkeys(switches, True)
 
     def problems(self, model: ModelConfig) -> Iterator[str]:
-        yield from division_problems(model, self.tp, self.cp, self.shards_sequence)
+        yield from self._width_problems(model)
+        yield from self._sequence_problems(model.seq_length)
         yield from self._pipeline_problems(model.num_layers)
 
-    def _pipeline_problems(self, layers: int) -> Iterator[str]:
-        stages, split = self.pp, self.pipeline_layer_split
-        chunks = stages * CHUNKS.get(self.schedule, 1)
-        if isinstance(split, tuple) and (
-            len(split) not in (stages, chunks) or sum(split) != layers
-        ):
-            or_chunks = f" or {chunks} chunks" * (chunks > stages)
+    def _width_problems(self, model: ModelConfig) -> Iterator[str]:
+        """Refuse tensor or context ranks that cannot divide a layer, and name sizes that can."""
+        heads = model.num_attention_heads
+        sizes = range(1, heads + 1)
+        heads_per_rank = heads // self.tp
+        problem = _tensor_parallel_problem(model, self.tp)
+        if problem:
+            valid_sizes = [tp for tp in sizes if not _tensor_parallel_problem(model, tp)]
+            yield f"{problem}; this model takes {_one_of(valid_sizes)}"
+        elif heads_per_rank % self.cp:
+            per_rank = f", {heads_per_rank} on each tensor rank," if self.tp > 1 else ""
+            valid_sizes = [cp for cp in sizes if heads_per_rank % cp == 0]
             yield (
-                f"--pipeline-layer-split {','.join(map(str, split))} must give one count for each "
-                f"of the {stages} stages{or_chunks}, adding up to --num-layers {layers}"
+                f"--num-attention-heads {heads}{per_rank} is not a multiple of {_CP_FLAG} "
+                f"{self.cp}; this model takes {_one_of(valid_sizes)}"
             )
-        given = self.stage_fields
-        for one, other in combinations(given, 2):
-            if not any({one, other} <= set(fields) for fields in COMPATIBLE):
+
+    def _sequence_problems(self, seq_length: int) -> Iterator[str]:
+        """Refuse a sequence that the ranks cannot divide, and name the nearest lengths that fit."""
+        remainder = seq_length % self.sequence_shards
+        if not remainder:
+            return
+        factors = []
+        if self.cp > 1:
+            factors.append(f"{_CP_FLAG} {self.cp}")
+        if self.shards_sequence:
+            factors.append(f"{_TP_FLAG} {self.tp}")
+        shorter = seq_length - remainder
+        longer = shorter + self.sequence_shards
+        lengths = _one_of([shorter, longer] if shorter else [longer])
+        multiple = " x ".join(factors)
+        yield f"--seq-length {seq_length} is not a multiple of {multiple}; make it {lengths}"
+
+    def _pipeline_problems(self, layers: int) -> Iterator[str]:
+        yield from self._given_split_problems(layers)
+        stage_fields = self.stage_fields
+        for one, other in combinations(stage_fields, 2):
+            if not any({one, other} <= fields for fields in _COMPATIBLE_STAGE_FIELDS):
                 yield f"{flag_name(one)} and {flag_name(other)} exclude each other; keep one"
                 return
-        if given and split is not None:
-            yield f"{flag_name(given[0])} divides the layers; drop it or --pipeline-layer-split"
-        if not given and layers < stages:
+        if stage_fields and self.pipeline_layer_split is not None:
+            name = flag_name(stage_fields[0])
+            yield f"{name} divides the layers; drop it or --pipeline-layer-split"
+        if not stage_fields and layers < self.pp:
             yield (
-                f"--num-layers {layers} cannot fill {stages} stages; "
+                f"--num-layers {layers} cannot fill {self.pp} stages; "
                 "lower --pipeline-model-parallel-size"
             )
         try:
-            yield from self._schedule_problems(layers, self.layer_split(layers))
+            split = self.layer_split(layers)
         except ValueError as error:
             yield str(error)
+        else:
+            yield from self._schedule_problems(layers, split)
 
-    def _schedule_problems(self, layers: int, split: object) -> Iterator[str]:
-        name, count = f"--pipeline-schedule {self.schedule}", self.chunks_per_stage(layers)
-        if count != (wanted := CHUNKS.get(self.schedule, count)):
+    def _given_split_problems(self, layers: int) -> Iterator[str]:
+        """Refuse a --pipeline-layer-split with the wrong length or the wrong sum."""
+        split = self.pipeline_layer_split
+        if not isinstance(split, tuple):
+            return
+        chunks = self.pp * FIXED_CHUNKS_PER_STAGE.get(self.schedule, 1)
+        if len(split) not in (self.pp, chunks) or sum(split) != layers:
+            or_chunks = f" or {chunks} chunks" if chunks > self.pp else ""
             yield (
-                f"{name} needs {wanted * self.pp} chunks, {wanted} on each stage, but "
-                f"{flag_name(self.stage_fields[0])} makes {count * self.pp}; change or drop that"
+                f"--pipeline-layer-split {','.join(map(str, split))} must give one count for each "
+                f"of the {self.pp} stages{or_chunks}, adding up to --num-layers {layers}"
             )
-        elif self.schedule == "v" and isinstance(split, tuple) and 0 in split[1:-1]:
-            yield f"{name} has two chunks on each stage; give each stage 2 layers or more"
-        elif self.schedule == "v" and not isinstance(split, tuple) and layers < 2 * self.pp:
+
+    def _schedule_problems(self, layers: int, split: LayerSplit) -> Iterator[str]:
+        """Refuse a split that the schedule cannot run."""
+        name = f"--pipeline-schedule {self.schedule}"
+        actual = self.chunks_per_stage(layers)
+        needed = FIXED_CHUNKS_PER_STAGE.get(self.schedule, actual)
+        if actual != needed:
+            yield (
+                f"{name} needs {needed * self.pp} chunks, {needed} on each stage, but "
+                f"{flag_name(self.stage_fields[0])} makes {actual * self.pp}; change or drop that"
+            )
+        elif self.schedule == "v" and isinstance(split, tuple):
+            if 0 in split[1:-1]:
+                yield f"{name} has two chunks on each stage; give each stage 2 layers or more"
+        elif self.schedule == "v" and layers < 2 * self.pp:
             yield (
                 f"{name} has two chunks on each stage, so {self.pp} stages need --num-layers "
                 f"{2 * self.pp} or more; take fewer stages, or zero-bubble"
             )
 
-    def _accounted_split(self, layers: int) -> tuple[int, ...]:
-        """Equal chunks, if the embedding and the loss each count as the layer that they replace."""
-        first, last = (int(getattr(self, name)) for name in ACCOUNTED)
-        total, size = layers + first + last, self.num_layers_per_virtual_pipeline_stage
-        what = f"--num-layers {layers}" + "".join(
-            f", plus 1 for {flag_name(name)}" for name in ACCOUNTED if getattr(self, name)
-        )
-        if size and total % (self.pp * size):
-            raise ValueError(
-                f"{flag_name(BY_SIZE)} {size} times {self.pp} stages must divide {what}"
-            )
-        chunks = self.pp * self.chunks_per_stage(layers)
-        if total % chunks:
-            raise ValueError(f"the pipeline's {chunks} chunks must divide {what}; {ANY_SPLIT}")
-        split = [total // chunks] * chunks
-        split[0] -= first
-        split[-1] -= last
-        return tuple(split)
 
-    def _split_with_ends(self, layers: int) -> tuple[int, ...]:
-        """The other stages share the rest equally, and each stage's chunks are equal."""
-        first, last = ([count] if (count := getattr(self, name)) else [] for name in ENDS)
-        rest, others = layers - sum(first + last), self.pp - len(first + last)
-        stages = first + [rest // max(1, others)] * others + last
-        if len(stages) != self.pp or sum(stages) != layers or min(stages) < 1:
-            given = (f"{flag_name(n)} {getattr(self, n)}" for n in ENDS if getattr(self, n))
-            raise ValueError(
-                f"with {' and '.join(given)}, the rest of the {self.pp} stages cannot share the "
-                f"rest of the {layers} layers equally; {ANY_SPLIT}"
-            )
-        if self.schedule == "v":
-            return v_split(stages)
-        chunks = self.chunks_per_stage(layers)
-        if any(count % chunks for count in stages):
-            raise ValueError(
-                f"{flag_name(BY_COUNT)} {chunks} must divide each stage's layers, which are "
-                f"{', '.join(map(str, stages))}; {ANY_SPLIT}"
-            )
-        return tuple(count // chunks for count in stages) * chunks
+def _tensor_parallel_problem(model: ModelConfig, tp: int) -> str | None:
+    """Return the first reason why `tp` ranks cannot divide a layer, or None if they can."""
+    sizes = {
+        "--num-attention-heads": model.num_attention_heads,
+        "--ffn-hidden-size": model.ffn_size,
+    }
+    for name, size in sizes.items():
+        if size % tp:
+            return f"{name} {size} is not a multiple of {_TP_FLAG} {tp}"
+    groups = model.query_groups
+    key_width = model.qkv_widths.keys
+    ranks_divide_groups = groups % tp == 0
+    ranks_share_groups = tp % groups == 0 and key_width % tp == 0
+    if model.group_query_attention and not (ranks_divide_groups or ranks_share_groups):
+        return (
+            f"{_TP_FLAG} {tp} must divide --num-query-groups {groups}, or be a multiple of it that "
+            f"divides their {key_width} channels"
+        )
+    return None
+
+
+def _one_of(values: Iterable[int]) -> str:
+    """Format alternatives for a message, such as `1, 2 or 4`."""
+    *others, last = map(str, values)
+    return f"{', '.join(others)} or {last}" if others else last

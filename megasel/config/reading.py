@@ -1,35 +1,54 @@
-"""From a command line and its config file to a `Config`."""
+"""Building a run's `Config` from a command line and its config files.
 
-import dataclasses
-from collections.abc import Sequence
+There are two steps. `read_config` converts each flag on its own, and `validated` checks the flags
+together. In between, a command may fill in flags from a checkpoint or a Hugging Face model.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from megasel.config import megatron
+from megasel.config.commands import PlanConfig
 from megasel.config.flag import flags_of
-from megasel.config.notices import idle_flag_problems
+from megasel.config.notices import inactive_flag_problems
 from megasel.config.parser import Argument, Parsed
-from megasel.config.plan import PlanConfig
 from megasel.config.recompute import RecomputeConfig
 from megasel.config.run import Config, config_groups
 from megasel.errors import raise_problems
 
+_GRANULARITY = "--recompute-granularity"
+_SELECTIVE_SWITCH = "--recompute-activations"
+_PLAN_FILE = "--recompute-plan"
+_RULES = frozenset({"--recompute-modules", "--recompute-policy"})
+_BUDGETS = frozenset({"--activation-budget", "--memory-budget"})
+# These recompute flags suit every mode, so the command line's mode never cancels them.
+_MODE_INDEPENDENT = frozenset({"--save-recompute-plan", "--recompute-verify"})
+
+_WordsByFlag = Mapping[str, tuple[str, ...]]
+
 
 def parse_config(argv: Sequence[str], world_size: int = 1) -> Config:
-    """The validated configuration of a run on `world_size` ranks."""
+    """Return the validated configuration of a run on `world_size` ranks."""
     config, parsed = read_config(argv)
-    return validated(dataclasses.replace(config, world_size=world_size), parsed)
+    return validated(replace(config, world_size=world_size), parsed)
 
 
 def read_config(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple[Config, Parsed]:
-    """Convert the flags without judging them together; `Parsed` also holds `extra_groups`."""
+    """Convert the flags, without checking them together and without raising their problems.
+
+    The returned `Parsed` holds those problems, and can build each group in `extra_groups`.
+    """
     parsed = Parsed(argv)
-    arguments = _without_overruled(megatron.respelled(parsed.arguments, parsed.problems))
-    parsed.arguments, ignored = megatron.sort_out(arguments, parsed.problems)
+    arguments = megatron.respelled(parsed.arguments, parsed.problems)
+    arguments = _effective_arguments(arguments)
+    arguments, ignored = megatron.sort_arguments(arguments, parsed.problems)
     if PlanConfig not in extra_groups:
-        # One file may serve both `megasel plan` and the command that it prints.
-        names = {flag.name for flag in flags_of(PlanConfig)}
-        planning = [a.name for a in parsed.arguments if a.file and a.name in names]
-        ignored += planning
-        parsed.arguments = [a for a in parsed.arguments if a.name not in planning]
+        # One file may serve both `megasel plan` and the training command that it prints.
+        plan_flags = {flag.name for flag in flags_of(PlanConfig)}
+        in_files = [each.name for each in arguments if each.file and each.name in plan_flags]
+        arguments = [each for each in arguments if each.name not in in_files]
+        ignored += in_files
+    parsed.arguments = arguments
     groups = config_groups()
     parsed.convert([*groups.values(), *extra_groups], megatron.RESPELLED_NAMES, megatron.ADVICE)
     config = Config(
@@ -42,50 +61,69 @@ def read_config(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple
 
 
 def validated(config: Config, parsed: Parsed) -> Config:
-    """Call it once the model is known, wherever that comes from."""
-    problems = [*config.problems(), *idle_flag_problems(config)]
-    if _changes_gelu(config):
-        if name := config.run.init_from_hf:
+    """Raise all problems of the flags at once, or return the final configuration.
+
+    Call it once the model is known, whether from flags, a checkpoint or `--init-from-hf`.
+    """
+    problems = [*config.problems(), *inactive_flag_problems(config)]
+    if _te_activation_changes_gelu(config):
+        if config.run.init_from_hf:
             problems.append(
-                f"--use-te-activation-func contradicts {name}, which has the exact GELU; drop it"
+                f"--use-te-activation-func contradicts {config.run.init_from_hf}, which has the "
+                "exact GELU; drop it"
             )
-        model = dataclasses.replace(config.model, openai_gelu=True)
-        config = dataclasses.replace(config, model=model, given=config.given | {"openai_gelu"})
-    # What follows from a default that the user meant to replace would only mislead.
-    together = (problem for problem in problems if parsed.unread.isdisjoint(problem.split()))
-    raise_problems([*parsed.problems, *together])
+        model = replace(config.model, openai_gelu=True)
+        config = replace(config, model=model, given=config.given | {"openai_gelu"})
+    # An invalid flag has its default, and a complaint about that default would only mislead.
+    problems = [each for each in problems if parsed.invalid_flags.isdisjoint(each.split())]
+    raise_problems([*parsed.problems, *problems])
     return config
 
 
-def _changes_gelu(config: Config) -> bool:
-    """Transformer Engine's GELU is the tanh form, and its SwiGLU is the usual one."""
-    is_asked = config.run.use_te_activation_func and "use_te_activation_func" in config.given
-    return is_asked and not (config.model.swiglu or config.model.tanh_gelu)
+def _te_activation_changes_gelu(config: Config) -> bool:
+    """Return whether the user's --use-te-activation-func replaces an exact GELU.
 
-
-def _without_overruled(arguments: list[Argument]) -> list[Argument]:
-    """Keep the last of each flag, and drop a file's recompute mode if the command line has one.
-
-    Otherwise `--recompute-granularity full` would clash with a recipe's `--memory-budget`.
+    Transformer Engine's GELU is the tanh form, but its SwiGLU is the usual one.
     """
-    latest = {argument.name: argument for argument in arguments}
-    typed = {a.name: a.words for a in latest.values() if a.file is None}
-    filed = {a.name: a.words for a in arguments if a.file}
-    mode, plan = "--recompute-granularity", "--recompute-plan"
-    rules = {"--recompute-modules", "--recompute-policy"}
-    budgets = {"--activation-budget", "--memory-budget"}
-    if filed.keys() & budgets and not filed.keys() & {mode, "--recompute-activations"}:
-        filed[mode] = ("selective",)
-        latest.setdefault(mode, Argument(mode, filed[mode], "the config file"))
-    overruled = {flag.name for flag in flags_of(RecomputeConfig)}
-    overruled -= {"--save-recompute-plan", "--recompute-verify"}
-    if any(typed[name] != filed.get(name) for name in {mode, plan, *rules} & typed.keys()):
-        if not {mode, plan} & typed.keys():
-            overruled -= {mode, "--recompute-activations"}
-    elif budgets & typed.keys():
+    is_asked = config.run.use_te_activation_func and "use_te_activation_func" in config.given
+    return is_asked and config.model.exact_gelu
+
+
+def _effective_arguments(arguments: list[Argument]) -> list[Argument]:
+    """Keep the last argument of each name, less a file's recompute flags that are cancelled."""
+    last_by_name = {argument.name: argument for argument in arguments}
+    on_command_line = {each.name: each.words for each in arguments if each.file is None}
+    in_files = {each.name: each.words for each in arguments if each.file}
+    if _BUDGETS & in_files.keys() and not {_GRANULARITY, _SELECTIVE_SWITCH} & in_files.keys():
+        # A file's budget implies selective. That is spelled out, so that it outlasts the budget
+        # when the command line replaces the budget by a rule.
+        implied = Argument(_GRANULARITY, ("selective",), "the config file")
+        in_files[_GRANULARITY] = implied.words
+        last_by_name.setdefault(_GRANULARITY, implied)
+    cancelled = _cancelled_file_flags(on_command_line, in_files)
+    return [
+        argument
+        for argument in last_by_name.values()
+        if argument.file is None or argument.name not in cancelled
+    ]
+
+
+def _cancelled_file_flags(on_command_line: _WordsByFlag, in_files: _WordsByFlag) -> set[str]:
+    """Return the recompute flags that do not count in a file, given those on the command line.
+
+    Without this, `--recompute-granularity full` would clash with a recipe's `--memory-budget`.
+    """
+    mode_flags = {flag.name for flag in flags_of(RecomputeConfig)} - _MODE_INDEPENDENT
+    typed_choices = {_GRANULARITY, _PLAN_FILE, *_RULES} & on_command_line.keys()
+    if any(on_command_line[name] != in_files.get(name) for name in typed_choices):
+        if typed_choices <= _RULES:
+            # A rule works within the granularity that the file gives.
+            return mode_flags - {_GRANULARITY, _SELECTIVE_SWITCH}
+        return mode_flags
+    if _BUDGETS & on_command_line.keys():
         # A budget chooses the planner, so only what suits the planner stays.
-        overruled -= {*budgets, "--recompute-activations"}
-        overruled -= {mode} if filed.get(mode) == ("selective",) else set()
-    else:
-        return list(latest.values())
-    return [a for a in latest.values() if a.file is None or a.name not in overruled]
+        kept = {*_BUDGETS, _SELECTIVE_SWITCH}
+        if in_files.get(_GRANULARITY) == ("selective",):
+            kept.add(_GRANULARITY)
+        return mode_flags - kept
+    return set()

@@ -1,4 +1,4 @@
-"""Users' small files: reading them as editors save them, and not losing them."""
+"""Reading a user's small settings files, in whichever encoding an editor saved them."""
 
 import itertools
 import json
@@ -11,10 +11,15 @@ from typing import Any
 from megasel.errors import UserError
 
 MAX_SETTINGS_BYTES = 16 << 20
+# An error message shows at most this many characters of a line.
+MAX_SHOWN_CHARACTERS = 100
 
 
 def read_settings_text(path: str | Path, what: str) -> str:
-    """The text of a config, plan or similar file, with Unix line ends. `what` names it."""
+    """Return the text of a config, plan or similar file, with Unix line ends.
+
+    `what` names the kind of file in error messages, such as "config file".
+    """
     try:
         with Path(path).open("rb") as file:
             raw = file.read(MAX_SETTINGS_BYTES + 1)
@@ -26,27 +31,34 @@ def read_settings_text(path: str | Path, what: str) -> str:
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:
+        # The first invalid byte becomes a NUL, so that the check below reports its line.
         text = raw[: error.start].decode(encoding, "ignore") + "\0"
     if "\0" in text:
-        line = text.partition("\0")[0].count("\n") + 1
-        raise UserError(f"{what} {path}, line {line}: not valid text; save it as UTF-8")
+        line_number = text.count("\n", 0, text.index("\0")) + 1
+        raise UserError(f"{what} {path}, line {line_number}: not valid text; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def set_aside(path: Path) -> Path:
-    """Keep a copy of a file that is about to be replaced, under a name that is free."""
-    names = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
-    return Path(shutil.copy2(path, next(name for name in names if not name.exists())))
-
-
 def read_toml(path: str | Path, what: str) -> dict[str, Any]:
+    """Return the table in a TOML file. `what` names the kind of file in error messages."""
     text = read_settings_text(path, what)
     try:
         return tomllib.loads(text)
     except ValueError as error:
-        # As a literal, the line shows characters such as a pasted no-break space.
-        place = re.search(r"at line (\d+)", str(error))
-        line = ": " + repr(text.split("\n")[int(place[1]) - 1][:100]) if place else ""
-        raise UserError(f"{what} {path} is not valid TOML: {error}{line}") from None
+        message = f"{what} {path} is not valid TOML: {error}"
+        position = re.search(r"at line (\d+)", str(error))
+        if position:
+            line = text.split("\n")[int(position[1]) - 1]
+            # The repr shows characters that are otherwise invisible, such as a no-break space.
+            message += f": {line[:MAX_SHOWN_CHARACTERS]!r}"
+        raise UserError(message) from None
     except RecursionError:
         raise UserError(f"{what} {path} nests too deeply; it should be a flat list") from None
+
+
+def set_aside(path: Path) -> Path:
+    """Copy a file that is about to be replaced to `NAME.1`, or the next free number."""
+    candidates = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+    backup = next(candidate for candidate in candidates if not candidate.exists())
+    shutil.copy2(path, backup)
+    return backup

@@ -4,8 +4,7 @@ import math
 from typing import Any
 
 from megasel.config.flag import flag_name
-from megasel.config.model import ModelConfig
-from megasel.config.patterns import listed
+from megasel.config.model import ModelConfig, format_layer_pattern
 
 # Every other field counts, so a new one is refused until a family reads and writes it.
 NOT_COMPARED = (
@@ -42,9 +41,11 @@ def normal_form(model: ModelConfig) -> dict[str, Any]:
         "add_proj_bias": model.add_proj_bias or not model.disable_bias_linear,
         "max_position_embeddings": model.max_positions,
         "mscale": yarn_gain(model),
-        "no_rope_freq": None if all(rotated) else listed(not mark for mark in rotated),
+        "no_rope_freq": None
+        if all(rotated)
+        else format_layer_pattern(not mark for mark in rotated),
         "window_size": model.window_size if any(windowed) else None,
-        "window_attn_skip_freq": listed(windowed) if len(set(windowed)) > 1 else None,
+        "window_attn_skip_freq": format_layer_pattern(windowed) if len(set(windowed)) > 1 else None,
     }
     if has_one_rope or not any(windowed):
         values["window_rotary_base"] = None

@@ -7,10 +7,9 @@ import torch
 from torch import Tensor
 
 from megasel.checkpoint.reader import Checkpoint, open_checkpoint
+from megasel.config.commands import DEFAULT_SHARD_BYTES, ExportConfig
 from megasel.config.data import TokenizerConfig
-from megasel.config.export import DEFAULT_SHARD_BYTES, ExportConfig
 from megasel.config.model import ModelConfig
-from megasel.config.sizes import format_size
 from megasel.data.tokenizers import Tokenizer, load_tokenizer
 from megasel.errors import UserError
 from megasel.huggingface.architectures import Architecture
@@ -18,6 +17,7 @@ from megasel.huggingface.description import describe
 from megasel.huggingface.names import Stored, stored_tensors
 from megasel.huggingface.output import staged
 from megasel.huggingface.shards import write_shards
+from megasel.sizes import format_size
 
 
 def export_checkpoint(config: ExportConfig, warn: Callable[[str], None]) -> str:

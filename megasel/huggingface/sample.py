@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from megasel.checkpoint.reader import Checkpoint, open_checkpoint
-from megasel.config.sample import SampleConfig
+from megasel.config.commands import SampleConfig
 from megasel.data.tokenizers import Tokenizer
 from megasel.data.tokenizers.huggingface import require
 from megasel.errors import UserError

@@ -4,8 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from megasel.config.model import ModelConfig
-from megasel.config.patterns import listed
+from megasel.config.model import ModelConfig, format_layer_pattern
 from megasel.huggingface.equivalence import normal_form, yarn_gain
 
 Values = dict[str, Any]
@@ -132,7 +131,9 @@ def _read_layer_windows(config: Values) -> Values:
         return {}
     if config["sliding_window"] is None or config.get("use_sliding_window") is False:
         raise UnsupportedError(f"{SLIDING} in layer_types, but sliding_window turned off")
-    return _read_window(config) | {"window_attn_skip_freq": None if all(marks) else listed(marks)}
+    return _read_window(config) | {
+        "window_attn_skip_freq": None if all(marks) else format_layer_pattern(marks)
+    }
 
 
 def _write_layer_windows(model: ModelConfig) -> Values:
@@ -143,7 +144,7 @@ def _write_layer_windows(model: ModelConfig) -> Values:
 def _read_rope_layers(config: Values) -> Values:
     """Despite its name, the list has 1 for a layer that rotates."""
     marks = [not entry for entry in config["no_rope_layers"][: config["num_hidden_layers"]]]
-    return {"no_rope_freq": listed(marks)} if any(marks) else {}
+    return {"no_rope_freq": format_layer_pattern(marks)} if any(marks) else {}
 
 
 WINDOW = Setting(_read_window, _write_window)

@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megasel.config.batch_sizes import BatchSizes, parse_ramp, parse_steps
 from megasel.config.notices import flag_notices
 from megasel.config.reading import parse_config
+from megasel.config.schedules import BatchSizes, BatchStep, parse_ramp, parse_token_schedule
 from megasel.errors import UserError
 
 STEPS = "--step-batch-size-schedule "
@@ -54,7 +54,8 @@ def test_a_ramp_is_megatrons(decrease):
     st.integers(0, 200),
 )
 def test_leaps_equal_counting_batch_by_batch(steps, start, limit):
-    sizes, ends = BatchSizes(((0, 3), *sorted(steps.items()))), [start]
+    sizes = BatchSizes(tuple(map(BatchStep._make, [(0, 3), *sorted(steps.items())])))
+    ends = [start]
     for _ in range(200):
         ends.append(ends[-1] + [size for at, size in sizes.steps if at <= ends[-1]][-1])
     assert [sizes.after(start, count) for count in range(201)] == ends
@@ -135,8 +136,11 @@ def test_mistakes_name_their_cause(flags, message):
 @given(st.lists(st.sampled_from([*"019:,. -_eKT", "0:4 ", "inf", "nan", "9" * 30]), max_size=9))
 def test_any_text_gives_sound_steps_or_a_value_error(pieces):
     text = "".join(pieces)
-    for steps_of in (parse_steps, lambda text: (ramp := parse_ramp(text)).steps(sum(ramp[:2]))):
+    for steps_of in (
+        parse_token_schedule,
+        lambda text: (ramp := parse_ramp(text)).steps(sum(ramp[:2])),
+    ):
         with contextlib.suppress(ValueError):
-            sizes = BatchSizes(steps_of(text))
+            sizes = BatchSizes(tuple(map(BatchStep._make, steps_of(text))))
             assert sizes.after(0, 2) >= 2
             assert sizes.steps[0][0] == 0

@@ -11,8 +11,8 @@ from megasel.config.flag import flags_of
 from megasel.config.notices import flag_notices
 from megasel.config.reading import parse_config
 from megasel.config.run import config_groups
-from megasel.config.sizes import parse_size, size_argument
 from megasel.errors import UserError
+from megasel.sizes import parse_size, size_argument
 from tests.ranks import ROOT
 
 FLAGS = {flag.name: flag for group in config_groups().values() for flag in flags_of(group)}

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
+from megasel.config.commands import parse_preprocess
 from megasel.config.megatron import find_refusal
-from megasel.config.preprocess import parse_preprocess
 from megasel.config.reading import parse_config, read_config
 from megasel.errors import UserError
 from tests.config.test_megatron import IGNORED_FLAGS, OLD_FLAGS, OWN, REFUSED_FLAGS

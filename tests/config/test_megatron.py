@@ -11,10 +11,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from megasel.config.commands import PlanConfig
 from megasel.config.flag import flags_of
 from megasel.config.megatron import ADVICE, IGNORED, REFUSED, SPELLINGS, after_equals, find_refusal
 from megasel.config.notices import flag_notices
-from megasel.config.plan import PlanConfig
 from megasel.config.reading import parse_config, read_config
 from megasel.config.run import config_groups
 from megasel.errors import UserError

@@ -6,10 +6,8 @@ from pathlib import Path
 import pytest
 
 from megasel.checkpoint.upgrade import upgrade
-from megasel.config.export import ExportConfig
+from megasel.config.commands import ExportConfig, PlanConfig, PreprocessConfig
 from megasel.config.flag import flags_of
-from megasel.config.plan import PlanConfig
-from megasel.config.preprocess import PreprocessConfig
 from megasel.config.reading import parse_config
 from megasel.config.run import config_groups
 from megasel.errors import UserError
@@ -26,7 +24,9 @@ def home(tmp_path, monkeypatch):
 def test_every_flag_that_takes_a_path_expands_it(tmp_path):
     groups = [*config_groups().values(), ExportConfig, PlanConfig, PreprocessConfig]
     flags = [flag for group in groups for flag in flags_of(group)]
-    for flag in (flag for flag in flags if flag.kind is str and not (flag.choices or flag.parse)):
+    for flag in (
+        flag for flag in flags if flag.value_type is str and not (flag.choices or flag.parse)
+    ):
         expected = "~/a/" if flag.name in NOT_PATHS else f"{tmp_path}/a/"
         assert flag.convert(["~/a/"]) == ((expected,) if flag.is_list else expected), flag.name
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megasel.config.patterns import listed, marks_of, parse_pattern
+from megasel.config.model import expand_layer_pattern, format_layer_pattern, parse_layer_pattern
 from megasel.config.reading import parse_config
 from megasel.errors import UserError
 
@@ -38,8 +38,11 @@ def test_what_names_no_layers_or_no_causal_window_is_refused(flags):
 @given(st.text("[]()01*+, 9-\0", max_size=12))
 def test_any_text_is_refused_or_reads_as_it_is_stored(text):
     try:
-        pattern = parse_pattern(text)
+        pattern = parse_layer_pattern(text)
     except ValueError:
         return
-    assert parse_pattern(pattern) == pattern
-    assert pattern.isdecimal() or listed(marks_of(pattern, 0, True)) == pattern
+    assert parse_layer_pattern(pattern) == pattern
+    assert (
+        pattern.isdecimal()
+        or format_layer_pattern(expand_layer_pattern(pattern, 0, True)) == pattern
+    )
