@@ -1,4 +1,4 @@
-"""`megasel export`: a checkpoint as a Hugging Face model folder."""
+"""The command `megasel export`, which turns a checkpoint into a Hugging Face model folder."""
 
 from collections.abc import Sequence
 
@@ -12,13 +12,14 @@ DESCRIPTION = "Turn a checkpoint from any parallel layout into a folder that tra
 
 
 def run(argv: Sequence[str]) -> None:
+    """Run the command with the flags in `argv`."""
     if wants_help(argv):
         print(format_help(USAGE, DESCRIPTION, [ExportConfig]))
         return
-    config = parse_export(argv)
+    flags = parse_export(argv)
 
     with importing_torch():
         from megasel.huggingface.export import export_checkpoint
 
     with sigterm_interrupts():
-        print(export_checkpoint(config, lambda message: log(f"megasel: {message}")))
+        print(export_checkpoint(flags, lambda message: log(f"megasel: {message}")))

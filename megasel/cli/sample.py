@@ -1,4 +1,4 @@
-"""`megasel sample`: a checkpoint continues a text."""
+"""The command `megasel sample`, which continues a text with a checkpoint."""
 
 from collections.abc import Sequence
 
@@ -12,16 +12,17 @@ DESCRIPTION = "Continue a text with a checkpoint from any parallel layout, throu
 
 
 def run(argv: Sequence[str]) -> None:
+    """Run the command with the flags in `argv`."""
     argv = with_prompt_attached(argv)
     if wants_help(argv):
         print(format_help(USAGE, DESCRIPTION, [SampleConfig]))
         return
-    config = parse_sample(argv)
+    flags = parse_sample(argv)
 
     with importing_torch():
-        from megasel.huggingface.sample import continue_prompt, model_loader
+        from megasel.huggingface.sample import continue_prompt, import_auto_model
 
-        model_loader()
+        import_auto_model()  # This also gains from the paused garbage collector.
 
     with sigterm_interrupts():
-        print(continue_prompt(config, lambda message: log(f"megasel: {message}")))
+        print(continue_prompt(flags, lambda message: log(f"megasel: {message}")))

@@ -1,1 +1,9 @@
-"""Hugging Face models in and out. Only `load`, `export` and `shards` import torch."""
+"""Importing Hugging Face models, exporting checkpoints as such models, and sampling from them.
+
+Both directions read the same tables. `families` lists the architectures, `settings` maps the keys
+of a config.json to flags, and `names` maps tensors to weights.
+
+An import finds the model's files (`hub`), takes flags from its config.json (`pretrained`), reads
+its weights (`load`), and records where they came from (`origin`). An export chooses an architecture
+(`architectures`), and writes the weights (`export`) and the other files (`metadata`, `tokenizer`).
+"""

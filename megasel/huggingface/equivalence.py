@@ -1,14 +1,15 @@
-"""Whether two sets of model flags compute the same, however they spell it."""
+"""Deciding whether two sets of model flags compute the same function, however they spell it."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 from megasel.config.flag import flag_name
 from megasel.config.model import ModelConfig, format_layer_pattern
 
-# Every other field counts, so a new one is refused until a family reads and writes it.
+# Every field of `ModelConfig` that is not listed here is compared. So a model that uses a new field
+# cannot be exported until a family reads and writes that field.
 NOT_COMPARED = (
-    # They change how a model is trained or stored, and not what it computes.
+    # These change how a model is trained or stored, but not what it computes.
     "seq_length",
     "hidden_dropout",
     "attention_dropout",
@@ -19,62 +20,86 @@ NOT_COMPARED = (
     "attention_backend",
     "use_flash_attn",
     "attention_softmax_in_fp32",
-    # `normal_form` folds them into others.
+    # `normal_form` folds these into other fields.
     "group_query_attention",
     "no_bias_gelu_fusion",
     "mscale_all_dim",
 )
-# Constants closer than this are the same to transformers, which holds them in float32.
-TOLERANCE = 1e-7
+# transformers holds its constants in float32, so it cannot tell closer ones apart.
+RELATIVE_TOLERANCE = 1e-7
+
+
+class Difference(NamedTuple):
+    """The values that one field has in two models."""
+
+    first: Any
+    second: Any
 
 
 def normal_form(model: ModelConfig) -> dict[str, Any]:
-    """The fields that have an effect, with defaults worked out."""
-    rotated, windowed = model.rotated_layers, model.windowed_layers
-    has_one_rope = model.window_rotary_base == model.rotary_base and not model.rope_scalings
+    """Return the fields that affect what `model` computes, with one spelling for each meaning."""
+    has_biases = not model.disable_bias_linear
     values = vars(model) | {
         "kv_channels": model.head_size,
         "ffn_hidden_size": model.ffn_size,
         "num_query_groups": model.query_groups,
         "openai_gelu": model.tanh_gelu,
-        "add_qkv_bias": model.add_qkv_bias or not model.disable_bias_linear,
-        "add_proj_bias": model.add_proj_bias or not model.disable_bias_linear,
+        "add_qkv_bias": model.add_qkv_bias or has_biases,
+        "add_proj_bias": model.add_proj_bias or has_biases,
         "max_position_embeddings": model.max_positions,
-        "mscale": yarn_gain(model),
-        "no_rope_freq": None
-        if all(rotated)
-        else format_layer_pattern(not mark for mark in rotated),
-        "window_size": model.window_size if any(windowed) else None,
-        "window_attn_skip_freq": format_layer_pattern(windowed) if len(set(windowed)) > 1 else None,
+        "mscale": yarn_attention_factor(model),
+        "no_rope_freq": None,
+        "window_attn_skip_freq": None,
     }
-    if has_one_rope or not any(windowed):
+    if not all(model.rotated_layers):
+        values["no_rope_freq"] = format_layer_pattern(not each for each in model.rotated_layers)
+    if not any(model.windowed_layers):
+        values["window_size"] = None
         values["window_rotary_base"] = None
-    if _same(model.attention_scale, model.head_size**-0.5):
+    elif not all(model.windowed_layers):
+        values["window_attn_skip_freq"] = format_layer_pattern(model.windowed_layers)
+    if model.window_rotary_base == model.rotary_base and not model.rope_scalings:
+        values["window_rotary_base"] = None
+    if _is_same(model.attention_scale, model.head_size**-0.5):
         values["softmax_scale"] = None
-    idle = [name for names, _ in model.idle_flags() for name in names]
-    idle += ["max_position_embeddings"] * bool(model.rotary_size)
-    return {name: value for name, value in values.items() if name not in (*NOT_COMPARED, *idle)}
+
+    left_out = set(NOT_COMPARED)
+    for inactive in model.idle_flags():
+        left_out.update(inactive.fields)
+    if model.rotary_size:
+        left_out.add("max_position_embeddings")  # Only learned positions have a fixed number.
+    return {field: value for field, value in values.items() if field not in left_out}
 
 
-def yarn_gain(model: ModelConfig) -> float:
-    step = math.log(model.rotary_scaling_factor) / 10
-    return (1 + model.mscale * step) / (1 + model.mscale_all_dim * step)
+def yarn_attention_factor(model: ModelConfig) -> float:
+    """Return the factor by which YaRN multiplies queries and keys."""
+    log_term = math.log(model.rotary_scaling_factor) / 10
+    return (1 + model.mscale * log_term) / (1 + model.mscale_all_dim * log_term)
 
 
-def differences(one: ModelConfig, other: ModelConfig) -> dict[str, tuple[Any, Any]]:
-    """By field. Where a field is idle in only one model, the field that makes it so differs."""
-    ones, others = normal_form(one), normal_form(other)
-    pairs = {name: (value, others[name]) for name, value in ones.items() if name in others}
-    return {name: pair for name, pair in pairs.items() if not _same(*pair)}
+def differences(first: ModelConfig, second: ModelConfig) -> dict[str, Difference]:
+    """Return the fields by which two models compute something different.
+
+    A field that has an effect in only one of them is left out, since the field that gives it that
+    effect differs already.
+    """
+    second_values = normal_form(second)
+    found = {}
+    for field, value in normal_form(first).items():
+        if field in second_values and not _is_same(value, second_values[field]):
+            found[field] = Difference(value, second_values[field])
+    return found
 
 
-def spelled(field: str, value: Any) -> str:
-    flag = flag_name(field)
-    if value is None or isinstance(value, bool):
-        return flag if value else f"no {flag}"
-    return f"{flag} {value}"
+def describe_field(field: str, value: Any) -> str:
+    """Format a field's value for a message, such as `--num-layers 4` or `no --swiglu`."""
+    name = flag_name(field)
+    if value is None or value is False:
+        return f"no {name}"
+    return name if value is True else f"{name} {value}"
 
 
-def _same(one: Any, other: Any) -> bool:
-    are_floats = isinstance(one, float) and isinstance(other, float)
-    return math.isclose(one, other, rel_tol=TOLERANCE) if are_floats else one == other
+def _is_same(one: Any, other: Any) -> bool:
+    if isinstance(one, float) and isinstance(other, float):
+        return math.isclose(one, other, rel_tol=RELATIVE_TOLERANCE)
+    return one == other

@@ -1,61 +1,67 @@
-"""The transformers architectures, each as one entry that import and export both read."""
+"""The transformers architectures that megasel knows. Import and export read the same entries."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 from megasel.config.model import ModelConfig
 from megasel.huggingface import names
+from megasel.huggingface.hub import JsonObject
 from megasel.huggingface.settings import (
+    ATTENTION_AND_MLP_BIAS,
     ATTENTION_BIAS,
-    BIASES,
     GEMMA_ROPE,
     GEMMA_SCALES,
-    LAYER_WINDOWS,
     NEMOTRON_ROPE,
     OLMO2_ROPE,
-    ONE_BIAS_SWITCH,
     ROPE,
-    ROPE_LAYERS,
-    TIED,
+    ROPE_BY_LAYER,
+    TIED_EMBEDDINGS,
+    USE_BIAS,
     WINDOW,
+    WINDOW_BY_LAYER,
+    ModelFields,
     Setting,
-    Values,
     activation,
-    keys,
+    plain_keys,
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
+    """One `model_type` of transformers."""
+
     model_type: str
     class_name: str
     naming: names.Naming
-    # The flags that all of its models have, and the settings that give the rest.
-    flags: Values
+    # The flags that all of the family's models have.
+    flags: ModelFields
+    # The keys of config.json that give the other flags. Every family also has `TIED_EMBEDDINGS`.
     settings: tuple[Setting, ...]
-    # Keys that change the result and have no flag, each with the one value that import takes.
-    only: Values = field(default_factory=dict)
-    # Whether transformers insists that the heads divide the hidden size.
-    divides_width: bool = False
+    # Keys that change the result and have no flag, each with the one value that import accepts.
+    required_values: JsonObject = field(default_factory=dict)
+    # Whether transformers insists that the number of heads divides the hidden size.
+    heads_must_divide_width: bool = False
     # Whether transformers gives the input embedding of pad_token_id no gradient.
     has_padding_idx: bool = True
 
-    def read(self, config: Values) -> Values:
-        """The fields of ModelConfig that the keys of a config.json give."""
-        return self.flags | _merged(each.read(config) for each in (TIED, *self.settings))
+    def read(self, config: JsonObject) -> ModelFields:
+        """Return the model flags for a config.json in which every default is filled in."""
+        fields = dict(self.flags)
+        for setting in (TIED_EMBEDDINGS, *self.settings):
+            fields |= setting.read(config)
+        return fields
 
-    def write(self, model: ModelConfig) -> Values:
-        return _merged(each.write(model) for each in (TIED, *self.settings))
+    def write(self, model: ModelConfig) -> JsonObject:
+        """Return the keys of config.json for this family's nearest model to `model`."""
+        config: JsonObject = {}
+        for setting in (TIED_EMBEDDINGS, *self.settings):
+            config |= setting.write(model)
+        return config
 
 
-def _merged(parts: Iterable[Values]) -> Values:
-    return {key: value for part in parts for key, value in part.items()}
-
-
-def model_of(flags: Values) -> ModelConfig:
-    """With every size spelled out, so that no other flag moves it."""
-    model = ModelConfig(**flags)
-    groups = flags.get("num_query_groups", model.num_attention_heads)
+def model_with_explicit_sizes(fields: ModelFields) -> ModelConfig:
+    """Build a model whose sizes are all spelled out, so that no other flag can move them."""
+    model = ModelConfig(**fields)
+    groups = fields.get("num_query_groups", model.num_attention_heads)
     return replace(
         model,
         kv_channels=model.head_size,
@@ -65,10 +71,15 @@ def model_of(flags: Values) -> ModelConfig:
     )
 
 
-ROTARY = {"position_embedding_type": "rope", "disable_bias_linear": True, "hidden_dropout": 0.0}
-ROTARY |= {"attention_dropout": 0.0}
-RMS = ROTARY | {"normalization": "RMSNorm"}
-SIZES = keys(
+ROTARY_FLAGS = {
+    "position_embedding_type": "rope",
+    "disable_bias_linear": True,
+    "hidden_dropout": 0.0,
+    "attention_dropout": 0.0,
+}
+LLAMA_FLAGS = ROTARY_FLAGS | {"normalization": "RMSNorm"}
+
+SIZES = plain_keys(
     num_hidden_layers="num_layers",
     hidden_size="hidden_size",
     num_attention_heads="num_attention_heads",
@@ -77,11 +88,7 @@ SIZES = keys(
     max_position_embeddings="max_position_embeddings",
     attention_dropout="attention_dropout",
 )
-HEAD, RMS_EPSILON = keys(head_dim="kv_channels"), keys(rms_norm_eps="norm_epsilon")
-PARTIAL = keys(partial_rotary_factor="rotary_percent")
-GATED, UNGATED = activation("hidden_act", gated=True), activation("hidden_act", gated=False)
-LLAMA = (SIZES, HEAD, RMS_EPSILON, GATED, ROPE)
-GPT2_SIZES = keys(
+GPT2_SIZES = plain_keys(
     n_layer="num_layers",
     n_embd="hidden_size",
     n_head="num_attention_heads",
@@ -92,112 +99,178 @@ GPT2_SIZES = keys(
     resid_pdrop="hidden_dropout",
     attn_pdrop="attention_dropout",
 )
+HEAD_DIM = plain_keys(head_dim="kv_channels")
+RMS_EPSILON = plain_keys(rms_norm_eps="norm_epsilon")
+PARTIAL_ROTARY = plain_keys(partial_rotary_factor="rotary_percent")
+GATED_MLP = activation("hidden_act", gated=True)
+UNGATED_MLP = activation("hidden_act", gated=False)
+LLAMA_SETTINGS = (SIZES, HEAD_DIM, RMS_EPSILON, GATED_MLP, ROPE)
 
-# Where several compute a model equally well, export takes the first.
-IMPORTED = (
+# If several families compute a model equally well, an export takes the first.
+IMPORTABLE_FAMILIES = (
     Family(
-        "gpt2",
-        "GPT2LMHeadModel",
-        names.GPT2,
-        {},
-        (GPT2_SIZES, activation("activation_function", gated=False, tanh_name="gelu_new")),
-        only={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
-        divides_width=True,
+        model_type="gpt2",
+        class_name="GPT2LMHeadModel",
+        naming=names.GPT2,
+        flags={},
+        settings=(GPT2_SIZES, activation("activation_function", gated=False, tanh_name="gelu_new")),
+        required_values={"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False},
+        heads_must_divide_width=True,
         has_padding_idx=False,
     ),
-    Family("llama", "LlamaForCausalLM", names.LLAMA, RMS, (*LLAMA, BIASES), divides_width=True),
-    Family("mistral", "MistralForCausalLM", names.LLAMA, RMS, (*LLAMA, WINDOW)),
-    Family("ministral", "MinistralForCausalLM", names.LLAMA, RMS, (*LLAMA, LAYER_WINDOWS)),
     Family(
-        "qwen2",
-        "Qwen2ForCausalLM",
-        names.LLAMA,
-        RMS | {"add_qkv_bias": True},
-        (*LLAMA, LAYER_WINDOWS),
+        model_type="llama",
+        class_name="LlamaForCausalLM",
+        naming=names.LLAMA,
+        flags=LLAMA_FLAGS,
+        settings=(*LLAMA_SETTINGS, ATTENTION_AND_MLP_BIAS),
+        heads_must_divide_width=True,
     ),
     Family(
-        "qwen3",
-        "Qwen3ForCausalLM",
-        names.LLAMA,
-        RMS | {"qk_layernorm": True},
-        (*LLAMA, ATTENTION_BIAS, LAYER_WINDOWS),
+        model_type="mistral",
+        class_name="MistralForCausalLM",
+        naming=names.LLAMA,
+        flags=LLAMA_FLAGS,
+        settings=(*LLAMA_SETTINGS, WINDOW),
     ),
     Family(
-        "olmo2",
-        "Olmo2ForCausalLM",
-        names.OLMO2,
-        RMS | {"norm_placement": "post", "qk_layernorm": True, "qk_layernorm_scope": "projection"},
-        (SIZES, HEAD, RMS_EPSILON, GATED, ATTENTION_BIAS, OLMO2_ROPE),
+        model_type="ministral",
+        class_name="MinistralForCausalLM",
+        naming=names.LLAMA,
+        flags=LLAMA_FLAGS,
+        settings=(*LLAMA_SETTINGS, WINDOW_BY_LAYER),
     ),
     Family(
-        "gemma3_text",
-        "Gemma3ForCausalLM",
-        names.GEMMA3,
-        RMS | {"norm_placement": "sandwich", "qk_layernorm": True, "apply_layernorm_1p": True},
-        (
-            *(SIZES, HEAD, RMS_EPSILON, activation("hidden_activation", gated=True)),
-            *(ATTENTION_BIAS, LAYER_WINDOWS, GEMMA_ROPE, GEMMA_SCALES),
+        model_type="qwen2",
+        class_name="Qwen2ForCausalLM",
+        naming=names.LLAMA,
+        flags=LLAMA_FLAGS | {"add_qkv_bias": True},
+        settings=(*LLAMA_SETTINGS, WINDOW_BY_LAYER),
+    ),
+    Family(
+        model_type="qwen3",
+        class_name="Qwen3ForCausalLM",
+        naming=names.LLAMA,
+        flags=LLAMA_FLAGS | {"qk_layernorm": True},
+        settings=(*LLAMA_SETTINGS, ATTENTION_BIAS, WINDOW_BY_LAYER),
+    ),
+    Family(
+        model_type="olmo2",
+        class_name="Olmo2ForCausalLM",
+        naming=names.OLMO2,
+        flags={
+            **LLAMA_FLAGS,
+            "norm_placement": "post",
+            "qk_layernorm": True,
+            "qk_layernorm_scope": "projection",
+        },
+        settings=(SIZES, HEAD_DIM, RMS_EPSILON, GATED_MLP, ATTENTION_BIAS, OLMO2_ROPE),
+    ),
+    Family(
+        model_type="gemma3_text",
+        class_name="Gemma3ForCausalLM",
+        naming=names.GEMMA3,
+        flags={
+            **LLAMA_FLAGS,
+            "norm_placement": "sandwich",
+            "qk_layernorm": True,
+            "apply_layernorm_1p": True,
+        },
+        settings=(
+            SIZES,
+            HEAD_DIM,
+            RMS_EPSILON,
+            activation("hidden_activation", gated=True),
+            ATTENTION_BIAS,
+            WINDOW_BY_LAYER,
+            GEMMA_ROPE,
+            GEMMA_SCALES,
         ),
-        only={"use_bidirectional_attention": False}
-        | {"attn_logit_softcapping": None, "final_logit_softcapping": None},
-        divides_width=True,
+        required_values={
+            "use_bidirectional_attention": False,
+            "attn_logit_softcapping": None,
+            "final_logit_softcapping": None,
+        },
+        heads_must_divide_width=True,
     ),
     Family(
-        "smollm3",
-        "SmolLM3ForCausalLM",
-        names.LLAMA,
-        RMS,
-        (*LLAMA, BIASES, LAYER_WINDOWS, ROPE_LAYERS),
+        model_type="smollm3",
+        class_name="SmolLM3ForCausalLM",
+        naming=names.LLAMA,
+        flags=LLAMA_FLAGS,
+        settings=(*LLAMA_SETTINGS, ATTENTION_AND_MLP_BIAS, WINDOW_BY_LAYER, ROPE_BY_LAYER),
     ),
 )
-# They have further keys that change the result, which `only` would have to list for import.
-ONLY_EXPORTED = (
+# These have further keys that change the result. Importing them would need those keys in their
+# `required_values`.
+EXPORT_ONLY_FAMILIES = (
     Family(
-        "phi3",
-        "Phi3ForCausalLM",
-        names.PHI3,
-        RMS,
-        (
-            *(SIZES, HEAD, RMS_EPSILON, GATED, PARTIAL, WINDOW),
-            # It takes none of megasel's rope scalings.
-            keys(rope_theta="rotary_base"),
-            keys(original_max_position_embeddings="max_position_embeddings"),
-        ),
-    ),
-    Family(
-        "arcee",
-        "ArceeForCausalLM",
-        names.UNGATED_LLAMA,
-        RMS,
-        (SIZES, HEAD, RMS_EPSILON, UNGATED, ROPE, BIASES),
-        divides_width=True,
-    ),
-    Family(
-        "stablelm",
-        "StableLmForCausalLM",
-        names.LLAMA,
-        ROTARY,
-        (
+        model_type="phi3",
+        class_name="Phi3ForCausalLM",
+        naming=names.PHI3,
+        flags=LLAMA_FLAGS,
+        settings=(
             SIZES,
-            GATED,
-            ROPE,
-            PARTIAL,
-            keys(layer_norm_eps="norm_epsilon", use_qkv_bias="add_qkv_bias"),
+            HEAD_DIM,
+            RMS_EPSILON,
+            GATED_MLP,
+            PARTIAL_ROTARY,
+            WINDOW,
+            # Phi-3 has none of megasel's rope scalings, so it does not take `ROPE`.
+            plain_keys(rope_theta="rotary_base"),
+            plain_keys(original_max_position_embeddings="max_position_embeddings"),
         ),
-        divides_width=True,
     ),
     Family(
-        "starcoder2",
-        "Starcoder2ForCausalLM",
-        names.STARCODER2,
-        ROTARY,
-        (SIZES, HEAD, UNGATED, ROPE, WINDOW, ONE_BIAS_SWITCH, keys(norm_epsilon="norm_epsilon")),
+        model_type="arcee",
+        class_name="ArceeForCausalLM",
+        naming=names.UNGATED_LLAMA,
+        flags=LLAMA_FLAGS,
+        settings=(SIZES, HEAD_DIM, RMS_EPSILON, UNGATED_MLP, ROPE, ATTENTION_AND_MLP_BIAS),
+        heads_must_divide_width=True,
     ),
     Family(
-        "nemotron",
-        "NemotronForCausalLM",
-        names.UNGATED_LLAMA,
-        ROTARY | {"apply_layernorm_1p": True},
-        (SIZES, HEAD, UNGATED, NEMOTRON_ROPE, PARTIAL, BIASES, keys(norm_eps="norm_epsilon")),
+        model_type="stablelm",
+        class_name="StableLmForCausalLM",
+        naming=names.LLAMA,
+        flags=ROTARY_FLAGS,
+        settings=(
+            SIZES,
+            GATED_MLP,
+            ROPE,
+            PARTIAL_ROTARY,
+            plain_keys(layer_norm_eps="norm_epsilon", use_qkv_bias="add_qkv_bias"),
+        ),
+        heads_must_divide_width=True,
+    ),
+    Family(
+        model_type="starcoder2",
+        class_name="Starcoder2ForCausalLM",
+        naming=names.STARCODER2,
+        flags=ROTARY_FLAGS,
+        settings=(
+            SIZES,
+            HEAD_DIM,
+            UNGATED_MLP,
+            ROPE,
+            WINDOW,
+            USE_BIAS,
+            plain_keys(norm_epsilon="norm_epsilon"),
+        ),
+    ),
+    Family(
+        model_type="nemotron",
+        class_name="NemotronForCausalLM",
+        naming=names.UNGATED_LLAMA,
+        flags=ROTARY_FLAGS | {"apply_layernorm_1p": True},
+        settings=(
+            SIZES,
+            HEAD_DIM,
+            UNGATED_MLP,
+            NEMOTRON_ROPE,
+            PARTIAL_ROTARY,
+            ATTENTION_AND_MLP_BIAS,
+            plain_keys(norm_eps="norm_epsilon"),
+        ),
     ),
 )

@@ -1,7 +1,9 @@
-"""--init-from-hf, second half: each rank reads its own slices of the weights' files."""
+"""Loading a Hugging Face model's weights. Each rank reads only its own slices of the files.
+
+This is the second half of --init-from-hf. `pretrained` is the first half.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby
 from pathlib import Path
 
 import torch
@@ -11,17 +13,17 @@ from megasel.config.model import ModelConfig
 from megasel.data.textfiles import first_few
 from megasel.errors import UserError, raise_problems
 from megasel.huggingface.hub import CONFIG_FILE, config_file, model_file, read_object, weight_files
-from megasel.huggingface.names import OUTPUT, Naming, Stored, stored_tensors
+from megasel.huggingface.names import OUTPUT_TENSOR, Naming, StoredTensor, stored_tensors
 from megasel.huggingface.pretrained import family_of
-from megasel.huggingface.weight_files import Entry, entries_in
+from megasel.huggingface.weight_files import DTYPE_NAMES, Block, FileTensor, tensors_in_files
 from megasel.parallel.layout import Weight
 
-OUTPUT_MODULE = OUTPUT.removesuffix("weight")
-FLOAT_TYPES = ("F16", "BF16", "F32", "F64")
-# Old versions of transformers saved these constants, and newer ones skip them.
-BUFFERS = (".attn.bias", ".attn.masked_bias", ".inv_freq", ".cos_cached", ".sin_cached")
-# In the names of a model that also reads images: the part that is imported, and the others.
-TEXT_PART, IMAGE_PARTS = "language_model.", ("vision_tower.", "multi_modal_projector.")
+_OUTPUT_PREFIX = OUTPUT_TENSOR.removesuffix("weight")
+# Old versions of transformers saved these constant buffers, and newer ones skip them.
+_BUFFER_SUFFIXES = (".attn.bias", ".attn.masked_bias", ".inv_freq", ".cos_cached", ".sin_cached")
+# A model that also reads images has these in its tensors' names. Only the text part is imported.
+_TEXT_PART = "language_model."
+_IMAGE_PARTS = ("vision_tower.", "multi_modal_projector.")
 
 
 def load_pretrained(
@@ -31,104 +33,152 @@ def load_pretrained(
     vocab_size: int,
     warn: Callable[[str], None] = lambda _: None,
 ) -> None:
-    """Fill `weights`, in any layout, from the model that `with_pretrained_shape` described."""
+    """Fill this rank's `weights`, in any parallel layout, from the Hugging Face model `name`.
+
+    `model` and `vocab_size` are those that `with_pretrained_shape` gave the run.
+    """
     config = read_object(model_file(name, CONFIG_FILE) or config_file(name))
     family = family_of(config, name)
-    tensors = stored_tensors(family.naming, model, vocab_size)
-    entries = _by_full_name(weight_files(name, config.get("transformers_weights")), family.naming)
-    gain_shift = family.flags.get("apply_layernorm_1p", False) - model.apply_layernorm_1p
-    # Either name may stand for a tied pair, and some files hold both.
-    tied_output = entries.pop(OUTPUT, None) if model.tied_embeddings else None
-    if tied_output and entries.setdefault(tensors[0].name, tied_output) is tied_output:
-        tied_output = None
-    used = _used(entries, family.naming, model)
-    raise_problems(_mismatches(tensors, used, name))
-    if spare := [entry.name for key, entry in entries.items() if key not in used]:
-        warn(f"as transformers does, import leaves out {first_few(spare)}: {CONFIG_FILE} has none")
+    expected = stored_tensors(family.naming, model, vocab_size)
+    word_embeddings = expected[0]
+    files = weight_files(name, config.get("transformers_weights"))
+    found = _tensors_by_standard_name(files, family.naming)
+    tied_copy = _pop_tied_output(found, word_embeddings.name) if model.tied_embeddings else None
+    used = _tensors_in_described_modules(found, family.naming, model)
+    raise_problems(_mismatches(expected, used, name))
+    unused = [tensor.name for key, tensor in found.items() if key not in used]
+    if unused:
+        warn(f"as transformers does, import leaves out {first_few(unused)}: {CONFIG_FILE} has none")
 
-    by_weight = {key: list(parts) for key, parts in groupby(tensors, lambda t: t.weight)}
+    # This is 1 or -1 if only one of the files and the run has its gains centred on zero.
+    gain_shift = int(family.flags.get("apply_layernorm_1p", False)) - int(model.apply_layernorm_1p)
+    parts_by_weight: dict[str, list[StoredTensor]] = {}
+    for stored in expected:
+        parts_by_weight.setdefault(stored.weight, []).append(stored)
     for weight in weights:
-        if weight.name not in by_weight:
+        if weight.name not in parts_by_weight:
             raise UserError(f"{name} has nothing for {weight.name}; drop the flag that adds it")
         local = weight.local.zero_()  # No piece covers the vocabulary's padding.
-        for stored in by_weight[weight.name]:
-            entry = entries[stored.name]
-            for block, target in _overlaps(weight.pieces(local), stored):
-                values = entry.read(block)
-                if tied_output and stored is tensors[0]:
-                    _check_tied(entry, tied_output, block, name)
+        for stored in parts_by_weight[weight.name]:
+            source = found[stored.name]
+            for block, target in _needed_blocks(weight.pieces(local), stored):
+                values = source.read(block)
+                if tied_copy and stored is word_embeddings:
+                    _check_tied(source, tied_copy, block, name)
                 target.copy_(values.T if stored.transposed else values)
                 if stored.is_gain and gain_shift:
                     target += gain_shift
 
 
-def _overlaps(
-    pieces: Iterable[tuple[tuple[int, ...], Tensor]], stored: Stored
-) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
-    """Each block of the stored tensor that this rank needs, and the memory that it goes to."""
-    rows = stored.rows
-    for (top, *left), piece in pieces:
-        begin, end = max(top, rows.start), min(top + len(piece), rows.stop)
-        if begin < end:
-            block: tuple[slice, ...] = (slice(begin - rows.start, end - rows.start),)
-            block += tuple(slice(at, at + piece.shape[1]) for at in left)
-            yield block[::-1] if stored.transposed else block, piece[begin - top : end - top]
+def _needed_blocks(
+    pieces: Iterable[tuple[tuple[int, ...], Tensor]], stored: StoredTensor
+) -> Iterator[tuple[Block, Tensor]]:
+    """Yield each block of `stored` that this rank needs, with the memory that it goes to.
 
-
-def _by_full_name(files: Sequence[Path], naming: Naming) -> dict[str, Entry]:
-    entries: dict[str, Entry] = {}
-    for entry in entries_in(files):
-        name, prefix = entry.name, naming.prefix
-        if name.endswith(BUFFERS) or name.removeprefix(prefix).startswith(IMAGE_PARTS):
-            continue
-        own = name.replace(TEXT_PART, "")
-        full_name = own if own.startswith(OUTPUT_MODULE) else prefix + own.removeprefix(prefix)
-        if full_name in entries:
-            raise UserError(
-                f"{entries[full_name].file} and {entry.file} hold {full_name} twice; copy or "
-                "download the model again"
-            )
-        entries[full_name] = entry
-    return entries
-
-
-def _used(entries: dict[str, Entry], naming: Naming, model: ModelConfig) -> dict[str, Entry]:
-    """Those in the modules that config.json describes.
-
-    Like transformers, import leaves out the others, such as a reward head or further layers. A
-    stray tensor within a module stays an error, since the module would compute something else.
+    `pieces` are this rank's parts of the weight, each with its offsets in the whole weight.
     """
-    layers = (f"{naming.layers}.{index}" for index in range(model.num_layers))
-    modules = filter(None, (naming.words, naming.positions, *layers, naming.final_norm))
-    starts = (OUTPUT_MODULE, *(f"{naming.prefix}{module}." for module in modules))
-    return {name: entry for name, entry in entries.items() if name.startswith(starts)}
+    for offsets, piece in pieces:
+        first_row = offsets[0]
+        start = max(first_row, stored.rows.start)
+        stop = min(first_row + len(piece), stored.rows.stop)
+        if start >= stop:
+            continue
+        block = [slice(start - stored.rows.start, stop - stored.rows.start)]
+        if len(offsets) == 2:
+            first_column = offsets[1]
+            block.append(slice(first_column, first_column + piece.shape[1]))
+        if stored.transposed:
+            block.reverse()
+        yield tuple(block), piece[start - first_row : stop - first_row]
 
 
-def _mismatches(tensors: list[Stored], entries: dict[str, Entry], name: str) -> Iterator[str]:
-    shapes = {stored.name: stored.shape for stored in tensors}
-    mixed_up = f"check that {CONFIG_FILE} and the weights belong together"
-    if missing := [key for key in shapes if key not in entries]:
-        yield f"{name} lacks {first_few(missing)}; {mixed_up}"
-    if extra := [entry.name for key, entry in entries.items() if key not in shapes]:
+def _tensors_by_standard_name(files: Sequence[Path], naming: Naming) -> dict[str, FileTensor]:
+    """Return the language model's tensors, under the names that a whole causal LM gives them."""
+    tensors: dict[str, FileTensor] = {}
+    for tensor in tensors_in_files(files):
+        is_buffer = tensor.name.endswith(_BUFFER_SUFFIXES)
+        is_for_images = tensor.name.removeprefix(naming.prefix).startswith(_IMAGE_PARTS)
+        if is_buffer or is_for_images:
+            continue
+        name = tensor.name.replace(_TEXT_PART, "")
+        if not name.startswith((_OUTPUT_PREFIX, naming.prefix)):
+            name = naming.prefix + name
+        if name in tensors:
+            raise UserError(
+                f"{tensors[name].file} and {tensor.file} hold {name} twice; copy or download the "
+                "model again"
+            )
+        tensors[name] = tensor
+    return tensors
+
+
+def _pop_tied_output(tensors: dict[str, FileTensor], embeddings_name: str) -> FileTensor | None:
+    """Remove the output layer of a tied model from `tensors`, and return it if it is a copy.
+
+    The files may hold a tied pair under the name of either tensor, or under both.
+    """
+    output = tensors.pop(OUTPUT_TENSOR, None)
+    if output and embeddings_name not in tensors:
+        tensors[embeddings_name] = output
+        return None
+    return output
+
+
+def _tensors_in_described_modules(
+    tensors: dict[str, FileTensor], naming: Naming, model: ModelConfig
+) -> dict[str, FileTensor]:
+    """Return the tensors in the modules that config.json describes.
+
+    Like transformers, an import leaves out the others, such as a reward head or further layers. A
+    stray tensor within a module stays, and is an error, as the module would compute something else.
+    """
+    modules = [naming.word_embeddings, naming.final_norm]
+    modules += [f"{naming.layers}.{index}" for index in range(model.num_layers)]
+    if naming.position_embeddings:
+        modules.append(naming.position_embeddings)
+    prefixes = (_OUTPUT_PREFIX, *(f"{naming.prefix}{module}." for module in modules))
+    return {name: tensor for name, tensor in tensors.items() if name.startswith(prefixes)}
+
+
+def _mismatches(
+    expected: list[StoredTensor], found: dict[str, FileTensor], name: str
+) -> Iterator[str]:
+    """Refuse tensors that are missing, unexpected, quantized or of the wrong shape."""
+    remedy = f"check that {CONFIG_FILE} and the weights belong together"
+    missing = []
+    quantized = []
+    misshapen = []
+    for stored in expected:
+        tensor = found.get(stored.name)
+        if tensor is None:
+            missing.append(stored.name)
+        elif tensor.dtype not in DTYPE_NAMES.values():
+            quantized.append(f"{tensor.name} as {tensor.dtype}")
+        elif tensor.shape != stored.shape:
+            misshapen.append(
+                f"{tensor.name} as {list(tensor.shape)} instead of {list(stored.shape)}"
+            )
+    expected_names = {stored.name for stored in expected}
+    unexpected = [tensor.name for key, tensor in found.items() if key not in expected_names]
+    if missing:
+        yield f"{name} lacks {first_few(missing)}; {remedy}"
+    if unexpected:
         yield (
-            f"{name} holds {first_few(extra)}, for which its {CONFIG_FILE} gives megasel no place; "
-            "give a plain causal language model"
+            f"{name} holds {first_few(unexpected)}, for which its {CONFIG_FILE} gives megasel no "
+            "place; give a plain causal language model"
         )
-    found = [(entries[key], shape) for key, shape in shapes.items() if key in entries]
-    if packed := [f"{e.name} as {e.dtype}" for e, _ in found if e.dtype not in FLOAT_TYPES]:
-        yield f"{name} stores {first_few(packed)}; give a model that is not quantized"
-    elif wrong := [
-        f"{entry.name} as {list(entry.shape)} instead of {list(shape)}"
-        for entry, shape in found
-        if entry.shape != shape
-    ]:
-        yield f"{name} stores {first_few(wrong)}; {mixed_up}"
+    if quantized:
+        yield f"{name} stores {first_few(quantized)}; give a model that is not quantized"
+    elif misshapen:
+        yield f"{name} stores {first_few(misshapen)}; {remedy}"
 
 
-def _check_tied(words: Entry, output: Entry, block: tuple[slice, ...], name: str) -> None:
+def _check_tied(embeddings: FileTensor, output: FileTensor, block: Block, name: str) -> None:
+    """Refuse a tied output layer that differs from the word embeddings in this block."""
+    has_same_shape = embeddings.shape == output.shape
     # torch.equal compares the values, whatever their types.
-    if words.shape != output.shape or not torch.equal(words.read(block), output.read(block)):
+    if not (has_same_shape and torch.equal(embeddings.read(block), output.read(block))):
         raise UserError(
-            f"{name} ties {output.name} to {words.name}, but they differ; set "
+            f"{name} ties {output.name} to {embeddings.name}, but they differ; set "
             f"tie_word_embeddings to false in its {CONFIG_FILE}"
         )

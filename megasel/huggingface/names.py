@@ -1,6 +1,6 @@
-"""Which tensor of a Hugging Face model holds which rows of a megasel weight.
+"""The names of a Hugging Face model's tensors, and the rows of megasel's weights that they hold.
 
-Import and export read the same table, one in each direction.
+Import and export read the same list of tensors, one in each direction.
 """
 
 from collections.abc import Iterator, Mapping
@@ -8,30 +8,34 @@ from dataclasses import dataclass, replace
 
 from megasel.config.model import ModelConfig
 
-OUTPUT = "lm_head.weight"
+OUTPUT_TENSOR = "lm_head.weight"
 
 
 @dataclass(frozen=True)
 class Naming:
-    # Before every name but the output's. A model that was saved without its head lacks it.
+    """The names that a family gives its modules."""
+
+    # This comes before every name but the output layer's. A model saved without its head lacks it.
     prefix: str
-    words: str
+    word_embeddings: str
     layers: str
     final_norm: str
-    # For each module of a megasel layer: one name for the whole, or one for each section.
+    # The names for each module of a megasel layer. A fused linear layer, such as `qkv`, has either
+    # one name for the whole or one for each of its sections.
     modules: Mapping[str, tuple[str, ...]]
-    positions: str | None = None
-    # GPT-2 stores a linear layer's weight as [input, output].
+    position_embeddings: str | None = None
+    # Whether a linear layer's weight is stored as [input, output], as in GPT-2.
     transposed: bool = False
 
     def with_modules(self, **modules: tuple[str, ...]) -> "Naming":
+        """Return this naming with some of a layer's modules added or renamed."""
         return replace(self, modules={**self.modules, **modules})
 
 
 GPT2 = Naming(
     prefix="transformer.",
-    words="wte",
-    positions="wpe",
+    word_embeddings="wte",
+    position_embeddings="wpe",
     layers="h",
     final_norm="ln_f",
     modules={
@@ -46,7 +50,7 @@ GPT2 = Naming(
 )
 LLAMA = Naming(
     prefix="model.",
-    words="embed_tokens",
+    word_embeddings="embed_tokens",
     layers="layers",
     final_norm="norm",
     modules={
@@ -70,76 +74,110 @@ PHI3 = LLAMA.with_modules(qkv=("self_attn.qkv_proj",), fc1=("mlp.gate_up_proj",)
 
 
 @dataclass(frozen=True)
-class Stored:
-    """The Hugging Face tensor `name` is these `rows` of megasel's whole, unpadded `weight`."""
+class StoredTensor:
+    """A tensor of a Hugging Face model, which holds some rows of one of megasel's weights."""
 
     name: str
+    # The name of megasel's weight.
     weight: str
+    # The rows are those of the whole weight, without sharding and without the vocabulary's padding.
     rows: range
-    # None for a vector.
+    # This is None for a vector.
     columns: int | None = None
     transposed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape that the tensor has in a file."""
         if self.columns is None:
             return (len(self.rows),)
-        shape = len(self.rows), self.columns
-        return shape[::-1] if self.transposed else shape
+        if self.transposed:
+            return (self.columns, len(self.rows))
+        return (len(self.rows), self.columns)
 
     @property
     def is_gain(self) -> bool:
+        """Whether this is the weight of a norm."""
         return self.weight.endswith("norm.weight")
 
 
-def stored_tensors(naming: Naming, model: ModelConfig, vocab_size: int) -> list[Stored]:
-    """Every tensor of the model. Those of one weight are neighbours."""
-    prefix, width = naming.prefix, model.hidden_size
-    tensors = [Stored(f"{prefix}{naming.words}.weight", "words.weight", range(vocab_size), width)]
-    if naming.positions:
-        name = f"{prefix}{naming.positions}.weight"
-        tensors.append(Stored(name, "positions.weight", range(model.max_positions), width))
-    layer = list(_layer(naming, model))
+def stored_tensors(naming: Naming, model: ModelConfig, vocab_size: int) -> list[StoredTensor]:
+    """Return every tensor of the model.
+
+    The word embeddings come first, and the tensors of one weight are next to each other.
+    """
+    width = model.hidden_size
+    name = f"{naming.prefix}{naming.word_embeddings}.weight"
+    tensors = [StoredTensor(name, "words.weight", range(vocab_size), width)]
+    if naming.position_embeddings:
+        name = f"{naming.prefix}{naming.position_embeddings}.weight"
+        tensors.append(StoredTensor(name, "positions.weight", range(model.max_positions), width))
+    layer = list(_layer_tensors(naming, model))
     for index in range(model.num_layers):
-        theirs, ours = f"{prefix}{naming.layers}.{index}.", f"layers.{index}."
-        tensors += [replace(t, name=theirs + t.name, weight=ours + t.weight) for t in layer]
-    tensors += _norm(prefix + naming.final_norm, "final_norm", width, model)
+        for stored in layer:
+            name = f"{naming.prefix}{naming.layers}.{index}.{stored.name}"
+            tensors.append(replace(stored, name=name, weight=f"layers.{index}.{stored.weight}"))
+    tensors += _norm_tensors(naming.prefix + naming.final_norm, "final_norm", width, model)
     if not model.tied_embeddings:
-        tensors.append(Stored(OUTPUT, "output.weight", range(vocab_size), width))
+        tensors.append(StoredTensor(OUTPUT_TENSOR, "output.weight", range(vocab_size), width))
     return tensors
 
 
-def _layer(naming: Naming, model: ModelConfig) -> Iterator[Stored]:
-    width, ffn, bias = model.hidden_size, model.ffn_size, not model.disable_bias_linear
-    queries, keys, _ = model.qkv_widths
+def _layer_tensors(naming: Naming, model: ModelConfig) -> Iterator[StoredTensor]:
+    """Yield the tensors of one layer, with names that are relative to the layer."""
+    for module, size in _layer_norm_sizes(model).items():
+        (name,) = naming.modules[module]
+        yield from _norm_tensors(name, module, size, model)
+    width = model.hidden_size
+    ffn_size = model.ffn_size
+    qkv_widths = model.qkv_widths
+    has_bias = not model.disable_bias_linear
+    has_qkv_bias = has_bias or model.add_qkv_bias
+    has_proj_bias = has_bias or model.add_proj_bias
+    fc1_sections = [ffn_size, ffn_size] if model.gated else [ffn_size]
+    yield from _linear_tensors(naming, "qkv", width, list(qkv_widths), has_qkv_bias)
+    yield from _linear_tensors(naming, "proj", qkv_widths.queries, [width], has_proj_bias)
+    yield from _linear_tensors(naming, "fc1", width, fc1_sections, has_bias)
+    yield from _linear_tensors(naming, "fc2", ffn_size, [width], has_bias)
 
-    def linear(module: str, sections: list[int], inputs: int, has_bias: bool) -> Iterator[Stored]:
-        names = naming.modules[module]
-        lengths = sections if len(names) > 1 else [sum(sections)]
-        for kind, columns in [("weight", inputs), ("bias", None)][: 1 + has_bias]:
-            start, transposed = 0, naming.transposed and kind == "weight"
-            for name, length in zip(names, lengths, strict=True):
-                rows = range(start, start + length)
-                yield Stored(f"{name}.{kind}", f"{module}.{kind}", rows, columns, transposed)
-                start += length
 
-    norms: dict[str, int] = {}
-    if model.norm_placement != "post":
-        norms |= {"attn_norm": width, "mlp_norm": width}
-    if model.norm_placement != "pre":
-        norms |= {"attn_post_norm": width, "mlp_post_norm": width}
+def _layer_norm_sizes(model: ModelConfig) -> dict[str, int]:
+    """Return the size of each norm in a layer, by megasel's name for the module."""
+    width = model.hidden_size
+    sizes: dict[str, int] = {}
+    if model.norm_placement in ("pre", "sandwich"):
+        sizes |= {"attn_norm": width, "mlp_norm": width}
+    if model.norm_placement in ("post", "sandwich"):
+        sizes |= {"attn_post_norm": width, "mlp_post_norm": width}
     if model.qk_layernorm:
-        by_head = model.qk_layernorm_scope == "head"
-        norms["qk_norm.query_norm"] = model.head_size if by_head else queries
-        norms["qk_norm.key_norm"] = model.head_size if by_head else keys
-    for module, size in norms.items():
-        yield from _norm(naming.modules[module][0], module, size, model)
-    yield from linear("qkv", [queries, keys, keys], width, bias or model.add_qkv_bias)
-    yield from linear("proj", [width], queries, bias or model.add_proj_bias)
-    yield from linear("fc1", [ffn, ffn] if model.gated else [ffn], width, bias)
-    yield from linear("fc2", [width], ffn, bias)
+        is_per_head = model.qk_layernorm_scope == "head"
+        sizes["qk_norm.query_norm"] = model.head_size if is_per_head else model.qkv_widths.queries
+        sizes["qk_norm.key_norm"] = model.head_size if is_per_head else model.qkv_widths.keys
+    return sizes
 
 
-def _norm(theirs: str, ours: str, size: int, model: ModelConfig) -> list[Stored]:
-    kinds = ("weight", "bias") if model.normalization == "LayerNorm" else ("weight",)
-    return [Stored(f"{theirs}.{kind}", f"{ours}.{kind}", range(size)) for kind in kinds]
+def _norm_tensors(name: str, module: str, size: int, model: ModelConfig) -> Iterator[StoredTensor]:
+    """Yield the tensors of the norm that the files call `name`, and megasel calls `module`."""
+    yield StoredTensor(f"{name}.weight", f"{module}.weight", range(size))
+    if model.normalization == "LayerNorm":
+        yield StoredTensor(f"{name}.bias", f"{module}.bias", range(size))
+
+
+def _linear_tensors(
+    naming: Naming, module: str, in_features: int, output_sections: list[int], has_bias: bool
+) -> Iterator[StoredTensor]:
+    """Yield the tensors of a linear layer whose output consists of sections of these sizes."""
+    names = naming.modules[module]
+    sizes = output_sections if len(names) > 1 else [sum(output_sections)]
+    rows_by_name = {}
+    start = 0
+    for name, size in zip(names, sizes, strict=True):
+        rows_by_name[name] = range(start, start + size)
+        start += size
+    for name, rows in rows_by_name.items():
+        yield StoredTensor(
+            f"{name}.weight", f"{module}.weight", rows, in_features, naming.transposed
+        )
+    if has_bias:
+        for name, rows in rows_by_name.items():
+            yield StoredTensor(f"{name}.bias", f"{module}.bias", rows)

@@ -1,51 +1,64 @@
-"""What a checkpoint records of an imported model, so that export can give it back."""
+"""What a checkpoint records of an imported model, so that an export can give it back."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from megasel.config.model import ModelConfig
 from megasel.config.run import Config
 from megasel.data.tokenizers import Tokenizer
 from megasel.data.tokenizers.huggingface import HuggingFaceTokenizer
 from megasel.errors import UserError, raise_problems
-from megasel.huggingface.architectures import Architecture, choose_architecture
-from megasel.huggingface.config import has_tokenizer
-from megasel.huggingface.equivalence import differences
-from megasel.huggingface.generation import SPECIAL_IDS, generation_problems
-from megasel.huggingface.hub import CONFIG_FILE, GENERATION_FILE, model_file, read_object
-from megasel.huggingface.pretrained import Pretrained, described_part, read_pretrained, text_part
-from megasel.huggingface.settings import older_rope_keys
+from megasel.huggingface.hub import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    JsonObject,
+    model_file,
+    read_object,
+)
+from megasel.huggingface.pretrained import Pretrained, has_tokenizer, read_pretrained, text_part
 
-# The model's `config` and `generation_config`, and the `vocabulary_id` of its `tokenizer`.
+# A checkpoint's manifest stores this record as JSON. Its keys are:
+#   config             The model's config.json.
+#   generation_config  Its generation_config.json, or None if it has none.
+#   tokenizer          The `vocabulary_id` of its tokenizer, or None if it has none.
 Origin = dict[str, Any]
+
+# This names the recorded config.json in error messages.
 IMPORTED_CONFIG = f"the imported {CONFIG_FILE}"
-# transformers' cache forgets earlier tokens by these keys, even in a family that has no windows.
-CACHE_KEYS = ("sliding_window", "attention_chunk_size", "layer_types")
+END_TOKEN_KEY = "eos_token_id"
+SPECIAL_TOKEN_KEYS = ("bos_token_id", END_TOKEN_KEY, "pad_token_id")
+_LENGTH_KEYS = ("max_length", "max_new_tokens")
+# With any of these, the run's tokenizer may not be the model's.
+_TOKENIZER_CHOICE_FIELDS = frozenset({"tokenizer_type", "tokenizer_model", "vocab_file"})
 
 
 def read_origin(config: Config, tokenizer: Tokenizer, warn: Callable[[str], None]) -> Origin | None:
-    """That of the --init-from-hf model. It warns if the run's `tokenizer` is not the model's."""
+    """Return the origin of the run's --init-from-hf model, or None if it has none.
+
+    It warns of parts of the model that are not imported, and if `tokenizer` is not the model's.
+    """
     name = config.run.init_from_hf
     if name is None:
         return None
-    paths = {"config": CONFIG_FILE, "generation_config": GENERATION_FILE}
-    found = {key: model_file(name, file) for key, file in paths.items()}
-    origin: Origin = {key: path and read_object(path) for key, path in found.items()}
-    generation_path = str(found["generation_config"])
-    raise_problems(generation_problems(origin["generation_config"] or {}, generation_path))
+    config_path = model_file(name, CONFIG_FILE)
+    generation_path = model_file(name, GENERATION_FILE)
+    origin: Origin = {
+        "config": read_object(config_path) if config_path else None,
+        "generation_config": read_object(generation_path) if generation_path else None,
+    }
+    raise_problems(_generation_problems(origin["generation_config"] or {}, str(generation_path)))
     if origin["config"].get("auto_map"):
         warn(f"the code that {name} names in auto_map is not run; its model_type decides")
     if text_part(origin["config"]) != origin["config"]:
         warn(f"only the language model of {name} is imported; an export will not read images")
-    own = tokenizer if tokenizer.files else None
-    if config.given & {"tokenizer_type", "tokenizer_model", "vocab_file"} and has_tokenizer(name):
+
+    models_tokenizer = tokenizer if tokenizer.files else None
+    if config.given & _TOKENIZER_CHOICE_FIELDS and has_tokenizer(name):
         try:
-            own = HuggingFaceTokenizer.from_name(name)
+            models_tokenizer = HuggingFaceTokenizer.from_name(name)
         except UserError as error:
             warn(f"cannot check that this run's tokenizer is that of {name}: {error}")
-    origin["tokenizer"] = own and own.vocabulary_id()
-    if not is_own_tokenizer(origin, tokenizer):
+    origin["tokenizer"] = models_tokenizer.vocabulary_id() if models_tokenizer else None
+    if not is_imported_tokenizer(origin, tokenizer):
         warn(
             f"this run's tokenizer has other tokens or another end token than that of {name}, "
             "whose weights know only their own; to use the model's, drop the tokenizer's flags"
@@ -53,50 +66,27 @@ def read_origin(config: Config, tokenizer: Tokenizer, warn: Callable[[str], None
     return origin
 
 
-def is_own_tokenizer(origin: Origin, tokenizer: Tokenizer) -> bool:
-    """Bare ids may stand for any tokenizer, and a model without one may have had any."""
+def is_imported_tokenizer(origin: Origin, tokenizer: Tokenizer) -> bool:
+    """Return whether `tokenizer` is the imported model's, or at least may be.
+
+    Bare token ids may stand for any tokenizer, and a model that came without one may have had any.
+    """
     if not tokenizer.files:
         return True
     return origin["tokenizer"] in (None, tokenizer.vocabulary_id())
 
 
 def imported_model(origin: Origin) -> Pretrained:
+    """Return the model as it was imported, before any flag changed it."""
     return read_pretrained(origin["config"], IMPORTED_CONFIG)
 
 
-def restored_architecture(origin: Origin, model: ModelConfig, may_be_qwen2: bool) -> Architecture:
-    """With the imported config.json, changed only as far as the user's flags changed the model."""
-    original, pretrained = described_part(origin["config"]), imported_model(origin)
-    family, whole = pretrained.family, _with_idle_window(model, pretrained.model)
-    own = Architecture.nearest(family, whole)
-    if not own.misfits(whole) and (may_be_qwen2 or family.model_type != "qwen2"):
-        before = family.write(pretrained.model)
-        changed = {key: value for key, value in own.settings.items() if value != before[key]}
-        stray = [key for key in CACHE_KEYS if original.get(key) and key not in own.settings]
-        kept = {key: value for key, value in original.items() if key not in stray}
-        if kept.get("rope_parameters") and pretrained.model.rotary_size:
-            kept |= older_rope_keys(pretrained.config["rope_parameters"])
-        if "rope_parameters" in changed:
-            changed |= {
-                key: value for key, value in own.settings.items() if key.startswith("rope_")
-            }
-        # A key that stays can overrule a new one, or take its default from one.
-        for settings in (kept | changed, kept | own.settings):
-            if not differences(read_pretrained(settings, IMPORTED_CONFIG).model, own.model):
-                return replace(own, settings=settings)
-    fresh = choose_architecture(model, may_be_qwen2)
-    return replace(fresh, settings={key: original.get(key) for key in SPECIAL_IDS} | fresh.settings)
-
-
-def _with_idle_window(model: ModelConfig, imported: ModelConfig) -> ModelConfig:
-    """A run begun under format 1 has no window. This puts it back if no sequence reached it."""
-    span = None if imported.window_size is None else imported.window_size + 1
-    if span is None or model.window_size is not None or model.max_positions > span:
-        return model
-    is_default = model.max_positions == min(span, imported.max_positions)
-    return replace(
-        model,
-        window_size=imported.window_size,
-        window_attn_skip_freq=imported.window_attn_skip_freq,
-        max_position_embeddings=(imported if is_default else model).max_positions,
-    )
+def _generation_problems(generation: JsonObject, source: str) -> Iterator[str]:
+    """Refuse wrong types among the keys of a generation_config.json that an export reads."""
+    for key in (*SPECIAL_TOKEN_KEYS, *_LENGTH_KEYS):
+        value = generation.get(key)
+        if value is None:
+            continue
+        numbers = value if key == END_TOKEN_KEY and isinstance(value, list) else [value]
+        if not all(type(number) is int for number in numbers):
+            yield f"{source} has {key} {value!r:.60}, which must be a whole number; mend it"

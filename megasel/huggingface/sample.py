@@ -1,6 +1,6 @@
-"""Continuing a text: transformers generates from a temporary export of the weights.
+"""Continuing a text, which transformers generates from a temporary export of the weights.
 
-The run's own tokenizer reads and writes the text, so the ids are those of training.
+The run's own tokenizer encodes and decodes the text, so the ids are the same as in training.
 """
 
 import json
@@ -18,83 +18,93 @@ from megasel.data.tokenizers import Tokenizer
 from megasel.data.tokenizers.huggingface import require
 from megasel.errors import UserError
 from megasel.huggingface.architectures import choose_architecture
-from megasel.huggingface.description import evaluated_dtype, stop_tokens
-from megasel.huggingface.export import chosen_tokenizer, write_weights
-from megasel.huggingface.generation import SPECIAL_IDS
+from megasel.huggingface.export import choose_tokenizer, write_weights
 from megasel.huggingface.hub import CONFIG_FILE
+from megasel.huggingface.metadata import default_dtype, stop_tokens
+from megasel.huggingface.origin import SPECIAL_TOKEN_KEYS
 
-COMMAND = "megasel sample"
+_COMMAND = "megasel sample"
 
 
-def model_loader() -> Any:
-    """transformers' `AutoModelForCausalLM`. The first call takes seconds, for its imports."""
-    transformers = require("transformers", COMMAND)
+def import_auto_model() -> Any:
+    """Import and return transformers' `AutoModelForCausalLM`. The first call takes seconds."""
+    transformers = require("transformers", _COMMAND)
     # Every model needs this module, which transformers would import only when it loads one.
-    require("transformers.modeling_utils", COMMAND)
+    require("transformers.modeling_utils", _COMMAND)
     transformers.logging.disable_progress_bar()
     return transformers.AutoModelForCausalLM
 
 
-def continue_prompt(config: SampleConfig, say: Callable[[str], None]) -> str:
-    """The prompt, and what the model writes after it."""
-    checkpoint = open_checkpoint(config.load, say)
-    tokenizer = chosen_tokenizer(config.tokenizer_model, checkpoint)
-    prompt, context = _encode(config.prompt, tokenizer), checkpoint.model.max_positions
+def continue_prompt(flags: SampleConfig, log: Callable[[str], None]) -> str:
+    """Return the prompt, followed by what the model writes after it."""
+    checkpoint = open_checkpoint(flags.load, log)
+    tokenizer = choose_tokenizer(flags.tokenizer_model, checkpoint)
+    prompt = _encode_prompt(flags.prompt, tokenizer, checkpoint)
+    end_tokens = stop_tokens(checkpoint, tokenizer)
+    context = checkpoint.model.max_positions
+    max_new_tokens = min(flags.max_new_tokens, context - len(prompt))
+    with _exported_model(checkpoint, flags.dtype) as model:
+        log(f"sampling from {checkpoint.path}")
+        new_tokens = _generate(model, prompt, max_new_tokens, end_tokens, flags)
+    if new_tokens[-1] in end_tokens:
+        new_tokens.pop()
+        log(f"the model ended the document after {len(new_tokens)} tokens")
+    elif max_new_tokens < flags.max_new_tokens:
+        log(f"stopped after {max_new_tokens} tokens, where the model's context of {context} ends")
+    # The new tokens are decoded with the prompt, since alone the first could lose its space.
+    decoded = tokenizer.decode(prompt + new_tokens)
+    prompt_length = len(tokenizer.decode(prompt))
+    return flags.prompt + decoded[prompt_length:]
+
+
+def _encode_prompt(text: str, tokenizer: Tokenizer, checkpoint: Checkpoint) -> list[int]:
+    """Return the prompt's tokens, or refuse a prompt that the model cannot continue."""
+    refusal = tokenizer.refusal([text])
+    if refusal:
+        raise UserError(
+            f"the run had only token ids, and {refusal}; give --prompt as ids with spaces between "
+            "them, or give the --tokenizer-model that wrote the run's data"
+        )
+    text_tokens = tokenizer.encode(text)
+    if not text_tokens:
+        raise UserError("the run's tokenizer finds no token in --prompt; give some text")
+    prompt = [*tokenizer.prefix, *text_tokens]
+    context = checkpoint.model.max_positions
     if len(prompt) >= context:
         raise UserError(
             f"--prompt has {len(prompt)} tokens, and the model's context holds {context}; "
             "shorten it, so that there is room to continue"
         )
-    if (highest := max(prompt)) >= checkpoint.vocab_size:
+    highest = max(prompt)
+    if highest >= checkpoint.vocab_size:
         raise UserError(
             f"--prompt holds {tokenizer.decode([highest])!r}, a token for which the model has no "
             "embedding; take it out"
         )
-    ends = stop_tokens(checkpoint, tokenizer)
-    length = min(config.max_new_tokens, context - len(prompt))
-    with _exported(checkpoint, config.dtype) as model:
-        say(f"sampling from {checkpoint.path}")
-        new = _generate(model, prompt, length, ends, config)
-    if new[-1] in ends:
-        new.pop()
-        say(f"the model ended the document after {len(new)} tokens")
-    elif length < config.max_new_tokens:
-        say(f"stopped after {length} tokens, where the model's context of {context} ends")
-    # Decoded alone, the first new token could lose its space.
-    return config.prompt + tokenizer.decode(prompt + new)[len(tokenizer.decode(prompt)) :]
-
-
-def _encode(text: str, tokenizer: Tokenizer) -> list[int]:
-    if refusal := tokenizer.refusal([text]):
-        raise UserError(
-            f"the run had only token ids, and {refusal}; give --prompt as ids with spaces between "
-            "them, or give the --tokenizer-model that wrote the run's data"
-        )
-    if not (tokens := tokenizer.encode(text)):
-        raise UserError("the run's tokenizer finds no token in --prompt; give some text")
-    return [*tokenizer.prefix, *tokens]
+    return prompt
 
 
 @contextmanager
-def _exported(checkpoint: Checkpoint, dtype_name: str | None) -> Iterator[Any]:
-    """The transformers model. It may map its files, so they stay while it is used.
+def _exported_model(checkpoint: Checkpoint, dtype_name: str | None) -> Iterator[Any]:
+    """Yield the checkpoint as a transformers model. Its files stay meanwhile, as it may map them.
 
-    Its settings follow from the run's flags alone, so no imported file reaches transformers.
+    Its config.json follows from the run's flags alone, so no imported file reaches transformers.
     """
     architecture = choose_architecture(checkpoint.model, may_be_qwen2=True)
-    dtype_name = dtype_name or evaluated_dtype(checkpoint, architecture)
-    settings = architecture.config(checkpoint.vocab_size, dtype_name) | dict.fromkeys(SPECIAL_IDS)
+    dtype_name = dtype_name or default_dtype(checkpoint, architecture)
+    no_special_tokens = dict.fromkeys(SPECIAL_TOKEN_KEYS)
+    config = architecture.config(checkpoint.vocab_size, dtype_name) | no_special_tokens
     with tempfile.TemporaryDirectory(prefix="megasel-sample-") as folder:
         try:
             write_weights(checkpoint, architecture, dtype_name, Path(folder))
-            Path(folder, CONFIG_FILE).write_text(json.dumps(settings))
+            Path(folder, CONFIG_FILE).write_text(json.dumps(config))
         except OSError as error:
             raise UserError(
                 f"cannot write the model to {folder}: {error.strerror or error}; set TMPDIR to a "
                 "folder with room for its weights"
             ) from None
         # On a GPU, transformers would otherwise download kernels from the hub and run them.
-        model = model_loader().from_pretrained(folder, dtype="auto", use_kernels=False)
+        model = import_auto_model().from_pretrained(folder, dtype="auto", use_kernels=False)
         try:
             yield model.to("cuda" if torch.cuda.is_available() else "cpu")
         except torch.OutOfMemoryError:
@@ -105,16 +115,20 @@ def _exported(checkpoint: Checkpoint, dtype_name: str | None) -> Iterator[Any]:
 
 
 def _generate(
-    model: Any, prompt: list[int], length: int, ends: list[int], config: SampleConfig
+    model: Any, prompt: list[int], max_new_tokens: int, end_tokens: list[int], flags: SampleConfig
 ) -> list[int]:
-    drawing = {"temperature": config.temperature, "top_k": config.top_k, "top_p": config.top_p}
-    model.generation_config = require("transformers", COMMAND).GenerationConfig(
-        max_new_tokens=length,
-        eos_token_id=ends or None,
-        pad_token_id=ends[0] if ends else None,
-        do_sample=not config.is_greedy,
-        **({} if config.is_greedy else drawing),
+    """Return the tokens that `model` adds to `prompt`, including an end token if it wrote one."""
+    sampling: dict[str, float] = {}
+    if not flags.is_greedy:
+        sampling = {"temperature": flags.temperature, "top_k": flags.top_k, "top_p": flags.top_p}
+    model.generation_config = require("transformers", _COMMAND).GenerationConfig(
+        max_new_tokens=max_new_tokens,
+        eos_token_id=end_tokens or None,
+        pad_token_id=end_tokens[0] if end_tokens else None,
+        do_sample=not flags.is_greedy,
+        **sampling,
     )
-    tokens = torch.tensor([prompt], device=model.device)
-    torch.manual_seed(config.seed)
-    return model.generate(tokens, attention_mask=torch.ones_like(tokens))[0, len(prompt) :].tolist()
+    inputs = torch.tensor([prompt], device=model.device)
+    torch.manual_seed(flags.seed)
+    outputs = model.generate(inputs, attention_mask=torch.ones_like(inputs))
+    return outputs[0, len(prompt) :].tolist()

@@ -1,24 +1,203 @@
-"""The keys of a config.json and the flags that mean the same, in both directions."""
+"""Translating between the keys of a config.json and megasel's model flags, in both directions.
+
+Each `Setting` covers one aspect of a model, such as its biases or its rotary positions. A family
+lists the settings that its config.json has.
+"""
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from megasel.config.model import ModelConfig, format_layer_pattern
-from megasel.huggingface.equivalence import normal_form, yarn_gain
+from megasel.huggingface.equivalence import normal_form, yarn_attention_factor
+from megasel.huggingface.hub import JsonObject
 
-Values = dict[str, Any]
-EXACT_GELUS = ("gelu", "gelu_python")
-TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")
-SILUS = ("silu", "swish")
-FULL, SLIDING = "full_attention", "sliding_attention"
-# For each rope_type: the flags that turn it on, and the field for each of its keys.
-SCALINGS: dict[str, tuple[Values, dict[str, str]]] = {
-    "default": ({}, {}),
-    # It sets in only beyond max_position_embeddings, which no sample exceeds.
-    "dynamic": ({}, {}),
-    "linear": ({}, {"factor": "rotary_seq_len_interpolation_factor"}),
-    "llama3": (
+# Values for some fields of `ModelConfig`, by field name.
+ModelFields = dict[str, Any]
+
+
+class UnsupportedError(Exception):
+    """A config.json has a setting that no flag reproduces. The message names that setting."""
+
+
+@dataclass(frozen=True)
+class Setting:
+    """The translation of a few keys of a config.json to model flags, and back."""
+
+    # This takes a whole config.json, and may raise UnsupportedError.
+    read: Callable[[JsonObject], ModelFields]
+    # If the keys cannot describe the model, this describes the nearest one that they can.
+    write: Callable[[ModelConfig], JsonObject]
+
+
+def plain_keys(**field_by_key: str) -> Setting:
+    """Return the setting for keys that each hold the value of one field."""
+
+    def read(config: JsonObject) -> ModelFields:
+        given_keys = [key for key in field_by_key if config.get(key) is not None]
+        return {field_by_key[key]: config[key] for key in given_keys}
+
+    def write(model: ModelConfig) -> JsonObject:
+        values = vars(model) | normal_form(model) | {"max_position_embeddings": model.max_positions}
+        return {key: values[field] for key, field in field_by_key.items()}
+
+    return Setting(read, write)
+
+
+# Activations
+
+_EXACT_GELUS = ("gelu", "gelu_python")
+_TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_python_tanh", "gelu_fast", "gelu_accurate")
+_SILUS = ("silu", "swish")
+
+
+def activation(key: str, gated: bool, tanh_name: str = "gelu_pytorch_tanh") -> Setting:
+    """Return the setting for the `key` that names an MLP's activation.
+
+    An export calls GELU's tanh form `tanh_name`.
+    """
+
+    def read(config: JsonObject) -> ModelFields:
+        name = config[key]
+        if gated and name in _SILUS:
+            return {"swiglu": True}
+        if name in _TANH_GELUS:
+            return {"geglu": gated, "openai_gelu": True}
+        if name in _EXACT_GELUS:
+            return {"geglu": gated, "no_bias_gelu_fusion": True}
+        raise UnsupportedError(f"{key} {name!r:.60}")
+
+    def write(model: ModelConfig) -> JsonObject:
+        if gated and model.swiglu:
+            return {key: "silu"}
+        return {key: tanh_name if model.tanh_gelu else "gelu"}
+
+    return Setting(read, write)
+
+
+# Biases. One key often covers several linear layers. If any of those has a bias, the key is set,
+# and an export gives the others a bias of zeros.
+
+
+def _has_any_bias(model: ModelConfig) -> bool:
+    return model.add_qkv_bias or model.add_proj_bias or not model.disable_bias_linear
+
+
+def _read_attention_bias(config: JsonObject) -> ModelFields:
+    has_bias = bool(config["attention_bias"])
+    return {"add_qkv_bias": has_bias, "add_proj_bias": has_bias}
+
+
+def _write_attention_bias(model: ModelConfig) -> JsonObject:
+    return {"attention_bias": _has_any_bias(model)}
+
+
+def _read_attention_and_mlp_bias(config: JsonObject) -> ModelFields:
+    if not config["mlp_bias"]:
+        return _read_attention_bias(config)
+    if not config["attention_bias"]:
+        raise UnsupportedError("mlp_bias without attention_bias")
+    return {"disable_bias_linear": False}
+
+
+def _write_attention_and_mlp_bias(model: ModelConfig) -> JsonObject:
+    return _write_attention_bias(model) | {"mlp_bias": not model.disable_bias_linear}
+
+
+ATTENTION_BIAS = Setting(_read_attention_bias, _write_attention_bias)
+ATTENTION_AND_MLP_BIAS = Setting(_read_attention_and_mlp_bias, _write_attention_and_mlp_bias)
+USE_BIAS = Setting(
+    read=lambda config: {"disable_bias_linear": not config["use_bias"]},
+    write=lambda model: {"use_bias": _has_any_bias(model)},
+)
+
+
+# Embeddings and scales
+
+
+def _read_gemma_scales(config: JsonObject) -> ModelFields:
+    return {
+        "embedding_multiplier": config["hidden_size"] ** 0.5,
+        "softmax_scale": config["query_pre_attn_scalar"] ** -0.5,
+    }
+
+
+def _write_gemma_scales(model: ModelConfig) -> JsonObject:
+    # The key is a positive integer. The lower limit on the scale keeps the power from overflowing.
+    scale = max(model.attention_scale, 1e-9)
+    return {"query_pre_attn_scalar": max(1, round(scale**-2))}
+
+
+GEMMA_SCALES = Setting(_read_gemma_scales, _write_gemma_scales)
+TIED_EMBEDDINGS = Setting(
+    read=lambda config: {"untie_embeddings_and_output_weights": not config["tie_word_embeddings"]},
+    write=lambda model: {"tie_word_embeddings": model.tied_embeddings},
+)
+
+
+# Sliding windows. transformers' window counts the query's own token, and Megatron's does not.
+
+# These are the entries of `layer_types`.
+FULL_ATTENTION = "full_attention"
+SLIDING_ATTENTION = "sliding_attention"
+
+
+def _read_window(config: JsonObject) -> ModelFields:
+    window = config["sliding_window"]
+    if window is None:
+        return {"window_size": None}
+    if window < 1:
+        raise ValueError(f"sliding_window is {window}")
+    return {"window_size": window - 1}
+
+
+def _write_window(model: ModelConfig) -> JsonObject:
+    size = normal_form(model)["window_size"]
+    return {"sliding_window": None if size is None else size + 1}
+
+
+def _read_window_by_layer(config: JsonObject) -> ModelFields:
+    has_window = [layer_type == SLIDING_ATTENTION for layer_type in config["layer_types"]]
+    if not any(has_window):
+        return {}
+    if config["sliding_window"] is None or config.get("use_sliding_window") is False:
+        raise UnsupportedError(f"{SLIDING_ATTENTION} in layer_types, but sliding_window turned off")
+    pattern = None if all(has_window) else format_layer_pattern(has_window)
+    return _read_window(config) | {"window_attn_skip_freq": pattern}
+
+
+def _write_window_by_layer(model: ModelConfig) -> JsonObject:
+    has_window = model.windowed_layers
+    return _write_window(model) | {
+        "layer_types": [SLIDING_ATTENTION if each else FULL_ATTENTION for each in has_window],
+        "use_sliding_window": any(has_window),
+    }
+
+
+WINDOW = Setting(_read_window, _write_window)
+WINDOW_BY_LAYER = Setting(_read_window_by_layer, _write_window_by_layer)
+
+
+# Rotary positions
+
+
+@dataclass(frozen=True)
+class _RopeScaling:
+    """The flags for one `rope_type`."""
+
+    # The values that turn this scaling on.
+    switches: ModelFields
+    # The field for each of the scaling's keys in `rope_parameters`.
+    field_by_key: dict[str, str]
+
+
+_ROPE_SCALINGS = {
+    "default": _RopeScaling({}, {}),
+    # Dynamic scaling sets in only beyond max_position_embeddings, which no sample exceeds.
+    "dynamic": _RopeScaling({}, {}),
+    "linear": _RopeScaling({}, {"factor": "rotary_seq_len_interpolation_factor"}),
+    "llama3": _RopeScaling(
         {"use_rope_scaling": True},
         {
             "factor": "rope_scaling_factor",
@@ -27,7 +206,7 @@ SCALINGS: dict[str, tuple[Values, dict[str, str]]] = {
             "high_freq_factor": "rope_high_freq_factor",
         },
     ),
-    "yarn": (
+    "yarn": _RopeScaling(
         {"position_embedding_type": "yarn"},
         {
             "factor": "rotary_scaling_factor",
@@ -39,226 +218,160 @@ SCALINGS: dict[str, tuple[Values, dict[str, str]]] = {
 }
 
 
-class UnsupportedError(Exception):
-    """It names a setting that no flag reproduces."""
+def _rope_type(rope: JsonObject) -> str:
+    return rope.get("rope_type", "default")
 
 
-class Setting(NamedTuple):
-    # From a config.json to fields of ModelConfig.
-    read: Callable[[Values], Values]
-    # The way back. For a model that the keys cannot describe it writes the nearest one.
-    write: Callable[[ModelConfig], Values]
+def _read_rope(config: JsonObject) -> ModelFields:
+    return _read_rope_parameters(config["rope_parameters"], config)
 
 
-def keys(**fields: str) -> Setting:
-    """Keys that each hold the value of one field."""
-
-    def read(config: Values) -> Values:
-        return {field: config[key] for key, field in fields.items() if config.get(key) is not None}
-
-    def write(model: ModelConfig) -> Values:
-        values = vars(model) | normal_form(model) | {"max_position_embeddings": model.max_positions}
-        return {key: values[field] for key, field in fields.items()}
-
-    return Setting(read, write)
-
-
-def activation(key: str, gated: bool, tanh_name: str = "gelu_pytorch_tanh") -> Setting:
-    def read(config: Values) -> Values:
-        name = config[key]
-        if gated and name in SILUS:
-            return {"swiglu": True}
-        if name not in EXACT_GELUS + TANH_GELUS:
-            raise UnsupportedError(f"{key} {name!r:.60}")
-        return {
-            "geglu": gated,
-            "openai_gelu" if name in TANH_GELUS else "no_bias_gelu_fusion": True,
-        }
-
-    def write(model: ModelConfig) -> Values:
-        return {key: "silu" if gated and model.swiglu else tanh_name if model.tanh_gelu else "gelu"}
-
-    return Setting(read, write)
+def _read_rope_parameters(rope: JsonObject, config: JsonObject) -> ModelFields:
+    """Translate `rope`, which is the `rope_parameters` of `config` or one layer type's part."""
+    if any(isinstance(value, Mapping) for value in rope.values()):
+        raise UnsupportedError("rope_parameters that differ by layer")
+    rotated_fraction = rope.get("partial_rotary_factor")
+    if rotated_fraction not in (None, 1):
+        raise UnsupportedError(f"partial_rotary_factor {rotated_fraction}")
+    rope_type = _rope_type(rope)
+    if rope_type not in _ROPE_SCALINGS:
+        raise UnsupportedError(f"rope scaling of type {rope_type}")
+    scaling = _ROPE_SCALINGS[rope_type]
+    fields = dict(scaling.switches)
+    if rope_type == "yarn":
+        rope = _with_yarn_defaults(rope, config["max_position_embeddings"])
+        fields["no_yarn_correction_range_round_to_int"] = not rope.get("truncate", True)
+        fields |= _read_yarn_attention_factor(rope)
+    for key, field in scaling.field_by_key.items():
+        fields[field] = rope[key]
+    fields["rotary_base"] = float(rope["rope_theta"])
+    return fields
 
 
-def _has_bias(model: ModelConfig) -> bool:
-    """If any linear layer has one, attention needs them. Export fills the others with zeros."""
-    return model.add_qkv_bias or model.add_proj_bias or not model.disable_bias_linear
-
-
-def _read_biases(config: Values) -> Values:
-    if not config["mlp_bias"]:
-        return ATTENTION_BIAS.read(config)
-    if not config["attention_bias"]:
-        raise UnsupportedError("mlp_bias without attention_bias")
-    return {"disable_bias_linear": False}
-
-
-ATTENTION_BIAS = Setting(
-    lambda config: dict.fromkeys(("add_qkv_bias", "add_proj_bias"), bool(config["attention_bias"])),
-    lambda model: {"attention_bias": _has_bias(model)},
-)
-BIASES = Setting(
-    _read_biases,
-    lambda model: ATTENTION_BIAS.write(model) | {"mlp_bias": not model.disable_bias_linear},
-)
-ONE_BIAS_SWITCH = Setting(
-    lambda config: {"disable_bias_linear": not config["use_bias"]},
-    lambda model: {"use_bias": _has_bias(model)},
-)
-TIED = Setting(
-    lambda config: {"untie_embeddings_and_output_weights": not config["tie_word_embeddings"]},
-    lambda model: {"tie_word_embeddings": model.tied_embeddings},
-)
-
-
-def _read_window(config: Values) -> Values:
-    """transformers' window counts the query's own token, and Megatron's does not."""
-    span = config["sliding_window"]
-    if span is not None and span < 1:
-        raise ValueError(f"sliding_window is {span}")
-    return {"window_size": span and span - 1}
-
-
-def _write_window(model: ModelConfig) -> Values:
-    size = normal_form(model)["window_size"]
-    return {"sliding_window": None if size is None else size + 1}
-
-
-def _read_layer_windows(config: Values) -> Values:
-    marks = [kind == SLIDING for kind in config["layer_types"]]
-    if not any(marks):
-        return {}
-    if config["sliding_window"] is None or config.get("use_sliding_window") is False:
-        raise UnsupportedError(f"{SLIDING} in layer_types, but sliding_window turned off")
-    return _read_window(config) | {
-        "window_attn_skip_freq": None if all(marks) else format_layer_pattern(marks)
+def _with_yarn_defaults(rope: JsonObject, max_positions: int) -> JsonObject:
+    """Fill in the values that transformers takes for YaRN's missing parameters."""
+    return rope | {
+        "factor": rope["factor"] or max_positions / rope["original_max_position_embeddings"],
+        "beta_slow": rope.get("beta_slow") or 1.0,
+        "beta_fast": rope.get("beta_fast") or 32.0,
     }
 
 
-def _write_layer_windows(model: ModelConfig) -> Values:
-    kinds = [SLIDING if mark else FULL for mark in model.windowed_layers]
-    return _write_window(model) | {"layer_types": kinds, "use_sliding_window": SLIDING in kinds}
+def _read_yarn_attention_factor(rope: JsonObject) -> ModelFields:
+    """Return the `mscale` and `mscale_all_dim` that give YaRN's factor on queries and keys."""
+    attention_factor = rope.get("attention_factor")
+    log_term = math.log(rope["factor"]) / 10
+    if attention_factor is None:
+        if rope.get("mscale") and rope.get("mscale_all_dim"):
+            return {"mscale": rope["mscale"], "mscale_all_dim": rope["mscale_all_dim"]}
+        return {}
+    if attention_factor > 0 and log_term > 0:
+        # This inverts `yarn_attention_factor`, with one of the two fields at 0.
+        return {
+            "mscale": max(attention_factor - 1, 0) / log_term,
+            "mscale_all_dim": max(1 / attention_factor - 1, 0) / log_term,
+        }
+    if attention_factor != 1:
+        raise UnsupportedError(f"attention_factor {attention_factor} with factor {rope['factor']}")
+    return {}
 
 
-def _read_rope_layers(config: Values) -> Values:
-    """Despite its name, the list has 1 for a layer that rotates."""
-    marks = [not entry for entry in config["no_rope_layers"][: config["num_hidden_layers"]]]
-    return {"no_rope_freq": format_layer_pattern(marks)} if any(marks) else {}
+def _rope_parameters(model: ModelConfig) -> JsonObject:
+    """Return the `rope_parameters` that describe `model`."""
+    rope_type = model.rope_scalings[0] if model.rope_scalings else "default"
+    rope: JsonObject = {"rope_type": rope_type}
+    for key, field in _ROPE_SCALINGS[rope_type].field_by_key.items():
+        rope[key] = getattr(model, field)
+    if rope_type == "yarn":
+        if model.no_yarn_correction_range_round_to_int:
+            rope["truncate"] = False
+        if model.mscale != 1 or model.mscale_all_dim != 0:
+            rope["attention_factor"] = yarn_attention_factor(model)
+    rope["rope_theta"] = float(model.rotary_base)
+    return rope
 
 
-WINDOW = Setting(_read_window, _write_window)
-LAYER_WINDOWS = Setting(_read_layer_windows, _write_layer_windows)
-ROPE_LAYERS = Setting(
-    _read_rope_layers, lambda model: {"no_rope_layers": list(map(int, model.rotated_layers))}
-)
+def _write_rope(model: ModelConfig) -> JsonObject:
+    rope = _rope_parameters(model)
+    return {"rope_parameters": rope, **transformers_4_rope_keys(rope)}
 
 
-def _read_rope(config: Values) -> Values:
-    rope = config["rope_parameters"]
-    if any(isinstance(value, Mapping) for value in rope.values()):
-        raise UnsupportedError("rope_parameters that differ by layer")
-    if (share := rope.get("partial_rotary_factor")) not in (None, 1):
-        raise UnsupportedError(f"partial_rotary_factor {share}")
-    if (kind := rope.get("rope_type", "default")) not in SCALINGS:
-        raise UnsupportedError(f"rope scaling of type {kind}")
-    switches, fields = SCALINGS[kind]
-    if kind == "yarn":
-        rope, switches = _read_yarn(rope, config["max_position_embeddings"], switches)
-    scaling = {field: rope[key] for key, field in fields.items()}
-    return {"rotary_base": float(rope["rope_theta"]), **switches, **scaling}
+def transformers_4_rope_keys(rope: JsonObject) -> JsonObject:
+    """Spell `rope_parameters` as transformers 4 does, which would otherwise take its defaults."""
+    if FULL_ATTENTION in rope:
+        # The parameters differ by layer type. transformers 4 cannot scale the layers with a
+        # window, so such a model gets no base for them, and fails instead of computing wrongly.
+        windowed = rope[SLIDING_ATTENTION]
+        base = windowed["rope_theta"] if _rope_type(windowed) == "default" else None
+        return transformers_4_rope_keys(rope[FULL_ATTENTION]) | {"rope_local_base_freq": base}
+    scaling = None
+    if _rope_type(rope) != "default":
+        scaling = {key: value for key, value in rope.items() if key != "rope_theta"}
+    return {"rope_theta": rope["rope_theta"], "rope_scaling": scaling}
 
 
-def _read_yarn(rope: Values, positions: int, flags: Values) -> tuple[Values, Values]:
-    """`rope` with transformers' defaults, and `flags` with those that have no key of their own."""
-    factor = rope["factor"] or positions / rope["original_max_position_embeddings"]
-    betas = {"beta_slow": rope.get("beta_slow") or 1.0, "beta_fast": rope.get("beta_fast") or 32.0}
-    flags = flags | {"no_yarn_correction_range_round_to_int": not rope.get("truncate", True)}
-    gain, step = rope.get("attention_factor"), math.log(factor) / 10
-    if gain is None and rope.get("mscale") and rope.get("mscale_all_dim"):
-        flags |= {name: rope[name] for name in ("mscale", "mscale_all_dim")}
-    elif gain is not None and gain > 0 and step > 0:
-        flags |= {"mscale": max(gain - 1, 0) / step, "mscale_all_dim": max(1 / gain - 1, 0) / step}
-    elif gain not in (None, 1):
-        raise UnsupportedError(f"attention_factor {gain} with factor {factor}")
-    return rope | betas | {"factor": factor}, flags
-
-
-def _write_rope(model: ModelConfig) -> Values:
-    kind = next(iter(model.rope_scalings), "default")
-    scaling = {"rope_type": kind} | {k: getattr(model, f) for k, f in SCALINGS[kind][1].items()}
-    if kind == "yarn" and model.no_yarn_correction_range_round_to_int:
-        scaling["truncate"] = False
-    if kind == "yarn" and (model.mscale, model.mscale_all_dim) != (1, 0):
-        scaling["attention_factor"] = yarn_gain(model)
-    parameters = scaling | {"rope_theta": float(model.rotary_base)}
-    return {"rope_parameters": parameters, **older_rope_keys(parameters)}
-
-
-def older_rope_keys(parameters: Values) -> Values:
-    """`rope_parameters` as transformers 4 spells them, which would else take its defaults."""
-    if FULL in parameters:
-        local = parameters[SLIDING]
-        # It cannot scale the layers that have a window. Without a base it stops, as it should.
-        base = local["rope_theta"] if local.get("rope_type", "default") == "default" else None
-        return older_rope_keys(parameters[FULL]) | {"rope_local_base_freq": base}
-    scaling = {key: value for key, value in parameters.items() if key != "rope_theta"}
-    is_scaled = scaling.get("rope_type", "default") != "default"
-    return {"rope_theta": parameters["rope_theta"], "rope_scaling": scaling if is_scaled else None}
-
-
-def _read_gemma_rope(config: Values) -> Values:
+def _read_gemma_rope(config: JsonObject) -> ModelFields:
+    """Read `rope_parameters` that have a part for each layer type."""
+    by_layer_type = config["rope_parameters"]
     # transformers looks for `truncate` beside the layer types, and not in their parameters.
-    ropes = config["rope_parameters"]
-    full, local = (
-        _read_rope(
-            config | {"rope_parameters": ropes[kind] | {"truncate": ropes.get("truncate", 1)}}
-        )
-        for kind in (FULL, SLIDING)
-    )
-    if local.keys() == {"rotary_base"}:
-        return full | {"window_rotary_base": local["rotary_base"]}
-    if local != full:
-        raise UnsupportedError(f"a rope scaling of its own for {SLIDING}")
+    truncate = {"truncate": by_layer_type.get("truncate", True)}
+    full = _read_rope_parameters(by_layer_type[FULL_ATTENTION] | truncate, config)
+    windowed = _read_rope_parameters(by_layer_type[SLIDING_ATTENTION] | truncate, config)
+    if windowed.keys() == {"rotary_base"}:
+        return full | {"window_rotary_base": windowed["rotary_base"]}
+    if windowed != full:
+        raise UnsupportedError(f"a rope scaling of its own for {SLIDING_ATTENTION}")
     return full
 
 
-def _write_gemma_rope(model: ModelConfig) -> Values:
-    full = local = _write_rope(model)["rope_parameters"]
+def _write_gemma_rope(model: ModelConfig) -> JsonObject:
+    full = _rope_parameters(model)
     if model.window_rotary_base:
-        local = {"rope_type": "default", "rope_theta": float(model.window_rotary_base)}
+        windowed = {"rope_type": "default", "rope_theta": float(model.window_rotary_base)}
     elif not any(model.windowed_layers):
-        local = {"rope_type": "default", "rope_theta": full["rope_theta"]}
-    parameters = {FULL: full, SLIDING: local}
+        windowed = {"rope_type": "default", "rope_theta": full["rope_theta"]}
+    else:
+        windowed = full
+    by_layer_type = {FULL_ATTENTION: full, SLIDING_ATTENTION: windowed}
     return {
-        "rope_parameters": parameters,
-        **older_rope_keys(parameters),
-        # Gemma builds a window's mask even where no layer uses it.
+        "rope_parameters": by_layer_type,
+        **transformers_4_rope_keys(by_layer_type),
+        # Gemma builds a window's mask even if no layer uses it, so it always needs a size.
         "sliding_window": _write_window(model)["sliding_window"] or model.max_positions,
     }
 
 
-def _write_olmo2_rope(model: ModelConfig) -> Values:
-    """For OLMo-2, transformers 4 takes linear scaling alone, and only in its oldest spelling."""
-    values, factor = _write_rope(model), model.rotary_seq_len_interpolation_factor
-    is_linear = model.rope_scalings == ["linear"]
-    return values | {"rope_scaling": {"type": "linear", "factor": factor}} if is_linear else values
+def _write_olmo2_rope(model: ModelConfig) -> JsonObject:
+    """Write linear scaling in its oldest spelling, the only one in transformers 4's OLMo-2."""
+    keys = _write_rope(model)
+    if model.rope_scalings == ["linear"]:
+        factor = model.rotary_seq_len_interpolation_factor
+        keys["rope_scaling"] = {"type": "linear", "factor": factor}
+    return keys
 
 
-def _write_nemotron_rope(model: ModelConfig) -> Values:
-    """For Nemotron, transformers 4 ignores a scaling. Without a base it stops, as it should."""
-    values = _write_rope(model)
-    return values | {"rope_theta": None, "rope_scaling": None} if model.rope_scalings else values
+def _write_nemotron_rope(model: ModelConfig) -> JsonObject:
+    """Make transformers 4 fail on a scaled Nemotron, since it would ignore the scaling."""
+    keys = _write_rope(model)
+    if model.rope_scalings:
+        keys |= {"rope_theta": None, "rope_scaling": None}
+    return keys
+
+
+def _read_rope_by_layer(config: JsonObject) -> ModelFields:
+    # Despite its name, this list has a 1 for each layer that does have rotary positions.
+    has_rope = config["no_rope_layers"][: config["num_hidden_layers"]]
+    if all(has_rope):
+        return {}
+    return {"no_rope_freq": format_layer_pattern(not each for each in has_rope)}
+
+
+def _write_rope_by_layer(model: ModelConfig) -> JsonObject:
+    return {"no_rope_layers": [int(has_rope) for has_rope in model.rotated_layers]}
 
 
 ROPE = Setting(_read_rope, _write_rope)
 OLMO2_ROPE = Setting(_read_rope, _write_olmo2_rope)
 NEMOTRON_ROPE = Setting(_read_rope, _write_nemotron_rope)
 GEMMA_ROPE = Setting(_read_gemma_rope, _write_gemma_rope)
-GEMMA_SCALES = Setting(
-    lambda config: {
-        "embedding_multiplier": config["hidden_size"] ** 0.5,
-        "softmax_scale": config["query_pre_attn_scalar"] ** -0.5,
-    },
-    lambda model: {"query_pre_attn_scalar": round(max(model.attention_scale, 1e-9) ** -2) or 1},
-)
+ROPE_BY_LAYER = Setting(_read_rope_by_layer, _write_rope_by_layer)

@@ -11,8 +11,8 @@ from megasel.cli.pretrain import parse_run
 from megasel.config.launch import detect_launch
 from megasel.device.kernels import choose_kernels
 from megasel.errors import UserError
-from megasel.huggingface.names import Stored
-from megasel.huggingface.shards import write_shards
+from megasel.huggingface.names import StoredTensor
+from megasel.huggingface.weight_files import write_shards
 from megasel.model.blueprint import Blueprint
 from megasel.parallel.mesh import build_mesh, process_group
 from megasel.recompute.manager import RecomputeManager
@@ -93,7 +93,7 @@ def train_and_save(ranks, runs):
 
 def growth_while_writing():
     """Bytes by which the peak grows for a shard of 256 MiB, and then for holding as much."""
-    tensors = [Stored(f"t{i}", "w", range(1024), 1024) for i in range(64)]
+    tensors = [StoredTensor(f"t{i}", "w", range(1024), 1024) for i in range(64)]
     peaks = []
     for work in (
         lambda: write_shards(Path(), tensors[:1], lambda t: torch.ones(t.shape), torch.float32, 1),

@@ -11,9 +11,8 @@ from megasel.cli.pretrain import parse_run
 from megasel.config.reading import parse_config
 from megasel.data.corpus import open_corpus, vocab_size_of
 from megasel.errors import UserError
-from megasel.huggingface.config import with_pretrained_shape
 from megasel.huggingface.hub import read_object
-from megasel.huggingface.pretrained import MODEL_TYPES, read_pretrained
+from megasel.huggingface.pretrained import MODEL_TYPES, read_pretrained, with_pretrained_shape
 from tests.data.helpers import random_documents, write_book, write_documents
 from tests.huggingface.models import (
     FAMILIES,

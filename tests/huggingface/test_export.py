@@ -12,8 +12,8 @@ from megasel.config.model import ModelConfig
 from megasel.config.reading import parse_config
 from megasel.data.samples import MockSamples
 from megasel.errors import UserError
-from megasel.huggingface import description, families
 from megasel.huggingface import export as exporting
+from megasel.huggingface import families, metadata
 from megasel.huggingface.architectures import choose_architecture
 from tests.huggingface.models import (
     BATCH,
@@ -125,7 +125,7 @@ def test_the_comparison_notices_mistakes(trained, tmp_path, monkeypatch, name, s
         model = replace(right.model, **stored)
         return replace(right, settings=right.settings | settings, model=model)
 
-    monkeypatch.setattr(description, "choose_architecture", mistaken)
+    monkeypatch.setattr(metadata, "choose_architecture", mistaken)
     checkpoint, loss = trained[name]
     assert export(checkpoint, tmp_path) == 0
     assert validation_loss(tmp_path) != pytest.approx(loss, abs=TOLERANCE)

@@ -12,9 +12,10 @@ import transformers
 from megasel.cli.pretrain import parse_run
 from megasel.data.samples import MockSamples
 from megasel.data.tokenizers.null import NullTokenizer
+from megasel.huggingface.architectures import restored_architecture
 from megasel.huggingface.hub import read_object
 from megasel.huggingface.names import stored_tensors
-from megasel.huggingface.origin import read_origin, restored_architecture
+from megasel.huggingface.origin import read_origin
 from megasel.huggingface.pretrained import read_pretrained
 from megasel.planning.job import trace_model
 from megasel.recompute.plan import LayerPlan, Plan

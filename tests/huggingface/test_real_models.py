@@ -14,8 +14,7 @@ import transformers
 from megasel.cli.main import main
 from megasel.cli.pretrain import parse_run
 from megasel.data.corpus import open_corpus
-from megasel.huggingface.hub import CONFIG_FILE, GENERATION_FILE, read_object
-from megasel.huggingface.loader_keys import without_loader_keys
+from megasel.huggingface.hub import CONFIG_FILE, GENERATION_FILE, read_object, without_loader_keys
 from tests.huggingface.models import (
     QUIET,
     export,

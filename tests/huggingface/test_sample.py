@@ -119,7 +119,9 @@ def test_bad_input_gets_one_message(runs, sample, run, prompt, flags, message):
 def test_a_missing_extra_and_a_full_disk_are_named(runs, sample):
     with patch.dict(sys.modules, transformers=None):
         assert "install megasel's hf extra" in sample(runs / "ids", "1", status=2).err
-    with patch("megasel.huggingface.shards._header", side_effect=OSError(28, "No space left")):
+    with patch(
+        "megasel.huggingface.weight_files._header", side_effect=OSError(28, "No space left")
+    ):
         assert "No space left; set TMPDIR" in sample(runs / "ids", "1", status=2).err
 
 

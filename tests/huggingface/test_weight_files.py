@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from megasel.huggingface.shards import DTYPE_NAMES, write_shards
+from megasel.huggingface.weight_files import DTYPE_NAMES, write_shards
 
 
 @pytest.mark.parametrize("dtype", DTYPE_NAMES)

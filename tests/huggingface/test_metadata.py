@@ -12,8 +12,8 @@ from megasel.checkpoint.reader import open_checkpoint
 from megasel.cli.main import main
 from megasel.data.tokenizers.huggingface import HuggingFaceTokenizer
 from megasel.errors import UserError
-from megasel.huggingface.description import stop_tokens
 from megasel.huggingface.hub import read_object
+from megasel.huggingface.metadata import stop_tokens
 from tests.checkpoint.runs import MOCK, checkpoint, edit_manifest, refusal, train
 from tests.huggingface.models import (
     QUIET,
