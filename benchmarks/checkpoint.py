@@ -29,7 +29,7 @@ from megasel.device.memory import MemoryMeter
 from megasel.parallel.mesh import process_group
 from megasel.reporting.reporter import Reporter
 from megasel.training.batches import BatchReader
-from megasel.training.saving import Checkpoints
+from megasel.training.checkpoints import Checkpoints
 from megasel.training.setup import Run, set_up
 
 FLAGS = (
@@ -39,70 +39,91 @@ FLAGS = (
 
 
 def seconds(function: Callable[[], object]) -> float:
+    """Return the time that a call of `function` takes."""
     start = time.perf_counter()
     function()
     return time.perf_counter() - start
 
 
 def remove(*folders: Path) -> None:
-    """It waits for the disk, so that no save pays for the removal of the one before it."""
+    """Remove the folders and wait for the disk, so that the next save does not pay for that."""
     for folder in folders:
         shutil.rmtree(folder, ignore_errors=True)
     os.sync()
 
 
 def measure(run: Run, root: Path, reporter: Reporter, rounds: int) -> dict[str, list[float]]:
-    """The kinds of save take turns, so that a drifting disk is the same for all."""
-    trainer, times = run.trainer, defaultdict(list)
-    assert run.splits.train is not None
-    with closing(BatchReader(run.splits.train, run.packing, run.config, run.mesh)) as reader:
+    """Return the seconds of each kind of save and step, with an entry for each round.
+
+    The kinds take turns, so that a disk whose speed drifts affects all alike.
+    """
+    trainer = run.trainer
+    times = defaultdict(list)
+    with closing(BatchReader(run.data.train, run.data.packing, run.config, run.mesh)) as reader:
         batch = reader.read(0)
 
     def step() -> None:
         trainer.step(batch)
         synchronize(run.mesh.device)
 
-    def plain() -> None:
-        """The same tensors, and the default writer, which syncs its files but no folder."""
+    def plain_save() -> None:
+        """Save the same tensors with torch's default writer, which syncs files but no folder."""
         state: dict[str, object] = {weight.name: weight.local for weight in trainer.weights}
         state |= {f"adam.{name}": pair for name, pair in trainer.optimizer.moments.items()}
         dcp.save(state, checkpoint_id=root / "plain", process_group=run.mesh.control)
 
     step()
     with closing(Checkpoints(run, root, reporter)) as checkpoints:
-        saves = [("plain", plain), ("blocking", partial(checkpoints.save, in_background=False))]
+        blocking_save = partial(checkpoints.save, in_background=False)
+        async_save = partial(checkpoints.save, in_background=True)
+        saves = [("plain", plain_save), ("blocking", blocking_save)]
         for _ in range(rounds):
             times["step"].append(seconds(step))
+            saved = checkpoint_path(root, trainer.progress.iteration)
             for name, save in saves:
                 times[name].append(seconds(save))
-                remove(root / "plain", checkpoint_path(root, trainer.progress.iteration))
-            # The second finds pages that the first has just freed, so each goes first in turn.
+                remove(root / "plain", saved)
+            # The second save finds pages that the first has just freed, so each goes first in turn.
             saves.reverse()
-            times["stall"].append(seconds(partial(checkpoints.save, in_background=True)))
-            saved = checkpoint_path(root, trainer.progress.iteration)
-            times["step beside"].append(seconds(step))
+
+            times["stall"].append(seconds(async_save))
+            times["step during write"].append(seconds(step))
             checkpoints.wait()
             remove(saved)
     return times
 
 
 def report(run: Run, times: dict[str, list[float]]) -> str:
-    def row(label: str, key: str, base: str | None = None, of: str = "") -> list[str]:
-        spread = f"{median(times[key]):.2f} ({min(times[key]):.2f} to {max(times[key]):.2f})"
-        if base is None:
-            return [label, spread, ""]
-        ratio = median(a / b for a, b in zip(times[key], times[base], strict=True))
-        return [label, spread, f"{ratio:.2f} x {of}"]
+    """Return the table of the measured times, with a title."""
 
-    parameters = sum(weight.local.numel() for weight in run.trainer.weights)
+    def spread(kind: str) -> str:
+        return f"{median(times[kind]):.2f} ({min(times[kind]):.2f} to {max(times[kind]):.2f})"
+
+    def ratio(kind: str, base: str, base_label: str) -> str:
+        by_round = [own / other for own, other in zip(times[kind], times[base], strict=True)]
+        return f"{median(by_round):.2f} x {base_label}"
+
     rows = [
         ["", "Seconds: median (range)", "Median ratio"],
-        row("Plain Distributed Checkpoint save", "plain"),
-        row("Blocking save, with checksums", "blocking", "plain", "the plain save"),
-        row("Stall of `--async-save`", "stall", "blocking", "the blocking save"),
-        row("Training step", "step"),
-        row("Training step during the write", "step beside", "step", "the step alone"),
+        ["Plain Distributed Checkpoint save", spread("plain"), ""],
+        [
+            "Blocking save, with checksums",
+            spread("blocking"),
+            ratio("blocking", "plain", "the plain save"),
+        ],
+        [
+            "Stall of `--async-save`",
+            spread("stall"),
+            ratio("stall", "blocking", "the blocking save"),
+        ],
+        ["Training step", spread("step"), ""],
+        [
+            "Training step during the write",
+            spread("step during write"),
+            ratio("step during write", "step", "the step alone"),
+        ],
     ]
+    parameters = sum(weight.local.numel() for weight in run.trainer.weights)
     title = f"{parameters / 1e6:.0f}M parameters with Adam's moments, on {run.mesh.device.type}"
     return f"{title}, {len(times['plain'])} rounds\n\n{markdown(rows)}"
 
@@ -116,11 +137,13 @@ def main() -> None:
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         config = parse_config([*FLAGS.split(), "--save", folder, *flags])
         reporter = Reporter(config, is_leader=False)
-        with process_group(config, Launch()) as device, closing(MemoryMeter(device)) as meter:
-            run = set_up(config, Launch(), meter, reporter)
+        with (
+            process_group(config, Launch()) as device,
+            closing(MemoryMeter(device)) as meter,
+            set_up(config, Launch(), meter, reporter) as run,
+        ):
             run.trainer.initialize()
-            with run.claim:
-                print(report(run, measure(run, Path(folder), reporter, options.rounds)))
+            print(report(run, measure(run, Path(folder), reporter, options.rounds)))
 
 
 if __name__ == "__main__":

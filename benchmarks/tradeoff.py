@@ -1,4 +1,4 @@
-"""Memory against time for megasel's settings and PyTorch's own, taking turns in one run.
+"""Measure memory against step time for megasel's recompute settings and for PyTorch's own.
 
 python -m benchmarks.tradeoff --output docs/images       one CPU thread, about 10 minutes
 """
@@ -8,12 +8,12 @@ import gc
 import os
 import sys
 import time
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from benchmarks.harness import markdown, mebibytes, median_ratio
@@ -34,10 +34,12 @@ CPU_SHAPE = (
     "--num-layers 4 --hidden-size 512 --num-attention-heads 8 --seq-length 512 "
     "--micro-batch-size 2 --vocab-size 512 --distributed-backend gloo"
 )
-SELECTIVE, FULL = "--recompute-granularity selective", "--recompute-granularity full"
+SELECTIVE = "--recompute-granularity selective"
+FULL = "--recompute-granularity full"
 UNFUSED = f"{SELECTIVE} --attention-backend unfused"
 BASELINE = "PyTorch, no recomputation"
 
+# Each setting has a name, and is either one of PyTorch's or the flags for megasel.
 Settings = dict[str, Peer | str]
 WITHOUT_ATTENTION_DROPOUT: Settings = {
     BASELINE: Peer(),
@@ -69,29 +71,44 @@ WITH_ATTENTION_DROPOUT: Settings = {
 
 
 class MegaselTrainer:
+    """megasel's trainer behind the interface of `PlainTrainer`. It repeats its first batch."""
+
     def __init__(self, config: Config, meter: MemoryMeter, kernels: Kernels | None = None) -> None:
         reporter = Reporter(config, is_leader=False)
-        run = set_up(config, detect_launch(os.environ), meter, reporter, kernels)
-        self.trainer, self.prediction = run.trainer, run.prediction
+        with set_up(config, detect_launch(os.environ), meter, reporter, kernels) as run:
+            self.trainer = run.trainer
+            self.prediction = run.prediction
         self.trainer.initialize()
-        with closing(BatchReader(run.splits.train, run.packing, config, run.mesh)) as reader:
+        with closing(BatchReader(run.data.train, run.data.packing, config, run.mesh)) as reader:
             self.batch = reader.read(0)
 
     def step(self, count_kept: bool = False) -> None:
+        """Take a step. megasel knows its kept bytes anyway, so `count_kept` changes nothing."""
         self.trainer.step(self.batch)
         self.kept_bytes = self.trainer.recompute.activation_bytes
 
 
 @dataclass
 class Result:
+    """The memory of one setting, and its step time in each round."""
+
     kept_bytes: int
     peak_bytes: int
     seconds: list[float] = field(default_factory=list)
 
+    def saved_share(self, baseline: "Result") -> float:
+        """Return the share of the baseline's activation memory that this setting does not keep."""
+        return 1 - self.kept_bytes / baseline.kept_bytes
+
+    def time_ratio(self, baseline: "Result") -> float:
+        """Return this setting's fastest step as a multiple of the baseline's."""
+        return min(self.seconds) / min(baseline.seconds)
+
 
 def measure(shape: str, settings: Settings, meter: MemoryMeter, rounds: int) -> dict[str, Result]:
-    """The settings take turns step by step."""
-    trainers, results = {}, {}
+    """Measure each setting. They take turns step by step, so that drift affects all alike."""
+    trainers = {}
+    results = {}
     for name, setting in settings.items():
         print(f"preparing {name}", file=sys.stderr, flush=True)
         try:
@@ -111,8 +128,10 @@ def measure(shape: str, settings: Settings, meter: MemoryMeter, rounds: int) -> 
 def warm_up(
     shape: str, setting: Peer | str, meter: MemoryMeter
 ) -> tuple[MegaselTrainer | PlainTrainer, Result]:
+    """Build a setting's trainer, take three steps, and return it with its memory."""
     gc.collect()
-    others = meter.live_bytes()
+    # The trainers of earlier settings are still alive, and do not count towards this one's peak.
+    held_by_others = meter.live_bytes()
     if isinstance(setting, Peer):
         trainer = PlainTrainer(parse_config(shape.split()), setting, meter)
     else:
@@ -122,45 +141,62 @@ def warm_up(
     trainer.step(count_kept=True)
     with meter.record() as memory:
         trainer.step()
-    return trainer, Result(trainer.kept_bytes, memory.peak_bytes - others)
-
-
-def relative(results: dict[str, Result]) -> Iterator[tuple[str, Result, float, float]]:
-    """(name, result, share of memory saved, step time), against the baseline."""
-    base = results[BASELINE]
-    for name, result in results.items():
-        saved = 1 - result.kept_bytes / base.kept_bytes
-        yield name, result, saved, min(result.seconds) / min(base.seconds)
+    return trainer, Result(trainer.kept_bytes, memory.peak_bytes - held_by_others)
 
 
 def table(results: dict[str, Result]) -> str:
+    """Return the results as a Markdown table."""
+    baseline = results[BASELINE]
     rows = [["Setting", "Kept (MiB)", "Saved", "Peak (MiB)", "Step (ms)", "Step time", "By round"]]
-    for name, result, saved, ratio in relative(results):
-        fastest = min(result.seconds)
-        kept, peak = mebibytes(result.kept_bytes), mebibytes(result.peak_bytes)
-        rows.append([name, kept, f"{saved:.1%}", peak, f"{fastest * 1e3:.0f}", f"{ratio:.3f}x"])
-        rows[-1].append(f"{median_ratio(result.seconds, results[BASELINE].seconds):.3f}x")
+    for name, result in results.items():
+        row = [
+            name,
+            mebibytes(result.kept_bytes),
+            f"{result.saved_share(baseline):.1%}",
+            mebibytes(result.peak_bytes),
+            f"{min(result.seconds) * 1e3:.0f}",
+            f"{result.time_ratio(baseline):.3f}x",
+            f"{median_ratio(result.seconds, baseline.seconds):.3f}x",
+        ]
+        rows.append(row)
     return markdown(rows)
 
 
 def plot(panels: dict[str, dict[str, Result]], path: Path) -> None:
+    """Draw a panel of step time against saved memory for each titled set of results."""
     figure = Figure(figsize=(6.5 * len(panels), 6.5), dpi=110, layout="constrained")
-    for axes, (title, results) in zip(
-        figure.subplots(1, len(panels), squeeze=False)[0], panels.items(), strict=True
-    ):
-        markers = {"PyTorch": iter("os^vD<>p"), "megasel": iter("os*^vD<>p")}
-        curve = []
-        for name, _, saved, ratio in relative(results):
-            owner = name.partition(",")[0]
-            planned = "selective" in name or name in ("megasel, none", "megasel, full")
-            colour = "tab:grey" if owner == "PyTorch" else "tab:blue" if planned else "tab:orange"
-            axes.plot(100 * saved, ratio, next(markers[owner]), color=colour, label=name)
-            curve += [(100 * saved, ratio)] if planned else []
-        axes.plot(*zip(*sorted(curve), strict=True), color="tab:blue", linewidth=1)
-        axes.set(title=title, xlabel="activation memory saved (%)", ylabel="step time (x baseline)")
-        axes.grid(alpha=0.3)
-        axes.legend(fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.12))
+    (row_of_axes,) = figure.subplots(1, len(panels), squeeze=False)
+    for axes, title in zip(row_of_axes, panels, strict=True):
+        plot_panel(axes, title, panels[title])
     figure.savefig(path)
+
+
+def plot_panel(axes: Axes, title: str, results: dict[str, Result]) -> None:
+    """Draw a point for each setting, and a line from megasel's "none" through to its "full"."""
+    baseline = results[BASELINE]
+    markers = {"PyTorch": iter("os^vD<>p"), "megasel": iter("os*^vD<>p")}
+    line = []
+    for name, result in results.items():
+        library = name.partition(",")[0]
+        point = (100 * result.saved_share(baseline), result.time_ratio(baseline))
+        if library == "PyTorch":
+            colour = "tab:grey"
+        elif "selective" in name or name in ("megasel, none", "megasel, full"):
+            colour = "tab:blue"
+            line.append(point)
+        else:
+            colour = "tab:orange"
+        axes.plot(*point, next(markers[library]), color=colour, label=name)
+    axes.plot(*zip(*sorted(line), strict=True), color="tab:blue", linewidth=1)
+    axes.set(title=title, xlabel="activation memory saved (%)", ylabel="step time (x baseline)")
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize=8, ncols=2, loc="upper center", bbox_to_anchor=(0.5, -0.12))
+
+
+def select(settings: Settings, words: list[str]) -> Settings:
+    """Return the baseline, and the settings whose names hold any of the words."""
+    wanted = [BASELINE, *words]
+    return {name: settings[name] for name in settings if any(word in name for word in wanted)}
 
 
 def main() -> None:
@@ -174,12 +210,12 @@ def main() -> None:
     suites = {0.0: WITHOUT_ATTENTION_DROPOUT, 0.1: WITH_ATTENTION_DROPOUT}
     torch.set_num_threads(1)
     config = parse_config(shape.split())
-    panels, text = {}, ""
+    panels = {}
+    text = ""
     with process_group(config, Launch()) as device, closing(MemoryMeter(device)) as meter:
         for dropout, settings in suites.items():
-            wanted = [BASELINE, *arguments.only]
-            chosen = {n: s for n, s in settings.items() if any(word in n for word in wanted)}
-            if len(chosen) == 1 and dropout:
+            chosen = select(settings, arguments.only)
+            if dropout and list(chosen) == [BASELINE]:
                 continue
             title = f"Attention dropout {dropout:g}"
             panels[title] = measure(

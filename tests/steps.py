@@ -14,12 +14,13 @@ from megasel.model.blueprint import Blueprint
 from megasel.parallel.mesh import build_mesh, process_group
 from megasel.pipeline.schedule import even_split
 from megasel.planning.job import trace_model
-from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import LayerPlan, Plan
+from megasel.runspec.spec import resolve
+from megasel.runspec.start import StartState
+from megasel.training import setup
 from megasel.training.batches import BatchReader
 from megasel.training.packing import Packing
-from megasel.training.profiling import RunPlanner
-from megasel.training.trainer import Trainer
+from megasel.training.planner import RunPlanner
 from tests.ranks import on_ranks, words
 
 # The vocabulary divides by nothing, and the sequence ends in a partial block of queries.
@@ -84,22 +85,27 @@ class Steps:
 
 
 def build_trainer(config, device, layers=None, kernels=None, mesh=None):
+    """Return a new run's trainer, made by the product's builder, with its weights initialised.
+
+    `layers` replace the plan that the flags would choose. Where there is nothing to choose, the
+    model is not traced and timed either, since that would be most of a test's time.
+    """
+    spec = resolve(config, StartState())
     mesh = mesh or build_mesh(config, device)
     kernels = kernels() if kernels else choose_kernels(config, device)
     blueprint = Blueprint.of(config, config.tokenizer.vocab_size, mesh.tp, mesh.cp, kernels)
-    count, chunks = config.model.num_layers, mesh.pp.size * config.chunks_per_stage
+    count = config.model.num_layers
+    chunks = mesh.pp.size * config.chunks_per_stage
     partial_gradients = ()
     if layers or (config.recompute.mode == "none" and not config.parallel.pipeline_layer_split):
         plan = Plan(tuple(layers or [LayerPlan()] * count), even_split(count, chunks))
     else:
         prediction = RunPlanner(config, blueprint, mesh, detect_launch(os.environ)).prediction
-        plan, partial_gradients = prediction.plan, prediction.graphs.partial_gradients
+        plan = prediction.plan
+        partial_gradients = prediction.graphs.partial_gradients
     if config.model.qk_layernorm and not partial_gradients:
         partial_gradients = trace_model(config, blueprint.vocab_size, "cpu").partial_gradients
-    recompute = RecomputeManager.agreed(
-        plan, config.run.seed, mesh, config.recompute.recompute_verify
-    )
-    trainer = Trainer(config, blueprint, mesh, recompute, partial_gradients)
+    trainer = setup.build_trainer(spec, blueprint, mesh, plan, partial_gradients)
     trainer.initialize()
     return trainer
 

@@ -1,8 +1,11 @@
-"""Choosing the checkpoint to load: the newest whose every byte is as it was written."""
+"""Choosing the checkpoint to load, which is the newest whose every byte is as it was written."""
+
+# fmt: off
+from megasel.checkpoint.manifest import SavedCheckpoint as Found  # noqa: E501, F401, I001, RUF100  # FORWARD
+# fmt: on
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,23 +19,30 @@ from megasel.checkpoint.folder import (
     saved_iterations,
     tracked_iteration,
 )
-from megasel.checkpoint.manifest import MANIFEST, METADATA, DamageError, Manifest, read_manifest
+from megasel.checkpoint.manifest import (
+    MANIFEST,
+    METADATA,
+    DamageError,
+    SavedCheckpoint,
+    read_manifest,
+)
 from megasel.checkpoint.metadata import check_metadata
 from megasel.errors import UserError
 from megasel.parallel.mesh import Mesh
 
+# A message names at most so many damaged files, or so many iterations that could be loaded.
+MAX_NAMED_FILES = 5
+MAX_NAMED_ITERATIONS = 5
+
 Value = TypeVar("Value")
-NAMED_FILES = NAMED_ITERATIONS = 5
-
-
-@dataclass(frozen=True)
-class Found:
-    path: Path
-    manifest: Manifest
+Check = Callable[[SavedCheckpoint], None]
 
 
 def on_leader(mesh: Mesh | None, function: Callable[[], Value]) -> Value:
-    """One rank looks at the file system, so that all act on the same view of it."""
+    """Call `function` on the leader, and give every rank its result or its UserError.
+
+    Only one rank looks at the file system in this way, so all ranks act on the same view of it.
+    """
     if mesh is None:
         return function()
     outcome: Value | UserError | None = None
@@ -48,59 +58,47 @@ def on_leader(mesh: Mesh | None, function: Callable[[], Value]) -> Value:
 
 
 def find_checkpoint(
-    folder: Path,
-    warn: Warn,
-    mesh: Mesh | None = None,
-    check: Callable[[Found], None] | None = None,
-) -> Found | None:
-    """None if `folder` shows no sign of a checkpoint. With a mesh, every rank must call this.
+    folder: Path, warn: Warn, mesh: Mesh | None = None, check: Check | None = None
+) -> SavedCheckpoint | None:
+    """Return the newest whole checkpoint in `folder`, or None if it shows no sign of one.
 
-    `check` may refuse a checkpoint before the time to read all its files is spent.
+    With a mesh, every rank must call this. `check` may refuse a checkpoint by its manifest, before
+    the time to read all its files is spent.
     """
-    paths = on_leader(mesh, lambda: candidates(folder, warn))
-    return _first_whole(folder, paths, lambda path: _verified(path, mesh, check), warn)
+    paths = on_leader(mesh, lambda: _candidates(folder, warn))
+    return _first_undamaged(folder, paths, lambda path: _read_and_verify(path, mesh, check), warn)
 
 
-def newest_readable(folder: Path) -> Found | None:
-    """The same, but it reads only manifests, and says nothing of what it passes over."""
-    paths = candidates(folder, warn=lambda _: None)
-    return _first_whole(folder, paths, lambda p: Found(p, read_manifest(p)), lambda _: None)
+def newest_readable(folder: Path) -> SavedCheckpoint | None:
+    """Return the newest checkpoint in `folder` whose manifest can be read.
 
+    Unlike `find_checkpoint`, this verifies no other file, and says nothing of what it passes over.
+    """
 
-def _first_whole(
-    folder: Path, paths: list[Path], read: Callable[[Path], Found], warn: Warn
-) -> Found | None:
-    damaged = []
-    for path in paths:
-        try:
-            found = read(path)
-        except DamageError as error:
-            damaged.append(str(error))
-            continue
-        if damaged:
-            warn(f"a checkpoint is damaged: {'; '.join(damaged)}. Falling back to {path}")
-        return found
-    if damaged:
-        raise UserError(
-            f"{folder} has no whole checkpoint: {'; '.join(damaged)}. Restore the files from a "
-            "copy, or use another folder"
-        )
-    return None
+    def read(path: Path) -> SavedCheckpoint:
+        return SavedCheckpoint(path, read_manifest(path))
+
+    def say_nothing(_warning: str) -> None:
+        pass
+
+    return _first_undamaged(folder, _candidates(folder, say_nothing), read, say_nothing)
 
 
 def checkpoint_at(folder: Path, iteration: int) -> Path:
-    """What --ckpt-step names, whatever the tracker says."""
+    """Return the folder that --ckpt-step names, whatever the tracker file says."""
     path = checkpoint_path(folder, iteration)
     if folder.name == path.name:
         return folder
-    if iteration in (saved := iterations_in(folder)):
+    saved = iterations_in(folder)
+    if iteration in saved:
         return path
     if not saved:
         raise UserError(
             f"--ckpt-step {iteration}: there is no {path}; give a run's --save folder to --load, "
             "or drop --ckpt-step"
         )
-    nearest = sorted(sorted(saved, key=lambda each: abs(each - iteration))[:NAMED_ITERATIONS])
+    by_distance = sorted(saved, key=lambda each: abs(each - iteration))
+    nearest = sorted(by_distance[:MAX_NAMED_ITERATIONS])
     raise UserError(
         f"--ckpt-step {iteration}: there is no {path}; give an iteration that was saved, such as "
         f"{', '.join(map(str, nearest))}"
@@ -108,14 +106,15 @@ def checkpoint_at(folder: Path, iteration: int) -> Path:
 
 
 def iterations_in(folder: Path) -> list[int]:
+    """Return the iterations that `folder` has checkpoints of, newest first."""
     try:
         return saved_iterations(folder)
     except OSError as error:
-        raise UserError(f"cannot read {folder}: {error.strerror}; check the path") from None
+        raise _unreadable(folder, error) from None
 
 
 def newest_with_optimizer(folder: Path) -> int | None:
-    """The latest iteration whose checkpoint is more than weights."""
+    """Return the latest iteration whose checkpoint holds the optimizer's state too."""
     for iteration in iterations_in(folder):
         with suppress(UserError):
             if read_manifest(checkpoint_path(folder, iteration)).has_optimizer:
@@ -123,60 +122,116 @@ def newest_with_optimizer(folder: Path) -> int | None:
     return None
 
 
-def candidates(folder: Path, warn: Warn) -> list[Path]:
-    """The checkpoints to try, best first."""
+def _unreadable(folder: Path, error: OSError) -> UserError:
+    return UserError(f"cannot read {folder}: {error.strerror}; check the path")
+
+
+def _candidates(folder: Path, warn: Warn) -> list[Path]:
+    """Return the checkpoints to try, best first. `folder` may itself be one checkpoint."""
     try:
         if not holds_checkpoints(folder):
-            return _as_one_checkpoint(folder)
-        saved, tracked = saved_iterations(folder), tracked_iteration(folder)
+            return [folder] if _looks_like_a_checkpoint(folder) else []
+        saved = saved_iterations(folder)
+        tracked = tracked_iteration(folder)
     except OSError as error:
-        raise UserError(f"cannot read {folder}: {error.strerror}; check the path") from None
-    if tracked in saved:
-        if tracked != saved[0]:
-            warn(f"{folder / TRACKER} says {tracked}, so later checkpoints are passed over")
-        return [checkpoint_path(folder, each) for each in saved if each <= tracked]
-    problem = f"{folder / TRACKER} is missing or holds no iteration"
-    if tracked is not None:
+        raise _unreadable(folder, error) from None
+
+    if tracked is None or tracked not in saved:
+        return _candidates_without_tracker(folder, saved, tracked, warn)
+    if tracked != saved[0]:
+        warn(f"{folder / TRACKER} says {tracked}, so later checkpoints are passed over")
+    return [checkpoint_path(folder, iteration) for iteration in saved if iteration <= tracked]
+
+
+def _looks_like_a_checkpoint(folder: Path) -> bool:
+    has_files = (folder / MANIFEST).exists() or (folder / METADATA).exists()
+    return has_files or bool(CHECKPOINT_NAME.fullmatch(folder.name))
+
+
+def _candidates_without_tracker(
+    folder: Path, saved: list[int], tracked: int | None, warn: Warn
+) -> list[Path]:
+    """Return the checkpoints to try where the tracker file names none that exists."""
+    if tracked is None:
+        problem = f"{folder / TRACKER} is missing or holds no iteration"
+    else:
         problem = f"{folder / TRACKER} names {checkpoint_path(folder, tracked)}, which is missing"
+
     if not saved:
+        # Megatron-LM has this name for converted weights. Reading them gives the right refusal.
         if (folder / "release").is_dir():
             return [folder / "release"]
         raise UserError(
             f"{problem}, and there is no other checkpoint; restore it from a copy, or use another "
             "folder"
         )
-    if tracked is not None and tracked < saved[0]:
-        # No kill leaves this, so a user meant to go back.
+    newest = saved[0]
+    if tracked is not None and tracked < newest:
+        # A killed job never leaves the folder in this state, so a user meant to go back.
         raise UserError(
-            f"{problem}; write an iteration that was saved into it, such as {saved[0]}, the newest"
+            f"{problem}; write an iteration that was saved into it, such as {newest}, the newest"
         )
     warn(f"{problem}; looking for the newest whole checkpoint")
-    return [checkpoint_path(folder, each) for each in saved]
+    return [checkpoint_path(folder, iteration) for iteration in saved]
 
 
-def _as_one_checkpoint(folder: Path) -> list[Path]:
-    has_files = (folder / MANIFEST).exists() or (folder / METADATA).exists()
-    return [folder] if has_files or CHECKPOINT_NAME.fullmatch(folder.name) else []
-
-
-def _verified(path: Path, mesh: Mesh | None, check: Callable[[Found], None] | None) -> Found:
-    found = Found(path, on_leader(mesh, lambda: read_manifest(path)))
-    if check:
-        check(found)
-    if mesh is None:
-        damage = _damage(found, 0, 1)
-    else:
-        with mesh.failing_together():
-            own = _damage(found, mesh.world.rank, mesh.world.size)
-        damage = [problem for problems in mesh.gather(own) for problem in problems]
+def _first_undamaged(
+    folder: Path, paths: list[Path], read: Callable[[Path], SavedCheckpoint], warn: Warn
+) -> SavedCheckpoint | None:
+    """Return the first of `paths` that `read` finds undamaged. Refuse a folder that has none."""
+    damage = []
+    for path in paths:
+        try:
+            checkpoint = read(path)
+        except DamageError as error:
+            damage.append(str(error))
+            continue
+        if damage:
+            warn(f"a checkpoint is damaged: {'; '.join(damage)}. Falling back to {path}")
+        return checkpoint
     if damage:
-        more = f" and {len(damage) - NAMED_FILES} more" if len(damage) > NAMED_FILES else ""
-        raise DamageError(", ".join(damage[:NAMED_FILES]) + more)
-    on_leader(mesh, lambda: check_metadata(path, found.manifest.files))
-    return found
+        raise UserError(
+            f"{folder} has no whole checkpoint: {'; '.join(damage)}. Restore the files from a "
+            "copy, or use another folder"
+        )
+    return None
 
 
-def _damage(found: Found, rank: int, ranks: int) -> list[str]:
-    """The ranks share the files out, largest first."""
-    files = sorted(found.manifest.files.items(), key=lambda item: -item[1].size)[rank::ranks]
-    return [text for name, checksum in files if (text := damage_to(found.path / name, checksum))]
+def _read_and_verify(path: Path, mesh: Mesh | None, check: Check | None) -> SavedCheckpoint:
+    """Return the checkpoint at `path`, or raise DamageError if any of its files has changed."""
+    checkpoint = SavedCheckpoint(path, on_leader(mesh, lambda: read_manifest(path)))
+    if check:
+        check(checkpoint)
+
+    damage = _damaged_files(checkpoint, mesh)
+    if damage:
+        message = ", ".join(damage[:MAX_NAMED_FILES])
+        if len(damage) > MAX_NAMED_FILES:
+            message += f" and {len(damage) - MAX_NAMED_FILES} more"
+        raise DamageError(message)
+    on_leader(mesh, lambda: check_metadata(path, checkpoint.manifest.files))
+    return checkpoint
+
+
+def _damaged_files(checkpoint: SavedCheckpoint, mesh: Mesh | None) -> list[str]:
+    """Return a message for each file that does not match its checksum, the same on every rank."""
+    if mesh is None:
+        return _verify_share(checkpoint, rank=0, world_size=1)
+    with mesh.failing_together():
+        own_damage = _verify_share(checkpoint, mesh.world.rank, mesh.world.size)
+    damage = []
+    for rank_damage in mesh.gather(own_damage):
+        damage += rank_damage
+    return damage
+
+
+def _verify_share(checkpoint: SavedCheckpoint, rank: int, world_size: int) -> list[str]:
+    """Return the damage to this rank's files. The files are dealt out in turn, largest first."""
+    checksums = checkpoint.manifest.files
+    largest_first = sorted(checksums, key=lambda name: -checksums[name].size)
+    damage = []
+    for name in largest_first[rank::world_size]:
+        message = damage_to(checkpoint.path / name, checksums[name])
+        if message:
+            damage.append(message)
+    return damage

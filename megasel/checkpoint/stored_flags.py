@@ -1,5 +1,6 @@
-"""The flags in a checkpoint, read by the same rules as those on a command line."""
+"""The flags in a checkpoint: writing them as JSON, and reading them by a command line's rules."""
 
+import dataclasses
 import json
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -9,10 +10,14 @@ from megasel.config.checkpoint import CheckpointConfig
 from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.config.flag import Flag, flags_of
 from megasel.config.loss import LossConfig
+from megasel.config.run import Config, config_groups
 from megasel.config.training import OptimizerConfig, PrecisionConfig, RunConfig
 
-# A later job may compute with these. The other groups' flags are only compared.
-RUN_GROUPS = (
+# The model has a record of its own in the manifest, and the exit flags concern only one job.
+UNSTORED_GROUPS = ("model", "exit")
+# A later job may compute with these groups' flags, so they are checked as they are read. The other
+# groups' flags are only compared with that job's own.
+CHECKED_GROUPS = (
     RunConfig,
     OptimizerConfig,
     LossConfig,
@@ -23,40 +28,69 @@ RUN_GROUPS = (
 )
 
 
-def flag_values(stored: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of `RUN_GROUPS`, with the types that JSON has lost. They must have no problems."""
-    flags = (flag for group in RUN_GROUPS for flag in flags_of(group))
-    return {flag.field: _value(flag, stored[flag.field]) for flag in flags if flag.field in stored}
+def flags_as_stored(config: Config) -> dict[str, Any]:
+    """Return the flags by field name, as they would come back from a checkpoint's JSON."""
+    flags = {}
+    for group in config_groups():
+        if group not in UNSTORED_GROUPS:
+            flags.update(dataclasses.asdict(getattr(config, group)))
+    return json.loads(json.dumps(flags))
 
 
-def flag_problems(group: type, stored: Mapping[str, Any], key: str) -> Iterator[str]:
-    """What no command line could have given. `key` is the name of `stored` in its file."""
-    for flag in flags_of(group):
-        try:
+def with_defaults(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the stored flags, with defaults for the flags that are newer than the checkpoint."""
+    return {**flags_as_stored(Config()), **stored}
+
+
+def parse_stored_flags(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the flags of `CHECKED_GROUPS`, with the types that JSON has lost.
+
+    The flags must have passed `stored_flag_problems`.
+    """
+    values = {}
+    for group in CHECKED_GROUPS:
+        for flag in flags_of(group):
             if flag.field in stored:
-                _value(flag, stored[flag.field])
+                values[flag.field] = _parse_value(flag, stored[flag.field])
+    return values
+
+
+def stored_flag_problems(group: type, stored: Mapping[str, Any], key: str) -> Iterator[str]:
+    """Yield a message for each value that no command line could have given to a flag of `group`.
+
+    `key` is the name of `stored` in the manifest.
+    """
+    for flag in flags_of(group):
+        if flag.field not in stored:
+            continue
+        try:
+            _parse_value(flag, stored[flag.field])
         except ValueError as error:
             shown = reprlib.repr(stored[flag.field])
             yield f"{key}.{flag.field} is {shown}, but {flag.name} {error}"
 
 
 def words_of(value: Any) -> list[str]:
-    """As a user would type it."""
+    """Return the words that a user would type for this value. Inner lists are joined by colons."""
     if not isinstance(value, list | tuple):
         return [str(value)]
     return [":".join(words_of(item)) for item in value]
 
 
-def _value(flag: Flag, stored: Any) -> Any:
+def _parse_value(flag: Flag, stored: Any) -> Any:
+    """Return the flag's value for a stored one, or raise ValueError."""
     if stored is None and flag.default is None:
         return None
     if stored == [] and flag.is_list:
         return ()
     words = words_of(stored)
-    if flag.is_path:
-        value = tuple(words) if flag.is_list else words[0] if words else ""  # ~ is expanded.
-    else:
+    # A stored path is taken as it is, because its ~ was expanded when it was typed.
+    if not flag.is_path:
         value = flag.convert(words)
+    elif flag.is_list:
+        value = tuple(words)
+    else:
+        value = words[0] if words else ""
     if json.loads(json.dumps(value)) != stored:
         raise ValueError(f"has another type: {flag.syntax}")
     return value

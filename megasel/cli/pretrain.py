@@ -1,22 +1,24 @@
-"""`pretrain_gpt.py` and `torchrun -m megasel.pretrain`."""
+"""The training command, behind `pretrain_gpt.py` and `torchrun -m megasel.pretrain`."""
 
-import dataclasses
+# fmt: off
+from megasel.runspec.command_line import parse_run as parse_run  # noqa: E501, F401, I001, RUF100  # FORWARD
+# fmt: on
+
 import os
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from megasel.cli.imports import importing_torch
 from megasel.config.launch import detect_launch, refuse_srun_shell
-from megasel.config.parser import Parsed, format_help, wants_help
-from megasel.config.reading import read_config, validated
-from megasel.config.run import Config, config_groups
-from megasel.errors import UserError, raise_problems
+from megasel.config.parser import format_help, wants_help
+from megasel.config.run import config_groups
+from megasel.runspec import command_line
 
 USAGE = "torchrun [TORCHRUN FLAGS] pretrain_gpt.py [FLAGS]"
 DESCRIPTION = "Train a GPT. With no flags, a small one, on text that ships with Python."
 
 
 def run(argv: Sequence[str]) -> None:
+    """Read the flags, join the job's other ranks, and train."""
     launch = detect_launch(os.environ)
     if wants_help(argv):
         if launch.rank == 0:
@@ -24,54 +26,12 @@ def run(argv: Sequence[str]) -> None:
         return
     refuse_srun_shell(os.environ, launch, os.getpid())
     with importing_torch():
-        # With --load or --init-from-hf, reading the flags is what imports it.
-        config = parse_run(argv, launch.world_size, launch.is_restart)
+        # With --load or --init-from-hf, reading the flags already imports torch. Without them, a
+        # mistake is refused before that slow import.
+        config = command_line.parse_run(argv, launch.world_size, launch.is_restart)
 
         from megasel.parallel.mesh import process_group
         from megasel.training.loop import train
 
     with process_group(config, launch) as device:
         train(config, launch, device)
-
-
-def parse_run(argv: Sequence[str], world_size: int, is_restart: bool = False) -> Config:
-    """`parse_config`, with what --init-from-hf and --load decide filled in."""
-    config, parsed = read_config(argv)
-    with finding_the_model(parsed):
-        config = with_imported_model(config)
-        if config.run.init_from_hf:
-            from megasel.huggingface.config import check_text_has_tokenizer
-
-            check_text_has_tokenizer(config)
-        if config.checkpoint.load or is_restart:
-            config = _with_checkpoints_flags(config, is_restart)
-    return validated(dataclasses.replace(config, world_size=world_size), parsed)
-
-
-def _with_checkpoints_flags(config: Config, is_restart: bool) -> Config:
-    from megasel.checkpoint.kept_flags import with_kept_flags
-    from megasel.checkpoint.restart import as_restarted
-    from megasel.checkpoint.saved_model import find_saved_flags, with_saved_flags
-
-    if is_restart and (restarted := as_restarted(config)):
-        return restarted
-    if config.checkpoint.load and (found := find_saved_flags(config.checkpoint)):
-        return with_kept_flags(with_saved_flags(config, found), found)
-    return config
-
-
-def with_imported_model(config: Config) -> Config:
-    if not config.run.init_from_hf:
-        return config
-    from megasel.huggingface.config import with_pretrained_shape
-
-    return with_pretrained_shape(config)
-
-
-@contextmanager
-def finding_the_model(parsed: Parsed) -> Iterator[None]:
-    """Without the model's shape, the other flags cannot be judged together."""
-    try:
-        yield
-    except UserError as error:
-        raise_problems([*parsed.problems, str(error)])

@@ -1,4 +1,4 @@
-"""What a run says of itself before it starts."""
+"""The lines in which a job describes itself before it starts."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,85 +6,139 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from megasel.config.run import Config
+from megasel.data.corpus import Corpus
 from megasel.data.one_pass import OnePass
 from megasel.data.splits import DatasetShare, Splits
 from megasel.data.textfiles import first_few
-from megasel.reporting.console import microbatches_text
+from megasel.device.kernels import Kernels
+from megasel.reporting.console import FLOP_CONVENTION, microbatches_text
+from megasel.runspec.spec import RunSpec
 from megasel.tables import format_table
-from megasel.training.start import Start
 
-# Up to about here, repeated text is nearly as good as new text.
+# Up to about so many epochs, repeated text is nearly as good as new text.
 MANY_EPOCHS = 4
-# By ZeRO stage.
-SHARDED = "", " with a sharded optimizer", " with sharded gradients", " with sharded weights"
+SHARDING_BY_ZERO_STAGE = (
+    "",
+    " with a sharded optimizer",
+    " with sharded gradients",
+    " with sharded weights",
+)
 
 
-def model_and_layout(config: Config, device: torch.device) -> str:
-    model, parallel = config.model, config.parallel
-    layout = f"TP {parallel.tp}{' with SP' if parallel.shards_sequence else ''}, PP {parallel.pp}"
-    if config.chunks_per_stage > 1:
-        layout += f" in {config.chunks_per_stage} chunks each"
-    layout += f" under {parallel.schedule}" * (parallel.schedule != "1f1b")
-    layout += f", CP {parallel.cp}" * (parallel.cp > 1)
-    layout += f", DP {config.dp}{SHARDED[config.zero_stage]}"
-    return (
+def job_lines(
+    config: Config, kernels: Kernels, corpus: Corpus, device: torch.device
+) -> Iterator[str]:
+    """Yield a line each for the model, the layout, the kernels and the data."""
+    model = config.model
+    yield (
         f"model: {model.num_layers} layers, hidden {model.hidden_size}, "
         f"{model.num_attention_heads} heads, sequence {model.seq_length}, "
-        f"{config.precision.dtype_name}\n"
-        f"layout: {layout}, on {device.type}; microbatches per rank: {microbatches_text(config)} x "
-        f"{config.run.micro_batch_size} samples"
+        f"{config.precision.dtype_name}"
+    )
+    yield (
+        f"layout: {_layout_text(config)}, on {device.type}; microbatches per rank: "
+        f"{microbatches_text(config)} x {config.run.micro_batch_size} samples"
+    )
+    yield f"kernels: {kernels.describe(model, config.precision, config.loss.reset_attention_mask)}"
+    yield f"data: {corpus.description}"
+
+
+def _layout_text(config: Config) -> str:
+    parallel = config.parallel
+    text = f"TP {parallel.tp}"
+    if parallel.shards_sequence:
+        text += " with SP"
+    text += f", PP {parallel.pp}"
+    if config.chunks_per_stage > 1:
+        text += f" in {config.chunks_per_stage} chunks each"
+    if parallel.schedule != "1f1b":
+        text += f" under {parallel.schedule}"
+    if parallel.cp > 1:
+        text += f", CP {parallel.cp}"
+    return f"{text}, DP {config.dp}{SHARDING_BY_ZERO_STAGE[config.zero_stage]}"
+
+
+def weights_line(spec: RunSpec, parameter_count: int) -> str:
+    """Return a line that says how large the model is, and where its weights come from."""
+    run = spec.config.run
+    if spec.start.checkpoint:
+        source = f"from {spec.start.checkpoint.path}"
+    elif run.init_from_hf:
+        source = f"from the Hugging Face model {run.init_from_hf}"
+    else:
+        source = f"random, from --seed {run.seed}"
+    return f"weights: {parameter_count:,} parameters, {source}"
+
+
+def training_lines(spec: RunSpec, splits: Splits) -> Iterator[str]:
+    """Yield how many tokens the job has yet to train on, and from which datasets."""
+    iterations = spec.iterations_left
+    seq_length = spec.config.model.seq_length
+    if iterations:
+        tokens = spec.samples_in_next(iterations) * seq_length
+        tokens_so_far = spec.start.consumed_samples * seq_length
+        noun = "iterations" if iterations > 1 else "iteration"
+        so_far = f", after {tokens_so_far:,} so far" if tokens_so_far else ""
+        yield f"training: {tokens:,} tokens in {iterations:,} {noun}{so_far}"
+        if splits.shares:
+            yield _dataset_table(splits.shares, seq_length)
+            yield from _repetition_notice(splits.shares)
+    if spec.config.logging.log_throughput:
+        yield FLOP_CONVENTION
+
+
+def _dataset_table(shares: Sequence[DatasetShare], seq_length: int) -> str:
+    rows = [["dataset", "share", "tokens", "epochs at the end"]]
+    for dataset in shares:
+        percent = f"{_three_digits(100 * dataset.share)}%"
+        tokens = f"{dataset.samples * seq_length:,}"
+        rows.append([dataset.name, percent, tokens, _three_digits(dataset.epochs)])
+    return format_table(rows)
+
+
+def _repetition_notice(shares: Sequence[DatasetShare]) -> Iterator[str]:
+    """Yield a notice if the run goes on reading datasets that it will have read many times."""
+    repeated = [dataset for dataset in shares if dataset.epochs > MANY_EPOCHS and dataset.samples]
+    if not repeated:
+        return
+    repeated.sort(key=lambda dataset: -dataset.epochs)
+    counts = [f"{dataset.name} {_three_digits(dataset.epochs)} times" for dataset in repeated]
+    yield (
+        f"notice: the run reads {first_few(counts)}, which the model may learn by heart; watch the "
+        "validation loss, or give more data, other weights or a shorter run"
     )
 
 
-def weights_line(parameters: int, start: Start, config: Config) -> str:
-    source = f"random, from --seed {config.run.seed}"
-    if start.found:
-        source = f"from {start.found.path}"
-    elif config.run.init_from_hf:
-        source = f"from the Hugging Face model {config.run.init_from_hf}"
-    return f"weights: {parameters:,} parameters, {source}"
+def _three_digits(value: float) -> str:
+    """Return the value with at least three significant digits, and with no exponent."""
+    if not value:
+        return "0"
+    decimals = max(0, 2 - math.floor(math.log10(value)))
+    return f"{value:,.{decimals}f}"
 
 
-def work_lines(config: Config, start: Start, splits: Splits) -> Iterator[str]:
-    """How many tokens this job has before it, and from where."""
-    length = config.model.seq_length
-    if config.run.skip_train:
-        yield _evaluating_line(config, splits)
-        return
-    done = start.found.manifest.iteration if start.found and start.resumes else 0
-    if (iterations := config.train_iters - done) <= 0:
-        return
-    before = config.resumed_samples
-    tokens = (config.batch_sizes.after(before, iterations) - before) * length
-    so_far = f", after {before * length:,} so far" if before else ""
-    yield f"training: {tokens:,} tokens in {iterations:,} iteration{'s' * (iterations > 1)}{so_far}"
-    if splits.shares:
-        yield from _share_lines(splits.shares, length)
-
-
-def _evaluating_line(config: Config, splits: Splits) -> str:
-    usual = config.run.eval_iters * config.global_batch_size
+def evaluating_line(config: Config, splits: Splits) -> str:
+    """Return a line that says how many tokens of each set --skip-train will evaluate."""
     sets = [*splits.valid_sets.items(), ("validation", splits.valid), ("test", splits.test)]
-    counts = ((name, len(s) if isinstance(s, OnePass) else usual) for name, s in sets if s)
-    sizes = (f"{count * config.model.seq_length:,} tokens of {name}" for name, count in counts)
+    sizes = []
+    for name, samples in sets:
+        if not samples:
+            continue
+        if isinstance(samples, OnePass):
+            count = len(samples)
+        else:
+            count = config.run.eval_iters * config.global_batch_size
+        sizes.append(f"{count * config.model.seq_length:,} tokens of {name}")
     return f"evaluating: {', '.join(sizes)}"
 
 
-def _share_lines(shares: Sequence[DatasetShare], length: int) -> Iterator[str]:
-    rows = [["dataset", "share", "tokens", "epochs at the end"]]
-    for each in shares:
-        tokens = f"{each.samples * length:,}"
-        rows.append([each.name, f"{_figure(100 * each.share)}%", tokens, _figure(each.epochs)])
-    yield format_table(rows)
-    if repeated := [each for each in shares if each.epochs > MANY_EPOCHS and each.samples]:
-        repeated.sort(key=lambda each: -each.epochs)
-        names = first_few([f"{each.name} {_figure(each.epochs)} times" for each in repeated])
-        yield (
-            f"notice: the run reads {names}, which the model may learn by heart; watch the "
-            "validation loss, or give more data, other weights or a shorter run"
-        )
-
-
-def _figure(value: float) -> str:
-    """At least three significant digits, and no exponent."""
-    return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}" if value else "0"
+def checkpoints_line(config: Config) -> str:
+    """Return a line that says when the job saves, or what is at risk if it does not."""
+    flags = config.checkpoint
+    if not flags.save:
+        when = "none, so the trained weights will not be kept; for that, give --save"
+    elif not flags.save_interval:
+        when = f"in {flags.save}, only as the job ends; against a kill, give --save-interval"
+    else:
+        when = f"in {flags.save}, every {flags.save_interval} iterations and as the job ends"
+    return f"checkpoints: {when}"

@@ -1,4 +1,8 @@
-"""Reasons to exit before the last iteration, on which all ranks agree at the same one."""
+"""The reasons to exit before the last iteration, and how all ranks agree on one.
+
+A signal, a file or the clock may reach one rank before the others. So each rank only notes what it
+sees, and all ranks decide by what the iteration's gather has brought from all of them.
+"""
 
 import os
 import signal
@@ -11,59 +15,72 @@ from megasel.config.checkpoint import ExitConfig
 from megasel.errors import UserError
 from megasel.parallel.poll import Poll
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+EXIT_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
 
 class EarlyExit:
-    """Made first of all, so that its clock and its handlers cover the start of the run too."""
+    """Decides when a job exits under the --exit-* flags.
+
+    Make it before anything else, so that its clock and its signal handlers cover the set-up too.
+    """
 
     def __init__(self, flags: ExitConfig) -> None:
-        self._flags, self._start = flags, time.monotonic()
-        self._signal = 0
+        self._flags = flags
+        self._started = time.monotonic()
+        self._received_signal = 0
         self._previous_handlers: dict[int, Any] = {}
-        # Whether something outside the run ended it, so that it should be started again.
+        # This is set if something outside the run ends the job, which should then be started again.
         self._is_interrupted = False
         if flags.exit_signal_handler:
             if threading.current_thread() is not threading.main_thread():
                 raise UserError("--exit-signal-handler works only if the main thread trains")
-            self._previous_handlers = {each: signal.signal(each, self._note) for each in SIGNALS}
+            for number in EXIT_SIGNALS:
+                self._previous_handlers[number] = signal.signal(number, self._note_signal)
 
-    def _note(self, number: int, _frame: object) -> None:
-        self._signal = number
+    def _note_signal(self, number: int, _frame: object) -> None:
+        self._received_signal = number
 
-    def take_part(self, poll: Poll, is_leader: bool) -> None:
-        """Share this rank's reasons in every poll."""
-        file, minutes = self._flags.exit_on_file, self._flags.exit_duration_in_mins
+    def share_reasons(self, poll: Poll, is_leader: bool) -> None:
+        """Send this rank's reasons to exit with every iteration's gather from now on."""
+        file = self._flags.exit_on_file
+        minutes = self._flags.exit_duration_in_mins
 
-        def answer() -> list[float]:
-            # Unlike Path.exists, this raises nothing, so it cannot part the leader from the rest.
+        def own_reasons() -> list[float]:
+            # Unlike Path.exists, os.access never raises, so the leader cannot miss the gather.
             has_file = bool(file and is_leader and os.access(Path(file), os.F_OK))
-            is_late = bool(minutes and time.monotonic() - self._start > 60 * minutes)
-            return [self._signal, has_file, is_late]
+            is_late = bool(minutes and time.monotonic() - self._started > 60 * minutes)
+            return [self._received_signal, has_file, is_late]
 
-        self._question = poll.ask(answer)
+        self._reasons = poll.ask(own_reasons)
 
     def reason(self, iteration: int) -> str | None:
-        """Why to exit after `iteration`, if at all, as of the latest poll."""
-        if reason := self._interruption():
+        """Return why the job should exit after `iteration`, as of the latest gather, or None."""
+        interruption = self._interruption()
+        if interruption:
             self._is_interrupted = True
-            return reason
+            return interruption
         interval = self._flags.exit_interval
-        return f"--exit-interval {interval}" if interval and iteration % interval == 0 else None
+        if interval and iteration % interval == 0:
+            return f"--exit-interval {interval}"
+        return None
 
     def _interruption(self) -> str | None:
-        file, minutes = self._flags.exit_on_file, self._flags.exit_duration_in_mins
-        assert self._question.answers is not None
-        table = self._question.answers.reshape(-1, 3)
-        number, any_file, any_late = table.amax(0).tolist()
-        if number:
-            return f"{signal.Signals(int(number)).name} on rank {int(table[:, 0].argmax())}"
-        if any_file:
-            return f"{file} exists"
-        return f"--exit-duration-in-mins {minutes:g}" if any_late else None
+        """Return the signal, file or time limit that any rank has seen, or None."""
+        assert self._reasons.answers is not None
+        by_rank = self._reasons.answers.flatten(end_dim=-2)
+        highest_signal, has_file, is_late = by_rank.amax(0).tolist()
+        if highest_signal:
+            signal_by_rank = by_rank[:, 0]
+            rank = int(signal_by_rank.argmax())
+            return f"{signal.Signals(int(highest_signal)).name} on rank {rank}"
+        if has_file:
+            return f"{self._flags.exit_on_file} exists"
+        if is_late:
+            return f"--exit-duration-in-mins {self._flags.exit_duration_in_mins:g}"
+        return None
 
     def ask_for_requeue(self, reason: str) -> None:
-        """On the leader, once the checkpoint is published."""
+        """Write --requeue-file after an interruption. Call this on the leader, after the save."""
         if not (self._is_interrupted and self._flags.requeue_file):
             return
         path = Path(self._flags.requeue_file)
@@ -77,6 +94,7 @@ class EarlyExit:
             ) from None
 
     def close(self) -> None:
+        """Restore the signal handlers, or ignore the signals if the job was interrupted."""
         # Launchers repeat a signal, and the repeat must not turn a clean exit into a kill.
         for number, previous in self._previous_handlers.items():
             signal.signal(number, signal.SIG_IGN if self._is_interrupted else previous)

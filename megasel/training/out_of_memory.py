@@ -5,19 +5,27 @@ from contextlib import contextmanager
 
 from megasel.errors import UserError
 
-# From the CPU allocator; from CUDA's, the driver and NCCL; and from cuBLAS and cuDNN.
-OUT_OF_MEMORY = ("can't allocate", "out of memory", "_ALLOC_FAILED")
+# A failed allocation has no exception type of its own everywhere, so it is known by these words.
+OUT_OF_MEMORY_PHRASES = (
+    "can't allocate",  # The CPU allocator says this.
+    "out of memory",  # CUDA's allocator, the driver and NCCL say this.
+    "_ALLOC_FAILED",  # cuBLAS and cuDNN say this.
+)
+QUOTED_SENTENCES = 3
 
 
 @contextmanager
 def explaining_out_of_memory(rank: int, advice: Callable[[], str] | None = None) -> Iterator[None]:
-    """There is no `advice` until the model's size is known."""
+    """Raise a failed allocation in the block as a UserError.
+
+    `advice` returns the flags that would help. There is none until the model's size is known.
+    """
     try:
         yield
     except RuntimeError as error:
-        if not any(words in str(error) for words in OUT_OF_MEMORY):
+        if not any(phrase in str(error) for phrase in OUT_OF_MEMORY_PHRASES):
             raise
-        detail = ". ".join(str(error).split(". ")[:3])
+        detail = ". ".join(str(error).split(". ")[:QUOTED_SENTENCES])
         remedies = f"{advice()}. " if advice else ""
         raise UserError(
             f"rank {rank} ran out of memory ({detail}). {remedies}Is another process using the "

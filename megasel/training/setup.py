@@ -1,186 +1,180 @@
-"""Setting a run up: data, plan, model. Every rank takes the same steps."""
+"""Setting a run up: its checkpoint, its data, its plan and its model.
 
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+Every rank must make the same calls. `set_up` is for training, and `evaluate_only.py` sets up from
+the same builders.
+"""
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 from megasel.checkpoint.claim import claimed
-from megasel.checkpoint.compatibility import (
-    check_vocabulary,
-)
-from megasel.checkpoint.saved_tokenizer import inherited_tokenizer
 from megasel.config.launch import Launch
 from megasel.config.notices import flag_notices
 from megasel.config.run import Config
-from megasel.data.corpus import Corpus, Splits, open_corpus
 from megasel.device.kernels import Kernels, choose_kernels
 from megasel.device.memory import MemoryMeter
 from megasel.errors import UserError
 from megasel.huggingface.architectures import choose_architecture
-from megasel.huggingface.origin import Origin, read_origin
 from megasel.model.blueprint import Blueprint
 from megasel.parallel.mesh import Mesh, build_mesh
 from megasel.planning.advice import Advisor
 from megasel.planning.prediction import Prediction
 from megasel.recompute.manager import RecomputeManager
-from megasel.reporting.console import FLOP_CONVENTION
+from megasel.recompute.plan import Plan
 from megasel.reporting.reporter import Reporter
-from megasel.training import skipping
-from megasel.training.changes import check_schedule, warn_of_changes
-from megasel.training.description import model_and_layout, weights_line, work_lines
-from megasel.training.kept_pipeline import with_kept_pipeline
+from megasel.runspec.compatibility import model_changes, run_changes
+from megasel.runspec.schedule_checks import check_schedule, ineffective_fields
+from megasel.runspec.spec import RunSpec, resolve
+from megasel.runspec.start import StartState, find_start
+from megasel.runspec.tokenizer import tokenizer_changes
+from megasel.training.data import RunData, open_data, training_splits
+from megasel.training.description import job_lines, training_lines, weights_line
 from megasel.training.out_of_memory import explaining_out_of_memory
-from megasel.training.packing import Packing
-from megasel.training.profiling import RunPlanner
-from megasel.training.splits import open_splits
-from megasel.training.start import Start, find_start
+from megasel.training.planner import RunPlanner, plan_run
 from megasel.training.trainer import Trainer
 
 
 @dataclass(frozen=True)
 class Run:
-    config: Config
+    """One rank's part of a run that has been set up."""
+
+    spec: RunSpec
     mesh: Mesh
-    corpus: Corpus
-    splits: Splits
-    packing: Packing
+    data: RunData
     planner: RunPlanner
     meter: MemoryMeter
     trainer: Trainer
-    start: Start
-    origin: Origin | None
-    # Closing it lets another job have the --save folder.
-    claim: ExitStack
+
+    @property
+    def config(self) -> Config:
+        return self.spec.config
+
+    @property
+    def start(self) -> StartState:
+        return self.spec.start
 
     @property
     def prediction(self) -> Prediction:
-        """Of the plan that is in force."""
+        """Return the prediction for the plan that is in force."""
         return self.planner.prediction
 
     def advisor(self) -> Advisor:
-        graphs = self.prediction.graphs
-        return Advisor(self.config, self.corpus.vocab_size, self.mesh.device.type, graphs)
+        """Return an advisor that knows which flags would make this run need less memory."""
+        vocab_size = self.data.corpus.vocab_size
+        return Advisor(self.config, vocab_size, self.mesh.device.type, self.prediction.graphs)
 
 
+@contextmanager
 def set_up(
     config: Config,
     launch: Launch,
     meter: MemoryMeter,
     reporter: Reporter,
     kernels: Kernels | None = None,
-) -> Run:
-    """The trainer's weights are allocated, but not yet initialised or loaded.
+) -> Iterator[Run]:
+    """Set up a run for training, and keep other jobs out of its --save folder during the block.
 
-    `kernels` replace the device's own, for benchmarks.
+    The weights are allocated, but not yet initialised or loaded. `kernels` replace the device's
+    own, for benchmarks.
     """
     mesh = build_mesh(config, meter.device)
     for notice in flag_notices(config):
         reporter.notice(notice)
-    trains = not config.run.skip_train
-    if not trains:
-        config = skipping.without_training(config)
-        reporter.notice(skipping.NOTICE)
-    with ExitStack() as claim:
-        # First, since a job that is being pre-empted may still add a checkpoint or remove one.
+
+    with ExitStack() as stack:
+        # The folder is claimed before --load is read, since a job that is being pre-empted may
+        # still add a checkpoint or remove one.
         if config.checkpoint.save:
-            claim.enter_context(claimed(Path(config.checkpoint.save), mesh))
+            stack.enter_context(claimed(Path(config.checkpoint.save), mesh))
             _say_if_not_exportable(config, reporter)
-        start = find_start(config, launch, mesh, reporter)
-        given, config = config, start.adapt(config)
+        spec = resolve(config, find_start(config, launch, mesh, reporter), reporter.notice)
+
         with mesh.failing_together():
-            if trains:
-                check_schedule(start, config, reporter)
-            else:
-                skipping.check_has_weights(start, config)
-                config = replace(config, data=skipping.held_out_data(config.data))
-            kernels = kernels or choose_kernels(config, mesh.device)
-            found, tokenizer = start.found, None
-            if found:
-                tokenizer = inherited_tokenizer(found, given, start.resumes, reporter.notice)
-            corpus = open_corpus(
-                config.data,
-                config.tokenizer,
-                reporter.say,
-                start.text_documents,
-                tokenizer,
-                start.earlier_paths,
-                found.manifest.data_mix if found and start.resumes else None,
-            )
-            origin = found.manifest.origin if found else None
-            origin = origin or read_origin(config, corpus.tokenizer, reporter.warn)
-            if start.found:
-                check_vocabulary(start.found, config, corpus, start.resumes)
-            if trains:
-                splits = open_splits(corpus, config, start, reporter)
-            else:
-                splits = skipping.held_out_splits(corpus, config, start)
-            packing = Packing.of(config.loss, corpus.tokenizer)
+            check_schedule(spec, reporter)
+            kernels = kernels or choose_kernels(spec.config, mesh.device)
+            data = open_data(spec, reporter, partial(training_splits, spec, reporter))
             if mesh.is_leader:
-                # Without training, only changes to the model matter.
-                since = start if trains else replace(start, resumes=False)
-                warn_of_changes(since, config, corpus, reporter)
-        for notice in (*splits.notices, *packing.notices(corpus)):
-            reporter.notice(notice)
-        reporter.say(model_and_layout(config, mesh.device))
-        masks = config.loss.reset_attention_mask
-        reporter.say(f"kernels: {kernels.describe(config.model, config.precision, masks)}")
-        reporter.say(f"data: {corpus.description}")
-        for line in work_lines(config, start, splits):
+                warn_of_model_changes(spec, data, reporter)
+                _warn_of_run_changes(spec, reporter)
+        describe_job(spec, data, kernels, mesh, reporter)
+        for line in training_lines(spec, data.splits):
             reporter.say(line)
-        if trains and config.logging.log_throughput:
-            reporter.say(FLOP_CONVENTION)
 
-        blueprint = Blueprint.of(config, corpus.vocab_size, mesh.tp, mesh.cp, kernels)
-        advisor = Advisor(config, corpus.vocab_size, mesh.device.type)
-        advice = advisor.after_out_of_memory if trains else lambda: skipping.OUT_OF_MEMORY
-        with explaining_out_of_memory(launch.rank, advice):
-            plan_for = partial(RunPlanner, blueprint=blueprint, mesh=mesh, launch=launch)
-            config, planner = _plan(config, start, plan_for, reporter)
-            plan, graphs = planner.prediction.plan, planner.prediction.graphs
-            verify = config.recompute.recompute_verify
-            recompute = RecomputeManager.agreed(plan, config.run.seed, mesh, verify)
-            trainer = Trainer(config, blueprint, mesh, recompute, graphs.partial_gradients)
-        reporter.say(weights_line(trainer.count_parameters(), start, config))
-        return Run(
-            config,
-            mesh,
-            corpus,
-            splits,
-            packing,
-            planner,
-            meter,
-            trainer,
-            start,
-            origin,
-            claim.pop_all(),
+        advisor = Advisor(spec.config, data.corpus.vocab_size, mesh.device.type)
+        yield build_run(
+            spec, data, kernels, mesh, launch, meter, reporter, advisor.after_out_of_memory
         )
 
 
-def _plan(
-    config: Config, start: Start, plan_for: Callable[..., RunPlanner], reporter: Reporter
-) -> tuple[Config, RunPlanner]:
-    """The config has a kept schedule and split in the place of `auto`."""
-    kept = with_kept_pipeline(start, config)
-    if kept and not (any(kept.problems()) or kept.batch_size_problems()):
-        with suppress(UserError):  # Such as a lower budget, which another choice may meet.
-            planner = plan_for(kept, asked=config)
-            chosen = planner.prediction.plan.pipeline_text
-            reporter.say(f"pipeline: {chosen}, as auto chose before the checkpoint")
-            return kept, planner
-    planner = plan_for(config)
-    if kept:
-        reporter.warn(
-            "the checkpoint's pipeline schedule and split do not go with these flags or this "
-            "budget, so auto chooses again; from here on the run may round differently"
-        )
-    if planner.prediction.choice:
-        reporter.say(f"pipeline: {planner.prediction.choice}")
-    return config, planner
+def build_run(
+    spec: RunSpec,
+    data: RunData,
+    kernels: Kernels,
+    mesh: Mesh,
+    launch: Launch,
+    meter: MemoryMeter,
+    reporter: Reporter,
+    out_of_memory_advice: Callable[[], str],
+) -> Run:
+    """Plan the run, and build its trainer for that plan."""
+    blueprint = Blueprint.of(spec.config, data.corpus.vocab_size, mesh.tp, mesh.cp, kernels)
+    with explaining_out_of_memory(launch.rank, out_of_memory_advice):
+        planner = plan_run(spec, blueprint, mesh, launch, reporter)
+        # The planner's flags may have the checkpoint's pipeline schedule in place of `auto`.
+        spec = replace(spec, config=planner.config)
+        prediction = planner.prediction
+        partial_gradients = prediction.graphs.partial_gradients
+        trainer = build_trainer(spec, blueprint, mesh, prediction.plan, partial_gradients)
+    reporter.say(weights_line(spec, trainer.count_parameters()))
+    return Run(spec, mesh, data, planner, meter, trainer)
+
+
+def build_trainer(
+    spec: RunSpec, blueprint: Blueprint, mesh: Mesh, plan: Plan, partial_gradients: Collection[str]
+) -> Trainer:
+    """Return a trainer that follows `plan`. Its weights have no values yet."""
+    config = spec.config
+    verifies = config.recompute.recompute_verify
+    recompute = RecomputeManager.agreed(plan, config.run.seed, mesh, verifies)
+    return Trainer(config, blueprint, mesh, recompute, partial_gradients, spec.lr_schedule)
+
+
+def describe_job(
+    spec: RunSpec, data: RunData, kernels: Kernels, mesh: Mesh, reporter: Reporter
+) -> None:
+    """Print the notices about the data, and then the model, layout, kernels and data."""
+    for notice in (*data.splits.notices, *data.packing.notices(data.corpus)):
+        reporter.notice(notice)
+    for line in job_lines(spec.config, kernels, data.corpus, mesh.device):
+        reporter.say(line)
+
+
+def warn_of_model_changes(spec: RunSpec, data: RunData, reporter: Reporter) -> None:
+    """Warn wherever loaded weights will not compute what they did when they were saved."""
+    checkpoint = spec.start.checkpoint
+    if checkpoint is None:
+        return
+    for change in model_changes(checkpoint.manifest.model, spec.config.model):
+        reporter.warn(change)
+    for change in tokenizer_changes(checkpoint, data.corpus.tokenizer):
+        reporter.warn(change)
+
+
+def _warn_of_run_changes(spec: RunSpec, reporter: Reporter) -> None:
+    """Warn wherever a resumed run will not train as the run that was stopped did."""
+    saved = spec.start.resumed
+    if saved is None:
+        return
+    # `check_schedule` has already spoken of the flags that have no effect.
+    for change in run_changes(saved, spec.config, ignored=ineffective_fields(spec)):
+        reporter.warn(change)
 
 
 def _say_if_not_exportable(config: Config, reporter: Reporter) -> None:
+    """Say now, and not after all the training, that no Hugging Face model has this shape."""
     try:
         choose_architecture(config.model, may_be_qwen2=True)
     except UserError as error:

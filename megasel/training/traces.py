@@ -1,7 +1,7 @@
-"""--profile: a trace of torch's profiler for each chosen iteration and rank.
+"""--profile, which writes a trace of torch's profiler for each chosen iteration and rank.
 
-Each iteration has a profiler of its own. Only one can run at a time, and on the CPU the memory
-meter must stop it to read the iteration's peak.
+Each iteration has a profiler of its own. Only one profiler can run at a time, and on the CPU the
+memory meter must stop it to read the iteration's peak.
 """
 
 from collections.abc import Iterator
@@ -15,49 +15,67 @@ from megasel.training.setup import Run
 
 
 class Traces:
-    """Every rank makes the same calls."""
+    """Traces the iterations that --profile chooses. Every rank must make the same calls."""
 
     def __init__(self, run: Run, reporter: Reporter) -> None:
-        self._run, self._reporter, self._flags = run, reporter, run.config.profile
+        self._run = run
+        self._reporter = reporter
+        self._flags = run.config.profile
         self._iterations = self._flags.iterations
         remaining = range(run.trainer.progress.iteration + 1, run.config.train_iters + 1)
         for notice in self._flags.notices(remaining, run.mesh.world.size):
             reporter.notice(notice)
 
     def tracing(self, iteration: int) -> AbstractContextManager[None]:
-        """To go around one measured step."""
+        """Return a context that traces the measured step inside it, if `iteration` is chosen."""
         return self._tracing(iteration) if iteration in self._iterations else nullcontext()
 
     @contextmanager
     def _tracing(self, iteration: int) -> Iterator[None]:
-        run, rank, ranks = self._run, self._run.mesh.world.rank, self._flags.profile_ranks
-        # A default folder is named by the leader's clock.
-        folder = run.mesh.broadcast(self._reporter.traces_dir) / f"iter_{iteration:07d}"
-        profiler = self._new_profiler() if rank in ranks or not ranks else None
-        run.meter.profiler, run.trainer.recompute.labels_ops = profiler, profiler is not None
+        mesh = self._run.mesh
+        rank = mesh.world.rank
+        # A default folder is named by the time, so all ranks take the leader's.
+        folder = mesh.broadcast(self._reporter.traces_dir) / f"iter_{iteration:07d}"
+        traced_ranks = self._flags.profile_ranks or range(mesh.world.size)
+        profiler = self._new_profiler() if rank in traced_ranks else None
+
+        self._attach(profiler)
         try:
             yield
         finally:
-            run.meter.profiler, run.trainer.recompute.labels_ops = None, False
-        # Waiting for all also keeps one rank's writing out of another's next trace.
-        problems = run.mesh.gather(profiler and _write(profiler, folder / f"rank-{rank}.json.gz"))
-        if problem := next(filter(None, problems), None):
-            self._reporter.warn(f"{problem}; training goes on without this trace")
-        elif not ranks or min(ranks) < run.mesh.world.size:
+            self._attach(None)
+
+        own_problem = None
+        if profiler is not None:
+            own_problem = _write_trace(profiler, folder / f"rank-{rank}.json.gz")
+        # Waiting for all ranks also keeps one rank's writing out of another's next trace.
+        problems = [problem for problem in mesh.gather(own_problem) if problem]
+        if problems:
+            self._reporter.warn(f"{problems[0]}; training goes on without this trace")
+        elif min(traced_ranks) < mesh.world.size:
             self._reporter.say(f"traced iteration {iteration} to {folder}")
+
+    def _attach(self, profiler: profile | None) -> None:
+        """Have the memory meter run `profiler` around the step, and label the ops in its trace."""
+        self._run.meter.profiler = profiler
+        self._run.trainer.recompute.labels_ops = profiler is not None
 
     def _new_profiler(self) -> profile:
         is_cuda = self._run.mesh.device.type == "cuda"
+        activities = [ProfilerActivity.CPU]
+        if is_cuda:
+            activities.append(ProfilerActivity.CUDA)
         return profile(
-            activities=[ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * is_cuda,
+            activities=activities,
             record_shapes=self._flags.pytorch_profiler_collect_shapes,
             with_stack=self._flags.pytorch_profiler_collect_callstack,
-            profile_memory=not is_cuda,  # For the meter.
+            # On the CPU, the memory meter reads the allocations from this profiler.
+            profile_memory=not is_cuda,
         )
 
 
-def _write(profiler: profile, path: Path) -> str | None:
-    """Returns what went wrong, if anything."""
+def _write_trace(profiler: profile, path: Path) -> str | None:
+    """Write the trace, and return what went wrong, if anything."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         profiler.export_chrome_trace(str(path))

@@ -57,7 +57,7 @@ def _quickly():
     """Without the drawing, tracing and garbage collection that are most of so short a run."""
     with (
         without_pictures(),
-        patch("megasel.training.profiling.trace_model", _traced_once),
+        patch("megasel.training.planner.trace_model", _traced_once),
         patch("megasel.device.memory.gc"),
     ):
         yield

@@ -5,7 +5,7 @@ from unittest.mock import patch
 
 import pytest
 
-from megasel.training.health import MAX_SKIPPED_IN_A_ROW
+from megasel.training.progress import MAX_SKIPPED_IN_A_ROW
 from megasel.training.trainer import Trainer
 from tests.checkpoint.runs import (
     MOCK,

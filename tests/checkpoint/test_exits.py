@@ -126,8 +126,7 @@ def test_a_rank_that_hangs_stops_the_other_at_the_timeout(tmp_path):
     fault = partial(hanging_until_the_leader_is_done, tmp_path / "done")
     (run,) = train_each(2, [Job(MOCK + "--distributed-timeout-minutes 0.15", fault)], isolated=True)
     assert (
-        "timed out waiting for rank 1, busy in megasel.training.weight_statistics.step"
-        in run.output
+        "timed out waiting for rank 1, busy in megasel.training.measurement.step" in run.output
     ), run.output
     assert run.statuses == [2, -signal.SIGKILL], run.outputs
     assert "raise --distributed-timeout-minutes" in run.output

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from megasel.cli.pretrain import parse_run
+from megasel.runspec.command_line import parse_run
 from tests.checkpoint.runs import into, refusal, train
 from tests.ranks import words
 

@@ -8,12 +8,12 @@ from unittest.mock import patch
 
 import pytest
 
-from megasel.checkpoint.compatibility import flags_to_record
 from megasel.checkpoint.manifest import read_manifest
-from megasel.checkpoint.restart import as_restarted
-from megasel.cli.pretrain import parse_run
+from megasel.checkpoint.stored_flags import flags_as_stored
 from megasel.config.reading import read_config
 from megasel.errors import UserError
+from megasel.runspec.command_line import parse_run
+from megasel.runspec.resume import as_restarted
 from tests.checkpoint.runs import checkpoint, edit_manifest, into, refusal, train
 from tests.ranks import read_metrics, words
 
@@ -52,7 +52,7 @@ def test_what_is_filled_in_does_not_make_a_restarted_job_another_one(edited):
     """Its first start found the folder empty, and so recorded no --vocab-size."""
     padding = f"--make-vocab-size-divisible-by 16 --micro-batch-size 2 --save {edited} "
     first = read_config(words(f"--mock-data --load {edited} {padding}"))[0]
-    edit_manifest(edited, flags=flags_to_record(first))
+    edit_manifest(edited, flags=flags_as_stored(first))
     assert as_restarted(parse(edited, padding))
     assert not as_restarted(parse(edited, padding + "--hidden-dropout 0"))
 

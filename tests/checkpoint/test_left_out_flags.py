@@ -3,9 +3,9 @@
 import pytest
 
 from megasel.checkpoint.manifest import GIVEN, read_manifest
-from megasel.cli.pretrain import parse_run
 from megasel.config.training import OptimizerConfig
 from megasel.errors import UserError
+from megasel.runspec.command_line import parse_run
 from tests.checkpoint.runs import (
     MOCK,
     assert_same_run,

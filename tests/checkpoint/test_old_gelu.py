@@ -6,9 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from megasel.checkpoint.restart import as_restarted
 from megasel.cli.main import main
 from megasel.config.reading import parse_config
+from megasel.runspec.resume import as_restarted
 from tests.checkpoint.runs import checkpoint, train
 from tests.ranks import read_metrics
 

@@ -107,7 +107,7 @@ def test_control_each_counter_is_needed(lost, epochs, unbroken_epochs, tmp_path)
 
 def test_control_the_moments_and_the_masks_are_needed(epochs, unbroken_epochs, tmp_path):
     def without_moments():
-        return patch("megasel.training.start.blocks_of", lambda w, _: blocks_of(w, None))
+        return patch("megasel.training.checkpoints.blocks_of", lambda w, _: blocks_of(w, None))
 
     runs = [copy_run(unbroken_epochs, tmp_path / name, through=4) for name in "ab"]
     train(epochs + into(runs[0]), without_moments)

@@ -8,13 +8,13 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from megasel.checkpoint.finding import Found
-from megasel.checkpoint.manifest import read_manifest
-from megasel.cli.pretrain import parse_run
+from megasel.checkpoint.manifest import SavedCheckpoint, read_manifest
 from megasel.config.reading import parse_config
 from megasel.errors import UserError
-from megasel.training.learning_rate import LearningRate
-from megasel.training.start import Start
+from megasel.runspec.command_line import parse_run
+from megasel.runspec.learning_rate import LearningRate
+from megasel.runspec.spec import resolve
+from megasel.runspec.start import StartState
 from tests.checkpoint.runs import (
     MOCK,
     assert_same_run,
@@ -45,12 +45,11 @@ def rates_after(run, iteration, flags):
     """Those that a job would train with, without running it."""
     path = checkpoint(run, iteration)
     saved = read_manifest(path)
-    start = Start({}, Found(path, saved), resumes=True, loads_optimizer=True)
-    config = start.adapt(parse_run(words(f"{flags} --load {path}"), 1))
-    first, size = saved.progress["trained_samples"], config.global_batch_size
-    return [
-        LearningRate(config).at(first + n * size) for n in range(config.train_iters - iteration)
-    ]
+    start = StartState(SavedCheckpoint(path, saved), resumes=True, loads_optimizer=True)
+    spec = resolve(parse_run(words(f"{flags} --load {path}"), 1), start)
+    rate = LearningRate(spec.lr_schedule)
+    size = spec.config.global_batch_size
+    return [rate.at(saved.trained_samples + n * size) for n in range(spec.iterations_left)]
 
 
 @pytest.fixture(scope="module", params=NEW)

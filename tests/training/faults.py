@@ -4,7 +4,7 @@ from unittest.mock import patch
 
 from megasel.data.samples import MockSamples
 from megasel.errors import UserError
-from megasel.training.evaluator import Evaluator
+from megasel.training.evaluation import Evaluator
 
 
 def no_baseline():

@@ -10,8 +10,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from megasel.parallel.vocabulary import VocabParallelTable
 from megasel.planning.missed import MissedMemory
+from megasel.training.checkpoints import Checkpoints
 from megasel.training.optimizer import Optimizer
-from megasel.training.saving import Checkpoints
 from megasel.training.trainer import Trainer
 from tests.ranks import pretrain
 from tests.steps import PP2, SELECTIVE, TINY

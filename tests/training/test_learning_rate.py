@@ -11,7 +11,7 @@ from megasel.config.notices import flag_notices
 from megasel.config.rate_schedule import ScheduleStart
 from megasel.config.reading import parse_config
 from megasel.errors import UserError
-from megasel.training.learning_rate import LearningRate, schedule_of
+from megasel.runspec.learning_rate import LearningRate, new_schedule
 from megasel.training.progress import Progress
 from tests.checkpoint.runs import MOCK, train
 from tests.steps import PP2, TINY, Case, take_steps
@@ -33,12 +33,16 @@ LENGTHS = {
 }
 
 
+def rate_of(config):
+    return LearningRate(new_schedule(config))
+
+
 def begun_at_30(kind, flags):
     """With 50 iterations to go. Overflows have cost the run 8 of its 120 samples."""
     config = parse_config(f"{flags} --train-iters 80".split())
     config = dataclasses.replace(config, resumed_iterations=30, resumed_samples=120)
-    schedule = schedule_of(config, ScheduleStart(kind, 30, 120, 112, 1e-4, 5e-4))
-    return LearningRate(dataclasses.replace(config, resumed_schedule=schedule))
+    schedule = new_schedule(config, ScheduleStart(kind, 30, 120, 112, 1e-4, 5e-4))
+    return LearningRate(schedule)
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -56,8 +60,8 @@ def test_schedules_are_megatrons(style, lengths):
         lr_wsd_decay_style=flags.lr_wsd_decay_style,
     )
     for samples in range(0, 200, 4):
-        assert LearningRate(config).at(samples) == pytest.approx(group["lr"], rel=1e-12)
-        assert LearningRate(config).decoupled_at(samples) == pytest.approx(tables["lr"], rel=1e-12)
+        assert rate_of(config).at(samples) == pytest.approx(group["lr"], rel=1e-12)
+        assert rate_of(config).decoupled_at(samples) == pytest.approx(tables["lr"], rel=1e-12)
         assert rewarmed.at(112 + samples) == pytest.approx(group["lr"], rel=1e-12)
         assert rewarmed.decoupled_at(112 + samples) == pytest.approx(tables["lr"], rel=1e-12)
         theirs.step(4)
@@ -98,7 +102,7 @@ def test_lengths_in_iterations_follow_a_growing_batch(style, warmup, end, growth
     for _ in range(50):
         consumed.append(consumed[-1] + config.batch_sizes.at(consumed[-1]))
     assert consumed[31] - consumed[30] < consumed[40] - consumed[39]
-    schedule = LearningRate(config).schedule
+    schedule = new_schedule(config)
     start = consumed[30 if "WSD" in style else 10]
     assert (schedule.warmup_end, schedule.decay_start) == (consumed[10], start)
     assert schedule.decay_end == consumed[40]
@@ -110,7 +114,7 @@ def test_a_schedule_that_begins_in_a_ramp_counts_the_iterations_from_there(start
     flags = f"{RUN} --step-batch-size-schedule 0:4,5120:8 --lr-warmup-iters 7 --lr-decay-iters 20"
     config = parse_config(f"{flags} --lr-decay-style {WSD} linear".split())
     config = dataclasses.replace(config, resumed_iterations=5, resumed_samples=20)
-    schedule = schedule_of(config, start)
+    schedule = new_schedule(config, start)
     assert (schedule.warmup_end, schedule.decay_start, schedule.decay_end) == (36, 60, 140)
 
 
@@ -138,7 +142,7 @@ def test_the_decoupled_rate_is_logged_and_ends_at_the_min_lr_by_default():
 def test_a_warm_up_longer_than_the_schedule_is_refused(capsys):
     flags = f"{RUN} --lr-warmup-iters 51 --mock-data --vocab-size 64 --num-layers 1".split()
     with pytest.raises(UserError, match="lower --lr-warmup-iters"):
-        LearningRate(parse_config(flags))
+        rate_of(parse_config(flags))
     assert main(["plan", "--hardware", "H100", *flags]) == 0
     assert "training would stop: the learning rate's warm-up" in capsys.readouterr().err
 
@@ -151,8 +155,8 @@ def test_a_run_that_ends_in_its_warm_up_is_told_so():
 
 def test_the_rate_has_not_run_out_while_the_word_tables_learn():
     flags = f"{RUN} --min-lr 0 --decoupled-lr 1e-3 --decoupled-min-lr "
-    assert LearningRate(parse_config((flags + "0").split())).has_run_out(200)
-    assert not LearningRate(parse_config((flags + "1e-4").split())).has_run_out(200)
+    assert rate_of(parse_config((flags + "0").split())).has_run_out(200)
+    assert not rate_of(parse_config((flags + "1e-4").split())).has_run_out(200)
 
 
 def test_the_loss_scale_halves_after_its_hysteresis_and_doubles_after_its_window():

@@ -1,0 +1,124 @@
+"""`RunSpec`, the whole description of a run, and `resolve`, the one place that makes it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from megasel.checkpoint.manifest import GIVEN, Manifest
+from megasel.checkpoint.stored_flags import flags_as_stored, words_of
+from megasel.config.data import TokenizerConfig
+from megasel.config.flag import as_typed
+from megasel.config.rate_schedule import RateSchedule
+from megasel.config.run import Config
+from megasel.runspec.learning_rate import new_schedule
+from megasel.runspec.resume import (
+    inherit_model,
+    inherit_run_flags,
+    resumed_lr_schedule,
+    with_resume_position,
+    with_saved_scheduler,
+)
+from megasel.runspec.start import StartState
+from megasel.runspec.tokenizer import with_saved_files
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """A run as its command and its checkpoint describe it together."""
+
+    # These are the flags in force: the model, the tokenizer, the layout, the batch sizes and so on.
+    config: Config
+    start: StartState
+    # This is None with --skip-train.
+    lr_schedule: RateSchedule | None
+    # The run's checkpoints store these flags, as the user gave them or the run inherited them.
+    flags_to_save: dict[str, Any]
+    # These are the tokenizer's flags before they were pointed at the checkpoint's files.
+    named_tokenizer: TokenizerConfig
+    # The command gave these flags, but --use-checkpoint-opt-param-scheduler has replaced them.
+    overruled_fields: tuple[str, ...]
+
+    @property
+    def iterations_left(self) -> int:
+        """Return the number of iterations from the start of this job to the end of the run."""
+        return max(0, self.config.train_iters - self.start.iteration)
+
+    def samples_in_next(self, iterations: int) -> int:
+        """Return the number of samples in the first so many iterations of this job."""
+        consumed = self.start.consumed_samples
+        return self.config.batch_sizes.after(consumed, iterations) - consumed
+
+
+def resolve(
+    command: Config, start: StartState, notice: Callable[[str], None] = lambda _text: None
+) -> RunSpec:
+    """Return the run that the flags `command` describe, when it begins at `start`.
+
+    This reads and writes no file, and needs no other rank. `notice` is told which flags come from
+    the checkpoint, before any refusal that they may cause.
+    """
+    checkpoint = start.checkpoint
+    config = command
+    if checkpoint:
+        config = _with_saved_run(checkpoint.manifest, config, start.resumes)
+
+    asked = flags_as_stored(command)
+    in_force = flags_as_stored(config)
+    overruled = [name for name in asked if name in command.given and asked[name] != in_force[name]]
+    # The exit flags concern only one job, so a restarted job need not repeat them.
+    given = sorted(command.in_command - vars(command.exit).keys())
+
+    if checkpoint:
+        if config.kept:
+            notice(f"as in the checkpoint's run: {_as_command_line(config.kept, in_force)}")
+        config = replace(
+            config,
+            model=inherit_model(checkpoint.manifest, config),
+            tokenizer=with_saved_files(checkpoint, config.tokenizer),
+        )
+    if start.resumed and not _has_reached_train_iters(start.resumed, config):
+        config = with_resume_position(start.resumed, config)
+
+    return RunSpec(
+        config=config,
+        start=start,
+        lr_schedule=_lr_schedule(config, start),
+        flags_to_save=in_force | {GIVEN: given},
+        named_tokenizer=command.tokenizer,
+        overruled_fields=tuple(overruled),
+    )
+
+
+def _with_saved_run(saved: Manifest, config: Config, resumes: bool) -> Config:
+    """Fill in the run's flags again, from the checkpoint that has been verified.
+
+    `parse_run` filled them in from the newest checkpoint in --load, which this need not be.
+    """
+    inherited = inherit_run_flags(saved, config, resumes)
+    # The precision stays, since the ranks have already set themselves up for it.
+    inherited = replace(inherited, precision=config.precision)
+    return with_saved_scheduler(saved, inherited)
+
+
+def _has_reached_train_iters(saved: Manifest, config: Config) -> bool:
+    """Return whether the run's length is in iterations, and the checkpoint is at or past it."""
+    return not config.run.train_samples and saved.iteration >= config.train_iters
+
+
+def _lr_schedule(config: Config, start: StartState) -> RateSchedule | None:
+    if config.run.skip_train:
+        return None
+    if start.checkpoint and start.loads_optimizer:
+        return resumed_lr_schedule(start.checkpoint, config)
+    return new_schedule(config)
+
+
+def _as_command_line(names: Iterable[str], stored: dict[str, Any]) -> str:
+    """Return the fields `names` with their stored values, as a user would type them."""
+    flags = []
+    for name in names:
+        value = stored[name]
+        if isinstance(value, list):
+            value = " ".join(words_of(value))
+        flags.append(as_typed(name, value))
+    return " ".join(flags)
