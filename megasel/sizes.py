@@ -1,4 +1,7 @@
-"""Parsing and formatting sizes in bytes, such as `70GiB`."""
+"""Sizes in bytes, such as `70GiB`, and the default budget.
+
+The trainer's flags and `selective_recompute` share these.
+"""
 
 import math
 import re
@@ -6,6 +9,8 @@ from fractions import Fraction
 
 # The limit on every size and whole number that a user gives, so that it fits in 64 bits.
 MAX_INTEGER = 10**18
+# Without a budget, a plan keeps this fraction of the activations.
+DEFAULT_ACTIVATION_BUDGET = 0.4
 
 _DECIMAL_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9, "TB": 10**12}
 _BINARY_UNITS = {"KiB": 2**10, "MiB": 2**20, "GiB": 2**30, "TiB": 2**40}

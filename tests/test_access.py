@@ -42,6 +42,7 @@ def source_in(folder, folder_mode=0o755, file_mode=0o644):
         (0o700, 0o644, 0o600),
     ],
 )
+@pytest.mark.quick
 def test_the_file_and_the_folders_above_it_count(tmp_path, folder_mode, file_mode, expected):
     (tmp_path / "link").symlink_to(source_in(tmp_path / "data", folder_mode, file_mode))
     (derived := tmp_path / "derived").touch()

@@ -3,6 +3,7 @@
 import json
 import shutil
 import zlib
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,41 @@ from megasel.checkpoint.manifest import read_manifest
 from megasel.errors import UserError
 from megasel.planning.hardware import Hardware, find_hardware
 from megasel.planning.plan_file import read_plan
+from megasel.schema import load
 
 TESTS = Path(__file__).parent
 HARDWARE = {"memory": '"24GiB"', "tflops": 160, "memory_bandwidth": 900, "link-bandwidth": 32.5}
+
+
+@dataclass
+class Stage:
+    layer_count: int
+    name: str = "unnamed"
+
+
+@dataclass
+class Pipeline:
+    stages: list[Stage]
+
+
+@pytest.mark.quick
+def test_nested_records_are_built_with_their_defaults():
+    table = {"stages": [{"layer-count": 3}]}
+    assert load(Pipeline, table, "p.toml", separator="-") == Pipeline([Stage(3, "unnamed")])
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize(
+    ("stage", "message"),
+    [
+        ({}, "stages[0].layer_count is missing; give it as a whole number"),
+        ({"layer_count": 3, "x": 1}, "unknown key 'stages[0].x'; the keys are layer_count, name"),
+    ],
+)
+def test_a_missing_or_unknown_key_is_named(stage, message):
+    with pytest.raises(UserError) as error:
+        load(Pipeline, {"stages": [stage]}, "p.json")
+    assert str(error.value) == f"p.json: {message}"
 
 
 def with_each_value_mistyped(value, path=()):

@@ -1,8 +1,8 @@
-"""Durations as text."""
+"""Tables and durations as text."""
 
 import pytest
 
-from megasel.tables import format_seconds
+from megasel.tables import format_seconds, format_table
 
 
 @pytest.mark.parametrize(
@@ -19,3 +19,9 @@ from megasel.tables import format_seconds
 )
 def test_a_duration_keeps_three_digits(seconds, text):
     assert format_seconds(seconds) == text
+
+
+@pytest.mark.quick
+def test_a_table_aligns_names_left_and_numbers_right():
+    table = format_table([["op", "bytes"], ["attention", "7"]])
+    assert table.splitlines() == ["  op         bytes", "  ---------  -----", "  attention      7"]

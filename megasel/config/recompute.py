@@ -6,9 +6,8 @@ from typing import Literal
 
 from megasel.config.flag import flag, flags_set
 from megasel.config.model import ModelConfig
-from megasel.sizes import parse_size
+from megasel.sizes import DEFAULT_ACTIVATION_BUDGET, parse_size
 
-DEFAULT_ACTIVATION_BUDGET = 0.4
 # How a run decides what to recompute:
 #   none     keeps everything.
 #   uniform  recomputes whole layers, in groups.

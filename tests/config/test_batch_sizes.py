@@ -62,6 +62,7 @@ def test_leaps_equal_counting_batch_by_batch(steps, start, limit):
     assert sizes.batches_within(start, limit) == sum(end <= limit for end in ends[1:])
 
 
+@pytest.mark.quick
 def test_a_schedule_counts_tokens_and_completes_its_last_batch():
     config = parse(f"{STEPS} 0.1k:8,0:2 50:4 --train-samples 31")
     assert config.batch_sizes.steps == ((0, 2), (6, 4), (12, 8))

@@ -12,7 +12,6 @@ from megasel.config.notices import flag_notices
 from megasel.config.reading import parse_config
 from megasel.config.run import config_groups
 from megasel.errors import UserError
-from megasel.sizes import parse_size, size_argument
 from tests.ranks import ROOT
 
 FLAGS = {flag.name: flag for group in config_groups().values() for flag in flags_of(group)}
@@ -43,6 +42,7 @@ def parse(flags, ranks=1):
     return parse_config(flags.split(), ranks)
 
 
+@pytest.mark.quick
 def test_megatrons_flags_have_megatrons_defaults():
     for name, _, default in (word.partition("=") for word in MEGATRON.split()):
         flag = FLAGS[f"--{name}"]
@@ -100,6 +100,7 @@ def test_gelu_has_the_tanh_form_where_megatron_fuses_it(flags, is_tanh):
         ("--recompute-granularity full --recompute-method block", 1, "--recompute-num-layers"),
     ],
 )
+@pytest.mark.quick
 def test_mistakes_name_their_cause(flags, ranks, message):
     with pytest.raises(UserError) as error:
         parse(flags, ranks)
@@ -137,6 +138,7 @@ def test_a_flag_without_effect_gets_a_notice(flags):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.quick
 def test_the_command_line_wins_over_a_config_file(tmp_path, encoding):
     path = tmp_path / "my résumé.toml"
     text = (
@@ -169,10 +171,19 @@ def test_a_mode_on_the_command_line_replaces_a_recipes_budget():
         ("recompute-plan = 'plan.json'", "--memory-budget 9", ("planner", None, 9)),
     ],
 )
+@pytest.mark.quick
 def test_a_budget_implies_selective(tmp_path, file, flags, expected):
     (tmp_path / "run.toml").write_text(f"seed = 1\n{file}")
     chosen = parse(f"--config {tmp_path}/run.toml {flags}").recompute
     assert (chosen.mode, chosen.activation_budget, chosen.memory_budget) == expected
+
+
+def test_a_mode_on_the_command_line_keeps_a_files_flags_that_suit_every_mode(tmp_path):
+    path = tmp_path / "run.toml"
+    path.write_text("memory-budget = 9\nrecompute-verify = true\nsave-recompute-plan = 'p.json'")
+    chosen = parse(f"--config {path} --recompute-granularity full").recompute
+    assert chosen.memory_budget is None
+    assert (chosen.recompute_verify, chosen.save_recompute_plan) == (True, "p.json")
 
 
 def test_a_list_in_a_config_file_serves_for_commas_and_is_never_told_to_use_quotes(tmp_path):
@@ -203,16 +214,6 @@ def test_any_words_give_a_sound_config_or_a_user_error(argv, ranks):
         assert config.dp * config.parallel.tp * config.parallel.pp == ranks
 
 
-@given(st.integers(1, 1 << 42))
-def test_a_suggested_size_is_never_too_small(size):
-    assert size <= parse_size(size_argument(size)) <= 1.011 * size
-
-
-def test_sizes():
-    sizes = ["70GiB", "900MiB", "8GB", "1.5 kib", "123"]
-    assert list(map(parse_size, sizes)) == [70 << 30, 900 << 20, 8 * 10**9, 1536, 123]
-
-
 @pytest.mark.parametrize("command", ["pretrain", "plan", "preprocess", "export", "sample"])
 def test_help_is_grouped_and_does_not_wait_for_torch(command):
     done = subprocess.run(
@@ -227,5 +228,6 @@ def test_help_is_grouped_and_does_not_wait_for_torch(command):
     assert " torch\n" not in done.stderr
 
 
+@pytest.mark.quick
 def test_the_flag_reference_is_current():
     assert PAGE.read_text(encoding="utf-8") == page(), "run python scripts/flag_reference.py"

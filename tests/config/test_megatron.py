@@ -102,6 +102,7 @@ def test_reasons_and_remedies_name_real_flags_and_never_say_to_drop_one():
     assert not any(re.search(r"\bdrop\b", text) for text in texts)
 
 
+@pytest.mark.quick
 def test_harmless_flags_are_ignored_in_one_notice():
     config = parse(HARMLESS)
     (notice,) = flag_notices(config)
@@ -178,6 +179,7 @@ def test_harmless_values_are_megatrons_defaults():
         ('--split "99, 1, 0"', "--split 99,1,0"),
     ],
 )
+@pytest.mark.quick
 def test_another_spelling_gives_the_same_run(old, new):
     assert parse(old) == parse(new)
 

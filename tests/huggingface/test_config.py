@@ -170,6 +170,7 @@ def test_a_mistral_with_layer_types_has_a_window_on_those_layers_only(configured
         ("smollm3", "--no-rope-freq 4", r"which has --no-rope-freq \[0,0,1,0\]"),
     ],
 )
+@pytest.mark.quick
 def test_a_flag_that_would_make_another_model_is_named(configured, name, flags, named):
     with pytest.raises(UserError, match=named) as raised:
         configured(name, f"--mock-data {flags}")

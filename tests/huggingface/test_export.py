@@ -164,6 +164,7 @@ def test_a_qkv_bias_with_another_tokenizer_is_a_llama_that_imports_again(trained
         (GEMMA + YARN + YARN_OPTIONS, "in place of --no-yarn-correction-range-round-to-int"),
     ],
 )
+@pytest.mark.quick
 def test_what_no_architecture_reproduces_is_named(flags, named):
     with pytest.raises(UserError, match=named):
         choose_architecture(parse_config(words(BASE + flags)).model, True)

@@ -2,6 +2,7 @@
 
 import shutil
 import stat
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -227,6 +228,15 @@ def test_an_end_token_of_the_wrong_type_is_refused(tmp_path):
 
 def test_a_pad_row_must_exist():
     assert "outside the vocabulary" in refusal(MOCK + "--embedding-padding-idx 101")
+
+
+def test_config_json_moves_last_so_that_a_partial_export_is_no_model(tmp_path):
+    run = tuned(tiny(tmp_path / "source"))
+    with patch.object(Path, "rename", autospec=True, side_effect=Path.rename) as rename:
+        output = exported(run)
+    moved = [call.args[0].name for call in rename.call_args_list]
+    assert sorted(moved) == sorted(path.name for path in output.iterdir())
+    assert moved[-1] == "config.json"
 
 
 @pytest.mark.parametrize("mode", [0o600, 0o644])

@@ -10,6 +10,7 @@ from megasel.huggingface.weight_files import DTYPE_NAMES, write_shards
 
 
 @pytest.mark.parametrize("dtype", DTYPE_NAMES)
+@pytest.mark.quick
 def test_a_shard_is_the_file_that_the_library_writes(tmp_path, dtype):
     # The library stores tensors in the order of their names.
     values = {"a.bias": torch.randn(7).to(dtype), "b.weight": torch.randn(3, 5).to(dtype)}
