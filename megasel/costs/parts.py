@@ -18,7 +18,7 @@ from megasel.device.matmul import add_weight_gradient, widen_gradients
 from megasel.model.blueprint import Blueprint
 from megasel.model.gpt import GPTChunk
 from megasel.model.microbatch import Documents, Microbatch
-from megasel.model.weight_checks import check_weights, partial_gradients
+from megasel.model.weights import check_weights, partial_gradients
 from megasel.parallel.group import Group
 from megasel.parallel.tokens import TensorParallel
 from megasel.recompute.allocations import Allocations

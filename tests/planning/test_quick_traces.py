@@ -8,6 +8,8 @@ import torch
 from megasel.config.reading import parse_config
 from megasel.planning import job
 from megasel.recompute.allocations import Allocations
+from megasel.recompute.candidates import lean_candidates
+from megasel.recompute.graph import PartKind
 from megasel.recompute.tape.meta_cache import MetaCache
 from tests.ranks import words
 from tests.steps import TINY
@@ -59,3 +61,13 @@ def test_the_cache_keeps_aliases_types_and_resizing():
             assert torch.ops.aten._unsafe_view(x, [6]).untyped_storage() is x.untyped_storage()
             assert torch.mul(x, 2.0, out=out).shape == (2, 3)
             assert (torch.ones(2) + 1).tolist() == [2, 2]
+
+
+@pytest.mark.quick
+def test_alike_layers_share_one_graph_and_only_layers_may_be_recomputed():
+    graphs = job.trace_model(parse_config(words(TINY)), 101, "cpu")
+    kinds = {name: graph.kind for name, graph in graphs.distinct.items()}
+    assert kinds == {"embedding": PartKind.EMBEDDING, 0: PartKind.LAYER, "head": PartKind.HEAD}
+    for graph in graphs.distinct.values():
+        recomputes = any(candidate.replayed for candidate in lean_candidates(graph))
+        assert recomputes == (graph.kind is PartKind.LAYER)

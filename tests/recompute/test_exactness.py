@@ -86,6 +86,13 @@ def test_every_plan_gives_the_same_bits(ranks, setting, modes, random_plans):
     assert all(steps.activation_bytes < plain.activation_bytes for steps in planned[: len(modes)])
 
 
+@pytest.mark.quick
+def test_a_replay_draws_the_same_dropout_masks():
+    plain, full = take_steps(1, [Case(SHORT + mode, steps=1) for mode in ("", FULL)])
+    assert full.activation_bytes < plain.activation_bytes / 10
+    assert identical(full, plain)
+
+
 def drift_on_second_use(_trainer=None):
     """Like a generator whose state is not restored: a hidden mask's key is wrong on replay."""
     true_key, uses = RNGTracker.key, {}

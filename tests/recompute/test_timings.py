@@ -1,14 +1,18 @@
-"""A stall while profiling must not choose the plan."""
+"""Timing ops. A stall while they are timed must not choose the plan."""
 
 import random
 import time
 
 import pytest
+import torch
+from torch import nn
 
 from megasel.config.reading import parse_config
 from megasel.model.norms import Norm
 from megasel.planning.job import make_planner, trace_model
-from megasel.recompute.tape.timing import with_times, without_stalls
+from megasel.recompute.profiler import Stopwatch
+from megasel.recompute.tape import Part
+from megasel.recompute.tape.timing import time_ops, with_times, without_stalls
 from tests.ranks import pretrain, words
 from tests.steps import SELECTIVE, TINY
 
@@ -88,3 +92,24 @@ def test_a_run_warns_of_a_stall():
     output = pretrain(flags, prepare=stall_every_norm).output
     assert "warning: attn.norm was timed at" in output
     assert "Is the machine busy?" in output
+
+
+@pytest.mark.quick
+def test_backward_is_timed_through_every_output_that_has_a_gradient():
+    module = nn.ParameterDict({"first": torch.ones(4), "second": torch.ones(4)})
+    reached = []
+    for name, weight in module.items():
+        weight.register_hook(lambda _, name=name: reached.append(name))
+
+    def three_outputs(x):
+        return x * module["first"], x > 0, x * module["second"]
+
+    def run(tape, x):
+        first, is_positive, second = tape.op("split", three_outputs, x)
+        return tape.op("join", torch.where, is_positive, first, second)
+
+    stopwatch = Stopwatch(torch.device("cpu"))
+    time_ops(Part(module, run, lambda: torch.ones(4)), stopwatch)
+    laps = {name: len(seconds) for name, seconds in stopwatch.laps().items()}
+    assert laps == {"split": 2, "join": 2, "split backward": 1, "join backward": 1}
+    assert sorted(reached) == ["first", "second"]
