@@ -84,7 +84,7 @@ class RecomputeManager:
         return self.labelled(PlannedTape(self.tracker, layer, plan, self._weights[layer], store))
 
     def labelled(self, tape: Tape) -> Tape:
-        """Return a tape like `tape` whose ops the observers see, such as the profiler's labels."""
+        """Return `tape` inside the observers that wrap ops, such as the profiler's labels."""
         observers = [observer for observer in self._store.observers if observer.wraps_ops]
         return ObservedTape(tape, observers) if observers else tape
 

@@ -37,6 +37,7 @@ class OpId(NamedTuple):
 
 
 def as_tuple(outputs: Outputs) -> tuple[Tensor, ...]:
+    """Return an op's outputs as a tuple, also if there is only one."""
     return outputs if isinstance(outputs, tuple) else (outputs,)
 
 
@@ -71,6 +72,7 @@ class Dropped:
         # It has a recipe until it is rebuilt, and a tensor from then on.
         self.recipe: Recipe | None = recipe
         self.tensor: Tensor | None = None
+        # The original tensor's version. A later write to it would be missing from a replay.
         self.version = version
 
     def get(self) -> Tensor:
@@ -235,7 +237,7 @@ class ActivationStore:
         self.dropped = weakref.WeakKeyDictionary[UntypedStorage, Dropped]()
         # All that the layers keep for backward, or None while that is not being counted.
         self.kept: weakref.WeakSet[Kept] | None = None
-        # The first is the outermost.
+        # Where observers wrap an op or a replay, the first of them is the outermost.
         self.observers: tuple[Observer, ...] = ()
         self._recipe_numbers: Iterator[int] = itertools.count()
 

@@ -68,15 +68,18 @@ class PlannedTape(Tape):
                 storages.append(storage)
                 store.dropped[storage] = store.drop(output, recipe, position)
 
-        drops_internals = recipe is not None and self._plan.choices[name] is Choice.RECOMPUTE
+        keeps_internals = self._plan.choices.get(name) is Choice.RECOMPUTE_OUTPUT
+        # A replay returns the op's outputs, followed by the tensors that it saves.
         for position, (handle, tensor, version) in enumerate(saved, start=len(outputs)):
             storage = tensor.untyped_storage()
-            if recipe and drops_internals and not (storage in storages or storage in self._weights):
-                if version_of(tensor) != version:
-                    raise changed_in_place(op)
-                handle.source = store.drop(tensor, recipe, position)
-            else:
+            # Only internal tensors are dropped here. A saved input or output that is dropped
+            # becomes a view in `store.pack`.
+            if recipe is None or keeps_internals or storage in storages or storage in self._weights:
                 handle.source = store.pack(tensor, version, storage, op)
+            elif version_of(tensor) != version:
+                raise changed_in_place(op)
+            else:
+                handle.source = store.drop(tensor, recipe, position)
         # Autograd keeps `pack` alive as long as any tensor that it saved, and with it this list.
         saved.clear()
         return result
