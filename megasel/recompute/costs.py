@@ -294,8 +294,11 @@ class _BackwardPass:
         in_replays = in_replays[..., None] + start_bytes[self._replay_step]
 
         peaks = np.zeros((plan_count, len(group.graphs), 2), int)
+        for layer in range(len(group.graphs)):
+            own_steps = np.flatnonzero(layer_of_step[:-1] == layer)
+            peaks[:, layer] = in_steps[:, own_steps].max(axis=1, initial=0)
+        # A replay counts for the layer whose step waits for it, and that depends on the plan.
         plans = np.arange(plan_count)[:, None]
-        np.maximum.at(peaks, (plans, layer_of_step[:-1]), in_steps)
         np.maximum.at(peaks, (plans, layer_of_step[self._replay_step]), in_replays)
         return peaks
 
