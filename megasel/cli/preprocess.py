@@ -1,4 +1,4 @@
-"""`megasel preprocess`: text, JSON or tables to Megatron's .bin and .idx."""
+"""`megasel preprocess`, which turns text, JSON or tables into Megatron's .bin and .idx."""
 
 import dataclasses
 import glob
@@ -13,14 +13,15 @@ from megasel.config.flag import flags_of
 from megasel.config.parser import format_help, wants_help
 from megasel.config.preprocess import GROUPS, PreprocessConfig, parse_preprocess
 from megasel.config.textfile import set_aside
-from megasel.data.documents import DocumentReader
-from megasel.data.listing import find_text_files
-from megasel.data.partial import open_partial, publish
+from megasel.data.files.documents import DocumentReader
+from megasel.data.files.listing import find_text_files
+from megasel.data.files.repeats import without_repeats
+from megasel.data.files.streams import paths_of, pipes_among, rereadable
+from megasel.data.indexed import IndexedWriter, open_partial, publish
+from megasel.data.messages import count_of
 from megasel.data.preprocess import write_datasets
-from megasel.data.repeats import without_repeats
-from megasel.data.streams import paths_of, pipes_among, rereadable
 from megasel.data.tokenizers import Tokenizer, load_tokenizer
-from megasel.data.tokenizers.training import train_sentencepiece
+from megasel.data.tokenizers.sentencepiece import train_sentencepiece
 from megasel.errors import UserError
 
 USAGE = "megasel preprocess --input PATH ... --output-prefix PREFIX [FLAGS]"
@@ -31,6 +32,7 @@ DESCRIPTION = (
 
 
 def run(argv: Sequence[str]) -> None:
+    """Run the command with the arguments that follow its name."""
     if wants_help(argv):
         print(format_help(USAGE, DESCRIPTION, GROUPS))
         return
@@ -49,77 +51,96 @@ def run(argv: Sequence[str]) -> None:
 
 def _preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig) -> None:
     files = find_text_files(config.input, log)
+    pipes = pipes_among(files)
+    tokenizer = load_tokenizer(tokenizer_config)
     reader = DocumentReader(files, config.json_keys, config.skip_bad_lines, config.text_documents)
-    pipes, tokenizer = pipes_among(files), load_tokenizer(tokenizer_config)
     reader = without_repeats(reader, log)
     output = Path(config.output_prefix)
     output.parent.mkdir(parents=True, exist_ok=True)
     prefixes = [Path(f"{output}_{key}_document") for key in config.json_keys]
-    must_train = tokenizer is None
-    # Training a tokenizer takes a pass of its own.
-    with rereadable(pipes if must_train else [], output.parent):
-        if tokenizer is None:
+
+    if tokenizer is not None:
+        writers = _tokenize(reader, tokenizer, prefixes, config)
+    else:
+        # Training a tokenizer takes a pass of its own, so pipes must be read twice.
+        with rereadable(pipes, output.parent):
             vocab_size = tokenizer_config.vocab_size or DEFAULT_TRAINED_VOCAB_SIZE
             log(f"training a tokenizer of {vocab_size:,} pieces")
             tokenizer = train_sentencepiece(reader, vocab_size)
-            _refuse_to_strand(tokenizer, output, prefixes)
-        log(f"tokenizing {len(reader.files):,} file{'s' * (len(reader.files) > 1)}")
-        results = write_datasets(
-            reader,
-            tokenizer,
-            prefixes,
-            append_eod=config.append_eod,
-            workers=config.workers,
-            log=log,
-        )
-    if must_train:
-        model = _write_model(tokenizer, Path(f"{output}.model"), paths_of(reader.files))
-        tokenizer_config = dataclasses.replace(tokenizer_config, tokenizer_model=str(model))
-    for result in results:
-        empty = f" ({result.empty_documents:,} empty)" if result.empty_documents else ""
-        print(
-            f"wrote {result.prefix}.bin and .idx: {result.documents:,} "
-            f"document{'s' * (result.documents != 1)}{empty}, {result.tokens:,} tokens"
-        )
-    if reader.lines.skipped:
-        print(reader.lines.summary())
+            _refuse_replacing_needed_model(tokenizer, output, prefixes)
+            writers = _tokenize(reader, tokenizer, prefixes, config)
+        model_path = _model_path(output)
+        _write_model(tokenizer, model_path, paths_of(reader.files))
+        tokenizer_config = dataclasses.replace(tokenizer_config, tokenizer_model=str(model_path))
+
+    for writer in writers:
+        print(_describe_output(writer))
+    if reader.bad_lines.skipped:
+        print(reader.bad_lines.summary())
     print(f"train with: {_training_flags(prefixes[0], tokenizer_config)}")
 
 
-def _would_replace(tokenizer: Tokenizer, path: Path) -> bool:
+def _tokenize(
+    reader: DocumentReader, tokenizer: Tokenizer, prefixes: Sequence[Path], config: PreprocessConfig
+) -> list[IndexedWriter]:
+    log(f"tokenizing {count_of(len(reader.files), 'file')}")
+    return write_datasets(
+        reader, tokenizer, prefixes, append_eod=config.append_eod, workers=config.workers, log=log
+    )
+
+
+def _describe_output(writer: IndexedWriter) -> str:
+    documents = count_of(writer.document_count, "document")
+    if writer.empty_document_count:
+        documents += f" ({writer.empty_document_count:,} empty)"
+    return f"wrote {writer.prefix}.bin and .idx: {documents}, {writer.token_count:,} tokens"
+
+
+def _model_path(output: Path) -> Path:
+    return Path(f"{output}.model")
+
+
+def _holds_another_model(path: Path, tokenizer: Tokenizer) -> bool:
     return path.exists() and path.read_bytes() not in tokenizer.files.values()
 
 
-def _refuse_to_strand(tokenizer: Tokenizer, output: Path, rewritten: Sequence[Path]) -> None:
+def _refuse_replacing_needed_model(
+    tokenizer: Tokenizer, output: Path, rewritten: Sequence[Path]
+) -> None:
+    """Refuse to replace the model if it may have tokenized datasets that are not `rewritten`."""
+    model_path = _model_path(output)
     indexes = output.parent.glob(f"{glob.escape(output.name)}_*_document.idx")
     others = sorted({index.with_suffix("") for index in indexes} - set(rewritten))
-    if others and _would_replace(tokenizer, Path(f"{output}.model")):
+    if others and _holds_another_model(model_path, tokenizer):
         raise UserError(
-            f"a new tokenizer would replace {output}.model, which {others[0]} may need; give "
-            f"--tokenizer-model {output}.model, or another --output-prefix"
+            f"a new tokenizer would replace {model_path}, which {others[0]} may need; give "
+            f"--tokenizer-model {model_path}, or another --output-prefix"
         )
 
 
-def _write_model(tokenizer: Tokenizer, path: Path, sources: Sequence[Path]) -> Path:
+def _write_model(tokenizer: Tokenizer, path: Path, sources: Sequence[Path]) -> None:
+    """Write the trained model. A different model at `path` is kept under another name."""
     (model,) = tokenizer.files.values()
-    if _would_replace(tokenizer, path):
-        restrict(earlier := set_aside(path), [path])
-        print(f"kept the earlier {path} as {earlier.name}, for data that it tokenized")
+    if _holds_another_model(path, tokenizer):
+        backup = set_aside(path)
+        restrict(backup, [path])
+        print(f"kept the earlier {path} as {backup.name}, for data that it tokenized")
     with open_partial(path, sources) as file:
         file.write(model)
         publish(file)
     print(f"wrote {path}: {tokenizer.vocab_size:,} pieces")
-    return path
 
 
 def _training_flags(prefix: Path, tokenizer: TokenizerConfig) -> str:
-    words = ["--data-path", _as_value(prefix)]
+    """Return the flags that train on the output, quoted for a shell."""
+    words = ["--data-path", _as_flag_value(prefix)]
     for flag in flags_of(TokenizerConfig):
-        if (value := getattr(tokenizer, flag.field)) is not None:
-            words += [flag.name, _as_value(value)]
+        value = getattr(tokenizer, flag.field)
+        if value is not None:
+            words += [flag.name, _as_flag_value(value)]
     return shlex.join(words)
 
 
-def _as_value(value: object) -> str:
-    """A path that starts like a flag or a home folder needs its ./ back."""
+def _as_flag_value(value: object) -> str:
+    """Put ./ before a path that would otherwise be taken for a flag or a home folder."""
     return f"./{value}" if str(value).startswith(("-", "~")) else str(value)

@@ -1,4 +1,4 @@
-"""The text that a bare run trains on: Python's language reference and its library's docstrings."""
+"""The text that a run without data flags trains on: Python's reference and its docstrings."""
 
 import hashlib
 import inspect
@@ -15,28 +15,37 @@ from megasel.data.sources import TextSource
 from megasel.errors import UserError
 
 DEFAULT_CORPUS_VERSION = 1
+FILE_NAME = "python.jsonl"
+# The docstrings come from the standard library's top-level modules, and from these packages.
 PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "json", "logging", "unittest")
+# Paragraphs are joined into a passage until it has this many characters.
 PASSAGE_CHARS = 400
-# Finds nearly all docstrings, much faster than parsing the modules would.
+# This finds nearly all docstrings, and is much faster than parsing the modules.
 DOCSTRING = re.compile(r'(?:\A|:\n +)r?"""(.*?)"""', re.DOTALL)
 
 
 def default_source(cache: Cache) -> TextSource:
+    """Write the corpus into the cache as JSON Lines, and return it as a source."""
+
     def build(folder: Path) -> None:
         lines = [json.dumps({"text": passage}) + "\n" for passage in passages()]
         if not lines:
             raise UserError("this Python ships no documentation to train on; give --data-path")
-        (folder / "python.jsonl").write_text("".join(lines))
+        (folder / FILE_NAME).write_text("".join(lines))
 
     folder = cache.entry("python", DEFAULT_CORPUS_VERSION, sys.version, build)
-    return TextSource("Python's documentation", (folder / "python.jsonl",))
+    return TextSource("Python's documentation", (folder / FILE_NAME,))
 
 
 def passages() -> list[str]:
-    """A few paragraphs each, none twice, and shuffled: any --split is then a fair, unseen draw."""
+    """Return the corpus as documents of a few paragraphs each.
+
+    No paragraph comes twice and the documents are shuffled, so any --split holds out a fair sample
+    of text that training does not see.
+    """
     seen: set[str] = set()
     found = []
-    for text in _texts():
+    for text in _documentation_texts():
         passage = ""
         for paragraph in text.strip().split("\n\n"):
             words = " ".join(paragraph.split())
@@ -51,13 +60,16 @@ def passages() -> list[str]:
     return sorted(found, key=lambda passage: hashlib.sha256(passage.encode()).digest())
 
 
-def _texts() -> Iterator[str]:
-    with suppress(ImportError):  # Slim distributions leave it out.
+def _documentation_texts() -> Iterator[str]:
+    """Yield each topic of the language reference, and then the docstrings of each module."""
+    with suppress(ImportError):  # Slim distributions leave the reference out.
         from pydoc_data.topics import topics
 
-        yield from (topics[name] for name in sorted(topics))
+        for name in sorted(topics):
+            yield topics[name]
     library = Path(sysconfig.get_path("stdlib"))
-    for folder in (library, *(library / package for package in PACKAGES)):
+    folders = [library] + [library / package for package in PACKAGES]
+    for folder in folders:
         for module in sorted(folder.glob("*.py")):
             source = module.read_text("utf-8", errors="replace")
             yield "\n\n".join(map(inspect.cleandoc, DOCSTRING.findall(source)))

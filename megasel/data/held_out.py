@@ -1,10 +1,12 @@
-"""Keeping a run's splits apart, in one job and across its resumes.
+"""Keeping a run's splits apart, within one job and across its resumes.
 
-Within a job, all the data is at hand: a held-out split skips each passage that another file gives
-to an earlier split. Data of earlier jobs may be gone, so the checkpoint keeps some of its digests
-as witnesses, and a job is refused if they turn up in another split.
+The splits are ranked in the order training, validation, test. Within a job, all the data is at
+hand, and a split skips each passage that another file gives to a split before it.
 
-Rows that one file repeats are that corpus's own affair, and are not looked for.
+The data of earlier jobs may be gone. So a checkpoint keeps a sample of each split's digests, called
+its witnesses. A job is refused if they turn up in another split.
+
+Rows that one file repeats are not looked for, since that is how that corpus was made.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -17,289 +19,345 @@ import numpy as np
 
 from megasel.data.cache import Arrays, Cache
 from megasel.data.indexed import IndexedDataset
+from megasel.data.messages import first_few
 from megasel.data.passages import PASSAGES_VERSION, Passages, is_among
-from megasel.data.positions import DigestText, History, Mix, Use
-from megasel.data.splits import Part, Parts
-from megasel.data.textfiles import first_few
+from megasel.data.sampling.builder import DatasetPart, SplitData
+from megasel.data.sampling.positions import DigestText, History, Mix, RangeKey, UsedRange
 from megasel.errors import UserError
 
-WORDS = {"train": "training", "valid": "validation", "test": "test"}
-# A job's new datasets share this many witnesses, but each range gets the least.
-WITNESSES, LEAST_WITNESSES = 1 << 14, 64
+SPLIT_WORD = {"train": "training", "valid": "validation", "test": "test"}
+# A job's ranges share this many witnesses, but each range gets at least the minimum.
+WITNESSES = 1 << 14
+MIN_WITNESSES = 64
 NO_DIGESTS = np.zeros(0, np.uint64)
 KEEP_THE_SPLITS = (
     "go on with the data and --split that the run had, and give any new rows as another path, "
     "with a weight before each path; or start a new run with --finetune"
 )
 
+# For each held-out split, the sorted digests of the passages that it skips.
+SkippedDigests = Mapping[str, np.ndarray]
 
-class Placed(NamedTuple):
-    """A part in its split."""
+
+class AssignedPart(NamedTuple):
+    """A part of a dataset, with the split that reads it."""
 
     split: str
-    part: Part
-    # Where it comes from. Under --split, one origin has parts in every split.
+    part: DatasetPart
+    # Parts with one origin were cut from the same named dataset by --split.
     origin: str
 
-    def by_file(self) -> Iterator[tuple[str, range]]:
-        """The sequences that each file gives to it, under an origin of that file's own."""
-        sequences, starts = self.part.sequences, self.part.file_starts or [0]
+    @property
+    def key(self) -> RangeKey:
+        sequences = self.part.sequences
+        return RangeKey(self.split, self.part.checksum, sequences.start, sequences.stop)
+
+    def files(self) -> Iterator[tuple[str, range]]:
+        """Yield a name for each file that the part covers, and its sequences within the part."""
+        sequences = self.part.sequences
+        starts = self.part.file_starts or [0]
         for number, (start, stop) in enumerate(pairwise([*starts, sequences.stop])):
-            if own := range(max(start, sequences.start), min(stop, sequences.stop)):
-                yield f"{self.origin} {number}", own
+            covered = _intersection(range(start, stop), sequences)
+            if covered:
+                yield f"{self.origin} {number}", covered
 
 
-class _Leak(UserError):
-    """Too little of a held-out part is its own to evaluate on."""
+class _TooLittleOwnText(UserError):
+    """So much of a held-out split is in another split that too little is left to evaluate on."""
 
 
 @dataclass(frozen=True)
-class HeldOutData:
+class SplitSeparator:
+    """Takes shared text out of one job's held-out splits, and checks them against earlier jobs."""
+
     cache: Cache
     passages: Mapping[IndexedDataset, Passages]
+    # This is the mix of the checkpoint that the job resumes from.
     saved: Mix | None
     seq_length: int
     # Whether --split cuts the held-out data from the training data.
-    is_divided: bool
-    # Whether the run began before splits were kept apart, so that it must be able to go on.
+    divides_training_data: bool
+    # Whether the run began before splits were kept apart. It must still be able to go on.
     is_earlier_run: bool
     notify: Callable[[str], None]
 
-    def separate(self, by_split: Mapping[str, Parts]) -> tuple[dict[str, Parts], History]:
-        """`by_split`, which starts with training, without what its splits share. Or refuse."""
-        history = self._history()
-        left_out = {split: DigestText.read(text) for split, text in history.left_out.items()}
-        kept: dict[str, Parts] = {}
-        for split, parts in by_split.items():
+    def separate(self, by_split: Mapping[str, SplitData]) -> tuple[dict[str, SplitData], History]:
+        """Return the splits without the text that they share, and the run's new history.
+
+        `by_split` is in the order training, validation, test.
+        """
+        history = self._saved_history()
+        skipped = {split: DigestText.read(text) for split, text in history.left_out.items()}
+        kept: dict[str, SplitData] = {}
+        for split, data in by_split.items():
+            digests = skipped.get(split, NO_DIGESTS)
+            if "train" in kept and not self.divides_training_data:
+                digests = np.union1d(digests, self._trained_on_under_format_2(data))
+            earlier_parts = self._assign(kept)
+            shared = self._shared_digests(self._assign({split: data}), earlier_parts)
+            digests = np.union1d(digests, shared)
             try:
-                known = left_out.get(split, NO_DIGESTS)
-                if "train" in kept and not self.is_divided:
-                    known = np.union1d(known, self._trained_under_format_2(parts))
-                kept[split], left_out[split] = self._without_shared(split, parts, kept, known)
-            except _Leak as leak:
+                kept[split] = self._split_without(split, data, digests, earlier_parts)
+                skipped[split] = digests
+            except _TooLittleOwnText as error:
                 if not self.is_earlier_run:
                     raise
-                self.notify(f"the run goes on without its {WORDS[split]} split: {leak}")
-        placed = list(self._placed(kept))
-        # A job that only evaluates may be pointed at any data, the training data too.
-        if "train" in kept or self.is_divided:
-            self._check_against(history.uses, placed, left_out)
-        texts = {split: DigestText.write(each) for split, each in left_out.items() if len(each)}
-        return kept, History(self._extended(history.uses, placed, left_out), texts)
+                self.notify(f"the run goes on without its {SPLIT_WORD[split]} split: {error}")
 
-    def _placed(self, by_split: Mapping[str, Parts]) -> Iterator[Placed]:
-        for split, parts in by_split.items():
-            for part in parts.all:
-                yield Placed(split, part, part.name if self.is_divided else f"{split} {part.name}")
+        parts = self._assign(kept)
+        # A job that only evaluates may be pointed at any data, even at the training data.
+        if "train" in kept or self.divides_training_data:
+            self._check_against_history(history.uses, parts, skipped)
+        left_out = {split: DigestText.write(each) for split, each in skipped.items() if len(each)}
+        return kept, History(self._with_own_ranges(history.uses, parts, skipped), left_out)
 
-    def _digests(self, part: Part) -> np.ndarray:
+    def _assign(self, by_split: Mapping[str, SplitData]) -> list[AssignedPart]:
+        assigned = []
+        for split, data in by_split.items():
+            for part in data.parts:
+                origin = part.name if self.divides_training_data else f"{split} {part.name}"
+                assigned.append(AssignedPart(split, part, origin))
+        return assigned
+
+    def _digests(self, part: DatasetPart) -> np.ndarray:
         return self.passages[part.dataset].digests_in(part.sequences)
+
+    def _distinct_digests(self, parts: Sequence[DatasetPart]) -> np.ndarray:
+        return np.unique(np.concatenate([self._digests(part) for part in parts]))
 
     # Within a job.
 
-    def _without_shared(
-        self, split: str, parts: Parts, earlier: Mapping[str, Parts], known: np.ndarray
-    ) -> tuple[Parts, np.ndarray]:
-        """Also returns the digests that it leaves out, with those `known` from earlier jobs."""
-        own, others = list(self._placed({split: parts})), list(self._placed(earlier))
-        shared = np.union1d(known, self._shared(own, others))
-        groups = [self._without(split, group, shared, others) for group in parts.groups]
-        kept = replace(parts, groups=groups)
-        if lost := _tokens(parts.all) - _tokens(kept.all):
-            self.notify(
-                f"the {WORDS[split]} split leaves out {lost:,} of its {_tokens(parts.all):,} "
-                "tokens, whose text is in another split too"
-            )
-        return kept, shared
-
-    def _shared(self, own: list[Placed], others: list[Placed]) -> np.ndarray:
-        """The digests of `own` that `others` have from another file."""
-        origins = {origin for each in (*own, *others) for origin, _ in each.by_file()}
-        if not others or len(origins) == 1:
+    def _shared_digests(self, own: list[AssignedPart], earlier: list[AssignedPart]) -> np.ndarray:
+        """Return the digests of `own` that the `earlier` splits have from another file."""
+        all_parts = [*own, *earlier]
+        files = {file for assigned in all_parts for file, _ in assigned.files()}
+        if not earlier or len(files) == 1:
             return NO_DIGESTS
 
-        def files(placed: list[Placed]) -> Iterator[tuple[str, np.ndarray]]:
-            for each in placed:
-                for origin, sequences in each.by_file():
-                    yield origin, self.passages[each.part.dataset].digests_in(sequences)
-
         def build() -> Arrays:
-            wanted = np.unique(np.concatenate([self._digests(each.part) for each in own]))
-            by_file: dict[str, np.ndarray] = {}
-            for origin, digests in files(others):
-                found = digests[is_among(digests, wanted)]
-                by_file[origin] = np.union1d(by_file.get(origin, NO_DIGESTS), found)
-            found, holders = np.unique(np.concatenate(list(by_file.values())), return_counts=True)
-            shared = [NO_DIGESTS]
-            for origin, digests in files(own):
-                common = digests[is_among(digests, found)]
-                in_own_file = is_among(common, by_file.get(origin, NO_DIGESTS))
-                shared.append(common[holders[found.searchsorted(common)] > in_own_file])
-            return {"digests": np.unique(np.concatenate(shared))}
+            return {"digests": self._find_shared_digests(own, earlier)}
 
-        key = [
-            [each.origin, each.part.file_starts, self.passages[each.part.dataset].eod, *_key(each)]
-            for each in (*own, *others)
-        ]
-        sources = [path for each in own for path in each.part.dataset.paths]
+        key = []
+        for assigned in all_parts:
+            eod = self.passages[assigned.part.dataset].eod
+            key.append([assigned.origin, assigned.part.file_starts, eod, *assigned.key])
+        sources = [path for assigned in own for path in assigned.part.dataset.paths]
         return self.cache.arrays("shared", PASSAGES_VERSION, key, build, sources)["digests"]
 
-    def _without(
-        self, split: str, group: Sequence[Part], shared: np.ndarray, others: list[Placed]
-    ) -> list[Part]:
-        """The parts of one path, without the sequences that hold `shared` passages."""
+    def _find_shared_digests(
+        self, own: list[AssignedPart], earlier: list[AssignedPart]
+    ) -> np.ndarray:
+        own_digests = self._distinct_digests([assigned.part for assigned in own])
+        matches_by_file: dict[str, np.ndarray] = {}
+        for file, digests in self._digests_by_file(earlier):
+            matches = digests[is_among(digests, own_digests)]
+            matches_by_file[file] = np.union1d(matches_by_file.get(file, NO_DIGESTS), matches)
+        all_matches = np.concatenate(list(matches_by_file.values()))
+        matches, file_counts = np.unique(all_matches, return_counts=True)
+
+        # A match does not count if the only file that has it is the one that it comes from.
+        shared = [NO_DIGESTS]
+        for file, digests in self._digests_by_file(own):
+            candidates = digests[is_among(digests, matches)]
+            is_in_same_file = is_among(candidates, matches_by_file.get(file, NO_DIGESTS))
+            other_files = file_counts[matches.searchsorted(candidates)] - is_in_same_file
+            shared.append(candidates[other_files > 0])
+        return np.unique(np.concatenate(shared))
+
+    def _digests_by_file(self, parts: list[AssignedPart]) -> Iterator[tuple[str, np.ndarray]]:
+        for assigned in parts:
+            for file, sequences in assigned.files():
+                yield file, self.passages[assigned.part.dataset].digests_in(sequences)
+
+    def _split_without(
+        self, split: str, data: SplitData, digests: np.ndarray, earlier: list[AssignedPart]
+    ) -> SplitData:
+        """Return the split without the passages `digests`, and tell the user what that costs."""
+        groups = [self._group_without(split, group, digests, earlier) for group in data.groups]
+        kept = replace(data, groups=groups)
+        if kept.token_count < data.token_count:
+            self.notify(
+                f"the {SPLIT_WORD[split]} split leaves out {data.token_count - kept.token_count:,} "
+                f"of its {data.token_count:,} tokens, whose text is in another split too"
+            )
+        return kept
+
+    def _group_without(
+        self,
+        split: str,
+        group: Sequence[DatasetPart],
+        digests: np.ndarray,
+        earlier: list[AssignedPart],
+    ) -> list[DatasetPart]:
+        """Return the parts of one path without the passages `digests`, if a sample remains."""
         kept = []
         for part in group:
-            for other in others:
-                if other.part.checksum == part.checksum and _overlap(other.part.sequences, part):
-                    raise _Leak(_leak_text(split, [part], other))
-            if len(shared):
-                left_out = self.passages[part.dataset].sequences_with(shared, part.sequences)
-                lost = int(part.dataset.lengths[left_out].sum(dtype=np.int64))
-                part = replace(part, tokens=part.tokens - lost, left_out=left_out)
-            if part.tokens > self.seq_length:
+            for other in earlier:
+                is_same_data = other.part.checksum == part.checksum
+                if is_same_data and _intersection(other.part.sequences, part.sequences):
+                    raise _too_little_own_text(split, [part], other)
+            if len(digests):
+                skipped = self.passages[part.dataset].sequences_with(digests, part.sequences)
+                skipped_tokens = int(part.dataset.lengths[skipped].sum(dtype=np.int64))
+                token_count = part.token_count - skipped_tokens
+                part = replace(part, token_count=token_count, skipped_sequences=skipped)
+            if part.token_count > self.seq_length:
                 kept.append(part)
         if not kept:
-            own = np.intersect1d(np.concatenate(list(map(self._digests, group))), shared)
-            found = [is_among(self._digests(other.part), own).sum() for other in others]
-            culprit = others[np.argmax(found)] if any(found) else None
-            raise _Leak(_leak_text(split, group, culprit))
+            shared = np.intersect1d(self._distinct_digests(group), digests)
+            counts = [is_among(self._digests(other.part), shared).sum() for other in earlier]
+            shares_most = earlier[np.argmax(counts)] if any(counts) else None
+            raise _too_little_own_text(split, group, shares_most)
         return kept
 
     # Across resumes.
 
     @cached_property
-    def _by_fingerprint(self) -> dict[str, Passages]:
-        return {dataset.fingerprint(): each for dataset, each in self.passages.items()}
+    def _passages_by_fingerprint(self) -> dict[str, Passages]:
+        return {dataset.fingerprint(): passages for dataset, passages in self.passages.items()}
 
-    def _trained_under_format_2(self, parts: Parts) -> np.ndarray:
-        """The digests of `parts` that the run trained on before it left any out."""
+    def _trained_on_under_format_2(self, data: SplitData) -> np.ndarray:
+        """Return the digests of `data` that a checkpoint without a history has trained on."""
         if self.saved is None or self.saved.history:
             return NO_DIGESTS
-        wanted = np.unique(np.concatenate(list(map(self._digests, parts.all))))
+        own_digests = self._distinct_digests(data.parts)
         found = [NO_DIGESTS]
         for position in self.saved.all_positions:
-            if passages := self._by_fingerprint.get(position.fingerprint):
-                digests = passages.digests_in(range(position.first_sequence, position.end_sequence))
-                found.append(digests[is_among(digests, wanted)])
+            passages = self._passages_by_fingerprint.get(position.fingerprint)
+            if passages:
+                digests = passages.digests_in(position.sequences)
+                found.append(digests[is_among(digests, own_digests)])
         return np.concatenate(found)
 
-    def _history(self) -> History:
-        """The checkpoint's. Format 2 has only positions, which say what was trained on."""
+    def _saved_history(self) -> History:
+        """Return the checkpoint's history. That of format 2 is made from its training positions."""
         if self.saved is None:
             return History()
         if self.saved.history:
             return self.saved.history
-        uses = []
+        used_ranges = []
         positions = self.saved.all_positions
         for position in positions:
-            sequences = range(position.first_sequence, position.end_sequence)
-            checksum, witnesses = f"unknown {position.contents}", NO_DIGESTS
-            if passages := self._by_fingerprint.get(position.fingerprint):
+            checksum = f"unknown {position.contents}"
+            witnesses = NO_DIGESTS
+            passages = self._passages_by_fingerprint.get(position.fingerprint)
+            if passages:
                 checksum = passages.checksum
-                witnesses = _witnesses(passages.digests_in(sequences), len(positions), NO_DIGESTS)
-            text = DigestText.write(witnesses)
-            uses.append(
-                Use(position.name, "train", checksum, sequences.start, sequences.stop, text)
-            )
-        return History(uses)
+                digests = passages.digests_in(position.sequences)
+                witnesses = _choose_witnesses(digests, len(positions), skipped=NO_DIGESTS)
+            key = RangeKey("train", checksum, position.first_sequence, position.end_sequence)
+            used_ranges.append(UsedRange.of(position.name, key, DigestText.write(witnesses)))
+        return History(used_ranges)
 
-    def _check_against(
-        self, uses: list[Use], placed: list[Placed], left_out: Mapping[str, np.ndarray]
+    def _check_against_history(
+        self, used_ranges: list[UsedRange], parts: list[AssignedPart], skipped: SkippedDigests
     ) -> None:
-        known = {use.key for use in uses}
-        new = [each for each in placed if _key(each) not in known]
-        if not (uses and new):
+        """Refuse a part that holds text which an earlier job gave to another split."""
+        known_keys = {used.key for used in used_ranges}
+        new_parts = [assigned for assigned in parts if assigned.key not in known_keys]
+        if not used_ranges or not new_parts:
             return
-        witnesses = [np.sort(DigestText.read(use.witnesses)) for use in uses]
-        every_witness = np.unique(np.concatenate(witnesses))
-        # Held-out parts first, since their faults are the graver ones.
-        for each in reversed(new):
-            whole, own = self.passages[each.part.dataset].digests, self._digests(each.part)
-            in_dataset = np.unique(whole[is_among(whole, every_witness)])
-            in_part = np.setdiff1d(
-                own[is_among(own, in_dataset)], left_out.get(each.split, NO_DIGESTS)
-            )
-            for use, digests in zip(uses, witnesses, strict=True):
-                if use.split != each.split:
-                    is_version = 2 * is_among(digests, in_dataset).sum() > len(digests)
-                    shares_text = bool(is_among(digests, in_part).any())
-                    self._check_pair(use, each, shares_text, is_version)
+        witnesses_by_range = [np.sort(DigestText.read(used.witnesses)) for used in used_ranges]
+        all_witnesses = np.unique(np.concatenate(witnesses_by_range))
+        # Held-out parts come first, since their faults are the graver ones.
+        for new in reversed(new_parts):
+            dataset_digests = self.passages[new.part.dataset].digests
+            in_dataset = np.unique(dataset_digests[is_among(dataset_digests, all_witnesses)])
+            part_digests = self._digests(new.part)
+            in_part = part_digests[is_among(part_digests, in_dataset)]
+            in_part = np.setdiff1d(in_part, skipped.get(new.split, NO_DIGESTS))
+            for used, witnesses in zip(used_ranges, witnesses_by_range, strict=True):
+                if used.split != new.split:
+                    self._check_against_range(
+                        used,
+                        new,
+                        shares_text=bool(is_among(witnesses, in_part).any()),
+                        is_new_version=2 * is_among(witnesses, in_dataset).sum() > len(witnesses),
+                    )
 
-    def _check_pair(self, use: Use, new: Placed, shares_text: bool, is_version: bool) -> None:
-        """`is_version` says that the new part's dataset holds most of what `use` did."""
-        part, was_trained = new.part, use.split == "train"
-        if use.checksum == part.checksum:
-            has_moved = _overlap(range(use.first_sequence, use.end_sequence), part)
+    def _check_against_range(
+        self, used: UsedRange, new: AssignedPart, shares_text: bool, is_new_version: bool
+    ) -> None:
+        """Refuse `new` if it holds, or may hold, text that `used` gave to another split.
+
+        `shares_text` says that the part has a witness of `used`. `is_new_version` says that its
+        whole dataset has most of them.
+        """
+        part = new.part
+        was_trained_on = used.split == "train"
+        if used.checksum == part.checksum:
+            has_moved = bool(_intersection(used.sequences, part.sequences))
         else:
             # A new corpus may share a document with an old validation set, which does no harm.
-            has_moved = shares_text and (was_trained or is_version)
+            has_moved = shares_text and (was_trained_on or is_new_version)
         if has_moved:
-            source = "" if use.name == part.name else f" of {use.name}"
+            of_other_data = "" if used.name == part.name else f" of {used.name}"
             raise UserError(
-                f"the {WORDS[new.split]} split of {part.name} now holds text from the run's "
-                f"earlier {WORDS[use.split]} split{source}, and no text may be in both; "
-                + KEEP_THE_SPLITS
-            )
-        is_edited = use.name == part.name and use.checksum != part.checksum
-        # Plain text has no rows, so a cut may move by less than a passage.
-        is_unclear = not is_version or part.dataset.keeps_documents_whole
-        if was_trained and self.is_divided and is_edited and is_unclear:
-            raise UserError(
-                f"{part.name} has changed since the checkpoint, so its {WORDS[new.split]} split "
-                "may hold text that the run has trained on. If all of it is new, give it a new "
-                f"name. Otherwise {KEEP_THE_SPLITS}"
+                f"the {SPLIT_WORD[new.split]} split of {part.name} now holds text from the run's "
+                f"earlier {SPLIT_WORD[used.split]} split{of_other_data}, and no text may be in "
+                f"both; {KEEP_THE_SPLITS}"
             )
 
-    def _extended(
-        self, uses: list[Use], placed: list[Placed], left_out: Mapping[str, np.ndarray]
-    ) -> list[Use]:
-        """`uses` with those of this job, under today's names."""
-        by_key = {use.key: use for use in uses}
-        for each in placed:
-            part, sequences = each.part, each.part.sequences
-            if known := by_key.get(_key(each)):
-                text = known.witnesses
+        is_edited = used.name == part.name and used.checksum != part.checksum
+        # Witnesses show where the cut lies only in a new version of the same rows. Plain text has
+        # no rows, so its cut may move by less than a passage.
+        cut_is_known = is_new_version and not part.dataset.keeps_documents_whole
+        if was_trained_on and self.divides_training_data and is_edited and not cut_is_known:
+            raise UserError(
+                f"{part.name} has changed since the checkpoint, so its {SPLIT_WORD[new.split]} "
+                "split may hold text that the run has trained on. If all of it is new, give it a "
+                f"new name. Otherwise {KEEP_THE_SPLITS}"
+            )
+
+    def _with_own_ranges(
+        self, used_ranges: list[UsedRange], parts: list[AssignedPart], skipped: SkippedDigests
+    ) -> list[UsedRange]:
+        """Add this job's ranges to `used_ranges`. One that is known only takes its current name."""
+        by_key = {used.key: used for used in used_ranges}
+        for assigned in parts:
+            key = assigned.key
+            if key in by_key:
+                witnesses = by_key[key].witnesses
             else:
-                skipped = left_out.get(each.split, NO_DIGESTS)
-                text = DigestText.write(_witnesses(self._digests(part), len(placed), skipped))
-            use = Use(part.name, each.split, part.checksum, sequences.start, sequences.stop, text)
-            by_key[use.key] = use
+                digests = self._digests(assigned.part)
+                own_skipped = skipped.get(assigned.split, NO_DIGESTS)
+                witnesses = DigestText.write(_choose_witnesses(digests, len(parts), own_skipped))
+            by_key[key] = UsedRange.of(assigned.part.name, key, witnesses)
         return [by_key[key] for key in sorted(by_key)]
 
 
-def _key(placed: Placed) -> tuple[str, str, int, int]:
-    """That of its `Use`."""
-    part = placed.part
-    return placed.split, part.checksum, part.sequences.start, part.sequences.stop
+def _intersection(one: range, other: range) -> range:
+    return range(max(one.start, other.start), min(one.stop, other.stop))
 
 
-def _tokens(parts: Sequence[Part]) -> int:
-    return sum(part.tokens for part in parts)
+def _choose_witnesses(digests: np.ndarray, range_count: int, skipped: np.ndarray) -> np.ndarray:
+    """Return the witnesses for one of `range_count` ranges, whose passages have `digests`.
 
-
-def _overlap(sequences: range, part: Part) -> bool:
-    return max(sequences.start, part.sequences.start) < min(sequences.stop, part.sequences.stop)
-
-
-def _witnesses(digests: np.ndarray, ranges: int, skipped: np.ndarray) -> np.ndarray:
-    """Both ends of one of so many `ranges`, where a cut would move to, and a spread of the rest."""
-    count = max(LEAST_WITNESSES, WITNESSES // ranges)
+    Half come from the range's two ends, since that is where a moved cut shows. The other half are
+    spread over all of it.
+    """
+    count = max(MIN_WITNESSES, WITNESSES // range_count)
     if len(digests) > count:
         spread = digests[np.linspace(0, len(digests) - 1, count // 2, dtype=np.int64)]
         digests = np.concatenate([digests[: count // 4], spread, digests[-(count // 4) :]])
     return np.unique(digests[(digests != 0) & ~is_among(digests, skipped)])
 
 
-def _leak_text(split: str, parts: Sequence[Part], other: Placed | None) -> str:
-    where = f"the {WORDS[other.split]} data {other.part.name}" if other else "the training data"
+def _too_little_own_text(
+    split: str, parts: Sequence[DatasetPart], other: AssignedPart | None
+) -> _TooLittleOwnText:
+    """Return the error for `parts` whose text is in `other`, or else in earlier training data."""
+    word = SPLIT_WORD[split]
     names = first_few([part.name for part in parts])
     if other and other.origin == names:
-        return (
-            f"the {WORDS[split]} split of {names} is also in other files of it, and too little of "
+        return _TooLittleOwnText(
+            f"the {word} split of {names} is also in other files of it, and too little of "
             "it is not; name only one version of each text, or give --eval-iters 0"
         )
-    return (
-        f"the {WORDS[split]} data {names} is also in {where}, and too little of it is not; give "
-        f"each split text of its own, or name no {WORDS[split]} data, or give --eval-iters 0"
+    holder = "the training data"
+    if other:
+        holder = f"the {SPLIT_WORD[other.split]} data {other.part.name}"
+    return _TooLittleOwnText(
+        f"the {word} data {names} is also in {holder}, and too little of it is not; give "
+        f"each split text of its own, or name no {word} data, or give --eval-iters 0"
     )

@@ -1,210 +1,318 @@
-"""Turning datasets into the samples of one split, with their orders kept in the cache."""
+"""Dividing a corpus into training, validation and test samples.
 
-import hashlib
-import json
-import math
-from collections.abc import Callable, Mapping, Sequence
+Either --split divides the datasets of --data-path, or each split has a flag of its own.
+"""
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import islice
+from pathlib import Path
 
-import numpy as np
-import psutil
-
-from megasel.data.blend import BLEND_VERSION, build_blend, with_surplus
-from megasel.data.cache import Arrays, Cache, identify_files
+from megasel.config.data import SPLIT_NAMES, DataConfig, parse_shares
+from megasel.data.earlier_runs import EarlierRun
+from megasel.data.files.listing import is_pattern
+from megasel.data.held_out import SplitSeparator
 from megasel.data.indexed import IndexedDataset
-from megasel.data.order import (
-    ORDER_VERSION,
-    SampleOrder,
-    build_later_order,
-    build_order,
-    count_epochs,
-    normalized,
-)
-from megasel.data.positions import Key, Mix, Position
-from megasel.data.samples import BlendedSamples, ContinuedSamples, PackedSamples, Samples
-from megasel.data.turns import ListedTurns
-
-# The tokens of each dataset, by group.
-Sizes = Sequence[Sequence[int]]
-
-
-@dataclass(frozen=True)
-class DatasetShare:
-    """What one path of the training data gives."""
-
-    name: str
-    # Of the samples that are still to come, and how many those are.
-    share: float
-    samples: int
-    # When the run ends, with all that it read before this job.
-    epochs: float
+from megasel.data.messages import first_few
+from megasel.data.passages import Passages
+from megasel.data.sampling.builder import DatasetPart, SampleBuilder, SplitData
+from megasel.data.sampling.mixing import DatasetShare, TrainingData, build_training_data
+from megasel.data.sampling.order import count_samples, split_ranges
+from megasel.data.sampling.positions import History, Mix
+from megasel.data.sampling.samples import MockSamples, Samples
+from megasel.data.sources import Blend, Source, TextSource, file_starts, has_exact_documents
+from megasel.errors import UserError, raise_problems
 
 
 @dataclass(frozen=True)
 class Splits:
+    """The samples of a job. A split that the job does not use is None."""
+
     train: Samples | None
     valid: Samples | None
     test: Samples | None
+    # These are lines to show to the user.
     notices: list[str]
-    # By name. Under --multiple-validation-sets, these replace `valid`.
+    # Under --multiple-validation-sets, these sets by name replace `valid`.
     valid_sets: dict[str, Samples] = field(default_factory=dict)
-    # Mock data has no shares and no mix.
+    # This says what each training path contributes. It is empty for mock data.
     shares: list[DatasetShare] = field(default_factory=list)
-    # What a checkpoint stores after so many training samples.
+    # This gives what a checkpoint stores after so many training samples. Mock data has no mix.
     mix_at: Callable[[int], Mix] | None = None
 
 
-@dataclass(frozen=True, eq=False)
-class Part:
-    """The sequences that one dataset gives to one split."""
-
-    name: str
-    dataset: IndexedDataset
-    sequences: range
-    # In those sequences, without the `left_out`.
-    tokens: int
-    is_joined: bool
-    has_exact_documents: bool
-    # Of the whole dataset.
-    checksum: str
-    has_earlier_rules: bool = False
-    # Where each file starts, if the dataset is the raw text of several.
-    file_starts: Sequence[int] = ()
-    # The numbers of the sequences that a held-out split skips, since another split has their text.
-    left_out: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+def mock_splits(
+    data: DataConfig, counts: Mapping[str, int], seq_length: int, vocab_size: int, seed: int
+) -> Splits:
+    """Return generated samples for each split that has a count and a share of --split."""
+    shares = parse_shares(data.split)
+    samples: dict[str, Samples] = {}
+    for number, split in enumerate(SPLIT_NAMES):
+        if counts[split] and shares[number]:
+            samples[split] = MockSamples(counts[split], seq_length, vocab_size, seed, number)
+    notices = _ineffective_flag_notices(data, counts["valid"], has_validation_files=False)
+    return Splits(samples.get("train"), samples.get("valid"), samples.get("test"), notices)
 
 
-@dataclass(frozen=True)
-class Parts:
-    """One split's data, by the paths that name it. The parts of a group share its weight."""
-
-    names: Sequence[str]
-    groups: Sequence[Sequence[Part]]
-    weights: Sequence[float] | None
-
-    @cached_property
-    def all(self) -> list[Part]:
-        return [part for group in self.groups for part in group]
-
-
-def samples_asked(tokens: Sizes, weights: Sequence[float] | None, count: int) -> list[int | None]:
-    """What Megatron asks of each dataset for a blend of `count` samples. None is one epoch."""
-    if weights is None:
-        datasets = sum(map(len, tokens))
-        return [count if datasets == 1 else None] * datasets
-    asked: list[int | None] = []
-    for shards, share in zip(tokens, map(with_surplus, _shares(weights, count)), strict=True):
-        asked += [share] if len(shards) == 1 else map(with_surplus, _shares(shards, share))
-    return asked
+def _ineffective_flag_notices(
+    data: DataConfig, valid_samples: int, has_validation_files: bool
+) -> list[str]:
+    notices = []
+    if data.full_validation and not has_validation_files:
+        notices.append("--full-validation has no effect: the run validates on no files")
+    if data.multiple_validation_sets and not (valid_samples and has_validation_files):
+        notices.append("--multiple-validation-sets has no effect: the run validates on no files")
+    if data.validation_set_names and not data.multiple_validation_sets:
+        notices.append("--validation-set-names has no effect without --multiple-validation-sets")
+    return notices
 
 
-def _shares(weights: Sequence[float], count: int) -> list[int]:
-    return [math.ceil(count * weight) for weight in normalized(weights)]
+@dataclass
+class SplitBuilder:
+    """Builds the `Splits` of one job from its open datasets. `Corpus` describes most fields."""
 
+    data: DataConfig
+    blends: Mapping[str, Blend]
+    datasets: Mapping[Source, IndexedDataset]
+    eod: int | None
+    earlier_run: EarlierRun | None
+    samples: SampleBuilder
+    # This is the number of samples that each split needs, by its name.
+    counts: Mapping[str, int]
+    # This is the mix of the checkpoint that the job resumes from.
+    saved: Mix | None
+    _notices: list[str] = field(default_factory=list, init=False)
 
-@dataclass(frozen=True)
-class SampleBuilder:
-    cache: Cache
-    vocab_size: int
-    seq_length: int
-    seed: int
+    def build(self, to_come: range) -> Splits:
+        """Return the splits of a run that has the training samples `to_come` yet to read."""
+        has_validation_files = self._blend_of("valid") is not None
+        self._notices = _ineffective_flag_notices(
+            self.data, self.counts["valid"], has_validation_files
+        )
+        by_split, history = self._separate_splits()
 
-    def build(self, parts: Parts, count: int) -> Samples:
-        """At least `count` samples, in Megatron's order."""
-        tokens = [[part.tokens for part in group] for group in parts.groups]
-        datasets = [
-            self._first_epochs(part, *count_epochs(part.tokens, self.seq_length, asked))
-            for part, asked in zip(
-                parts.all, samples_asked(tokens, parts.weights, count), strict=True
+        training = None
+        if "train" in by_split:
+            training = self._training(by_split["train"], to_come.start, history)
+        valid = None
+        valid_sets = {}
+        if "valid" in by_split and self.data.multiple_validation_sets:
+            valid_sets = self._validation_sets(by_split["valid"])
+        elif "valid" in by_split:
+            valid = self._held_out_samples("valid", by_split["valid"])
+            self._note_repeating_order("valid", by_split["valid"])
+        test = None
+        if "test" in by_split:
+            test = self._held_out_samples("test", by_split["test"])
+            self._note_repeating_order("test", by_split["test"])
+
+        if training is None:
+            return Splits(None, valid, test, self._notices, valid_sets)
+        shares = training.shares(to_come)
+        return Splits(
+            training.samples, valid, test, self._notices, valid_sets, shares, training.mix_at
+        )
+
+    # Choosing each split's data.
+
+    @property
+    def _uses_split_flag(self) -> bool:
+        """Return whether --split divides one blend among the splits."""
+        return "--data-path" in self.blends
+
+    def _blend_of(self, split: str) -> Blend | None:
+        if not self._uses_split_flag:
+            return self.blends.get(f"--{split}-data-path")
+        share = parse_shares(self.data.split)[SPLIT_NAMES.index(split)]
+        return self.blends["--data-path"] if share else None
+
+    def _separate_splits(self) -> tuple[dict[str, SplitData], History]:
+        """Return the data of each split in use, without shared text, and the run's new history."""
+        cache = self.samples.cache
+        # Digesting a new dataset reads all of it. Ranks share that work if each starts elsewhere.
+        shuffled = random.Random().sample(list(self.datasets.values()), len(self.datasets))
+        passages = {dataset: Passages.of(dataset, cache, self.eod) for dataset in shuffled}
+        by_split = {}
+        for split, count in self.counts.items():
+            split_data = self._data_of_split(split, passages) if count else None
+            if split_data:
+                by_split[split] = split_data
+        for dataset in self._unnamed_earlier_datasets(by_split):
+            passages[dataset] = Passages.of(dataset, cache, self.eod)
+        separator = SplitSeparator(
+            cache,
+            passages,
+            self.saved,
+            self.samples.seq_length,
+            divides_training_data=self._uses_split_flag and self._blend_of("train") is not None,
+            is_earlier_run=any(source.has_earlier_rules for source in self.datasets),
+            notify=self._notices.append,
+        )
+        return separator.separate(by_split)
+
+    def _data_of_split(
+        self, split: str, passages: Mapping[IndexedDataset, Passages]
+    ) -> SplitData | None:
+        """Return the parts of the split's datasets that hold a sample, or None if it has no data."""
+        blend = self._blend_of(split)
+        if blend is None:
+            return None
+        groups = []
+        for group in blend.groups:
+            groups.append([self._part_of(source, split, passages) for source in group.sources])
+        too_small = [part for group in groups for part in group if not self._holds_sample(part)]
+        if too_small and split == "test" and self._uses_split_flag:
+            self._notices.append(f"no test at the end: {self._shortfall(split, too_small[0])}")
+            return None
+        self._refuse_paths_without_a_sample(split, groups)
+        if too_small:
+            names = first_few([part.name for part in too_small])
+            self._notices.append(
+                f"the {split} split leaves out {names}: too few tokens for a sample"
             )
+        return SplitData(
+            paths=[group.path for group in blend.groups],
+            groups=[list(filter(self._holds_sample, group)) for group in groups],
+            weights=blend.weights,
+        )
+
+    def _part_of(
+        self, source: Source, split: str, passages: Mapping[IndexedDataset, Passages]
+    ) -> DatasetPart:
+        dataset = self.datasets[source]
+        sequences = range(len(dataset))
+        if self._uses_split_flag:
+            ranges = split_ranges(parse_shares(self.data.split), len(dataset))
+            sequences = ranges[SPLIT_NAMES.index(split)]
+        return DatasetPart(
+            name=source.name,
+            dataset=dataset,
+            sequences=sequences,
+            token_count=dataset.count_tokens(sequences),
+            is_joined=isinstance(source, TextSource) and source.is_joined,
+            has_exact_documents=has_exact_documents(source, dataset, self.eod),
+            checksum=passages[dataset].checksum,
+            has_earlier_rules=source.has_earlier_rules,
+            file_starts=file_starts(source, dataset),
+        )
+
+    def _holds_sample(self, part: DatasetPart) -> bool:
+        return part.token_count > self.samples.seq_length
+
+    def _shortfall(self, split: str, part: DatasetPart) -> str:
+        return (
+            f"the {split} split of {part.name} has {part.token_count:,} tokens, but one sample "
+            f"takes {self.samples.seq_length + 1:,}"
+        )
+
+    def _refuse_paths_without_a_sample(
+        self, split: str, groups: Sequence[Sequence[DatasetPart]]
+    ) -> None:
+        remedy = "give more data or lower --seq-length"
+        if self._uses_split_flag:
+            remedy += f", or give it more of --split {self.data.split}"
+        if split != "train":
+            remedy += ", or turn evaluation off with --eval-iters 0"
+        problems = []
+        for group in groups:
+            # A folder's last shard is often tiny, so one shard that is large enough will do.
+            largest = max(group, key=lambda part: part.token_count)
+            if not self._holds_sample(largest):
+                problems.append(f"{self._shortfall(split, largest)}; {remedy}")
+        raise_problems(problems)
+
+    def _unnamed_earlier_datasets(self, by_split: Mapping[str, SplitData]) -> list[IndexedDataset]:
+        """Open the old training data that this job does not name, if new held-out data needs it.
+
+        A checkpoint of format 2 keeps no digests of its data. So new held-out data can be compared
+        only with the old data itself.
+        """
+        saved = self.saved
+        if self.earlier_run is None or saved is None or saved.history or "train" not in by_split:
+            return []
+        trained_on = {position.fingerprint for position in saved.all_positions}
+        held_out = [
+            part for split in by_split if split != "train" for part in by_split[split].parts
         ]
-        return self.blend(datasets, tokens, parts.weights, count)
+        new_names = [part.name for part in held_out if part.dataset.fingerprint() not in trained_on]
+        if not new_names:
+            return []
 
-    def blend(
-        self,
-        datasets: Sequence[Samples],
-        tokens: Sizes,
-        weights: Sequence[float] | None,
-        count: int,
-    ) -> Samples:
-        """Megatron's blend of `datasets`, which are as long as `samples_asked` says."""
-        if weights is None and len(datasets) == 1:
-            return datasets[0]
-        if weights is None:
-            sizes = list(map(len, datasets))
-            return BlendedSamples(count, datasets, self._turns(sizes, min(count, sum(sizes))))
-        groups, rest = [], iter(datasets)
-        for shards, share in zip(tokens, _shares(weights, count), strict=True):
-            # A blend of their own, so that the outer one keeps its weights from the first step on.
-            own = list(islice(rest, len(shards)))
-            groups.append(self._weighted(own, shards, with_surplus(share)) if own[1:] else own[0])
-        return self._weighted(groups, weights, count)
+        named = {dataset.fingerprint() for dataset in self.datasets.values()}
+        unnamed_datasets = self.earlier_run.open_unnamed_datasets(saved, named)
+        available = named | {dataset.fingerprint() for dataset in unnamed_datasets}
+        gone = [position for position in saved.positions if position.fingerprint not in available]
+        if gone and self._uses_split_flag:
+            raise UserError(
+                f"{gone[0].name} has changed or is gone, and the checkpoint is too old to say what "
+                f"it held, so --split may hold out text of {new_names[0]} that the run has trained "
+                "on; go on with the data and --split that the run had and save, and change them "
+                "after that; or give --train-data-path and --valid-data-path"
+            )
+        return unnamed_datasets
 
-    def continued(self, part: Part, position: Position, count: int) -> Samples:
-        """At least `count` samples of one dataset, from `position.before` on."""
-        turn, end = position.later_from, position.before + count
-        first = later = None
-        if turn and min(position.drawn, end - 1) < turn:
-            first = self._first_epochs(part, position.epochs, position.last_apart)
-        if end > turn:
-            epochs, _ = count_epochs(part.tokens, self.seq_length, end - turn)
-            later = self._later_epochs(part, epochs, position.key)
-        if first and not (position.before or later):
-            return first
-        size = max(end, turn) - position.before
-        return ContinuedSamples(size, position.before, turn, first, later)
+    # Putting each split's samples in order.
 
-    def _weighted(self, parts: Sequence[Samples], weights: Sequence[float], count: int) -> Samples:
-        size = sum(_shares(weights, count))
-        return BlendedSamples(size, parts, self._turns(normalized(weights), size))
+    def _training(self, split_data: SplitData, consumed: int, history: History) -> TrainingData:
+        with self._reporting_memory_errors("train"):
+            training = build_training_data(
+                self.samples, split_data, self.counts["train"], consumed, self.saved, history
+            )
+        if training.mix.repeats_its_order:
+            self._note_repeating_order("train", split_data)
+        return training
 
-    def _first_epochs(self, part: Part, epochs: int, last_apart: bool) -> PackedSamples:
-        arguments = part.dataset, part.sequences, epochs, last_apart, self.seq_length, self.seed
-        # The count is not in the key, so runs of similar length share an order.
-        key = {"epochs": [epochs, last_apart], "seed": self.seed}
-        return self._pack(part, epochs, key, partial(build_order, *arguments, part.left_out))
+    def _held_out_samples(self, split: str, split_data: SplitData) -> Samples:
+        with self._reporting_memory_errors(split):
+            if split == "valid" and self.data.full_validation:
+                return self.samples.one_pass(split_data)
+            return self.samples.build(split_data, self.counts[split])
 
-    def _later_epochs(self, part: Part, epochs: int, seed: Key) -> PackedSamples:
-        arguments = part.dataset, part.sequences, epochs, self.seq_length, json.dumps(seed)
-        key = {"later_epochs": epochs, "seed": seed}
-        return self._pack(part, epochs, key, partial(build_later_order, *arguments))
+    def _validation_sets(self, split_data: SplitData) -> dict[str, Samples]:
+        names = _validation_set_names(split_data.paths, self.data.validation_set_names)
+        sets = {}
+        for name, group in zip(names, split_data.groups, strict=True):
+            sets[name] = self._held_out_samples("valid", SplitData([name], [group], weights=None))
+        return sets
 
-    def _pack(
-        self, part: Part, epochs: int, key: Mapping[str, object], make: Callable[[], SampleOrder]
-    ) -> PackedSamples:
-        dataset, sequences = part.dataset, part.sequences
+    @contextmanager
+    def _reporting_memory_errors(self, split: str) -> Iterator[None]:
+        try:
+            yield
+        except MemoryError:
+            raise UserError(
+                f"the order of {self.counts[split]:,} {split} samples does not fit in memory; "
+                "check --train-iters, --eval-iters and --global-batch-size"
+            ) from None
 
-        def build() -> Arrays:
-            _check_memory(epochs * (4 * len(sequences) + 12 * part.tokens // self.seq_length))
-            dataset.check_index(sequences)
-            return make()._asdict()
-
-        key = {
-            "index": identify_files([dataset.idx_path]),
-            "sequences": [sequences.start, sequences.stop],
-            "seq_length": self.seq_length,
-            **key,
-        }
-        if len(part.left_out):
-            key = {**key, "left_out": hashlib.sha256(part.left_out.tobytes()).hexdigest()}
-        order = SampleOrder(**self.cache.arrays("order", ORDER_VERSION, key, build, dataset.paths))
-        size = len(order.shuffle)
-        return PackedSamples(size, dataset, order, self.vocab_size, part.has_exact_documents)
-
-    def _turns(self, weights: Sequence[float], size: int) -> ListedTurns:
-        def build() -> Arrays:
-            _check_memory(6 * size)
-            # Megatron normalizes given weights twice, and the second time can change a last bit.
-            datasets, draws = build_blend(normalized(weights), size)
-            return {"datasets": datasets, "draws": draws}
-
-        key = {"weights": weights, "size": size}
-        return ListedTurns(len(weights), **self.cache.arrays("blend", BLEND_VERSION, key, build))
+    def _note_repeating_order(self, split: str, split_data: SplitData) -> None:
+        """Tell the user if a blend without weights runs out, and starts over in the same order."""
+        if split_data.weights is not None or len(split_data.parts) < 2:
+            return
+        seq_length = self.samples.seq_length
+        one_pass = sum(count_samples(part.token_count, seq_length) for part in split_data.parts)
+        if one_pass < self.counts[split]:
+            self._notices.append(
+                f"the {split} blend has no weights, so it repeats in the same order after "
+                f"{one_pass:,} samples; with weights each epoch is shuffled anew"
+            )
 
 
-def _check_memory(least_bytes: int) -> None:
-    """Where the system overcommits memory, trying would take minutes and end in a kill."""
-    if least_bytes > psutil.virtual_memory().total:
-        raise MemoryError
+def _validation_set_names(paths: Sequence[str], given_names: Sequence[str]) -> Sequence[str]:
+    """Return the names under which --multiple-validation-sets reports its losses.
+
+    By default a set is named by the last part of its path, so that its curve outlasts a move. If
+    those names are not distinct, the whole paths are used.
+    """
+    if given_names and len(given_names) != len(paths):
+        raise UserError(
+            f"--validation-set-names needs one name for each of the {len(paths)} validation sets "
+            f"({first_few(paths)}), not {len(given_names)}"
+        )
+    short_names = [path if is_pattern(path) else (Path(path).name or path) for path in paths]
+    candidates = [given_names] if given_names else [short_names, paths]
+    for names in candidates:
+        if len(set(names)) == len(names):
+            return names
+    raise UserError("two validation sets have one name; give each its own --validation-set-names")

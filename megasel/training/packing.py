@@ -8,24 +8,27 @@ import numpy as np
 from megasel.config.flag import flag_name
 from megasel.config.loss import LossConfig
 from megasel.data.corpus import Corpus
-from megasel.data.samples import Samples
+from megasel.data.sampling.samples import Samples
 from megasel.data.sources import TokenizedSource
 from megasel.data.tokenizers import Tokenizer
 from megasel.errors import UserError
 
+# The loss ignores a token with this label.
 NO_LOSS = -1
 
 
 @dataclass(frozen=True)
 class Packing:
-    """Its methods take arrays whose last dimension is a sample."""
+    """Applies the flags for packed documents to arrays whose last dimension is one sample."""
 
     flags: LossConfig
     eod: int | None
+    # Labels that are this token take no loss.
     pad: int | None
 
     @classmethod
     def of(cls, flags: LossConfig, tokenizer: Tokenizer) -> "Packing":
+        """Take the special tokens from `tokenizer`, and refuse flags that need one it lacks."""
         if flags.needing_eod and tokenizer.eod is None:
             raise UserError(
                 f"{flag_name(flags.needing_eod[0])} needs an end-of-document token, and the "
@@ -36,34 +39,42 @@ class Packing:
         return cls(flags, tokenizer.eod, tokenizer.pad if masks_pad else None)
 
     def notices(self, corpus: Corpus) -> Iterator[str]:
-        """Tokenized data without the end token may come from another tokenizer."""
+        """Yield a notice if tokenized data lacks the end token, as another tokenizer's would."""
         if not self.flags.needing_eod or self.eod is None:
             return
         for source, dataset in corpus.datasets.items():
-            if isinstance(source, TokenizedSource) and not dataset.seems_to_hold(self.eod):
-                is_exact = corpus.has_exact_documents(source)
-                ends = "end where its index says" if is_exact else "are not kept apart, as before"
-                yield (
-                    f"the documents of {source.name} do not end in the end-of-document token "
-                    f"{self.eod}, so they {ends}; if the data has another end token, give its own "
-                    "tokenizer or --null-tokenizer-eod-id"
-                )
-                return
+            if not isinstance(source, TokenizedSource) or dataset.seems_to_hold(self.eod):
+                continue
+            if corpus.has_exact_documents(source):
+                consequence = "end where its index says"
+            else:
+                consequence = "are not kept apart, as before"
+            yield (
+                f"the documents of {source.name} do not end in the end-of-document token "
+                f"{self.eod}, so they {consequence}; if the data has another end token, give its "
+                "own tokenizer or --null-tokenizer-eod-id"
+            )
+            return
 
     def document_ends(self, samples: Samples, index: int, tokens: np.ndarray) -> np.ndarray:
-        """For each of a sample's `tokens`, whether it is its document's last."""
-        exact = samples.document_ends(index) if self.flags.needing_eod else None
-        return tokens == self.eod if exact is None else exact
+        """Return, for each of the `tokens` of sample `index`, whether it ends a document."""
+        exact_ends = samples.document_ends(index) if self.flags.needing_eod else None
+        return tokens == self.eod if exact_ends is None else exact_ends
 
-    def labels(self, following: np.ndarray, ends: np.ndarray) -> np.ndarray:
-        """`following` has the token after each input, and `ends` the inputs that end a document."""
-        masked = following == self.pad
+    def labels(self, next_tokens: np.ndarray, ends: np.ndarray) -> np.ndarray:
+        """Return the token after each input, or `NO_LOSS` where the flags mask it.
+
+        `ends` says which inputs end a document.
+        """
+        masked = next_tokens == self.pad
         if self.flags.eod_mask_loss:
             masked |= ends
-        return np.where(masked, NO_LOSS, following)
+        return np.where(masked, NO_LOSS, next_tokens)
 
     def positions(self, ends: np.ndarray) -> np.ndarray:
-        """Each input's place in its document."""
-        places, starts = np.arange(ends.shape[-1]), np.zeros(ends.shape, np.int64)
-        starts[..., 1:] = np.where(ends[..., :-1], places[1:], 0)
-        return places - np.maximum.accumulate(starts, -1)
+        """Return each input's position in its document. `ends` says which inputs end one."""
+        indices = np.arange(ends.shape[-1])
+        starts = np.zeros(ends.shape, np.int64)
+        starts[..., 1:] = np.where(ends[..., :-1], indices[1:], 0)
+        latest_start = np.maximum.accumulate(starts, axis=-1)
+        return indices - latest_start

@@ -1,8 +1,8 @@
 import pytest
 from tokenizers import ByteLevelBPETokenizer
 
-from megasel.data.documents import DocumentReader
-from megasel.data.tokenizers.training import train_sentencepiece
+from megasel.data.files.documents import DocumentReader
+from megasel.data.tokenizers.sentencepiece import train_sentencepiece
 from tests.data.helpers import sentences, write_book
 
 

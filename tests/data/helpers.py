@@ -7,8 +7,7 @@ import numpy as np
 
 from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.data.corpus import open_corpus
-from megasel.data.indexed import IndexedDataset
-from megasel.data.indexed_writer import IndexedWriter
+from megasel.data.indexed import IndexedDataset, IndexedWriter
 
 VOCAB_SIZE = 1000
 WORDS = "the a of pipeline tensor rank keeps drops naïve café 数据 layer memory and is".split()  # noqa: SIM905

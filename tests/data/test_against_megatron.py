@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megasel.config.data import TokenizerConfig, parse_shares
-from megasel.data import blend, order, splits
-from megasel.data.indexed_writer import token_dtype
+from megasel.data.indexed import token_dtype
+from megasel.data.sampling import blending, builder, order
 from megasel.data.tokenizers import load_tokenizer
 from tests.data.helpers import (
     VOCAB_SIZE,
@@ -125,7 +125,7 @@ def test_samples_come_in_megatrons_order(tmp_path, prefixes, split, counts, seq_
 
 
 def test_order_is_megatrons_at_every_count_across_three_epochs(tmp_path, monkeypatch):
-    monkeypatch.setattr(order, "CHUNK", 5)
+    monkeypatch.setattr(order, "CHUNK_ENTRIES", 5)
     prefix = write_documents(tmp_path / "tiny", random_documents(8))
     corpus = corpus_of(tmp_path, prefix, split="1")
     per_epoch = len(splits_of(corpus, train=1).train)
@@ -161,7 +161,7 @@ def test_control_a_blend_near_an_epochs_end_differs_without_the_surplus(
     theirs = megatron_samples([count, 0, 0], blend=([prefixes[0]], [1.0]), split="1")
     corpus = corpus_of(tmp_path, "1", prefixes[0], split="1")
     assert our_samples(corpus, [count]) == theirs
-    monkeypatch.setattr(splits, "with_surplus", lambda samples: samples)
+    monkeypatch.setattr(builder, "_with_surplus", lambda samples: samples)
     assert our_samples(corpus, [count]) != theirs
 
 
@@ -198,7 +198,7 @@ def assert_same_blend(weights, size):
     weights = order.normalized(weights)
     datasets, draws = np.zeros(size, np.int16), np.zeros(size, np.int64)
     their_helpers.build_blending_indices(datasets, draws, weights, len(weights), size, False)
-    ours = blend.build_blend(weights, size)
+    ours = blending.build_blend(weights, size)
     np.testing.assert_array_equal(ours[0], datasets)
     np.testing.assert_array_equal(ours[1], draws)
 

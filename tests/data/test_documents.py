@@ -7,10 +7,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megasel.data import documents, records, textfiles
-from megasel.data.documents import MAX_PARAGRAPH_CHARS, DocumentReader
-from megasel.data.listing import find_text_files
-from megasel.data.records import MAX_NESTING
+from megasel.data.files import documents, json_records, textfiles
+from megasel.data.files.documents import MAX_PARAGRAPH_CHARS, DocumentReader
+from megasel.data.files.json_records import MAX_NESTING
+from megasel.data.files.listing import find_text_files
 from megasel.errors import UserError
 
 quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)
@@ -38,7 +38,7 @@ WAYS_TO_SAVE = {
 def read(path, data, skip=False, text_documents="file"):
     path.write_bytes(data)
     reader = DocumentReader([path], ["text"], skip, text_documents)
-    return [piece.text for (piece,) in reader.passages()], reader.lines.skipped
+    return [piece.text for (piece,) in reader.read()], reader.bad_lines.skipped
 
 
 @pytest.mark.parametrize("way", WAYS_TO_SAVE)
@@ -210,7 +210,7 @@ def test_unmarked_utf_16_that_starts_outside_latin_1_gets_the_remedy(tmp_path, e
 
 
 def test_only_characters_outside_strings_count_towards_their_limit(tmp_path, monkeypatch):
-    monkeypatch.setattr(records, "MAX_CHARS_OUTSIDE_STRINGS", 50)
+    monkeypatch.setattr(json_records, "MAX_CHARS_OUTSIDE_STRINGS", 50)
     text = 'He said "[0, 0]" \\' * 20
     assert read(tmp_path / "data", json.dumps({"text": text}).encode())[0] == [text]
     with pytest.raises(UserError, match="line 1: over the limit of 50 characters outside strings"):
@@ -220,5 +220,5 @@ def test_only_characters_outside_strings_count_towards_their_limit(tmp_path, mon
 def test_progress_counts_a_file_that_was_read_ahead_once(tmp_path):
     (path := tmp_path / "data.jsonl").write_text('{"text": "a"}\n')
     reader = DocumentReader([path, path], ["text"], False)
-    assert [reader.lines.bytes_read for _ in reader.passages()] == [14, 28]
-    assert reader.lines.bytes_read == 28
+    assert [reader.bytes_read for _ in reader.read()] == [14, 28]
+    assert reader.bytes_read == 28

@@ -62,7 +62,7 @@ def digest(flags, **options):
 
 def encode_as_bytes(monkeypatch):
     """So that the digests depend on no library's way of training a tokenizer."""
-    null = "megasel.data.tokenizers.null.NullTokenizer"
+    null = "megasel.data.tokenizers.base.NullTokenizer"
     monkeypatch.setattr(f"{null}.refusal", lambda self, texts: None)
     monkeypatch.setattr(
         f"{null}.encode_batch", lambda self, texts, threads=1: [list(t.encode()) for t in texts]

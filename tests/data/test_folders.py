@@ -15,7 +15,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from megasel.config.data import DataConfig
-from megasel.data.listing import Listing
+from megasel.data.files.listing import Listing
 from megasel.data.sources import find_blends
 from megasel.errors import UserError
 from tests.data.helpers import random_documents, write_documents
@@ -65,7 +65,7 @@ def blends(train, said=None, **flags):
 
 def documents(train="d", said=None, **flags):
     sources = blends(train, said, **flags)["--train-data-path"].sources
-    return [piece.text for source in sources for (piece,) in source.reader().passages()]
+    return [piece.text for source in sources for (piece,) in source.reader().read()]
 
 
 def shards(train="d", **flags):

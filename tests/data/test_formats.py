@@ -20,9 +20,9 @@ from hypothesis import strategies as st
 from megasel.cli.main import main
 from megasel.config.data import TokenizerConfig
 from megasel.data import preprocess as pipeline
-from megasel.data import streams
-from megasel.data.documents import DocumentReader
-from megasel.data.listing import find_text_files
+from megasel.data.files import streams
+from megasel.data.files.documents import DocumentReader
+from megasel.data.files.listing import find_text_files
 from megasel.errors import UserError
 from tests.data.helpers import corpus_of, rows, sentences, splits_of, write_jsonl
 from tests.ranks import ROOT
@@ -46,7 +46,7 @@ def parquet(columns, **options):
 def read(path, data, skip=False, keys=("text",)):
     path.write_bytes(data)
     reader = DocumentReader([path], keys, skip)
-    return [piece.text for passage in reader.passages() for piece in passage]
+    return [piece.text for passage in reader.read() for piece in passage]
 
 
 @pytest.fixture
@@ -146,7 +146,7 @@ def test_a_large_row_group_is_never_held_whole(tmp_path, kind):
     before = pa.total_allocated_bytes()
     tracemalloc.start()
     try:
-        held = max(pa.total_allocated_bytes() - before for _ in reader.passages())
+        held = max(pa.total_allocated_bytes() - before for _ in reader.read())
         held += tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()

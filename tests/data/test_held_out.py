@@ -12,9 +12,9 @@ from megasel.data import held_out, passages
 from megasel.data.cache import Cache
 from megasel.data.corpus import open_corpus
 from megasel.data.indexed import IndexedDataset
-from megasel.data.mix_changes import MixChanges
 from megasel.data.passages import Passages
-from megasel.data.positions import Mix
+from megasel.data.sampling.mixing import MixChanges
+from megasel.data.sampling.positions import Mix
 from megasel.errors import UserError
 from megasel.schema import load
 from tests.data.helpers import rows, splits_of, write_documents, write_jsonl
@@ -328,14 +328,14 @@ def test_one_changed_token_of_a_large_dataset_is_recognised(tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_digests_are_the_polynomial_of_each_passage(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(passages, "STEP_TOKENS", 50)
+    monkeypatch.setattr(passages, "RUN_TOKENS", 50)
     monkeypatch.setattr(passages, "BLOCK_TOKENS", 7)
     pick = np.random.default_rng(seed)
     documents = [pick.integers(3, size=pick.integers(30)).tolist() for _ in range(40)]
     dataset = IndexedDataset(write_documents(tmp_path / "data", [[each] for each in documents]))
     expected = [
         sum((token + 1) * passages.BASE**at for at, token in enumerate(each, start=1)) % 2**64
-        if len(each) >= passages.LEAST_DOCUMENT_TOKENS
+        if len(each) >= passages.MIN_DOCUMENT_TOKENS
         else 0
         for each in documents
     ]

@@ -6,8 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megasel.data.indexed import HEADER, MAGIC, IndexedDataset
-from megasel.data.indexed_writer import IndexedWriter
+from megasel.data.indexed import HEADER, MAGIC, IndexedDataset, IndexedWriter
 from megasel.errors import UserError
 from tests.data.helpers import (
     corpus_of,

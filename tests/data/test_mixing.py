@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 
 from megasel.config.data import TokenizerConfig
-from megasel.data import mixing, turns
-from megasel.data.blend import build_blend
-from megasel.data.mix_changes import MixChanges
-from megasel.data.order import normalized
-from megasel.data.positions import Mix
-from megasel.data.turns import EvenTurns, ListedTurns
+from megasel.data.sampling import blending, mixing
+from megasel.data.sampling.blending import MegatronBlendOrder, ProportionalBlendOrder, build_blend
+from megasel.data.sampling.mixing import MixChanges
+from megasel.data.sampling.order import normalized
+from megasel.data.sampling.positions import Mix
 from megasel.schema import load
 from tests.data.helpers import corpus_of, splits_of, write_documents
 
@@ -209,7 +208,9 @@ def test_new_shards_are_read_before_old_ones_repeat(folder, weight, monkeypatch)
         assert np.sum(run.uses(name) == 0) <= LENGTH
     assert "new in the mix: web/2" in run.notices
     assert "those that are behind get more" in run.notices
-    monkeypatch.setattr(mixing, "_turns_by_size", lambda g: EvenTurns([p.tokens for p in g]))
+    monkeypatch.setattr(
+        mixing, "_order_by_size", lambda g: ProportionalBlendOrder([p.tokens for p in g])
+    )
     assert grown().uses("web/0").max() == 2
 
 
@@ -287,11 +288,11 @@ def test_what_checkpoints_rely_on_stays_as_it_is(folder, tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_turns_count_what_they_give(seed, monkeypatch):
-    monkeypatch.setattr(turns, "LOOK_BACK_STEPS", 7)
+def test_a_blend_order_counts_what_it_draws(seed, monkeypatch):
+    monkeypatch.setattr(blending, "LOOK_BACK_STEPS", 7)
     weights = [1, *np.random.default_rng(seed).integers(30, size=3 * seed).tolist()]
-    total, even = sum(weights), EvenTurns(weights)
-    listed = ListedTurns(len(weights), *build_blend(normalized(weights), total))
+    total, even = sum(weights), ProportionalBlendOrder(weights)
+    listed = MegatronBlendOrder(len(weights), *build_blend(normalized(weights), total))
     for kind in (even, listed):
         counts = np.zeros(len(weights), int)
         for step in range(total):
@@ -304,9 +305,9 @@ def test_turns_count_what_they_give(seed, monkeypatch):
     assert even.counts(total) == weights
 
 
-def test_even_turns_need_no_list_for_a_trillion_steps():
+def test_a_proportional_order_needs_no_list_for_a_trillion_steps():
     weights = np.random.default_rng(0).integers(1, 10**9, 5000).tolist()
-    even, step = EvenTurns(weights), 10**12
+    even, step = ProportionalBlendOrder(weights), 10**12
     counts, (dataset, draw) = even.counts(step), even.at(step)
     assert (sum(counts), counts[dataset]) == (step, draw)
     assert counts == pytest.approx(step * np.array(normalized(weights)), abs=2)

@@ -7,9 +7,9 @@ import sentencepiece
 import tokenizers
 from tokenizers.processors import TemplateProcessing
 
-from megasel.data import encoding, pieces
-from megasel.data.documents import DocumentReader
-from megasel.data.pieces import cut_into_pieces
+from megasel.data import preprocess
+from megasel.data.files import documents
+from megasel.data.files.documents import DocumentReader, cut_into_pieces
 from megasel.data.preprocess import write_datasets
 from megasel.data.tokenizers import Tokenizer
 from tests.data.helpers import read_documents, sentences
@@ -59,8 +59,8 @@ def libraries(tmp_path_factory, gpt2_folder):
 
 @pytest.fixture(autouse=True)
 def short_pieces(monkeypatch):
-    monkeypatch.setattr(pieces, "PIECE_CHARS", 7)
-    for module in (pieces, encoding):
+    monkeypatch.setattr(documents, "PIECE_CHARS", 7)
+    for module in (documents, preprocess):
         monkeypatch.setattr(module, "MAX_PIECE_CHARS", 50)
     monkeypatch.setattr("megasel.data.preprocess.BATCH_CHARS", 300)
 

@@ -17,9 +17,8 @@ import tokenizers
 from megasel.cli.main import main
 from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.config.reading import read_config
-from megasel.data import encoding
 from megasel.data import preprocess as pipeline
-from megasel.data.indexed_writer import IndexedWriter
+from megasel.data.indexed import IndexedWriter
 from tests.data.helpers import (
     corpus_of,
     read_documents,
@@ -37,7 +36,7 @@ STALLING_RUN = """
 import sys, time
 from megasel.cli.main import main
 from megasel.data import preprocess
-from megasel.data.indexed_writer import IndexedWriter
+from megasel.data.indexed import IndexedWriter
 
 def stall(self, *batch, add=IndexedWriter.add):
     add(self, *batch)
@@ -46,7 +45,7 @@ def stall(self, *batch, add=IndexedWriter.add):
         time.sleep(0.05)
 
 IndexedWriter.add = stall
-preprocess.LEAST_BYTES_FOR_WORKERS = 0
+preprocess.MIN_BYTES_FOR_WORKERS = 0
 sys.exit(main(sys.argv[1:]))
 """
 
@@ -86,7 +85,7 @@ def test_output_depends_on_neither_workers_nor_batches(
     flags = ["--tokenizer-model", sentencepiece_file if kind == "sentencepiece" else gpt2_folder]
     assert preprocess(book, tmp_path / "threads/x", *flags, "--append-eod") == 0
     monkeypatch.setattr(pipeline, "BATCH_CHARS", 300)
-    monkeypatch.setattr(pipeline, "LEAST_BYTES_FOR_WORKERS", 0)
+    monkeypatch.setattr(pipeline, "MIN_BYTES_FOR_WORKERS", 0)
     for workers in (1, 3):
         output = tmp_path / str(workers)
         assert preprocess(book, output / "x", *flags, "--append-eod", "--workers", workers) == 0
@@ -96,10 +95,10 @@ def test_output_depends_on_neither_workers_nor_batches(
 def test_only_a_large_input_starts_workers(tmp_path, sentencepiece_file, monkeypatch):
     book = write_book(tmp_path / "book.txt")
     flags = ["--tokenizer-model", sentencepiece_file, "--workers", 1]
-    with patch.object(encoding, "ProcessPoolExecutor", wraps=ProcessPoolExecutor) as pool:
+    with patch.object(pipeline, "ProcessPoolExecutor", wraps=ProcessPoolExecutor) as pool:
         assert preprocess(book, tmp_path / "small", *flags) == 0
         assert pool.call_count == 0
-        monkeypatch.setattr(pipeline, "LEAST_BYTES_FOR_WORKERS", book.stat().st_size)
+        monkeypatch.setattr(pipeline, "MIN_BYTES_FOR_WORKERS", book.stat().st_size)
         assert preprocess(book, tmp_path / "large", *flags) == 0
         assert pool.call_count == 1
 
@@ -222,7 +221,7 @@ def test_memory_does_not_grow_with_the_input(tmp_path, monkeypatch, line):
 
     monkeypatch.setattr(pipeline, "BATCH_DOCUMENTS", 100)
     monkeypatch.setattr(pipeline, "BATCH_CHARS", 500)
-    monkeypatch.setattr("megasel.data.pieces.PIECE_CHARS", 100)
+    monkeypatch.setattr("megasel.data.files.documents.PIECE_CHARS", 100)
     monkeypatch.setattr("shutil.COPY_BUFSIZE", 1024)
     small = peak(1000)
     # Less than keeping one int32 per document would take.

@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megasel.config.data import DataConfig, parse_blend
-from megasel.data.blend_files import blend_words
+from megasel.data.sources import blend_words
 from megasel.errors import UserError
 from tests.data.helpers import (
     corpus_of,

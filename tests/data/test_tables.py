@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from megasel.data import records, textfiles
-from megasel.data.documents import DocumentReader
+from megasel.data.files import json_records, tables
+from megasel.data.files.documents import DocumentReader
 from megasel.errors import UserError
 
 quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
@@ -35,7 +35,7 @@ ROWS = [{"id": str(n), "email": f"{n}@example.com", "text": text} for n, text in
 def read(path, data, skip=False, keys=("text",)):
     path.write_bytes(data.encode() if isinstance(data, str) else data)
     reader = DocumentReader([path], keys, skip)
-    return [piece.text for passage in reader.passages() for piece in passage]
+    return [piece.text for passage in reader.read() for piece in passage]
 
 
 def table(rows=ROWS, **options):
@@ -111,7 +111,7 @@ def test_any_texts_survive_a_table(tmp_path_factory, texts, delimiter, is_first)
 def test_any_texts_survive_an_array_read_in_any_blocks(tmp_path_factory, texts, indent, block):
     data = json.dumps([{"n": 123456, "text": text} for text in texts], indent=indent)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(records, "BLOCK_CHARS", block)
+        patch.setattr(json_records, "BLOCK_CHARS", block)
         assert read(tmp_path_factory.getbasetemp() / "any.json", data) == texts
 
 
@@ -157,7 +157,8 @@ def test_a_wrong_file_is_never_skipped(tmp_path, problem):
 
 
 def test_a_record_over_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(textfiles, "MAX_LINE_CHARS", 100_000)
+    for module in (json_records, tables):
+        monkeypatch.setattr(module, "MAX_LINE_CHARS", 100_000)
     with pytest.raises(UserError, match="a record of over 100,000 characters"):
         read(tmp_path / "a.json", json.dumps(ROWS))
 
@@ -171,7 +172,7 @@ def test_a_large_file_is_never_held_whole(tmp_path, write):
     before = pa.total_allocated_bytes()
     tracemalloc.start()
     try:
-        held = [max(pa.total_allocated_bytes() - before for _ in reader.passages())]
+        held = [max(pa.total_allocated_bytes() - before for _ in reader.read())]
         held.append(tracemalloc.get_traced_memory()[1])
     finally:
         tracemalloc.stop()

@@ -13,9 +13,10 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from megasel.config.data import TokenizerConfig
-from megasel.data.documents import DocumentReader
+from megasel.data.files.documents import DocumentReader
 from megasel.data.preprocess import write_datasets
-from megasel.data.tokenizers import load_saved_tokenizer, load_tokenizer, training
+from megasel.data.tokenizers import load_saved_tokenizer, load_tokenizer
+from megasel.data.tokenizers import sentencepiece as training
 from megasel.errors import UserError
 from tests.data.helpers import read_documents, sentences, write_book, write_jsonl
 from tests.ranks import ROOT

@@ -1,8 +1,8 @@
-"""A Hugging Face tokenizer, as the files that transformers saves for it.
+"""Hugging Face tokenizers, held as the files that transformers saves for them.
 
-transformers decides the ids, once, when the tokenizer is loaded. The `tokenizers` library then
-runs the saved tokenizer.json, so worker processes import neither transformers nor torch, and a
-checkpoint keeps its ids whichever transformers is installed later.
+transformers decides the ids once, when a tokenizer is loaded. After that, the `tokenizers` library
+runs the saved tokenizer.json. So worker processes import neither transformers nor torch, and a
+checkpoint keeps its ids whichever version of transformers is installed later.
 """
 
 import importlib
@@ -21,11 +21,17 @@ from megasel.errors import UserError
 MAIN_FILE = "tokenizer.json"
 SETTINGS_FILE = "tokenizer_config.json"
 GPT2_FILES = ("vocab.json", "merges.txt")
-USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>")
-ROLES_BESIDE_PAD = ("bos", "eos", "unk", "sep", "cls", "mask")
+GPT2_END_TOKEN = "<|endoftext|>"
+# A tokenizer that names no end token gets the first of these that it has.
+USUAL_END_TOKENS = (GPT2_END_TOKEN, "<|end_of_text|>", "</s>", "<eos>")
+ROLES_OTHER_THAN_PAD = ("bos", "eos", "unk", "sep", "cls", "mask")
+# These settings say how a tokenizer was loaded, which must not change its fingerprint.
+LOADING_SETTINGS = ("is_local", "local_files_only", "mistral_format")
 
 
 class HuggingFaceTokenizer(Tokenizer):
+    """The tokenizer in a tokenizer.json, with the settings of any tokenizer_config.json."""
+
     kind = "huggingface"
     name = "Hugging Face"
 
@@ -36,36 +42,48 @@ class HuggingFaceTokenizer(Tokenizer):
         prefix: Sequence[int] = (),
         suffix: Sequence[int] = (),
     ) -> None:
-        self._tokenizer = require("tokenizers").Tokenizer.from_str(
-            files[MAIN_FILE].decode("utf-8-sig")
-        )
+        self.files = files
+        self.eod = eod
+        self.prefix = tuple(prefix)
+        self.suffix = tuple(suffix)
+        library = require("tokenizers")
+        self._tokenizer = library.Tokenizer.from_str(files[MAIN_FILE].decode("utf-8-sig"))
         # A file saved from fine-tuning may ask for both, which would cut or pad every document.
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         self.settings: dict[str, Any] = json.loads(files.get(SETTINGS_FILE, "{}"))
         self._tokenizer.encode_special_tokens = self.settings.get("split_special_tokens") is True
-        self.files, self.eod, self.prefix, self.suffix = files, eod, tuple(prefix), tuple(suffix)
         self.vocab_size = max(self.vocabulary().values(), default=0) + 1
         self.added_ids = frozenset(self._tokenizer.get_added_tokens_decoder())
-        self.pad = self._token_for("pad")
-        others = {eod, *prefix, *suffix, *map(self._token_for, ROLES_BESIDE_PAD)}
-        self.pad_is_ambiguous = self.pad is not None and self.pad in others
+        self.pad = self._token_for_role("pad")
+        other_special_ids = {eod, *prefix, *suffix}
+        other_special_ids.update(map(self._token_for_role, ROLES_OTHER_THAN_PAD))
+        self.pad_is_ambiguous = self.pad is not None and self.pad in other_special_ids
 
-    def _token_for(self, role: str) -> int | None:
+    def _token_for_role(self, role: str) -> int | None:
         token = self.settings.get(f"{role}_token")
-        # Older files describe a token as an object.
-        token = token.get("content") if isinstance(token, dict) else token
+        if isinstance(token, dict):  # Older files describe a token as an object.
+            token = token.get("content")
         return self._tokenizer.token_to_id(token) if isinstance(token, str) else None
 
     @classmethod
     def from_name(cls, name: str, **settings: Any) -> Self:
-        """From a tokenizer.json, a model's folder, or a model's name on the hub."""
-        path, transformers = Path(name), require("transformers")
-        loader, source = transformers.AutoTokenizer, str(path) if path.exists() else name
+        """Load a tokenizer.json, a model's folder, or a model's name on the hub.
+
+        `settings` are passed on to `AutoTokenizer.from_pretrained`.
+        """
+        transformers = require("transformers")
+        path = Path(name)
         if path.is_file():
-            source, settings["tokenizer_file"] = str(path.parent), str(path)
-        elif not path.exists() and (path.suffix == ".json" or name.startswith(("/", ".", "~"))):
+            source = str(path.parent)
+            settings["tokenizer_file"] = str(path)
+        elif path.exists():
+            source = str(path)
+        elif path.suffix == ".json" or name.startswith(("/", ".", "~")):
             raise UserError(f"there is no tokenizer {name}; check --tokenizer-model")
+        else:
+            source = name
+        loader = transformers.AutoTokenizer
         try:
             _check_class(source)
             loaded = loader.from_pretrained(
@@ -74,7 +92,7 @@ class HuggingFaceTokenizer(Tokenizer):
             if not loaded.is_fast:
                 raise ValueError(f"{type(loaded).__name__} has no {MAIN_FILE}")
             if _end_token(loaded) is None:
-                _adopt_end_token(loaded, _model_config(source).get("eos_token_id"))
+                _adopt_models_end_token(loaded, _model_config(source).get("eos_token_id"))
             return cls._from_transformers(loaded)
         except Exception as error:  # The libraries raise nothing narrower.
             raise UserError(
@@ -84,52 +102,61 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @classmethod
     def _from_transformers(cls, loaded: Any) -> Self:
-        # Any text will do that has a token. The added ones belong to no sequence.
-        sample = loaded(loaded.decode(range(min(len(loaded), 1000))), verbose=False)
-        own = [at for at, sequence in enumerate(sample.sequence_ids()) if sequence is not None]
-        if not own or len(loaded) == len(loaded.added_tokens_decoder):
+        # Encoding any text shows what is added around it, since added tokens have no sequence id.
+        text = loaded.decode(range(min(len(loaded), 1000)))
+        encoding = loaded(text, verbose=False)
+        sequence_ids = encoding.sequence_ids()
+        text_indices = [index for index, each in enumerate(sequence_ids) if each is not None]
+        if not text_indices or len(loaded) == len(loaded.added_tokens_decoder):
             raise ValueError("it has no vocabulary")
-        # These say how it was loaded, which must not change its fingerprint.
-        for key in ("is_local", "local_files_only", "mistral_format"):
+        prefix = encoding.input_ids[: text_indices[0]]
+        suffix = encoding.input_ids[text_indices[-1] + 1 :]
+
+        for key in LOADING_SETTINGS:
             loaded.init_kwargs.pop(key, None)
+        files = {}
         with tempfile.TemporaryDirectory() as folder:
             loaded.save_pretrained(folder, save_jinja_files=False)
-            files = {f: read_tokenizer_file(Path(folder, f)) for f in (MAIN_FILE, SETTINGS_FILE)}
-        prefix, suffix = sample.input_ids[: own[0]], sample.input_ids[own[-1] + 1 :]
+            for name in (MAIN_FILE, SETTINGS_FILE):
+                files[name] = read_tokenizer_file(Path(folder, name))
         return cls(files, _end_token(loaded), prefix, suffix)
 
     @classmethod
     def from_gpt2_files(cls, vocab_file: Path, merge_file: Path) -> Self:
+        """Load the files of Megatron's GPT2BPETokenizer."""
         library = require("tokenizers")
         with tempfile.TemporaryDirectory() as folder:
-            # The library reads only UTF-8 without a byte-order mark.
-            copies = [Path(folder, name) for name in GPT2_FILES]
-            copies[0].write_text(read_settings_text(vocab_file, "the vocabulary"), "utf-8")
-            copies[1].write_text(read_settings_text(merge_file, "the merges").strip(), "utf-8")
+            # The library reads only UTF-8 without a byte-order mark, so it gets such copies.
+            vocab_copy, merge_copy = (Path(folder, name) for name in GPT2_FILES)
+            vocab_copy.write_text(read_settings_text(vocab_file, "the vocabulary"), "utf-8")
+            merge_copy.write_text(read_settings_text(merge_file, "the merges").strip(), "utf-8")
             try:
-                tokenizer = library.ByteLevelBPETokenizer.from_file(*map(str, copies))
+                bpe = library.ByteLevelBPETokenizer.from_file(str(vocab_copy), str(merge_copy))
             except Exception as error:  # The library raises nothing narrower.
                 raise UserError(
                     f"{vocab_file} and {merge_file} are not a GPT-2 vocabulary and its merges "
                     f"({error}); check --vocab-file and --merge-file"
                 ) from None
-        ends = [token for token in USUAL_END_TOKENS if tokenizer.token_to_id(token) is not None]
-        tokenizer.add_special_tokens([token for token in ends if token == USUAL_END_TOKENS[0]])
-        eod = tokenizer.token_to_id(ends[0]) if ends else None
-        return cls({MAIN_FILE: tokenizer.to_str().encode()}, eod)
+        if bpe.token_to_id(GPT2_END_TOKEN) is not None:
+            bpe.add_special_tokens([GPT2_END_TOKEN])
+        return cls({MAIN_FILE: bpe.to_str().encode()}, _usual_end_token(bpe))
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the constructor's arguments, so that a worker process sets all options again."""
         return type(self), (self.files, self.eod, self.prefix, self.suffix)
 
     @property
     def least_vocab_size(self) -> int:
-        """Added tokens, such as one for padding or images, need a row only if text holds them."""
-        pieces = set(self.vocabulary().values()) - self.added_ids
-        return max(*pieces, *self.prefix, *self.suffix, self.eod or 0, 0) + 1
+        """Leave out added tokens, such as for images. They need embeddings only if text has them."""
+        ordinary_ids = set(self.vocabulary().values()) - self.added_ids
+        return max([*ordinary_ids, *self.prefix, *self.suffix, self.eod or 0]) + 1
 
     @property
     def file_adds_tokens(self) -> bool:
-        """Whether tokenizer.json itself puts tokens around a text. Format 1 never let it."""
+        """Return whether tokenizer.json itself puts tokens around a text.
+
+        Runs with checkpoints of format 1 never let it do so.
+        """
         return bool(self._tokenizer.num_special_tokens_to_add(False))
 
     def encode_batch(self, texts: Sequence[str], threads: int = 1) -> list[list[int]]:
@@ -145,50 +172,71 @@ class HuggingFaceTokenizer(Tokenizer):
 
 
 def tokenizer_class(name: object) -> type | None:
-    """The class in transformers that a tokenizer_class names. Raises ValueError for other kinds."""
+    """Return the class of transformers that a tokenizer_class setting names, if there is one.
+
+    Raise `ValueError` if it names something that is no tokenizer.
+    """
     transformers = require("transformers")
-    names = (str(name).removesuffix("Fast"), str(name), f"{name}Fast")
-    found = next(filter(None, (getattr(transformers, each, None) for each in names)), None)
-    base = transformers.PreTrainedTokenizerBase
-    if found is not None and not (isinstance(found, type) and issubclass(found, base)):
+    for spelling in (str(name).removesuffix("Fast"), str(name), f"{name}Fast"):
+        found = getattr(transformers, spelling, None)
+        if not found:
+            continue
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedTokenizerBase):
+            return found
         raise ValueError(f"its tokenizer_class {name} is no tokenizer")
-    return found
-
-
-def _model_config(source: str) -> dict[str, Any]:
-    try:
-        return require("transformers").PreTrainedConfig.get_config_dict(source)[0]
-    except OSError:
-        return {}  # A tokenizer on its own has no config.json.
+    return None
 
 
 def _check_class(source: str) -> None:
-    """AutoTokenizer calls any class that the files name, even one that would fetch or run code."""
+    """Refuse a tokenizer_class that is no tokenizer.
+
+    AutoTokenizer calls any class that the files name, even one that would fetch or run code.
+    """
     auto = require("transformers.models.auto.tokenization_auto")
     for settings in (auto.get_tokenizer_config(source), _model_config(source)):
         tokenizer_class(settings.get("tokenizer_class"))
 
 
+def _model_config(source: str) -> dict[str, Any]:
+    try:
+        config, _ = require("transformers").PreTrainedConfig.get_config_dict(source)
+    except OSError:
+        return {}  # A tokenizer on its own has no config.json.
+    return config
+
+
 def _end_token(loaded: Any) -> int | None:
-    ids = [loaded.eos_token_id, *map(loaded.backend_tokenizer.token_to_id, USUAL_END_TOKENS)]
+    if loaded.eos_token_id is not None:
+        return loaded.eos_token_id
+    return _usual_end_token(loaded.backend_tokenizer)
+
+
+def _usual_end_token(library_tokenizer: Any) -> int | None:
+    ids = map(library_tokenizer.token_to_id, USUAL_END_TOKENS)
     return next((token for token in ids if token is not None), None)
 
 
-def _adopt_end_token(loaded: Any, named: object) -> None:
-    """`named` is the model's eos_token_id. It may be a mere default, and then a piece of text."""
-    token = next(iter(named), None) if isinstance(named, list) else named
-    added = loaded.added_tokens_decoder.get(token) if type(token) is int else None
+def _adopt_models_end_token(loaded: Any, eos_token_id: object) -> None:
+    """Use the `eos_token_id` of the model's config.json, if that is a special token.
+
+    Otherwise it is a mere default of the model's class, and stands for a piece of ordinary text.
+    """
+    if isinstance(eos_token_id, list):
+        eos_token_id = eos_token_id[0] if eos_token_id else None
+    if type(eos_token_id) is not int:
+        return
+    added = loaded.added_tokens_decoder.get(eos_token_id)
     if added is not None and added.special:
         loaded.eos_token = added.content
 
 
 def summary(error: Exception) -> str:
-    """A library's message, on one line and cut short."""
+    """Return a library's error message, on one line and cut short."""
     return textwrap.shorten(str(error), 240, placeholder=" ...") or type(error).__name__
 
 
 def require(module: str, needed_by: str = "this tokenizer") -> ModuleType:
-    """Import a package of the hf extra."""
+    """Import a package of the hf extra, or tell the user how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError:
