@@ -171,7 +171,7 @@ def open_corpus(
 
 
 def vocab_size_of(data: DataConfig, tokenizer: TokenizerConfig) -> int:
-    """Return the `vocab_size` that `open_corpus` would give. It reads the tokenizer, but no data."""
+    """Return the `vocab_size` that `open_corpus` would give, without reading any data."""
     loaded = load_tokenizer(tokenizer)
     if loaded is None and tokenizer.vocab_size is None:
         # The default size is right only for raw text, so look at what the paths name.

@@ -75,7 +75,7 @@ class Passages:
         return self.digests[self._passages_in(sequences)]
 
     def sequences_with(self, digests: np.ndarray, sequences: range) -> np.ndarray:
-        """Return those of `sequences` that hold any of a passage with one of the sorted `digests`."""
+        """Return those of `sequences` that overlap a passage with one of the sorted `digests`."""
         span = self._passages_in(sequences)
         own_digests = self.digests[span]
         if not _has_plain_text(self.dataset):

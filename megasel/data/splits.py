@@ -154,7 +154,7 @@ class SplitBuilder:
     def _data_of_split(
         self, split: str, passages: Mapping[IndexedDataset, Passages]
     ) -> SplitData | None:
-        """Return the parts of the split's datasets that hold a sample, or None if it has no data."""
+        """Return the split's parts that hold at least one sample, or None if it has no data."""
         blend = self._blend_of(split)
         if blend is None:
             return None

@@ -108,7 +108,7 @@ def guess_columnar_format(path: Input, head: bytes) -> Format | None:
 
 
 def guess_text_format(path: Input, file: TextFile, keys: Sequence[str]) -> Format:
-    """Return `CSV`, `JSON` or `LINES`. A table without its suffix is known by a column in `keys`."""
+    """Return `CSV`, `JSON` or `LINES`. A table with another suffix is known by its `keys`."""
     if file.head.startswith(TAR_MAGIC, TAR_MAGIC_OFFSET):
         raise UserError(f"{path} is a tar archive; unpack it, and give the folder")
     suffix = input_suffix(path)

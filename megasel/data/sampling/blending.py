@@ -78,10 +78,8 @@ class ProportionalBlendOrder(BlendOrder):
         while high - low > 1:
             middle = (low + high) // 2
             lower_steps = self._steps_of_lower_half(low, middle, high, step)
-            goes_to_lower_half = (
-                self._steps_of_lower_half(low, middle, high, step + 1) > lower_steps
-            )
-            if goes_to_lower_half:
+            # This step goes to the lower half if one more step would give that half one more.
+            if self._steps_of_lower_half(low, middle, high, step + 1) > lower_steps:
                 high = middle
                 step = lower_steps
             else:

@@ -127,10 +127,7 @@ class NullTokenizer(Tokenizer):
         for text in texts:
             for match in re.finditer(r"\S+", text):
                 word = match[0]
-                if (
-                    not word.isdecimal()
-                    or len(word) > MAX_ID_DIGITS
-                    or int(word) >= self.vocab_size
-                ):
+                is_number = word.isdecimal() and len(word) <= MAX_ID_DIGITS
+                if not is_number or int(word) >= self.vocab_size:
                     return f"NullTokenizer takes ids up to {self.vocab_size - 1}, not {word[:40]!r}"
         return None

@@ -147,7 +147,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
     @property
     def least_vocab_size(self) -> int:
-        """Leave out added tokens, such as for images. They need embeddings only if text has them."""
+        """Leave out added tokens such as <image>, which need embeddings only if text has them."""
         ordinary_ids = set(self.vocabulary().values()) - self.added_ids
         return max([*ordinary_ids, *self.prefix, *self.suffix, self.eod or 0]) + 1
 
