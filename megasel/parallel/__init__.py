@@ -1,1 +1,1 @@
-"""Tensor, pipeline and data parallelism."""
+"""Joining a job, its process groups, and tensor, context and data parallelism."""

@@ -1,10 +1,14 @@
-"""A set of ranks and its collectives. With one rank they cost nothing."""
+"""A set of ranks and its collectives. With one rank they cost nothing.
+
+Each collective returns at once with a function that waits for it, so that the caller can compute
+meanwhile. Over gloo they also see to it that every buffer is freed at a certain time, since the
+planner predicts a CPU rank's memory to the byte.
+"""
 
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -13,38 +17,30 @@ from torch import Tensor
 
 from megasel.recompute.work import Collective, Event, Wait
 
-# Calling it waits for a collective and gives the result.
+# A collective that is running. Calling it waits for the collective, and returns the result.
 Pending = Callable[[], Tensor]
 
 # torch 2.13 renamed these two.
 all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
-
-# gloo's thread wakes the waiting one first, and lets go of its tensors second. On busy cores the
-# woken thread takes its place, and the tensors would stay for a whole time slice.
-RELEASE_SECONDS, RELEASE_TRIES = 1e-5, 1000
+# gloo's thread first wakes the waiting thread, and only then lets go of its tensors. On busy cores
+# the woken thread takes its place, and the tensors would stay for a whole time slice. A short sleep
+# gives the core back.
+RELEASE_SECONDS = 1e-5
+RELEASE_TRIES = 1000
 
 
 def let_gloo_release(result: Tensor) -> None:
-    """Call after waiting for a collective, to free its buffers before the next op allocates."""
+    """Give gloo time to free a finished collective's buffers, before the next op allocates."""
     if result.is_cpu:
         time.sleep(RELEASE_SECONDS)
 
 
-def _broadcast_shards(whole: Tensor, shard: Tensor, group: Any, async_op: bool) -> Any:
-    """A gather. gloo's own is staged in a second buffer, which it frees at no certain time."""
-    parts = whole.tensor_split(dist.get_world_size(group))
-    parts[dist.get_rank(group)].copy_(shard)
-    works = [
-        dist.broadcast(part, group=group, async_op=async_op, group_src=rank)
-        for rank, part in enumerate(parts)
-    ]
-    return SimpleNamespace(wait=lambda: [work.wait() for work in works])
-
-
 @dataclass(frozen=True)
 class Group:
+    """A process group, with this rank's place in it. The default is a rank on its own."""
+
     size: int = 1
     rank: int = 0
     handle: dist.ProcessGroup | None = None
@@ -63,19 +59,19 @@ class Group:
             if self.size == 1:
                 return lambda: shard
             whole = shard.new_empty((shard.shape[0] * self.size, *shard.shape[1:]))
-        gather = _broadcast_shards if self._is_gloo(whole) else all_gather
+        gather = _GatherByBroadcasts if self._is_gloo(whole) else all_gather
         return self._start(gather, whole, whole, shard.contiguous())
 
     def reduce_scatter(self, whole: Tensor, shard: Tensor) -> Pending:
         """Start summing `whole`, of which `shard` gets this rank's part of dimension 0.
 
-        It may overwrite `whole`.
+        This may overwrite `whole`.
         """
         if not self._is_gloo(whole):
             return self._start(reduce_scatter, shard, shard, whole.contiguous())
-        # gloo does the same, but on a copy that it frees at no certain time.
-        summing = self.all_reduce(whole)
-        return lambda: shard.copy_(summing().chunk(self.size)[self.rank])
+        # gloo's own also sums everything, but in a copy that it frees at no certain time.
+        wait_for_sum = self.all_reduce(whole)
+        return lambda: shard.copy_(wait_for_sum().chunk(self.size)[self.rank])
 
     def all_to_all(self, by_rank: Tensor) -> Pending:
         """Start sending `by_rank[n]` to rank n. Row n of the result comes from rank n."""
@@ -86,27 +82,53 @@ class Group:
         return tensor.is_cpu
 
     def _start(self, collective: Callable, result: Tensor, *tensors: Tensor) -> Pending:
-        # The collective gets aliases, whose end shows that it has let go.
+        """Call `collective(*tensors)` without waiting. It leaves its answer in `result`."""
+        # The collective gets aliases of the tensors. Once those are gone, it has let go.
         aliases = [tensor.detach() for tensor in tensors]
-        lent = list(map(weakref.ref, aliases)) if result.is_cpu else []
-        running: list[Any] = [*tensors, collective(*aliases, group=self.handle, async_op=True)]
+        lent = [weakref.ref(alias) for alias in aliases] if result.is_cpu else []
+        # These are lists so that `finish` can drop its references, even if it is itself kept.
+        works = [collective(*aliases, group=self.handle, async_op=True)]
+        held = list(tensors)
 
         def finish() -> Tensor:
-            running.pop().wait()
-            for _ in range(RELEASE_TRIES):
-                if all(alias() is None for alias in lent):
-                    break
-                time.sleep(RELEASE_SECONDS)
-            running.clear()
+            works.pop().wait()
+            _wait_until_freed(lent)
+            # Only now, so that it is this thread that frees their memory, and not gloo's.
+            held.clear()
             return result
 
         return finish
+
+
+def _wait_until_freed(tensors: Sequence[weakref.ref]) -> None:
+    """Sleep until gloo has let go of these tensors, or for a limited time."""
+    for _ in range(RELEASE_TRIES):
+        if all(tensor() is None for tensor in tensors):
+            return
+        time.sleep(RELEASE_SECONDS)
+
+
+class _GatherByBroadcasts:
+    """An all-gather in place. gloo's own uses a second buffer, and frees it at no certain time."""
+
+    def __init__(self, whole: Tensor, shard: Tensor, group: Any, async_op: bool) -> None:
+        parts = whole.tensor_split(dist.get_world_size(group))
+        parts[dist.get_rank(group)].copy_(shard)
+        self._broadcasts = [
+            dist.broadcast(part, group=group, async_op=async_op, group_src=rank)
+            for rank, part in enumerate(parts)
+        ]
+
+    def wait(self) -> None:
+        for broadcast in self._broadcasts:
+            broadcast.wait()
 
 
 @dataclass(frozen=True)
 class StandInGroup(Group):
     """A group whose other ranks do not exist, for tracing and timing in one process."""
 
+    # Whether to use the collectives that a group over gloo would.
     like_gloo: bool = False
     # Each collective is noted in `events` under this name, and so is the wait for it.
     name: str = ""
@@ -116,18 +138,24 @@ class StandInGroup(Group):
         return self.like_gloo
 
     def _start(self, collective: Callable, result: Tensor, *tensors: Tensor) -> Pending:
+        is_all_reduce = collective is dist.all_reduce
+        # An all-reduce is a reduce-scatter and then an all-gather. In each of those, and in an
+        # all-to-all, a rank sends all of the whole tensor but its own part.
+        exchanges = 2 if is_all_reduce else 1
         whole = max(tensors, key=torch.numel)
-        passes = 2 if collective is dist.all_reduce else 1
-        sent, start = passes * whole.nbytes * (self.size - 1) // self.size, len(self.events)
-        laps = 0 if collective is dist.all_to_all_single else passes
+        sent = exchanges * whole.nbytes * (self.size - 1) // self.size
+        laps = 0 if collective is dist.all_to_all_single else exchanges
+        started_at = len(self.events)
         self.events.append(Collective(self.name, sent, laps))
-        running = list(tensors)
-        if collective is not dist.all_reduce and not result.is_meta:
+
+        # A real collective also holds its tensors until the wait.
+        held = list(tensors)
+        if not is_all_reduce and not result.is_meta:
             result.zero_()
 
         def finish() -> Tensor:
-            self.events.append(Wait(len(self.events) - start))
-            running.clear()
+            self.events.append(Wait(len(self.events) - started_at))
+            held.clear()
             return result
 
         return finish

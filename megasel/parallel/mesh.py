@@ -1,96 +1,109 @@
-"""The job's ranks, arranged as (pipeline, data, context, tensor), and how they agree on things."""
+"""The job's ranks as a (pipeline, data, context, tensor) grid, and how they agree on things."""
 
-import re
+# fmt: off
+from megasel.parallel.joining import process_group as process_group  # noqa: E501, F401, I001, RUF100  # FORWARD
+import warnings
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from megasel.config.launch import Launch
 from megasel.config.run import Config
-from megasel.device.compiler_caches import give_node_its_own_caches
-from megasel.device.kernels import choose_device, configure_cuda
-from megasel.device.memory import use_expandable_segments
 from megasel.errors import UserError, raise_problems
 from megasel.parallel.group import Group
-from megasel.parallel.network import choose_gloo_interface, raise_open_file_limit
-from megasel.parallel.own_groups import OwnGroups
-from megasel.parallel.watchdog import Watchdog
 
 Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class Mesh:
+    """This rank's device and process groups."""
+
     device: torch.device
     world: Group
+    # The tensor-parallel and the context-parallel group.
     tp: Group
     cp: Group
     # The data and context ranks together, which compute with the same weights.
     replicas: Group
+    # One rank of each pipeline stage.
     pp: Group
-    # Copies of `pp`: see `link`.
+    # Several groups with the ranks of `pp`, among which `link` chooses.
     links: tuple[Group, ...]
-    # The first and last stage, which each hold a copy of tied embeddings.
+    # The first and the last stage, which each hold a copy of tied embeddings.
     embedding: Group
-    # Always gloo, so that Python objects and flags travel without touching the GPU.
+    # All ranks, always over gloo, so that Python objects travel without touching the GPU.
     control: dist.ProcessGroup
-    # `replicas` as (copies, shards) of the master weights; None when FSDP2 is not used.
+    # The ranks of `replicas` as FSDP2 sees them, or None if the job does not use FSDP2.
     fsdp: DeviceMesh | None
 
     @property
     def is_leader(self) -> bool:
+        """Whether this is rank 0, which reports for the job."""
         return self.world.rank == 0
 
     def link(self, sender: int, forwards: bool) -> Group:
-        """The group for what stage `sender` sends its neighbour.
+        """Return the group in which stage `sender` sends to the next or the previous stage.
 
         NCCL runs a group's transfers in order, and a receive may wait for its sender. A stage
-        therefore has another group for each of its four kinds of transfer.
+        therefore needs four groups: for sending and for receiving, in each direction. Even and odd
+        senders use different pairs of groups. In a ring with an odd number of stages, the last and
+        the first are both even, so the last gets a third pair.
         """
-        closes_odd_ring = self.pp.size % 2 and sender == self.pp.size - 1
-        return self.links[2 * (2 if closes_odd_ring else sender % 2) + forwards]
+        closes_odd_ring = self.pp.size % 2 == 1 and sender == self.pp.size - 1
+        pair = 2 if closes_odd_ring else sender % 2
+        return self.links[2 * pair + int(forwards)]
 
     def gather(self, value: Value) -> list[Value]:
-        """Every rank's `value`, on every rank."""
+        """Return every rank's `value`, on every rank."""
         values: list[Any] = [value] * self.world.size
         if self.world.size > 1:
             dist.all_gather_object(values, value, group=self.control)
         return values
 
     def broadcast(self, value: Value) -> Value:
-        """The leader's `value`."""
+        """Return the leader's `value`, on every rank."""
         box = [value]
         if self.world.size > 1:
             dist.broadcast_object_list(box, src=0, group=self.control)
         return box[0]
 
     def from_stages(self, value: Value) -> list[Value]:
-        """On the leader, the `value` of each stage's first rank. No other rank takes part."""
-        speakers, values = range(0, self.world.size, self.world.size // self.pp.size), [value]
+        """On the leader, return the `value` of each stage's first rank.
+
+        Only those ranks communicate. All ranks but the leader get just their own value back.
+        """
+        ranks_per_stage = self.world.size // self.pp.size
+        first_ranks = range(0, self.world.size, ranks_per_stage)
+        values = [value]
         if self.is_leader:
-            for speaker in speakers[1:]:
+            for rank in first_ranks[1:]:
                 box = [value]
-                dist.recv_object_list(box, speaker, self.control)
+                dist.recv_object_list(box, rank, self.control)
                 values += box
-        elif self.world.rank in speakers:
+        elif self.world.rank in first_ranks:
             dist.send_object_list(values, 0, self.control)
         return values
 
-    def gather_numbers(self, numbers: list[float]) -> torch.Tensor:
-        """Every rank's `numbers` as float64, indexed [stage, replica, tensor rank, number]."""
+    def gather_numbers(self, numbers: list[float]) -> Tensor:
+        """Return all ranks' `numbers` as float64, indexed [stage, replica, tensor rank, number]."""
         row = torch.tensor([numbers], dtype=torch.float64, device=self.device)
-        table = self.world.all_gather(row)().cpu()
+        wait = self.world.all_gather(row)
+        table = wait().cpu()
         return table.view(self.pp.size, self.replicas.size, self.tp.size, -1)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """Raise any rank's UserError on all. The block must not wait for a rank that can fail."""
+        """If the block raises a UserError on any rank, raise it on all.
+
+        The block must not wait for another rank, since that one may have failed and left.
+        """
         problem = None
         try:
             yield
@@ -100,124 +113,114 @@ class Mesh:
             raise_problems(message for message in self.gather(problem) if message)
 
 
-@contextmanager
-def process_group(config: Config, launch: Launch) -> Iterator[torch.device]:
-    """Join the job, and yield this rank's device."""
-    configure_cuda(config.run.deterministic_mode)
-    give_node_its_own_caches()
-    raise_open_file_limit()
-    device = choose_device(config.parallel.distributed_backend, launch.local_rank)
-    if device.type == "cuda":
-        use_expandable_segments()
+def build_mesh(config: Config, device: torch.device) -> Mesh:
+    """Arrange the ranks of the default process group. Every rank must call this."""
+    stages = config.parallel.pp
+    tensor_size = config.parallel.tp
+    world_size = stages * config.replicas * tensor_size
     timeout = timedelta(minutes=config.parallel.distributed_timeout_minutes)
-    with closing(Watchdog(launch, device)) as watchdog:
-        try:
-            _join(launch, device, timeout, watchdog)
-        except RuntimeError as error:
-            raise UserError(
-                f"rank {launch.rank} of {launch.world_size} could not join the job "
-                f"({_cause(error, watchdog)}); check that all ranks started, and that they can "
-                "reach MASTER_ADDR at a free MASTER_PORT"
-            ) from None
-        try:
-            yield device
-        except UserError:
-            if launch.world_size == 1:
-                dist.destroy_process_group()  # So that the calling script can train again.
-            raise
-        except RuntimeError as error:
-            # gloo has no exception type of its own, but names its source file.
-            if not isinstance(error, dist.DistError) and "gloo/transport" not in str(error):
-                raise
-            if "Last error:" in str(error):
-                raise UserError(
-                    f"NCCL failed on rank {launch.rank} ({_first_sentence(error)}); start again "
-                    "with NCCL_DEBUG=INFO to see more"
-                ) from None
-            raise UserError(
-                f"rank {launch.rank} lost contact with another rank ({_cause(error, watchdog)}); "
-                "look for that rank's own error, or raise --distributed-timeout-minutes if it was "
-                "only slow. With --load, the next start resumes from the last checkpoint"
-            ) from None
-    # After an error, other ranks may be stuck in a collective, and this would wait for them.
-    dist.destroy_process_group()
+    groups = GroupMaker(device, timeout)
 
+    # Neighbouring ranks share a node, so tensor parallelism, which talks most, is innermost.
+    grid = torch.arange(world_size).view(stages, config.replicas, tensor_size)
+    context_grid = grid.view(stages, config.dp, -1, tensor_size)
 
-def _join(launch: Launch, device: torch.device, timeout: timedelta, watchdog: Watchdog) -> None:
-    store: dist.Store = dist.HashStore()
-    if launch.rendezvous:
-        # Told the job's size, rank 0 would wait here for all, before it can ask who is missing.
-        store = next(dist.rendezvous(launch.rendezvous, launch.rank, 1, timeout=timeout))[0]
-    # torchrun's store outlives a restart, and the dead ranks' keys would hang the new ones.
-    store = dist.PrefixStore(f"attempt-{launch.restarts}", store)
-    # So would those of an earlier run in the same script, which each rank counts for itself.
-    run_number = store.add(f"runs-of-rank-{launch.rank}", 1)
-    store = dist.PrefixStore(f"run-{run_number}", store)
-    watchdog.connect(dist.PrefixStore("roll-call", store))
-    choose_gloo_interface(store, launch)
-    # No `device_id`: each new group would then split this one, which takes every rank.
-    dist.init_process_group(
-        "nccl" if device.type == "cuda" else "gloo",
-        store=store,
-        rank=launch.rank,
-        world_size=launch.world_size,
-        timeout=timeout,
+    # Other ranks wait for these transfers, so their kernels go ahead of queued matmuls.
+    tensor = groups.along(grid, dim=2, high_priority=True)
+    context = groups.along(context_grid, dim=2, high_priority=True)
+    # `Mesh.link` explains their number.
+    link_count = 6 if stages % 2 else 4
+    links = tuple(groups.along(grid, dim=0, high_priority=True) for _ in range(link_count))
+    pipeline = links[0]
+
+    end_stages = sorted({0, stages - 1})
+    embedding = groups.along(grid[end_stages], dim=0)
+
+    replicas = Group()
+    fsdp = None
+    if config.uses_fsdp:
+        # The replicas either each hold all master weights, or all divide one set of them.
+        fsdp_grid = grid.view(stages, -1, config.optimizer_shards, tensor_size)
+        copying = groups.along(fsdp_grid, dim=1)
+        sharding = groups.along(fsdp_grid, dim=2, even_alone=True)
+        replicas = copying if config.optimizer_shards == 1 else sharding
+        fsdp = _fsdp_mesh(copying, sharding, fsdp_grid[pipeline.rank, :, :, tensor.rank], device)
+
+    return Mesh(
+        device=device,
+        world=Group(world_size, dist.get_rank(), dist.group.WORLD),
+        tp=tensor,
+        cp=context,
+        replicas=replicas,
+        pp=pipeline,
+        links=links,
+        embedding=embedding,
+        control=dist.new_group(backend="gloo", timeout=timeout),
+        fsdp=fsdp,
     )
 
 
-def _cause(error: RuntimeError, watchdog: Watchdog) -> str:
-    ranks = watchdog.blame(has_timed_out=bool(re.search("timed out|timeout", str(error), re.I)))
-    return f"timed out waiting for {ranks}" if ranks else _first_sentence(error)
+def _fsdp_mesh(copying: Group, sharding: Group, ranks: Tensor, device: torch.device) -> DeviceMesh:
+    """Return a DeviceMesh of these groups, whose `ranks` are indexed [copy, shard].
+
+    DeviceMesh could make the groups itself, but would give them a timeout of 30 minutes.
+    """
+    assert sharding.handle is not None
+    if copying.handle is None:
+        return DeviceMesh.from_group(sharding.handle, device.type, mesh_dim_names=("shard",))
+    handles = [copying.handle, sharding.handle]
+    return DeviceMesh.from_group(handles, device.type, ranks, mesh_dim_names=("replica", "shard"))
 
 
-def _first_sentence(error: Exception) -> str:
-    """Without the `[file.cc:123]` that torch puts in front. NCCL names its cause last."""
-    text = str(error).rpartition("Last error:")[2].strip().partition("\n")[0]
-    return text.partition("] ")[2].split(". ")[0] if text.startswith("[") else text
+@dataclass(frozen=True)
+class GroupMaker:
+    """Makes process groups without involving other ranks, so that a large job starts quickly.
 
+    Every rank must make the same number of calls, in the same order. torch names such a group after
+    its ranks and the number of groups that the caller has so far. Members whose counts differ would
+    wait for each other under different names.
+    """
 
-def build_mesh(config: Config, device: torch.device) -> Mesh:
-    """Arrange the ranks of the default process group. Every rank must call this."""
-    tp, pp, dp = config.parallel.tp, config.parallel.pp, config.replicas
-    timeout = timedelta(minutes=config.parallel.distributed_timeout_minutes)
-    rank = dist.get_rank()
-    shards = config.optimizer_shards
-    # Neighbouring ranks share a node, so tensor parallelism, which talks most, is innermost.
-    grid = torch.arange(pp * dp * tp).view(pp, dp, tp)
-    fsdp_grid = grid.view(pp, dp // shards, shards, tp)
-
-    # Made here because DeviceMesh gives its own groups a 30-minute timeout.
-    groups = OwnGroups(device, timeout)
+    device: torch.device
+    timeout: timedelta
 
     def along(
-        ranks: torch.Tensor, dim: int, even_alone: bool = False, high_priority: bool = False
+        self, grid: Tensor, dim: int, even_alone: bool = False, high_priority: bool = False
     ) -> Group:
-        if ranks.shape[dim] == 1 and not even_alone:
-            return Group()
-        rows = ranks.movedim(dim, -1).reshape(-1, ranks.shape[dim])
-        own = rows[(rows == rank).any(1)].flatten().tolist()
-        return groups.join(own, high_priority) if own else groups.sit_out()
+        """Return the group of the ranks in `grid` that differ from this one only along `dim`.
 
-    # Other ranks wait for these transfers, so their kernels go ahead of queued matmuls.
-    tensor = along(grid, 2, high_priority=True)
-    context = along(grid.view(pp, config.dp, -1, tp), 2, high_priority=True)
-    links = tuple(along(grid, 0, high_priority=True) for _ in range(4 + 2 * (pp % 2)))
-    pipeline = links[0]
-    embedding = along(grid[sorted({0, pp - 1})], 0)
-    data, fsdp = Group(), None
-    if config.uses_fsdp:
-        replicas, sharers = along(fsdp_grid, 1), along(fsdp_grid, 2, even_alone=True)
-        data = replicas if shards == 1 else sharers
-        assert sharers.handle is not None
-        if replicas.handle is None:
-            fsdp = DeviceMesh.from_group(sharers.handle, device.type, mesh_dim_names=("shard",))
-        else:
-            fsdp = DeviceMesh.from_group(
-                [replicas.handle, sharers.handle],
-                device.type,
-                fsdp_grid[pipeline.rank, :, :, tensor.rank],
-                mesh_dim_names=("replica", "shard"),
+        A single rank gets a process group only with `even_alone`.
+        """
+        size = grid.shape[dim]
+        if size == 1 and not even_alone:
+            return Group()
+        rows = grid.movedim(dim, -1).reshape(-1, size)
+        has_this_rank = (rows == dist.get_rank()).any(1)
+        ranks = rows[has_this_rank].flatten().tolist()
+        return self.join(ranks, high_priority) if ranks else self.sit_out()
+
+    def join(self, ranks: list[int], high_priority: bool = False) -> Group:
+        """Return the group of `ranks`, which must ascend and include this rank."""
+        options = None
+        bound_device = None
+        if self.device.type == "cuda":
+            options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=high_priority)
+            # NCCL then connects at once, and one communicator serves batched and single transfers.
+            bound_device = self.device
+        with warnings.catch_warnings():
+            # torch warns that `timeout` replaces the options' default, which is what we want.
+            warnings.filterwarnings("ignore", "backend_options._timeout")
+            handle = dist.new_group(
+                ranks,
+                timeout=self.timeout,
+                pg_options=options,
+                use_local_synchronization=True,
+                device_id=bound_device,
             )
-    control = dist.new_group(backend="gloo", timeout=timeout)
-    world = Group(pp * dp * tp, rank, dist.group.WORLD)
-    return Mesh(device, world, tensor, context, data, pipeline, links, embedding, control, fsdp)
+        return Group(len(ranks), ranks.index(dist.get_rank()), handle)
+
+    def sit_out(self) -> Group:
+        """Make an unused group where other ranks join one, to keep the counts of groups equal."""
+        alone = [dist.get_rank()]
+        dist.new_group(alone, timeout=self.timeout, backend="gloo", use_local_synchronization=True)
+        return Group()

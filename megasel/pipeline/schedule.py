@@ -1,226 +1,353 @@
-"""Which layers each pipeline stage holds, and the list of actions that it runs in an iteration."""
+"""Which layers each pipeline stage holds, and the list of actions that it runs in an iteration.
+
+A schedule only has to order each stage's passes, in `Schedule.passes`. The transfers, gathers,
+reductions and idle recomputation are placed around them here.
+
+A round is one microbatch for each stage. A long schedule repeats one round many times, so only a
+shortened schedule is ever simulated.
+"""
 
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from operator import itemgetter, sub
-from typing import ClassVar
+from operator import itemgetter
+from typing import ClassVar, NamedTuple
 
 from megasel.config.parallel import ParallelConfig
-from megasel.pipeline.actions import Action, Dependencies, Timing
+from megasel.pipeline.action import RECEIVE_OF, SEND_OF, Action, ActionKind
+from megasel.pipeline.simulation import Dependencies, Timing
 from megasel.pipeline.v_half import v_half_passes
 from megasel.recompute.plan import NOT_EARLY, Early
 
-# A round is one microbatch for each stage. The third round is past the warm-up and before the
-# cool-down, so a schedule of more than this many rounds only repeats that one.
+# This round, counted from 0, is past the warm-up and before the cool-down.
+STEADY_ROUND = 2
+# A schedule with more rounds than this only repeats the steady one.
 DISTINCT_ROUNDS = 4
 
 
 def even_split(layers: int, chunks: int) -> tuple[int, ...]:
-    """Layers per chunk. Spare layers go to the middle first: the ends hold the vocabulary."""
+    """Return the number of layers in each chunk, as evenly as possible.
+
+    Spare layers go to the middle chunks first, since the first and last also hold the vocabulary.
+    """
     share, spare = divmod(layers, chunks)
-    by_preference = [*range(chunks - 2, -1, -1), chunks - 1]
-    return tuple(share + (chunk in by_preference[:spare]) for chunk in range(chunks))
+    last = chunks - 1
+    by_preference = [*reversed(range(last)), last]
+    larger = set(by_preference[:spare])
+    return tuple(share + 1 if chunk in larger else share for chunk in range(chunks))
 
 
 def layer_ranges(split: Sequence[int]) -> list[range]:
+    """Return the layers of each chunk, given how many each has."""
     return [range(start, end) for start, end in pairwise(accumulate(split, initial=0))]
+
+
+class Route(NamedTuple):
+    """The way that a transfer takes. The stages form a ring, in which the last joins the first."""
+
+    sender: int
+    receiver: int
+    # Whether it goes forwards round that ring.
+    forwards: bool
 
 
 @dataclass(frozen=True)
 class Schedule:
     """1F1B: after a warm-up, forward and backward passes alternate.
 
-    With several `chunks` on each stage it is Megatron's interleaved 1F1B.
+    With several chunks on each stage it is Megatron's interleaved 1F1B.
     """
 
     name: ClassVar[str] = "1f1b"
 
     stages: int
+    # The number of chunks on each stage.
     chunks: int
     microbatches: int
-    # Whether weights are gathered, and gradients reduced, once in an iteration.
+    # Whether weights are gathered, and gradients reduced, only once in an iteration.
     gathers_once: bool = False
 
     @staticmethod
     def of(parallel: ParallelConfig, layers: int, microbatches: int) -> "Schedule":
-        """The one that the flags ask for."""
-        kinds = {kind.name: kind for kind in (Schedule, ZeroBubble, VSchedule)}
-        return kinds[parallel.schedule](
-            parallel.pp, parallel.chunks_per_stage(layers), microbatches
-        )
+        """Return the schedule that the flags ask for."""
+        by_name = {each.name: each for each in (Schedule, ZeroBubble, VSchedule)}
+        schedule_class = by_name[parallel.schedule]
+        return schedule_class(parallel.pp, parallel.chunks_per_stage(layers), microbatches)
+
+    # Where the chunks are.
 
     @property
     def last_chunk(self) -> int:
+        """The chunk that computes the loss."""
         return self.stages * self.chunks - 1
 
     def stage_of(self, chunk: int) -> int:
+        """Return the stage that holds `chunk`."""
         return chunk % self.stages
 
     def chunks_of(self, stage: int) -> list[int]:
+        """Return the chunks that `stage` holds, in the model's order."""
         return list(range(stage, self.last_chunk + 1, self.stages))
 
-    def crosses_stages(self, own: int, other: int) -> bool:
-        """Whether there is a chunk `other`, on another stage than `own`."""
-        return 0 <= other <= self.last_chunk and self.stage_of(other) != self.stage_of(own)
+    def crosses_stages(self, chunk: int, other: int) -> bool:
+        """Return whether a chunk `other` exists, and is on another stage than `chunk`."""
+        return 0 <= other <= self.last_chunk and self.stage_of(other) != self.stage_of(chunk)
 
-    def route(self, transfer: Action) -> tuple[int, int, bool]:
-        """The stages that send and receive it, and whether it goes forwards round their ring."""
-        to, step = transfer.receiver.chunk, transfer.direction
-        sender, receiver = self.stage_of(to - step), self.stage_of(to)
-        # Between two stages, both ways round lead to the same one.
-        forwards = step > 0 if self.stages == 2 else receiver == (sender + 1) % self.stages
-        return sender, receiver, forwards
+    def route(self, transfer: Action) -> Route:
+        """Return the way that a send or a receive takes."""
+        destination = transfer.receiver.chunk
+        sender = self.stage_of(destination - transfer.direction)
+        receiver = self.stage_of(destination)
+        if self.stages == 2:
+            # Both ways round the ring lead to the same stage, so the kind of pass decides.
+            return Route(sender, receiver, forwards=transfer.direction > 0)
+        return Route(sender, receiver, forwards=receiver == (sender + 1) % self.stages)
+
+    # Which passes a chunk has, and their order.
 
     def defers(self, chunk: int) -> bool:
-        """Whether the chunk's backward passes leave the weights' gradients to a W."""
+        """Return whether its backward passes leave the weight gradients to WEIGHT_GRAD actions."""
         return False
 
     def gathers_apart(self, chunk: int) -> bool:
-        """Whether it has a G. In its first F, the gathers would add up along the pipeline."""
+        """Return whether the chunk has a GATHER action.
+
+        Otherwise it gathers in its first forward pass. If every chunk did that, the waits would add
+        up along the pipeline.
+        """
         return self.gathers_once and chunk > 0
 
     def reduces_apart(self, chunk: int) -> bool:
-        """Whether it has a D. In its last B, the reduction would hold up the stage before it."""
+        """Return whether the chunk has a REDUCE action.
+
+        Otherwise it reduces in its last backward pass. That would hold up the chunk before it, and
+        would miss any weight gradients that are deferred.
+        """
         return self.gathers_once and (chunk > 0 or self.defers(chunk))
 
     def passes(self, stage: int) -> list[Action]:
-        """The order of one stage's passes."""
-        own, size = self.chunks_of(stage), self._round_size
-        rounds = [
-            range(self.microbatches)[at : at + size] for at in range(0, self.microbatches, size)
-        ]
-        forwards = [Action("F", chunk, m) for each in rounds for chunk in own for m in each]
-        backwards = [Action("B", chunk, m) for each in rounds for chunk in own[::-1] for m in each]
+        """Return the stage's forward, backward and WEIGHT_GRAD passes, in the order they run."""
+        chunks = self.chunks_of(stage)
+        forwards = self._round_by_round(ActionKind.FORWARD, chunks)
+        backwards = self._round_by_round(ActionKind.BACKWARD, chunks[::-1])
+
         later_stages = self.stages - 1 - stage
-        warmup = later_stages if self.chunks == 1 else (self.chunks - 1) * size + 2 * later_stages
-        pairs = list(zip(forwards[warmup:], backwards, strict=False))
-        return [*forwards[:warmup], *(a for pair in pairs for a in pair), *backwards[len(pairs) :]]
+        if self.chunks == 1:
+            warmup = later_stages
+        else:
+            warmup = (self.chunks - 1) * self._round_size + 2 * later_stages
+
+        order = forwards[:warmup]
+        steady_forwards = forwards[warmup:]
+        for forward, backward in zip(steady_forwards, backwards, strict=False):
+            order += (forward, backward)
+        return order + backwards[len(steady_forwards) :]
+
+    def _round_by_round(self, kind: ActionKind, chunks: Sequence[int]) -> list[Action]:
+        """Return passes that take each round's microbatches through `chunks`, chunk by chunk."""
+        actions = []
+        size = self._round_size
+        for first in range(0, self.microbatches, size):
+            microbatches = range(first, min(first + size, self.microbatches))
+            for chunk in chunks:
+                actions += [Action(kind, chunk, microbatch) for microbatch in microbatches]
+        return actions
+
+    @property
+    def _round_size(self) -> int:
+        """The microbatches in a round. Interleaving needs equal rounds, and may enlarge them."""
+        if self.chunks == 1:
+            return self.stages
+        rounds = max(1, self.microbatches // self.stages)
+        return self.microbatches // rounds
+
+    # The complete lists of actions.
+
+    def actions(self, stage: int, early: Early = NOT_EARLY) -> list[Action]:
+        """Return the list that a stage runs: `orders[stage]`, with the RECOMPUTE actions added.
+
+        It is built from the shortened schedule, so the repeated rounds are never simulated.
+        """
+        order = self._with_idle_recomputation(stage, early)
+        if not self.repeats:
+            return order
+        steady = self._steady_round_in(order, stage)
+        actions = order[: steady.start]
+        for repeat in range(self.repeats):
+            actions += self._rounds_later(order[steady.start : steady.stop], repeat)
+        return actions + self._rounds_later(order[steady.start :], self.repeats)
 
     @cached_property
     def orders(self) -> list[list[Action]]:
-        """Every stage's actions: its passes, with the sends and receives between them.
-
-        Both ends of a transfer stand at the time of its send, if backward takes twice as long as
-        forward. An earlier receive would hold its buffer, and under NCCL some SMs, for nothing.
-        """
-        eager = [self._with_eager_transfers(self.passes(stage)) for stage in range(self.stages)]
-        seconds = {(kind, chunk): 1 for kind in "FBW" for chunk in range(self.last_chunk + 1)}
-        seconds |= {("B", c): 2 for c in range(self.last_chunk + 1) if not self.defers(c)}
-        transfers, starts = [], []
-        for own in Dependencies(eager).time_by_chunk(seconds).passes():
-            for action, start, end, _ in own:
-                starts.append((start, action))
-                kind, chunk, microbatch = action
-                if (to := self._takers.get((kind, chunk))) is not None:
-                    transfers.append((end, Action(f"SEND_{kind}", chunk, microbatch)))
-                    transfers.append((end, Action(f"RECV_{kind}", to, microbatch)))
-        orders: list[list[Action]] = [[] for _ in eager]
-        # No deadlock, even if posting blocks: all stages follow one sequence, in which a transfer's
-        # ends are neighbours. The sort is stable, so at equal times transfers go before passes.
-        for _, action in sorted(transfers + starts, key=itemgetter(0)):
+        """Each stage's list: its passes, with transfers, gathers and reductions between them."""
+        first_microbatch_gathers = {
+            Action(ActionKind.FORWARD, chunk, 0): Action(ActionKind.GATHER, chunk, 0)
+            for chunk in self._all_chunks
+            if self.gathers_apart(chunk)
+        }
+        orders: list[list[Action]] = [[] for _ in range(self.stages)]
+        for action in self._job_wide_order():
             order = orders[self.stage_of(action.chunk)]
-            if action.microbatch == 0 and action.kind == "F" and self.gathers_apart(action.chunk):
-                order.append(action._replace(kind="G"))
+            if action in first_microbatch_gathers:
+                order.append(first_microbatch_gathers[action])
             order.append(action)
-        for chunk in filter(self.reduces_apart, range(self.last_chunk + 1)):
-            orders[self.stage_of(chunk)].append(Action("D", chunk, self.microbatches - 1))
+        for chunk in self._all_chunks:
+            if self.reduces_apart(chunk):
+                reduction = Action(ActionKind.REDUCE, chunk, self.microbatches - 1)
+                orders[self.stage_of(chunk)].append(reduction)
         return orders
 
     @cached_property
     def dependencies(self) -> Dependencies:
-        """Of `orders`."""
+        """What waits for what in `orders`."""
         return Dependencies(self.orders)
 
-    def actions(self, stage: int, early: Early = NOT_EARLY) -> list[Action]:
-        """`orders[stage]` with its Rs, and without simulating the repeated rounds."""
-        order = self._with_early(stage, early)
-        if not self.repeats:
+    def _job_wide_order(self) -> list[Action]:
+        """Return the passes and transfers of all stages, in the order of a typical iteration.
+
+        Both ends of a transfer stand at the time of its send. An earlier receive would hold its
+        buffer, and under NCCL some SMs, for nothing.
+
+        The two ends are also neighbours in this one sequence, which all stages follow. The stages
+        therefore cannot deadlock, even if posting a transfer blocks until the other end is posted.
+        """
+        eager = [self._with_eager_transfers(self.passes(stage)) for stage in range(self.stages)]
+        timing = Dependencies(eager).time_by_chunk(self._typical_seconds())
+        transfers: list[tuple[float, Action]] = []
+        passes: list[tuple[float, Action]] = []
+        for stage_passes in timing.passes():
+            for timed in stage_passes:
+                passes.append((timed.start, timed.action))
+                kind, chunk, microbatch = timed.action
+                destination = self._destinations.get((kind, chunk))
+                if destination is not None:
+                    transfers.append((timed.end, Action(SEND_OF[kind], chunk, microbatch)))
+                    transfers.append((timed.end, Action(RECEIVE_OF[kind], destination, microbatch)))
+        # The sort is stable, so at equal times the transfers go before the passes.
+        return [action for _, action in sorted(transfers + passes, key=itemgetter(0))]
+
+    def _typical_seconds(self) -> dict[tuple[str, int], float]:
+        """Return times by kind and chunk, in which backward takes twice as long as forward."""
+        seconds: dict[tuple[str, int], float] = {}
+        for chunk in self._all_chunks:
+            seconds[ActionKind.FORWARD, chunk] = 1
+            seconds[ActionKind.BACKWARD, chunk] = 1 if self.defers(chunk) else 2
+            seconds[ActionKind.WEIGHT_GRAD, chunk] = 1
+        return seconds
+
+    def _with_eager_transfers(self, passes: Sequence[Action]) -> list[Action]:
+        """Add transfers with all receives first, so that a pass waits only for its input."""
+        fed = {(kind, destination) for (kind, _), destination in self._destinations.items()}
+        receives = []
+        passes_and_sends = []
+        for action in passes:
+            kind, chunk, microbatch = action
+            if (kind, chunk) in fed:
+                receives.append(Action(RECEIVE_OF[kind], chunk, microbatch))
+            passes_and_sends.append(action)
+            if (kind, chunk) in self._destinations:
+                passes_and_sends.append(Action(SEND_OF[kind], chunk, microbatch))
+        return receives + passes_and_sends
+
+    @cached_property
+    def _destinations(self) -> dict[tuple[ActionKind, int], int]:
+        """For each kind and chunk whose result goes to another stage, the chunk that takes it."""
+        destinations = {}
+        for chunk in self._all_chunks:
+            if self.crosses_stages(chunk, chunk + 1):
+                destinations[ActionKind.FORWARD, chunk] = chunk + 1
+            if self.crosses_stages(chunk, chunk - 1):
+                destinations[ActionKind.BACKWARD, chunk] = chunk - 1
+        return destinations
+
+    def _with_idle_recomputation(self, stage: int, early: Early) -> list[Action]:
+        """Return the stage's shortened list, with recomputation where it waits for a gradient.
+
+        RECOMPUTE actions stand right before their backward pass. Its gradient is then already on
+        its way, and no transfer has to move.
+        """
+        shortened = self.shortened()
+        order = shortened.orders[stage]
+        if early.microbatches != shortened.microbatches:
             return order
+        own_chunks = set(self.chunks_of(stage))
+        layer_counts = {
+            Action(ActionKind.BACKWARD, chunk, microbatch): layers
+            for chunk, microbatch, layers in early.passes
+            if chunk in own_chunks
+        }
+        actions = []
+        for action in order:
+            if action in layer_counts:
+                actions += [action.with_kind(ActionKind.RECOMPUTE)] * layer_counts[action]
+            actions.append(action)
+        return actions
 
-        def later(actions: Sequence[Action], rounds: int) -> list[Action]:
-            return [Action(kind, chunk, m + rounds * self.stages) for kind, chunk, m in actions]
+    @property
+    def _all_chunks(self) -> range:
+        return range(self.last_chunk + 1)
 
-        start, stop = (order.index(Action("F", stage, n * self.stages)) for n in (2, 3))
-        repeated = (a for n in range(self.repeats) for a in later(order[start:stop], n))
-        return [*order[:start], *repeated, *later(order[start:], self.repeats)]
+    # The rounds that only repeat the steady one.
 
     @property
     def repeats(self) -> int:
-        """The rounds that only repeat an earlier one."""
-        is_periodic = self._round_size == self.stages
-        return max(0, self.microbatches // self.stages - DISTINCT_ROUNDS) if is_periodic else 0
-
-    def repeated_passes(self, stage: int, early: Early = NOT_EARLY) -> range:
-        """Their places among the stage's passes. The others are the shortened schedule's."""
-        if not self.repeats:
-            return range(0)
-        passes = [a for a in self.shortened().actions(stage, early) if a.is_pass]
-        start, stop = (passes.index(Action("F", stage, n * self.stages)) for n in (2, 3))
-        return range(start, start + (stop - start) * self.repeats)
-
-    def repeated_seconds(self, timing: Timing) -> float:
-        """What the `repeats` add to this timing of the shortened schedule."""
-        if not self.repeats:
-            return 0.0
-        third, fourth = (
-            [timing.start_of(Action("F", stage, n * self.stages)) for stage in range(self.stages)]
-            for n in (2, 3)
-        )
-        # The slowest stage sets the pace.
-        return self.repeats * max(map(sub, fourth, third))
+        """The number of rounds that the shortened schedule leaves out."""
+        if self._round_size != self.stages:
+            return 0
+        return max(0, self.microbatches // self.stages - DISTINCT_ROUNDS)
 
     def shortened(self) -> "Schedule":
-        """This schedule without its `repeats`."""
+        """Return this schedule without its repeated rounds."""
         return self._shortened if self.repeats else self
+
+    def repeated_passes(self, stage: int, early: Early = NOT_EARLY) -> range:
+        """Return the indices, among the stage's passes, that the shortened schedule leaves out."""
+        if not self.repeats:
+            return range(0)
+        passes = [action for action in self.shortened().actions(stage, early) if action.is_pass]
+        steady = self._steady_round_in(passes, stage)
+        return range(steady.start, steady.start + len(steady) * self.repeats)
+
+    def repeated_seconds(self, timing: Timing) -> float:
+        """Return the seconds that the repeated rounds add to a timing of the shortened schedule."""
+        if not self.repeats:
+            return 0.0
+        round_seconds = []
+        for stage in range(self.stages):
+            start = timing.start_of(self._first_pass_of(STEADY_ROUND, stage))
+            end = timing.start_of(self._first_pass_of(STEADY_ROUND + 1, stage))
+            round_seconds.append(end - start)
+        # The slowest stage sets the pace.
+        return self.repeats * max(round_seconds)
 
     @cached_property
     def _shortened(self) -> "Schedule":
         return replace(self, microbatches=self.microbatches - self.repeats * self.stages)
 
-    @property
-    def _round_size(self) -> int:
-        """Interleaving needs equal rounds, which may then be larger than the pipeline is deep."""
-        rounds = max(1, self.microbatches // self.stages)
-        return self.microbatches // rounds if self.chunks > 1 else self.stages
+    def _first_pass_of(self, round_index: int, stage: int) -> Action:
+        """Return the pass with which a stage starts a round."""
+        first_chunk = stage
+        return Action(ActionKind.FORWARD, first_chunk, round_index * self.stages)
 
-    def _with_early(self, stage: int, early: Early) -> list[Action]:
-        """Rs stand right before their B: its gradient is then on its way, and no transfer moves."""
-        order, own = self.shortened().orders[stage], set(self.chunks_of(stage))
-        if early.microbatches != self.shortened().microbatches:
-            return order
-        before = {("B", c, m): [Action("R", c, m)] * n for c, m, n in early.passes if c in own}
-        return [each for action in order for each in (*before.get(action, ()), action)]
+    def _steady_round_in(self, actions: list[Action], stage: int) -> range:
+        """Return the indices of the steady round in one of the stage's lists."""
+        start = actions.index(self._first_pass_of(STEADY_ROUND, stage))
+        stop = actions.index(self._first_pass_of(STEADY_ROUND + 1, stage))
+        return range(start, stop)
 
-    @cached_property
-    def _takers(self) -> dict[tuple[str, int], int]:
-        """By the kind and chunk of a pass: the chunk that takes its result on another stage."""
-        return {
-            (kind, chunk): chunk + step
-            for kind, step in (("F", +1), ("B", -1))
-            for chunk in range(self.last_chunk + 1)
-            if self.crosses_stages(chunk, chunk + step)
-        }
-
-    def _with_eager_transfers(self, passes: list[Action]) -> list[Action]:
-        """With all receives first, so that a pass waits for nothing but its input."""
-        receivers = {(kind, taker) for (kind, _), taker in self._takers.items()}
-        order = [Action(f"RECV_{kind}", c, m) for kind, c, m in passes if (kind, c) in receivers]
-        for action in passes:
-            kind, chunk, microbatch = action
-            order.append(action)
-            if (kind, chunk) in self._takers:
-                order.append(Action(f"SEND_{kind}", chunk, microbatch))
-        return order
+    def _rounds_later(self, actions: Sequence[Action], rounds: int) -> list[Action]:
+        """Return the same actions for the microbatches of so many rounds later."""
+        shift = rounds * self.stages
+        return [Action(kind, chunk, microbatch + shift) for kind, chunk, microbatch in actions]
 
 
 class ZeroBubble(Schedule):
-    """ZB-H1 (Qi et al. 2023): 1F1B, in which stage s runs each W after s more backward passes.
+    """ZB-H1 (Qi et al. 2023): 1F1B, in which stage s defers weight gradients by s backward passes.
 
-    The Ws that are left fill the stage's wait at the end. No stage holds more microbatches than
-    the first.
+    The weight gradients that are left over fill the stage's wait at the end of the iteration. No
+    stage holds more microbatches than the first.
     """
 
     name = "zero-bubble"
@@ -229,20 +356,22 @@ class ZeroBubble(Schedule):
         return chunk > 0
 
     def passes(self, stage: int) -> list[Action]:
-        order, weights = [], deque[Action]()
+        order = []
+        deferred: deque[Action] = deque()
         for action in super().passes(stage):
             order.append(action)
-            if action.kind == "B" and self.defers(stage):
-                weights.append(action._replace(kind="W"))
-            if len(weights) > stage:
-                order.append(weights.popleft())
-        return [*order, *weights]
+            if action.kind == ActionKind.BACKWARD and self.defers(action.chunk):
+                deferred.append(action.with_kind(ActionKind.WEIGHT_GRAD))
+            if len(deferred) > stage:
+                order.append(deferred.popleft())
+        return [*order, *deferred]
 
 
 class VSchedule(Schedule):
-    """Two chunks on each stage, down the stages and up again, with every W put off.
+    """V-Half: the chunks go down the stages and up again, and all defer their weight gradients.
 
-    A stage holds stages + 2 of its chunks' microbatches at most, where 1F1B's first has 2 x stages.
+    A stage holds at most `stages + 2` microbatches over its two chunks. In the same unit, the first
+    stage of 1F1B holds `2 * stages`.
     """
 
     name = "v"

@@ -1,4 +1,4 @@
-"""When a rank ran each pass, and the optimizer step."""
+"""Recording when a rank ran each pass and the optimizer step, for the picture of an iteration."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -6,43 +6,54 @@ from typing import NamedTuple
 
 from megasel.device.clock import Moment
 
-# Beside the kinds of a schedule's passes.
+# The kind of the optimizer step's span. Every other span has an `ActionKind`.
 OPTIMIZER = "optimizer"
 
 
 class Span(NamedTuple):
+    """When the device started and ended something, on the clock of `time.time`."""
+
     kind: str
-    # When the device got there, as `time.time` tells it.
     start: float
     end: float
 
 
+class _QueuedSpan(NamedTuple):
+    """A span that the device may not have reached yet."""
+
+    kind: str
+    start: Moment
+    end: Moment
+
+
 class Spans:
-    """Notes nothing outside `recording`."""
+    """Collects spans inside `recording`, and does nothing at other times."""
 
     def __init__(self) -> None:
-        self._marked: list[tuple[str, Moment, Moment]] = []
+        self._queued: list[_QueuedSpan] = []
         self._mark: Callable[[], Moment] | None = None
 
     @property
     def recorded(self) -> list[Span]:
-        """Of the latest recording. Reading them waits for the device."""
-        return [Span(kind, start(), end()) for kind, start, end in self._marked]
+        """The spans of the latest recording. Reading them waits for the device."""
+        return [Span(span.kind, span.start(), span.end()) for span in self._queued]
 
     @contextmanager
     def recording(self, mark: Callable[[], Moment]) -> Iterator[None]:
-        """`mark` is called when a span starts and when it ends."""
-        self._marked, self._mark = [], mark
+        """Start a new recording, in which `mark` is called as each span starts and ends."""
+        self._queued = []
+        self._mark = mark
         try:
             yield
         finally:
             self._mark = None
 
     def of(self, kind: str) -> AbstractContextManager[None]:
+        """Return a context manager whose block is one span of this kind."""
         return self._timed(kind, self._mark) if self._mark else nullcontext()
 
     @contextmanager
     def _timed(self, kind: str, mark: Callable[[], Moment]) -> Iterator[None]:
         start = mark()
         yield
-        self._marked.append((kind, start, mark()))
+        self._queued.append(_QueuedSpan(kind, start, end=mark()))

@@ -1,34 +1,40 @@
-"""One rank's part of the pipeline: what each action of the schedule does."""
+"""One rank's part of the pipeline: the loop over its list of actions, and what each action does."""
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import lru_cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch.profiler import record_function
 
-from megasel.parallel.data_parallel import Replica
+from megasel.parallel.fsdp import Replica
 from megasel.parallel.mesh import Mesh
-from megasel.pipeline.actions import RECEIVES, SENDS, Action
+from megasel.pipeline.action import FORWARD_KINDS, PASS_OF, RECEIVES, SENDS, Action, ActionKind
 from megasel.pipeline.schedule import Schedule
 from megasel.pipeline.spans import Spans
+from megasel.pipeline.transfers import Transfer, post_transfer, wait_for
 from megasel.recompute.boundary import graph_input, graph_output
 from megasel.recompute.deferred import Pending, WeightGradients
 from megasel.recompute.manager import Recipes, RecomputeManager
 from megasel.recompute.plan import NOT_EARLY, Early
 from megasel.recompute.saved import rebuild
-from megasel.torch_private import PipelineRuntime
 
-# None stands for the end of the list.
-Before = dict[Action | None, list[Action]]
+
+class _Program(NamedTuple):
+    """What a stage runs for one batch."""
+
+    actions: list[Action]
+    # The backward passes that have RECOMPUTE actions before them.
+    recomputed_ahead: frozenset[Action]
 
 
 class Stage:
-    """Runs its chunks on torch's pipeline runtime, and holds each tensor only while it is needed.
+    """Runs one rank's chunks through a schedule, and holds each tensor only while it is needed.
 
-    A chunk is called with (hidden states or None, microbatch). The last one returns the loss.
+    A chunk is called with its hidden states and the microbatch. The first chunk gets None for the
+    hidden states, and the last one returns the loss.
     """
 
     def __init__(
@@ -45,149 +51,159 @@ class Stage:
 
         The chunks must add to their weights' gradients through `weight_gradients`.
         """
-        self._chunks, self._mesh, self._weight_gradients = chunks, mesh, weight_gradients
-        self.spans, self._recompute = Spans(), recompute
-        # Where the chunks are, and which of them defer, is the same for any number.
-        self._schedule = schedule_for(1)
+        self.spans = Spans()
+        self._chunks = chunks
+        self._mesh = mesh
+        self._weight_gradients = weight_gradients
+        self._recompute = recompute
         self._new_buffer = partial(torch.empty, hidden_shape, dtype=dtype, device=mesh.device)
-        # One for training and one for evaluation.
-        self._runtime = lru_cache(2)(partial(_make_runtime, schedule_for, mesh))
-        # By pass: its input, the receive that fills it, and its result until that is sent.
+        # Where the chunks are, and which of them defer, is the same for any number of microbatches.
+        self._schedule = schedule_for(1)
+        # The cache has room for one program for training and one for evaluation.
+        self._program_for = lru_cache(2)(partial(_make_program, schedule_for, mesh.pp.rank))
+
+        # For each pass that is still to run: its input, and the transfer that fills that input.
         self._inputs: dict[Action, Tensor] = {}
-        self._receives: dict[Action, list[dist.Work]] = {}
+        self._receives: dict[Action, Transfer] = {}
+        # For each pass that has run: its result, until that is sent.
         self._results: dict[Action, Tensor] = {}
-        # By backward pass: the tensor that it starts from.
-        self._in_flight: dict[Action, Tensor] = {}
-        # By W: the weight gradients that it has to compute.
-        self._deferred: dict[Action, Pending] = {}
-        # By pass: the actions before it of kinds that torch's runtime does not take.
-        self._before: Before = {}
-        # By backward pass with Rs: the recipes of the layers that they have yet to rebuild.
+        self._latest_send: Transfer = []
+        # For each backward pass: the tensor that it starts from, and how to rebuild its layers if
+        # RECOMPUTE actions come before it.
+        self._backward_roots: dict[Action, Tensor] = {}
         self._recipes: dict[Action, Recipes] = {}
-        self._latest_send: list[dist.Work] = []
+        # For each WEIGHT_GRAD action: the gradients that it has to compute.
+        self._deferred: dict[Action, Pending] = {}
 
     def train(self, microbatches: Sequence[Any]) -> Tensor | None:
-        """Accumulate gradients. The last chunk's stage gets the sum of the microbatches' losses."""
+        """Accumulate gradients. On the stage with the last chunk, return the sum of the losses."""
         return self._run(microbatches, training=True)
 
     @torch.no_grad()
     def evaluate(self, microbatches: Sequence[Any]) -> Tensor | None:
-        """Forward passes only. Call `finish_evaluation` after the last batch."""
+        """Like `train`, with forward passes only. Call `finish_evaluation` after the last batch."""
         return self._run(microbatches, training=False)
 
     def finish_evaluation(self) -> None:
+        """Free the weights that evaluation has gathered."""
         for replica in self._chunks.values():
             replica.release()
 
     def _run(self, microbatches: Sequence[Any], training: bool) -> Tensor | None:
         early = self._recompute.plan.early if training else NOT_EARLY
-        runtime, self._before = self._runtime(len(microbatches), training, early)
+        program = self._program_for(len(microbatches), training, early)
         for replica in self._chunks.values():
-            if replica.chunk.training != training:  # It would visit every module.
+            # `train` visits every module, so it is called only to change the mode.
+            if replica.chunk.training != training:
                 replica.chunk.train(training)
-        runtime.run(lambda *action: self._perform(Action(*action), microbatches))
-        self._perform_before(None)
-        _wait_for(self._latest_send)
-        # Only the losses were not sent on.
-        losses, self._results = list(self._results.values()), {}
+
+        for action in program.actions:
+            # A profiler's trace shows each action under this name.
+            with record_function(f"PP:{action.chunk}{action.kind}{action.microbatch}"):
+                if action.kind in RECEIVES:
+                    self._receive(action)
+                elif action.kind in SENDS:
+                    self._send(action)
+                else:
+                    self._run_pass(action, program, microbatches)
+        wait_for(self._latest_send)
+
+        # The losses are the only results that were not sent on.
+        losses = list(self._results.values())
+        self._results.clear()
         return torch.stack(losses).double().sum() if losses else None
 
-    def _perform(self, action: Action, microbatches: Sequence[Any]) -> None:
-        if action.kind in RECEIVES:
-            buffer = self._inputs[action.receiver] = self._new_buffer()
-            self._receives[action.receiver] = self._start_transfer(action, buffer)
-        elif action.kind in SENDS:
-            _wait_for(self._latest_send)
-            result = self._results.pop(action._replace(kind=action.kind[-1]))
-            self._latest_send = self._start_transfer(action, result.contiguous())
-        else:
-            self._perform_before(action)
-            _wait_for(self._receives.pop(action, []))
-            with self.spans.of(action.kind):
-                if action.kind == "F":
-                    self._forward(action, microbatches)
-                elif action.kind == "B":
+    def _receive(self, action: Action) -> None:
+        buffer = self._new_buffer()
+        route = self._schedule.route(action)
+        self._inputs[action.receiver] = buffer
+        self._receives[action.receiver] = post_transfer(self._mesh, route, buffer)
+
+    def _send(self, action: Action) -> None:
+        # Waiting here means that a stage never holds more than one tensor that it has sent.
+        wait_for(self._latest_send)
+        result = self._results.pop(action.with_kind(PASS_OF[action.kind]))
+        route = self._schedule.route(action)
+        self._latest_send = post_transfer(self._mesh, route, result.contiguous())
+
+    def _run_pass(self, action: Action, program: _Program, microbatches: Sequence[Any]) -> None:
+        wait_for(self._receives.pop(action, []))
+        with self.spans.of(action.kind):
+            match action.kind:
+                case ActionKind.FORWARD:
+                    self._forward(action, program, microbatches)
+                case ActionKind.BACKWARD:
                     self._backward(action)
-                else:
+                case ActionKind.WEIGHT_GRAD:
                     self._weight_gradients.finish(self._deferred.pop(action))
-
-    def _forward(self, action: Action, microbatches: Sequence[Any]) -> None:
-        replica, backward, hidden = self._chunks[action.chunk], action._replace(kind="B"), None
-        if action.chunk > 0:
-            keep_gradient = partial(self._hand_on, backward)
-            hidden = graph_input(
-                partial(self._inputs.pop, action), self._mesh.device, keep_gradient
-            )
-        training = replica.chunk.training
-        is_last = action.microbatch == len(microbatches) - 1
-        reduces = training and is_last and not self._schedule.reduces_apart(action.chunk)
-        with ExitStack() as stack:
-            if backward in self._before:
-                self._recipes[backward] = stack.enter_context(self._recompute.noting_recipes())
-            output = replica.forward(hidden, microbatches[action.microbatch], reduces)
-        self._hand_on(action, output.detach())
-        if training and action.chunk == self._schedule.last_chunk:
-            self._in_flight[backward] = output
-        elif training:
-            self._in_flight[backward] = graph_output(output, partial(self._inputs.pop, backward))
-
-    def _perform_before(self, following: Action | None) -> None:
-        layers = self._recipes.pop(following, []) if following else []
-        for kind, chunk, _ in self._before.get(following, ()):
-            with self.spans.of(kind):
-                if kind == "R":
+                case ActionKind.RECOMPUTE:
+                    # Layers are rebuilt from the last to the first, as backward needs them.
+                    layers = self._recipes[action.with_kind(ActionKind.BACKWARD)]
                     rebuild(layers.pop())
-                elif kind == "G":
-                    self._chunks[chunk].gather()
-                else:
-                    self._chunks[chunk].reduce()
+                case ActionKind.GATHER:
+                    self._chunks[action.chunk].gather()
+                case ActionKind.REDUCE:
+                    self._chunks[action.chunk].reduce()
+
+    def _forward(self, action: Action, program: _Program, microbatches: Sequence[Any]) -> None:
+        replica = self._chunks[action.chunk]
+        training = replica.chunk.training
+        backward = action.with_kind(ActionKind.BACKWARD)
+
+        hidden = None
+        if action.chunk > 0:
+            take_input = partial(self._inputs.pop, action)
+            hand_on_gradient = partial(self._hand_on, backward)
+            hidden = graph_input(take_input, self._mesh.device, hand_on_gradient)
+
+        is_last = action.microbatch == len(microbatches) - 1
+        ends_iteration = training and is_last and not self._schedule.reduces_apart(action.chunk)
+        with ExitStack() as stack:
+            if backward in program.recomputed_ahead:
+                self._recipes[backward] = stack.enter_context(self._recompute.noting_recipes())
+            output = replica.forward(hidden, microbatches[action.microbatch], ends_iteration)
+        self._hand_on(action, output.detach())
+
+        if not training:
+            return
+        if action.chunk == self._schedule.last_chunk:
+            self._backward_roots[backward] = output
+        else:
+            take_gradient = partial(self._inputs.pop, backward)
+            self._backward_roots[backward] = graph_output(output, take_gradient)
 
     def _backward(self, action: Action) -> None:
-        start = self._in_flight.pop(action)
+        # The backward pass itself rebuilds the layers that no RECOMPUTE action has.
+        self._recipes.pop(action, None)
+        root = self._backward_roots.pop(action)
         with ExitStack() as stack:
             if self._schedule.defers(action.chunk):
                 pending = stack.enter_context(self._weight_gradients.deferring())
-                self._deferred[action._replace(kind="W")] = pending
-            start.backward(torch.ones_like(start))
+                self._deferred[action.with_kind(ActionKind.WEIGHT_GRAD)] = pending
+            root.backward(torch.ones_like(root))
 
     def _hand_on(self, action: Action, result: Tensor) -> None:
-        """To the next chunk if that is on this stage, and else to the send."""
-        taker = action._replace(chunk=action.chunk + action.direction)
-        if taker.chunk in self._chunks:
-            self._inputs[taker] = result
+        """Give a pass's result to the next chunk if that is on this stage, and else to the send."""
+        next_pass = action._replace(chunk=action.chunk + action.direction)
+        if next_pass.chunk in self._chunks:
+            self._inputs[next_pass] = result
         else:
             self._results[action] = result
 
-    def _start_transfer(self, action: Action, tensor: Tensor) -> list[dist.Work]:
-        sender, receiver, forwards = self._schedule.route(action)
-        link, is_send = self._mesh.link(sender, forwards), action.kind in SENDS
-        start, peer = (dist.isend, receiver) if is_send else (dist.irecv, sender)
-        return dist.batch_isend_irecv(
-            [dist.P2POp(start, tensor, group=link.handle, group_peer=peer)]
-        )
 
-
-def _make_runtime(
+def _make_program(
     schedule_for: Callable[[int], Schedule],
-    mesh: Mesh,
+    stage: int,
     microbatches: int,
     training: bool,
     early: Early,
-) -> tuple[PipelineRuntime, Before]:
-    actions = schedule_for(microbatches).actions(mesh.pp.rank, early)
-    wanted: list[Action] = []
-    before: Before = {}
-    for action in (action for action in actions if training or action.kind.endswith("F")):
-        if not action.is_in_torch:
-            before.setdefault(None, []).append(action)
-            continue
-        wanted.append(action)
-        if None in before:
-            before[action] = before.pop(None)
-    return PipelineRuntime(wanted, mesh.pp.rank, mesh.pp.size), before
-
-
-def _wait_for(transfers: list[dist.Work]) -> None:
-    """Empties the list, since a transfer holds its tensor."""
-    while transfers:
-        transfers.pop().wait()
+) -> _Program:
+    actions = schedule_for(microbatches).actions(stage, early)
+    if not training:
+        actions = [action for action in actions if action.kind in FORWARD_KINDS]
+    recomputed_ahead = frozenset(
+        action.with_kind(ActionKind.BACKWARD)
+        for action in actions
+        if action.kind == ActionKind.RECOMPUTE
+    )
+    return _Program(actions, recomputed_ahead)

@@ -1,67 +1,141 @@
 """The order of passes in V-Half (Qi et al. 2024, Pipeline Parallelism with Controllable Memory).
 
-Time runs in ticks, and each F, B and W takes one. A building block gives the ticks of the first
-microbatch's passes, and each later microbatch follows one period after it.
+Time runs in ticks, and each forward, backward and WEIGHT_GRAD pass takes one. What the paper calls
+the building block gives the ticks of the first microbatch's passes. Each later microbatch follows
+one period after the one before it.
+
+The block leaves gaps at the start and the end of an iteration. To close them, each stage runs at
+each tick the ready pass that the block has first. No chunk holds more than it does in the block.
 """
 
-from megasel.pipeline.actions import Action
+from typing import NamedTuple
+
+from megasel.pipeline.action import Action, ActionKind
+
+FORWARD = ActionKind.FORWARD
+BACKWARD = ActionKind.BACKWARD
+WEIGHT_GRAD = ActionKind.WEIGHT_GRAD
 
 # A stage has two chunks, with three passes each.
 PERIOD = 6
-# Ws that wait hold memory which no plan frees. The block itself has no more than this many.
-MOST_WAITING = 2
-# A kind of pass, and its chunk.
-Stream = tuple[str, int]
+# Deferred weight gradients hold memory that no plan can free. The block itself never has more
+# than this many waiting on a stage.
+MOST_DEFERRED = 2
+
+
+class _Slot(NamedTuple):
+    """A pass in the building block. Every microbatch goes through it, in order."""
+
+    kind: ActionKind
+    chunk: int
+    # When the first microbatch does.
+    tick: int
 
 
 def v_half_passes(stages: int, microbatches: int) -> list[list[Action]]:
-    """By stage. At each tick a stage runs the ready pass that the block has first.
-
-    That closes the block's gaps at the start and the end, and no chunk holds more than in it.
-    """
-    blocks = [_building_block(stages, stage) for stage in range(stages)]
-    ticks = {stream: tick for block in blocks for stream, tick in block.items()}
-    done = dict.fromkeys(ticks, 0)
-
-    def is_ready(stream: Stream) -> bool:
-        (kind, chunk), count = stream, done[stream]
-        if kind == "W":
-            return count < done["B", chunk]
-        if kind == "B":
-            return count < done.get(("B", chunk + 1), done["F", chunk])
-        has_room = (count - done["W", chunk]) * PERIOD < ticks["W", chunk] - ticks[stream]
-        return has_room and count < done.get(("F", chunk - 1), microbatches)
-
-    def priority(stream: Stream) -> tuple[bool, int]:
-        """Once no microbatch is left to enter the stage, W only fills gaps, until too many wait."""
-        kind, chunk = stream
-        down, up = sorted((chunk, 2 * stages - 1 - chunk))
-        waiting = sum(done["B", own] - done["W", own] for own in (down, up))
-        can_wait = done["F", down] == microbatches and waiting < MOST_WAITING
-        return can_wait and kind == "W", ticks[stream] + PERIOD * done[stream]
-
-    passes: list[list[Action]] = [[] for _ in blocks]
-    while min(done.values()) < microbatches:
-        picks = [min(filter(is_ready, block), key=priority, default=None) for block in blocks]
-        for own, stream in zip(passes, picks, strict=True):
-            if stream:
-                own.append(Action(*stream, done[stream]))
-                done[stream] += 1
+    """Return each stage's passes, in the order they run."""
+    progress = _Progress(stages, microbatches)
+    passes: list[list[Action]] = [[] for _ in range(stages)]
+    while not progress.is_finished():
+        # All stages choose before any of them runs, since a result is ready only a tick later.
+        choices = [progress.next_slot(stage) for stage in range(stages)]
+        for stage_passes, slot in zip(passes, choices, strict=True):
+            if slot:
+                stage_passes.append(progress.run(slot))
     return passes
 
 
-def _building_block(stages: int, stage: int) -> dict[Stream, int]:
-    """Away from the first stage, passes are two ticks apart; towards it, one."""
-    down, up = stage, 2 * stages - 1 - stage
-    # The pause keeps a stage's passes on different ticks of the period.
-    turn = 3 * stages + (0 if stages % 2 else 3)
-    block = {
-        ("F", down): 2 * stage,
-        ("F", up): 3 * stages - 2 - stage,
-        ("B", up): turn - 1 + 2 * stage,
-        ("B", down): turn + 3 * stages - 2 - stage,
-    }
-    for chunk in (up, down):
-        taken, start = {tick % PERIOD for tick in block.values()}, block["B", chunk]
-        block["W", chunk] = next(t for t in range(start, start + PERIOD) if t % PERIOD not in taken)
+class _Progress:
+    """How many microbatches have been through each pass of each chunk."""
+
+    def __init__(self, stages: int, microbatches: int) -> None:
+        self._microbatches = microbatches
+        self._last_chunk = 2 * stages - 1
+        self._blocks = [_building_block(stages, stage) for stage in range(stages)]
+        self._done = {kind: [0] * 2 * stages for kind in (FORWARD, BACKWARD, WEIGHT_GRAD)}
+        self._weight_grad_ticks = {
+            slot.chunk: slot.tick
+            for block in self._blocks
+            for slot in block
+            if slot.kind is WEIGHT_GRAD
+        }
+
+    def is_finished(self) -> bool:
+        return min(self._done[WEIGHT_GRAD]) == self._microbatches
+
+    def next_slot(self, stage: int) -> _Slot | None:
+        """Return what the stage runs at this tick, or None if it must wait."""
+        ready = [slot for slot in self._blocks[stage] if self._is_ready(slot)]
+        if self._is_cooling_down(stage):
+            # Other stages wait for the other passes, so weight gradients only fill the gaps.
+            urgent = [slot for slot in ready if slot.kind is not WEIGHT_GRAD]
+            ready = urgent or ready
+        return min(ready, key=self._tick_in_block, default=None)
+
+    def run(self, slot: _Slot) -> Action:
+        """Take the next microbatch through `slot`, and return that pass."""
+        microbatch = self._done[slot.kind][slot.chunk]
+        self._done[slot.kind][slot.chunk] += 1
+        return Action(slot.kind, slot.chunk, microbatch)
+
+    def _tick_in_block(self, slot: _Slot) -> int:
+        """Return the tick at which the block has the slot's next microbatch."""
+        return slot.tick + PERIOD * self._done[slot.kind][slot.chunk]
+
+    def _is_ready(self, slot: _Slot) -> bool:
+        """Return whether the slot's next microbatch has its input, and room for what it keeps."""
+        kind, chunk, tick = slot
+        done = self._done
+        microbatch = done[kind][chunk]
+        if kind is WEIGHT_GRAD:
+            return microbatch < done[BACKWARD][chunk]
+        if kind is BACKWARD:
+            if chunk == self._last_chunk:
+                return microbatch < done[FORWARD][chunk]
+            return microbatch < done[BACKWARD][chunk + 1]
+        inputs = done[FORWARD][chunk - 1] if chunk else self._microbatches
+        # In the block, a chunk holds a microbatch for `lifetime` ticks, and gets one each period.
+        lifetime = self._weight_grad_ticks[chunk] - tick
+        held = microbatch - done[WEIGHT_GRAD][chunk]
+        return microbatch < inputs and held * PERIOD < lifetime
+
+    def _is_cooling_down(self, stage: int) -> bool:
+        """Return whether no microbatch is left to enter the stage, and it may defer some more."""
+        done = self._done
+        chunks = (stage, self._last_chunk - stage)
+        if done[FORWARD][stage] < self._microbatches:
+            return False
+        deferred = sum(done[BACKWARD][chunk] - done[WEIGHT_GRAD][chunk] for chunk in chunks)
+        return deferred < MOST_DEFERRED
+
+
+def _building_block(stages: int, stage: int) -> list[_Slot]:
+    """Return the stage's six passes for the first microbatch.
+
+    On its way from the first stage to the last, a microbatch takes two ticks for each stage. On its
+    way back it takes one.
+    """
+    down_chunk = stage
+    up_chunk = 2 * stages - 1 - stage
+    # This pause before backward keeps a stage's passes on different ticks of the period.
+    pause = 0 if stages % 2 else 3
+    backward_start = 3 * stages - 1 + pause
+    tick_going_down = 2 * stage
+    tick_going_up = 3 * stages - 2 - stage
+    backwards = [
+        _Slot(BACKWARD, up_chunk, backward_start + tick_going_down),
+        _Slot(BACKWARD, down_chunk, backward_start + tick_going_up + 1),
+    ]
+    block = [
+        _Slot(FORWARD, down_chunk, tick_going_down),
+        _Slot(FORWARD, up_chunk, tick_going_up),
+        *backwards,
+    ]
+    # The weight gradients take the first free tick after their backward pass.
+    for backward in backwards:
+        taken = {slot.tick % PERIOD for slot in block}
+        tick = backward.tick
+        while tick % PERIOD in taken:
+            tick += 1
+        block.append(_Slot(WEIGHT_GRAD, backward.chunk, tick))
     return block

@@ -1,31 +1,36 @@
-"""Choosing how a chunk shares its weights and gradients with the other data and context ranks."""
+"""Setting a chunk up to share its weights and gradients with the other data and context ranks."""
 
-import torch
-from torch import Tensor
+from torch import nn
 
 from megasel.config.run import Config
 from megasel.model.gpt import GPTChunk
-from megasel.parallel.buckets import Buckets
-from megasel.parallel.data_parallel import GatheredReplica, Replica
+from megasel.parallel.fsdp import Buckets, FsdpReplica, Replica, ZeroPolicy
 from megasel.parallel.mesh import Mesh
-from megasel.parallel.zero import ShardedReplica
 
 
 def make_replica(chunk: GPTChunk, config: Config, mesh: Mesh) -> Replica:
+    """Wrap `chunk` for the pipeline, and hand its weights to FSDP2 if the job uses that."""
     if mesh.fsdp is None:
         return Replica(chunk)
+
     layers = list(chunk.layers.values())
-    sharing = mesh.fsdp, chunk.blueprint.dtype, config.reduces_in_bf16
-    if config.zero_stage < 2:
-        return GatheredReplica(chunk, layers, *sharing)
-    parts: list[list[torch.nn.Module]] = [[layer] for layer in layers]
+    part_modules: list[list[nn.Module]] = []
     if chunk.is_first:
-        parts.insert(0, list(filter(None, (chunk.words, chunk.positions))))
+        embedding = (chunk.words, chunk.positions)
+        part_modules.append([module for module in embedding if module is not None])
+    part_modules += [[layer] for layer in layers]
+
     buckets = Buckets(
-        tuple(sum(map(Tensor.numel, layer.parameters())) for layer in layers),
-        chunk.is_first,
-        chunk.is_last,
-        chunk.is_first and chunk.is_last and config.model.tied_embeddings,
-        config.recompute.layers_per_replay,
+        layer_elements=tuple(_count_weights(layer) for layer in layers),
+        has_embedding=chunk.is_first,
+        has_head=chunk.is_last,
+        shares_table=chunk.is_first and chunk.is_last and config.model.tied_embeddings,
+        policy=ZeroPolicy.for_stage(config.zero_stage, config.recompute.layers_per_replay),
     )
-    return ShardedReplica(chunk, parts, buckets, *sharing, shards_weights=config.zero_stage == 3)
+    return FsdpReplica(
+        chunk, part_modules, buckets, mesh.fsdp, chunk.blueprint.dtype, config.reduces_in_bf16
+    )
+
+
+def _count_weights(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

@@ -12,8 +12,8 @@ import torch.distributed as dist
 from megasel.config.launch import Launch, detect_launch
 from megasel.config.reading import parse_config
 from megasel.parallel.group import Group
-from megasel.parallel.mesh import build_mesh, process_group
-from megasel.parallel.own_groups import OwnGroups
+from megasel.parallel.joining import process_group
+from megasel.parallel.mesh import GroupMaker, build_mesh
 from tests.ranks import on_ranks, words
 
 GPU = torch.device("cuda", 0)
@@ -72,7 +72,7 @@ def two_meshes(config, device):
 
 def groups_with_several_names(keep_counts_equal):
     if not keep_counts_equal:
-        OwnGroups.sit_out = lambda self: Group()
+        GroupMaker.sit_out = lambda self: Group()
     names = defaultdict(set)
     for rank in SAMPLE:
         made = defaultdict(list)
@@ -106,8 +106,8 @@ def test_nccl_groups_are_eager_and_have_the_timeout_and_their_priority():
 
 def arguments_of_the_default_group():
     with (
-        mock.patch("megasel.parallel.mesh.choose_device", return_value=GPU),
-        mock.patch("megasel.parallel.mesh.use_expandable_segments"),
+        mock.patch("megasel.parallel.joining.choose_device", return_value=GPU),
+        mock.patch("megasel.parallel.joining.use_expandable_segments"),
         mock.patch.object(dist, "init_process_group") as start,
         mock.patch.object(dist, "destroy_process_group"),
         process_group(parse_config(words(MODEL)), Launch()),

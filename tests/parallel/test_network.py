@@ -13,7 +13,8 @@ import pytest
 
 from megasel.config.launch import detect_launch
 from megasel.config.reading import parse_config
-from megasel.parallel import mesh
+from megasel.parallel import joining
+from megasel.parallel.mesh import build_mesh
 from tests.ranks import on_ranks, pretrain, words
 
 FLAGS = "--distributed-backend gloo --distributed-timeout-minutes 1"
@@ -61,8 +62,8 @@ def joined():
     """Every rank's interface, as told over gloo."""
     launch = detect_launch(os.environ)
     config = parse_config(words(FLAGS), launch.world_size)
-    with mesh.process_group(config, launch) as device:
-        return mesh.build_mesh(config, device).gather(os.environ.get(INTERFACE))
+    with joining.process_group(config, launch) as device:
+        return build_mesh(config, device).gather(os.environ.get(INTERFACE))
 
 
 def joined_from(nodes, host_names, own_name=ADDRESSES[0], chosen=None, choose=True):
@@ -76,7 +77,7 @@ def joined_from(nodes, host_names, own_name=ADDRESSES[0], chosen=None, choose=Tr
     os.environ.update(LOCAL_WORLD_SIZE="2", MASTER_ADDR=ADDRESSES[0] if node else own_name)
     os.environ[INTERFACE] = chosen[node] if chosen else ""
     if not choose:
-        mesh.choose_gloo_interface = lambda store, launch: None
+        joining.choose_gloo_interface = lambda store, launch: None
     return joined()
 
 

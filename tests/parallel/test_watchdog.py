@@ -1,6 +1,7 @@
 """A rank that waits says for whom, and a time-out names the ranks that did not answer."""
 
 import ctypes
+import importlib
 import io
 import math
 import os
@@ -13,6 +14,7 @@ from pathlib import Path
 from unittest.mock import Mock, patch
 
 import psutil
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -20,8 +22,8 @@ from megasel.config.launch import detect_launch
 from megasel.config.reading import parse_config
 from megasel.errors import UserError
 from megasel.parallel import watchdog
-from megasel.parallel.mesh import process_group
-from megasel.parallel.roll_call import WAITING, RollCall, awaited
+from megasel.parallel.joining import process_group
+from megasel.parallel.watchdog import WAITING, RollCall, describe_awaited
 from megasel.torch_private import world_collectives
 from tests.ranks import on_ranks, words
 
@@ -172,14 +174,21 @@ def test_a_roll_call_of_1024_ranks_costs_each_the_same_few_requests():
         for rank in range(size):
             RollCall(store, rank, size).answer("call", "reading" if rank == 3 else WAITING)
         answers = RollCall(store, 0, size).collect("call", deadline=math.inf)
-        assert awaited(answers, size) == "rank 3, busy in reading"
+        assert describe_awaited(answers, size) == "rank 3, busy in reading"
         requests.append(len(store.method_calls) - 2 * size)
     assert requests == [2, 2]
 
 
+def test_the_modules_that_count_as_waiting_exist():
+    """They are only strings, which a module's new name would silently leave behind."""
+    for prefix in watchdog.WAITING_MODULES:
+        importlib.import_module(prefix.removesuffix("."))
+
+
+@pytest.mark.quick
 def test_ranks_are_named_briefly_and_only_if_some_wait():
     answers = dict.fromkeys(set(range(1024)) - {5, *range(8, 16)}, WAITING)
-    assert awaited(answers, 1024) == "ranks 5, 8-15, which did not answer"
-    assert "30 and 496 more" in awaited(dict.fromkeys(range(1, 1024, 2), WAITING), 1024)
-    assert awaited({0: "compiling", 1: "compiling"}, 2) is None
-    assert awaited({0: WAITING, 1: WAITING}, 2) is None
+    assert describe_awaited(answers, 1024) == "ranks 5, 8-15, which did not answer"
+    assert "30 and 496 more" in describe_awaited(dict.fromkeys(range(1, 1024, 2), WAITING), 1024)
+    assert describe_awaited({0: "compiling", 1: "compiling"}, 2) is None
+    assert describe_awaited({0: WAITING, 1: WAITING}, 2) is None

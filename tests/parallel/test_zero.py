@@ -1,23 +1,19 @@
 """ZeRO 2 and 3 give the run of one rank, and recomputation costs them no collective."""
 
 import json
-from collections import Counter
 from contextlib import closing
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from megasel.config.reading import parse_config
 from megasel.device.memory import MemoryMeter
 from megasel.errors import UserError
-from megasel.parallel import data_parallel
-from megasel.parallel.buckets import MIN_BUCKET_ELEMENTS, Buckets
+from megasel.parallel import fsdp
+from megasel.parallel.fsdp import _GlooAllGather
 from megasel.parallel.group import reduce_scatter
-from megasel.parallel.zero import _GlooAllGather
 from megasel.planning.job import make_planner, trace_model
 from tests.parallel.test_layouts import assert_same_run
 from tests.ranks import words
@@ -73,7 +69,7 @@ def test_no_plan_changes_a_bit_and_neither_does_the_stage():
 def _count_collectives(trainer, _):
     """After an evaluation, which must leave no weights behind to go stale."""
     gather = patch.object(_GlooAllGather, "__call__", wraps=_GlooAllGather().__call__)
-    scatter = patch.object(data_parallel, "_scatter", wraps=data_parallel._scatter)
+    scatter = patch.object(fsdp, "_scatter", wraps=fsdp._scatter)
     with reader_for(trainer) as reader:
         trainer.evaluate([reader.read(0)])
         with gather as gathers, scatter as scatters:
@@ -110,7 +106,7 @@ def test_each_stage_lowers_the_peak_as_predicted_where_weights_fill_the_memory()
 def _scatter_both_ways(trainer, _):
     """The result and the peak of megasel's scatter, and then of gloo's own."""
     results, group = [], dist.group.WORLD
-    for scatter in (data_parallel._scatter, reduce_scatter):
+    for scatter in (fsdp._scatter, reduce_scatter):
         whole, shard = torch.arange(3000.0) * (group.rank() + 1), torch.empty(1000)
         with closing(MemoryMeter(trainer.mesh.device)) as meter, meter.record() as memory:
             scatter(shard, whole, group=group, op=dist.ReduceOp.AVG)
@@ -124,39 +120,6 @@ def test_gradients_are_scattered_without_gloos_copy():
     for rank, ((own, own_peak), (_, gloos_peak)) in enumerate(ranks):
         assert own == [2.0 * n for n in range(1000 * rank, 1000 * (rank + 1))]
         assert own_peak < 1000 < gloos_peak
-
-
-@settings(derandomize=True, deadline=None)
-@given(st.integers(1, 9), st.integers(1, 4), st.integers(1, 4), *[st.booleans()] * 3)
-def test_each_part_finds_its_weights(layers, per_bucket, per_replay, embeds, has_head, is_tied):
-    sizes = (-(-MIN_BUCKET_ELEMENTS // per_bucket),) * layers
-    buckets = Buckets(sizes, embeds, has_head, is_tied and embeds and has_head, per_replay)
-    held, arriving, reduced, parts = set(), set(), [], embeds + layers + has_head
-
-    def parts_held_after(moves):
-        for kind, bucket in moves:
-            if kind == "start":
-                assert bucket not in held | arriving
-                arriving.add(bucket)
-            elif kind == "wait":
-                arriving.remove(bucket)
-                held.add(bucket)
-            elif kind == "free":
-                held.remove(bucket)
-            else:
-                reduced.append(bucket)
-        assert len(arriving) <= 1
-        return {part for bucket in held if bucket != buckets.head for part in bucket}
-
-    for part, moves in enumerate(buckets.forward(True, True)):
-        assert part in parts_held_after(moves) or part == parts or buckets.head in held
-    for part, moves in zip(range(parts - 1, -2, -1), buckets.backward(True, True), strict=True):
-        at_hand, layer = parts_held_after(moves), part - embeds
-        assert all(bucket.start > part for bucket in reduced)
-        if 0 <= layer < layers:
-            assert at_hand >= set(range(part - layer % per_replay, part + 1))
-    assert not held | arriving
-    assert Counter(reduced) == Counter(buckets.all)
 
 
 def test_a_plan_file_may_not_reach_into_a_layer_whose_weights_are_sharded(tmp_path):

@@ -9,14 +9,14 @@ import pytest
 from torch.distributed.pipelining import ScheduleInterleaved1F1B
 
 from megasel.parallel.mesh import Mesh
-from megasel.pipeline.actions import Action
+from megasel.pipeline.action import FORWARD_KINDS, RECEIVE_OF, Action, ActionKind
 from megasel.pipeline.schedule import Schedule, VSchedule, ZeroBubble, even_split
 from megasel.recompute.plan import Early
 from tests.pipeline.simulation import simulate
 
 
 def usual_seconds(action):
-    return 1 if action.kind == "F" else 2
+    return 1 if action.kind is ActionKind.FORWARD else 2
 
 
 def random_schedule(seed, most=24):
@@ -38,7 +38,7 @@ def torchs_orders(schedule):
     orders = ScheduleInterleaved1F1B(stages, schedule.microbatches).pipeline_order_with_comms
     return [
         [
-            Action(a.computation_type.value, a.stage_index, a.microbatch_index)
+            Action(ActionKind(a.computation_type.value), a.stage_index, a.microbatch_index)
             for a in orders[rank]
             if a.microbatch_index is not None
         ]
@@ -80,19 +80,21 @@ def is_in_a_valid_order(schedule, passes):
     by_action = {each.action: each for own in passes for each in own}
 
     def source(kind, chunk, microbatch):
-        if kind == "F":
-            return Action("F", chunk - 1, microbatch)
-        if kind == "W":
-            return Action("B", chunk, microbatch)
-        is_last = chunk == schedule.last_chunk
-        return Action("F", chunk, microbatch) if is_last else Action("B", chunk + 1, microbatch)
+        if kind is ActionKind.FORWARD:
+            return Action(ActionKind.FORWARD, chunk - 1, microbatch)
+        if kind is ActionKind.WEIGHT_GRAD:
+            return Action(ActionKind.BACKWARD, chunk, microbatch)
+        if chunk == schedule.last_chunk:
+            return Action(ActionKind.FORWARD, chunk, microbatch)
+        return Action(ActionKind.BACKWARD, chunk + 1, microbatch)
 
-    takers = (action for action in by_action if action[:2] != ("F", 0))
+    takers = (action for action in by_action if action[:2] != (ActionKind.FORWARD, 0))
     return len(by_action) == sum(map(len, passes)) and all(
         by_action[source(*action)].end <= by_action[action].start for action in takers
     )
 
 
+@pytest.mark.quick
 def test_1f1b_written_out():
     def text(order):
         return " ".join(f"{kind}{microbatch}" for kind, _, microbatch in order)
@@ -105,7 +107,7 @@ def test_1f1b_written_out():
 @pytest.mark.parametrize("seed", range(60))
 def test_no_deadlock_and_both_ends_of_a_link_agree(seed):
     schedule = random_schedule(seed)
-    evaluation = [[a for a in order if a.kind.endswith("F")] for order in schedule.orders]
+    evaluation = [[a for a in order if a.kind in FORWARD_KINDS] for order in schedule.orders]
     for orders, kinds in ((schedule.orders, 2), (evaluation, 1)):
         pick = random.Random(seed)
         passes = simulate(orders, lambda _, pick=pick: pick.uniform(1, 9), 0.5)
@@ -127,7 +129,7 @@ def test_repeating_a_round_gives_the_whole_list(seed):
     assert [schedule.actions(stage) for stage in range(schedule.stages)] == schedule.orders
 
 
-def test_control_a_w_before_its_b_is_no_valid_order():
+def test_control_weight_gradients_before_their_backward_pass_are_no_valid_order():
     schedule = ZeroBubble(2, 1, 3)
     first, last = schedule.orders
     assert not is_in_a_valid_order(
@@ -135,7 +137,7 @@ def test_control_a_w_before_its_b_is_no_valid_order():
     )
 
 
-def test_rs_stand_before_their_b_in_every_repeat_of_its_round():
+def test_idle_recomputation_precedes_its_backward_pass_in_every_repeat_of_its_round():
     early = Early(8, ((0, 0, 1), (0, 3, 2), (0, 7, 1)))
     passes = [a for a in Schedule(2, 1, 12).actions(0, early) if a.kind in "RB"]
     text = " ".join(f"{kind}{microbatch}" for kind, _, microbatch in passes)
@@ -143,6 +145,7 @@ def test_rs_stand_before_their_b_in_every_repeat_of_its_round():
     assert Schedule(2, 1, 7).actions(0, early) == Schedule(2, 1, 7).actions(0)
 
 
+@pytest.mark.quick
 def test_recomputing_during_a_wait_is_free():
     def end(*passes):
         orders = [Schedule(2, 1, 1).actions(stage, Early(1, passes)) for stage in range(2)]
@@ -152,18 +155,19 @@ def test_recomputing_during_a_wait_is_free():
     assert [end(), end((0, 0, 1)), end((0, 0, 2))] == [10, 8, 7]
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize("stages", [2, 3, 4, 7, 8])
-def test_the_new_schedules_have_their_published_bubbles_and_memory(stages):
+def test_zero_bubble_and_v_have_their_published_bubbles_and_memory(stages):
     """Qi et al. 2023 and 2024, where F, B and W take as long. In units of a stage's F."""
 
     def bubble_and_held(schedule):
         def seconds(action):
-            return (
-                1 + (action.kind == "B" and not schedule.defers(action.chunk))
-            ) / schedule.chunks
+            is_whole = action.kind is ActionKind.BACKWARD and not schedule.defers(action.chunk)
+            return (2 if is_whole else 1) / schedule.chunks
 
         passes = [each for own in simulate(schedule.orders, seconds) for each in own]
-        held = (sum(p.in_flight) + sum(p.deferred) + 1 for p in passes if p.action.kind == "F")
+        forwards = (each for each in passes if each.action.kind is ActionKind.FORWARD)
+        held = (sum(each.in_flight) + sum(each.deferred) + 1 for each in forwards)
         return max(p.end for p in passes) - 3 * schedule.microbatches, max(held) / schedule.chunks
 
     bubble, held = bubble_and_held(Schedule(stages, 1, 3 * stages))
@@ -192,8 +196,10 @@ def test_the_bubble_and_the_microbatches_in_flight_are_the_published_ones(stages
 def test_control_receives_just_before_their_own_passes_deadlock():
     def latest(order):
         for action in without("RECV", order):
-            if (receive := action._replace(kind=f"RECV_{action.kind}")) in order:
-                yield receive
+            if action.is_pass:
+                receive = action.with_kind(RECEIVE_OF[action.kind])
+                if receive in order:
+                    yield receive
             yield action
 
     with pytest.raises(ValueError, match="deadlocks"):

@@ -1,20 +1,21 @@
 """The running pipeline does what its list of actions says, which is what the planner simulates."""
 
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from megasel.pipeline.actions import Action
+from megasel.pipeline.action import FORWARD_KINDS, Action, ActionKind
 from megasel.pipeline.schedule import Schedule
 from tests.pipeline.test_schedule import torchs_orders
 from tests.ranks import pretrain
-from tests.steps import INTERLEAVED, PP2, TINY, reader_for, with_trainers
+from tests.steps import INTERLEAVED, PP2, TINY, reader_for, take_steps, with_trainers
 
 
 def observed_orders(trainer, _case):
-    """Of an iteration, an evaluation and another iteration."""
+    """Return what the stage does in an iteration, an evaluation and another iteration."""
     order, inputs = [], trainer._stage._inputs
 
     def watch(index):
@@ -50,7 +51,7 @@ def observed_orders(trainer, _case):
 
 
 def expected(orders):
-    return tuple([own, [a for a in own if a.kind.endswith("F")], own] for own in orders)
+    return tuple([own, [a for a in own if a.kind in FORWARD_KINDS], own] for own in orders)
 
 
 def flags_of(schedule):
@@ -76,6 +77,41 @@ def test_passes_and_transfers_run_in_the_order_of_the_list(stages, shapes):
     assert observed == [expected(schedule.orders) for schedule in schedules]
 
 
+@pytest.mark.quick
+def test_two_stages_run_their_lists_and_give_one_ranks_gradients():
+    schedule = Schedule(2, 2, 4)
+    flags = flags_of(schedule) + " --fp64"
+    assert with_trainers(2, observed_orders, [flags]) == [expected(schedule.orders)]
+    (alone,) = take_steps(1, [flags_of(Schedule(1, 1, 4)) + " --num-layers 4 --fp64"])
+    (pipelined,) = take_steps(2, [flags])
+    assert pipelined.losses == pytest.approx(alone.losses, rel=1e-12)
+    torch.testing.assert_close(pipelined.gradients, alone.gradients, rtol=1e-8, atol=1e-12)
+
+
+def most_unfinished_sends(trainer, _case):
+    """Return the most sends that the stage had posted and not waited for, and those left over."""
+    unfinished = []
+    counts = []
+
+    def post(operations, original=dist.batch_isend_irecv):
+        (work,) = original(operations)
+        if operations[0].op is dist.irecv:
+            return [work]
+        unfinished.append(work)
+        counts.append(len(unfinished))
+        return [SimpleNamespace(wait=lambda: unfinished.remove(work) or work.wait())]
+
+    with reader_for(trainer) as reader, patch.object(dist, "batch_isend_irecv", post):
+        trainer.step(reader.read(0))
+    return max(counts), len(unfinished)
+
+
+def test_a_stage_waits_for_each_send_before_the_next_and_before_it_ends():
+    """The simulator and the predicted peak both count on this."""
+    flags = flags_of(Schedule(2, 1, 4))
+    assert with_trainers(2, most_unfinished_sends, [flags]) == [((1, 0), (1, 0))]
+
+
 def observed_with_torchs_list(trainer, case):
     actions = torchs_orders(Schedule(2, 2, 6))[trainer.mesh.pp.rank]
     with patch.object(Schedule, "actions", lambda *_: actions):
@@ -94,7 +130,11 @@ class AllForwardFirst(Schedule):
     repeats = 0
 
     def passes(self, stage):
-        return [Action(kind, stage, m) for kind in "FB" for m in range(self.microbatches)]
+        return [
+            Action(kind, stage, microbatch)
+            for kind in (ActionKind.FORWARD, ActionKind.BACKWARD)
+            for microbatch in range(self.microbatches)
+        ]
 
 
 def use_all_forward_first():

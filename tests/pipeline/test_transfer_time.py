@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from megasel.pipeline.transfer_time import transfer_seconds
+from megasel.pipeline.transfers import transfer_seconds
 from tests.steps import TINY, with_trainers
 
 DELAY_SECONDS = 0.02
