@@ -1,4 +1,4 @@
-"""What the schedules and early recomputation gain, within the same memory.
+"""What the schedules and recomputing during waits gain, within the same memory.
 
 python -m benchmarks.pipeline bubble      PP 2 on two cores, about 2 minutes
 python -m benchmarks.pipeline budget      the same
@@ -27,7 +27,9 @@ from megasel.parallel.mesh import process_group
 from megasel.planning.job import make_planner, trace_model
 from megasel.recompute.solver import HEADROOM
 
-RANKS, LAYERS, MICRO_BATCH_SIZE = 2, 8, 2
+RANKS = 2
+LAYERS = 8
+MICRO_BATCH_SIZE = 2
 SHAPE = (
     f"--pipeline-model-parallel-size {RANKS} --num-layers {LAYERS} --hidden-size 256 "
     f"--num-attention-heads 4 --seq-length 256 --micro-batch-size {MICRO_BATCH_SIZE} "
@@ -40,10 +42,11 @@ RECIPE = Path(__file__).parent.parent / "configs" / "gpt-175b.toml"
 
 
 class Race:
-    """Runs of one model, with the same batch size."""
+    """Times several settings of one model, at the same batch size."""
 
     def __init__(self, microbatches: int, device: torch.device) -> None:
-        self.microbatches, self.device = microbatches, device
+        self.microbatches = microbatches
+        self.device = device
         self.runs: dict[str, MegaselTrainer] = {}
         self.peaks: dict[str, list[int]] = {}
 
@@ -52,22 +55,25 @@ class Race:
         return parse_config(f"{SHAPE} {batch} {flags}".split(), RANKS)
 
     def start(self, flags: str) -> tuple[MegaselTrainer, list[int]]:
-        """A run, and each stage's measured peak."""
+        """Start a run and take one step. Return the run, and each stage's measured peak."""
         with closing(MemoryMeter(self.device)) as meter, meter.record() as memory:
             run = MegaselTrainer(self.config(flags), meter)
             run.step()
         return run, run.trainer.mesh.gather(memory.peak_bytes)
 
     def add(self, name: str, flags: str) -> None:
-        self.runs[name], self.peaks[name] = self.start(flags)
+        run, peaks = self.start(flags)
+        self.runs[name] = run
+        self.peaks[name] = peaks
 
     def add_planned(self, peak: int, *schedules: str) -> None:
-        """Under the budget that lets them peak at `peak`, since a plan leaves some to spare."""
+        """Add these schedules, with a budget that leaves them `peak` bytes after its headroom."""
         budget = f"{SELECTIVE} --memory-budget {ceil(peak * (1 + HEADROOM))}"
         for name in schedules:
             self.add(f"`{name}`, planned", f"{budget} --pipeline-schedule {name}")
 
     def seconds(self) -> dict[str, list[float]]:
+        """Return each setting's step times. The settings take turns, step by step."""
         seconds: dict[str, list[float]] = {name: [] for name in self.runs}
         while sum(map(sum, seconds.values())) < SECONDS:
             for name, run in self.runs.items():
@@ -77,13 +83,16 @@ class Race:
         return seconds
 
     def table(self, rivals: list[str]) -> str:
-        """Speeds are medians over the rounds, against the baseline and against the `rivals`."""
-        seconds, base = self.seconds(), self.runs[BASELINE].prediction
+        """Run the race. Speeds are the rounds' medians, against the baseline and the `rivals`."""
+        seconds = self.seconds()
+        base = self.runs[BASELINE].prediction
         rows = [["Setting", "Schedule", "Layers", "Stage 0 keeps", "Peaks (MiB)", "Step (ms)"]]
         rows[0] += ["Speed", "Quartiles", *(f"Against {name}" for name in rivals)]
         for name, run in self.runs.items():
-            own, prediction = seconds[name], run.prediction
-            low, speed, high = quantiles(b / a for a, b in zip(own, seconds[BASELINE], strict=True))
+            own = seconds[name]
+            prediction = run.prediction
+            pairs = zip(seconds[BASELINE], own, strict=True)
+            low, speed, high = quantiles(baseline / step for baseline, step in pairs)
             row = [name, prediction.plan.schedule, ", ".join(map(str, prediction.plan.split))]
             row.append(f"{prediction.activation_bytes[0] / base.activation_bytes[0]:.0%}")
             row += [", ".join(map(mebibytes, self.peaks[name])), f"{median(own) * 1e3:.0f}"]
@@ -94,6 +103,7 @@ class Race:
 
 
 def race_in_1f1bs_memory(device: torch.device) -> str:
+    """Compare the schedules within the memory that 1F1B takes without recomputation."""
     race = Race(4, device)
     race.add(BASELINE, "")
     race.add_planned(max(race.peaks[BASELINE]), "zero-bubble", "v", "auto")
@@ -101,7 +111,7 @@ def race_in_1f1bs_memory(device: torch.device) -> str:
 
 
 def race_under_a_budget(device: torch.device) -> str:
-    """The limit is the first stage's peak under 1F1B, when it keeps 40% of its activations."""
+    """Compare settings within the peak of 1F1B's first stage at 40% of its activations."""
     race = Race(8, device)
     race.add(BASELINE, "")
     _, (limit, _) = race.start(f"{SELECTIVE} --activation-budget 0.4")
@@ -113,7 +123,7 @@ def race_under_a_budget(device: torch.device) -> str:
 
 
 def megatrons_rules(race: Race, limit: int) -> Iterator[tuple[str, str]]:
-    """Of each family, the one that recomputes the least within `limit`, or else its leanest."""
+    """Yield each family's rule that recomputes the least within `limit`, or else its leanest."""
     plain = race.config("")
     graphs = trace_model(plain, plain.tokenizer.vocab_size, "cpu")
     block = f"{FULL} --recompute-method block --recompute-num-layers"
@@ -140,19 +150,23 @@ def budget() -> str:
 
 
 def simulated() -> str:
-    """The fixed rules run under the recipe's interleaved 1F1B. The paper's batch is 64."""
+    """Compare with the fixed rules under the recipe's interleaved 1F1B. The paper's batch is 64."""
     rows = [["Attention", "Batch", "Schedule", "Step (s)", "MFU", "Peak (GiB)"]]
     rows[0] += ["Over `full`", "Over `core_attn`"]
     recipe = tomllib.loads(RECIPE.read_text())
     size = recipe.pop("num-layers-per-virtual-pipeline-stage")
-    model = " ".join(f"--{k}" if v is True else f"--{k} {v}" for k, v in recipe.items())
+    typed = [
+        f"--{flag}" if value is True else f"--{flag} {value}" for flag, value in recipe.items()
+    ]
+    model = " ".join(typed)
     schedules = {
         "interleaved": f"--num-layers-per-virtual-pipeline-stage {size}",
         "`auto`": "--pipeline-schedule auto",
     }
     for attention, batch in ("unfused", 64), ("fused", 64), ("fused", 1536):
         flags = f"{model} --hardware H100 --mock-data --global-batch-size {batch}"
-        flags += " --attention-backend unfused" * (attention == "unfused")
+        if attention == "unfused":
+            flags += " --attention-backend unfused"
         answers = {name: plan(f"{flags} {own}", 64) for name, own in schedules.items()}
         for name, answer in answers.items():
             seconds = answer["step_seconds"]

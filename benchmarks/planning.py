@@ -1,4 +1,4 @@
-"""The planner's promises that take real runs: the OS's memory, and scale.
+"""Whether reported peaks agree with the OS's count, and how long planning a huge job takes.
 
 python -m benchmarks.planning [resident] [scale]     about 2 minutes
 """
@@ -15,14 +15,14 @@ from pathlib import Path
 from benchmarks.harness import markdown, mebibytes, print_parts
 from megasel.config.reading import parse_config
 from megasel.config.run import Config
+from megasel.costs.hardware import KNOWN
+from megasel.costs.machine import Machine
 from megasel.device.memory import less_margin
-from megasel.planning.hardware import KNOWN
 from megasel.planning.job import make_planner, rates_of, trace_model
-from megasel.planning.machine import Machine
-from megasel.torch_private import PipelineRuntime
 
 COMMON = "--mock-data --eval-iters 0 --distributed-backend gloo"
-SELECTIVE, FULL = "--recompute-granularity selective", "--recompute-granularity full"
+SELECTIVE = "--recompute-granularity selective"
+FULL = "--recompute-granularity full"
 MEDIUM = (
     f"{COMMON} --num-layers 4 --hidden-size 256 --num-attention-heads 8 --seq-length 256 "
     "--vocab-size 4096 --micro-batch-size 2 --global-batch-size 8 --train-iters 8"
@@ -42,7 +42,7 @@ PIPELINES = {
 
 
 def largest_resident_set(*arguments: str, **environment: str) -> tuple[int, str]:
-    """Of `python ARGUMENTS`, by the kernel's account; and what it printed."""
+    """Run `python ARGUMENTS`. Return its peak resident bytes, and what it printed."""
     with subprocess.Popen(
         [sys.executable, *arguments],
         env=os.environ | {"OMP_NUM_THREADS": "1"} | environment,
@@ -57,8 +57,10 @@ def largest_resident_set(*arguments: str, **environment: str) -> tuple[int, str]
 
 
 def resident() -> str:
+    """Compare what recomputation saves by megasel's count and by the kernel's."""
     shape = f"{MEDIUM} --num-layers 8 --seq-length 512 --micro-batch-size 8 --global-batch-size 8"
-    peaks = {}
+    reported = {}
+    measured = {}
     for name, mode in {"none": "", "selective": SELECTIVE, "full": FULL}.items():
         with tempfile.TemporaryDirectory() as folder:
             flags = f"{shape} {mode} --train-iters 2 --tensorboard-dir {folder}"
@@ -68,16 +70,19 @@ def resident() -> str:
                 "-m", "megasel.pretrain", *flags.split(), MALLOC_MMAP_THRESHOLD_="65536"
             )
             last = json.loads(Path(folder, "rows").read_text().splitlines()[-1])
-        peaks[name] = last["peak_bytes"][0], size
+        reported[name] = last["peak_bytes"][0]
+        measured[name] = size
     rows = [["Drop from `none` to", "`peak_bytes` (MiB)", "Peak RSS (MiB)", "Difference"]]
     for name in ("selective", "full"):
-        own, kernels = (a - b for a, b in zip(peaks["none"], peaks[name], strict=True))
-        rows.append([name, mebibytes(own), mebibytes(kernels), f"{own / kernels - 1:+.1%}"])
+        reported_drop = reported["none"] - reported[name]
+        measured_drop = measured["none"] - measured[name]
+        difference = f"{reported_drop / measured_drop - 1:+.1%}"
+        rows.append([name, mebibytes(reported_drop), mebibytes(measured_drop), difference])
     return markdown(rows)
 
 
 def start_job(config: Config) -> None:
-    """All planning before iteration 1, and the lists of actions. Rates stand in for profiling."""
+    """Do all the planning that precedes iteration 1, with rates in the place of timed ops."""
     rates = rates_of(config, Machine.of(KNOWN["H100"], True, gpus_per_node=8))
     budget = less_margin(KNOWN["H100"].memory_bytes)
     graphs = trace_model(config, config.tokenizer.vocab_size, "cuda")
@@ -86,12 +91,11 @@ def start_job(config: Config) -> None:
     planner = make_planner(config, timed, "cuda", budget)
     split = planner.predict().plan.split
     planner.predict(planner.refit(split, [math.inf] * config.parallel.pp))
-    actions = [a for a in planner.simulator.schedule.actions(0) if a.is_in_torch]
-    for own in (actions, [action for action in actions if action.kind.endswith("F")]):
-        PipelineRuntime(own, 0, config.parallel.pp)
+    planner.simulator.schedule.actions(0)
 
 
 def scale() -> str:
+    """Time `megasel plan`, and a job's own planning, for 128 layers on 512 GPUs."""
     rows = [["Pipeline", "Layers that recompute", "`megasel plan`", "A job's start"]]
     for name, flags in PIPELINES.items():
         start = time.perf_counter()
@@ -103,7 +107,8 @@ def scale() -> str:
             f"{planned - start:.1f} s, {mebibytes(size)} MiB",
             f"{time.perf_counter() - planned:.1f} s",
         )
-        recomputing = sum(bool(ops) for s in json.loads(output)["stages"] for ops in s["recompute"])
+        stages = json.loads(output)["stages"]
+        recomputing = sum(bool(ops) for stage in stages for ops in stage["recompute"])
         rows.append([name, recomputing, *times])
     return markdown(rows)
 

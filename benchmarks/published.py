@@ -4,7 +4,7 @@ python -m benchmarks.published RUNS.csv [SOURCE ...]     no GPU, about 2 minutes
 
 It fits the time model's constants to the runs, and again without each source in turn. A run's
 held-out error is by the constants that its source had no part in. `FITTED` and the published errors
-in megasel/planning/hardware.py are copied from the first two tables. The fit is linear around
+in megasel/costs/hardware.py are copied from the first two tables. The fit is linear around
 `FITTED`, so run it again after a large change to that.
 
 Eight runs from arXiv 2205.05198 are built in, as the source korthikanti2022.
@@ -39,9 +39,9 @@ from scipy.optimize import minimize
 from benchmarks.harness import markdown
 from megasel.config.reading import parse_config
 from megasel.config.run import Config
+from megasel.costs.hardware import FITTED, KNOWN, FittedConstants, known_hardware
+from megasel.costs.machine import Machine
 from megasel.errors import UserError
-from megasel.planning.hardware import FITTED, KNOWN, Constants, known_hardware
-from megasel.planning.machine import Machine
 from megasel.planning.target import Target
 
 Run = Mapping[str, str]
@@ -73,7 +73,7 @@ RECOMPUTE_FLAGS = {
 }
 LLAMA = "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear"
 SHARDINGS = ("no_shard", "optim", "optim_grads", "optim_grads_params")
-# What a sweep of layouts holds fixed.
+# A sweep of layouts holds these columns fixed.
 SHAPE = ("layers", "hidden", "heads", "kv_heads", "ffn_hidden", "gated", "vocab", "seq", "tied")
 SWEEP = (*SHAPE, "gpus", "global_batch")
 # Korthikanti et al. 2022, tables 3 and 5: GPTs of 22B, 175B, 530B and 1T parameters. The seconds
@@ -99,12 +99,14 @@ KORTHIKANTI_SETTING = {
     "kernel": "other",
     "note": "fp16",
 }
-# How far each cost is moved to find its slope, and the costs that make physical sense.
+# Each cost is moved this far to find its slope.
 COST_STEP = 0.05
+# A cost below 1 would be faster than the hardware's peak.
 COST_BOUNDS = (1, None), (1, None)
 
 
 def korthikanti_runs() -> Iterator[Run]:
+    """Yield the built-in runs, with the columns of a row in the file."""
     for row in csv.DictReader(KORTHIKANTI.splitlines()):
         widths = {"kv_heads": row["heads"], "ffn_hidden": str(4 * int(row["hidden"]))}
         for recompute, sequence_parallel in (("full", "0"), ("core_attn", "1")):
@@ -119,43 +121,51 @@ def korthikanti_runs() -> Iterator[Run]:
 
 
 def config_of(run: Run) -> Config:
-    """Only the runs with unfused attention are of the time when models had dropout."""
+    """Return the config with which megasel would train a published run."""
     flags = ["--mock-data --bf16 --group-query-attention", RECOMPUTE_FLAGS[run["recompute"]]]
     flags += [f"--{flag} {run[column]}" for column, flag in FLAGS.items()]
     flags.append(f"--data-parallel-sharding-strategy {SHARDINGS[int(run['zero_stage'])]}")
-    for applies, more in (
-        (run["gated"] == "1", LLAMA),
-        (any(words in run["note"] for words in REDUCED_IN_16_BITS), "--grad-reduce-in-bf16"),
-        (run["tied"] == "0", "--untie-embeddings-and-output-weights"),
-        (run["sequence_parallel"] == "1", "--sequence-parallel"),
-        (run["fused_attention"] == "1", "--attention-dropout 0 --hidden-dropout 0"),
-        (run["fused_attention"] == "0", "--attention-backend unfused"),
-        (run["virtual_stages"] != "1", "--num-virtual-stages-per-pipeline-rank {virtual_stages}"),
-    ):
-        flags += [more.format(**run)] * applies
+    if run["gated"] == "1":
+        flags.append(LLAMA)
+    if any(words in run["note"] for words in REDUCED_IN_16_BITS):
+        flags.append("--grad-reduce-in-bf16")
+    if run["tied"] == "0":
+        flags.append("--untie-embeddings-and-output-weights")
+    if run["sequence_parallel"] == "1":
+        flags.append("--sequence-parallel")
+    # Only the runs with unfused attention are from the time when models had dropout.
+    if run["fused_attention"] == "1":
+        flags.append("--attention-dropout 0 --hidden-dropout 0")
+    if run["fused_attention"] == "0":
+        flags.append("--attention-backend unfused")
+    if run["virtual_stages"] != "1":
+        flags.append(f"--num-virtual-stages-per-pipeline-rank {run['virtual_stages']}")
     return parse_config(" ".join(flags).split(), int(run["gpus"]))
 
 
 class Predictor:
-    """It says what `megasel plan` would under any constants, and traces each model only once."""
+    """Predicts what `megasel plan` would under any constants, and traces each model only once."""
 
     def __init__(self) -> None:
         self._targets: dict[tuple, Target] = {}
         self._seconds: dict[tuple, float] = {}
 
-    def seconds(self, run: Run, constants: Constants) -> float:
-        if (key := (*run.values(), constants)) not in self._seconds:
-            config, name, per_node = config_of(run), GPUS[run["gpu"]], int(run["gpus_per_node"])
-            machine = Machine.of(known_hardware(constants)[name], True, per_node, constants)
+    def seconds(self, run: Run, constants: FittedConstants) -> float:
+        key = (*run.values(), constants)
+        if key not in self._seconds:
+            config = config_of(run)
+            hardware = known_hardware(constants)[GPUS[run["gpu"]]]
+            machine = Machine.of(hardware, True, int(run["gpus_per_node"]), constants)
             target = self._traced_target(run, config).with_machine(machine)
             self._seconds[key] = target.planner(config).predict().step_seconds
         return self._seconds[key]
 
-    def errors(self, runs: Sequence[Run], constants: Constants) -> np.ndarray:
+    def errors(self, runs: Sequence[Run], constants: FittedConstants) -> np.ndarray:
         return np.array([error_of(run, self.seconds(run, constants)) for run in runs])
 
     def _traced_target(self, run: Run, config: Config) -> Target:
-        if (key := (run["gpu"], run["vocab"])) not in self._targets:
+        key = run["gpu"], run["vocab"]
+        if key not in self._targets:
             self._targets[key] = Target.of(config, int(run["vocab"]), KNOWN[GPUS[run["gpu"]]], 1)
         self._targets[key].traced(config)
         return self._targets[key]
@@ -166,15 +176,17 @@ def measured_seconds(run: Run) -> float:
 
 
 def error_of(run: Run, seconds: float) -> float:
-    """It is negative for an estimate that is too fast."""
+    """Return an estimate's relative error, which is negative if the estimate is too fast."""
     return seconds / measured_seconds(run) - 1
 
 
 def is_alike(run: Run) -> bool:
-    """Whether its kernels are about as fast as megasel's. Memory plays no part."""
-    hidden, length = int(run["hidden"]), int(run["seq"])
-    attention = length / (length + 4 * hidden + (2 + int(run["gated"])) * int(run["ffn_hidden"]))
-    is_slow = run["kernel"] == "flash" and attention > MAX_OLD_ATTENTION_SHARE
+    """Return whether the run's kernels are about as fast as megasel's. Memory plays no part."""
+    length = int(run["seq"])
+    mlp_matmuls = 3 if run["gated"] == "1" else 2
+    linear_widths = 4 * int(run["hidden"]) + mlp_matmuls * int(run["ffn_hidden"])
+    attention_share = length / (length + linear_widths)
+    is_slow = run["kernel"] == "flash" and attention_share > MAX_OLD_ATTENTION_SHARE
     return run["kernel"] != "te" and not is_slow
 
 
@@ -182,19 +194,20 @@ def is_fitted(run: Run) -> bool:
     return is_alike(run) and run["source"] != NOISY_SOURCE
 
 
-def costs_of(constants: Constants) -> np.ndarray:
-    """The constants in a form that a step's seconds are nearly linear in."""
+def costs_of(constants: FittedConstants) -> np.ndarray:
+    """Return the constants' inverses, in which a step's seconds are nearly linear."""
     return np.array([1 / constants.sustained, 1 / constants.collective])
 
 
-def constants_of(costs: np.ndarray) -> Constants:
+def constants_of(costs: np.ndarray) -> FittedConstants:
     matmul, collective = map(float, costs)
-    return Constants(sustained=1 / matmul, collective=1 / collective)
+    return FittedConstants(sustained=1 / matmul, collective=1 / collective)
 
 
-def fit(runs: Sequence[Run], predictor: Predictor) -> Constants:
-    """The constants with the least mean error, where each source counts the same."""
-    start, errors = costs_of(FITTED), predictor.errors(runs, FITTED)
+def fit(runs: Sequence[Run], predictor: Predictor) -> FittedConstants:
+    """Return the constants with the least mean error, where each source counts the same."""
+    start = costs_of(FITTED)
+    errors = predictor.errors(runs, FITTED)
     moved = start + COST_STEP * np.eye(len(start))
     changes = [predictor.errors(runs, constants_of(costs)) - errors for costs in moved]
     slopes = np.array(changes) / COST_STEP
@@ -206,13 +219,16 @@ def fit(runs: Sequence[Run], predictor: Predictor) -> Constants:
 
     tolerances = {"xatol": 1e-5, "fatol": 1e-8}
     best = minimize(mean_error, start, method="Nelder-Mead", bounds=COST_BOUNDS, options=tolerances)
-    return Constants(*(round(value, 2) for value in constants_of(best.x)))
+    return FittedConstants(*(round(value, 2) for value in constants_of(best.x)))
 
 
 class Result(NamedTuple):
+    """A published run, and two predictions of its step time."""
+
     run: Run
-    # By megasel's own constants, and by those that were fitted without the run's source.
+    # With megasel's own constants.
     seconds: float
+    # With the constants that were fitted without the run's source.
     held_out_seconds: float
 
     @property
@@ -224,18 +240,20 @@ class Result(NamedTuple):
         return error_of(self.run, self.held_out_seconds)
 
 
-def constants_table(fits: Mapping[str, Constants]) -> str:
-    header = ["Constants", *(name.capitalize() for name in Constants._fields)]
+def constants_table(fits: Mapping[str, FittedConstants]) -> str:
+    header = ["Constants", *(name.capitalize() for name in FittedConstants._fields)]
     return markdown([header, *([name, *constants] for name, constants in fits.items())])
 
 
 def hardware_table(results: Sequence[Result]) -> str:
-    """The held-out errors of the runs that are fitted: what `megasel plan` says to expect."""
+    """Tabulate the fitted runs' held-out errors, which `megasel plan` says to expect."""
     rows: list[list] = [["Hardware", "Runs", "Mean error", "Nine in ten from", "to"]]
     for names in (["A100"], ["A100-40GB"], ["A100", "A100-40GB"], ["H100"]):
         own = [each for each in results if GPUS[each.run["gpu"]] in names and is_fitted(each.run)]
-        if errors := [each.held_out_error for each in own]:
-            mean, (low, high) = fmean(map(abs, errors)), np.quantile(errors, [0.05, 0.95])
+        errors = [each.held_out_error for each in own]
+        if errors:
+            mean = fmean(map(abs, errors))
+            low, high = np.quantile(errors, [0.05, 0.95])
             rows.append(
                 [" and ".join(names), len(own), f"{mean:.1%}", f"{low:+.0%}", f"{high:+.0%}"]
             )
@@ -243,6 +261,7 @@ def hardware_table(results: Sequence[Result]) -> str:
 
 
 def errors_table(results: Sequence[Result]) -> str:
+    """Tabulate the errors by source and by GPU."""
     groups = defaultdict(list)
     for each in results:
         groups[each.run["source"], each.run["gpu"], not is_alike(each.run)].append(each)
@@ -257,17 +276,21 @@ def errors_table(results: Sequence[Result]) -> str:
 
 
 def _figures(errors: Sequence[float]) -> list[str]:
-    mean, worst = fmean(map(abs, errors)), max(errors, key=abs)
+    mean = fmean(map(abs, errors))
+    worst = max(errors, key=abs)
     return [f"{mean:.1%}", f"{worst:+.1%}", f"{median(errors):+.1%}"]
 
 
 def ranking_table(results: Sequence[Result]) -> str:
+    """Tabulate how much slower each sweep's predicted winner was than its real one."""
     sweeps = defaultdict(list)
     for each in results:
         sweeps[tuple(each.run[column] for column in ("source", "gpu", *SWEEP))].append(each)
     rows: list[list] = [["Source", "Hidden", "Sequence", "GPUs", "Layouts", "First over the best"]]
     rows[0].append("Held out")
-    for own in (own for own in sweeps.values() if len(own) > 2):
+    for own in sweeps.values():
+        if len(own) <= 2:
+            continue
         best = min(measured_seconds(each.run) for each in own)
         row: list = [*map(own[0].run.get, ("source", "hidden", "seq", "gpus")), len(own)]
         for estimate in (attrgetter("seconds"), attrgetter("held_out_seconds")):
@@ -295,19 +318,22 @@ def main() -> None:
     timed = [run for run in csv.DictReader(arguments.runs) if run["step_seconds"]]
     timed += korthikanti_runs()
     sources = arguments.sources or sorted({run["source"] for run in timed})
-    wanted, predictor = [r for r in timed if is_fitted(r) or r["source"] in sources], Predictor()
+    wanted = [run for run in timed if is_fitted(run) or run["source"] in sources]
+    predictor = Predictor()
     runs = [run for run in wanted if not is_refused(run, predictor)]
 
-    fitted, results = list(filter(is_fitted, runs)), []
+    fitted = [run for run in runs if is_fitted(run)]
+    results = []
     fits = {"megasel's": FITTED, "Fitted to all": fit(fitted, predictor)}
     for source in sources:
         others = [run for run in fitted if run["source"] != source]
         constants = fit(others, predictor)
         if len(others) < len(fitted):
             fits[f"Without {source}"] = constants
-        for run in (run for run in runs if run["source"] == source):
-            seconds, held_out = predictor.seconds(run, FITTED), predictor.seconds(run, constants)
-            results.append(Result(run, seconds, held_out))
+        for run in runs:
+            if run["source"] == source:
+                seconds = predictor.seconds(run, FITTED)
+                results.append(Result(run, seconds, predictor.seconds(run, constants)))
 
     print(constants_table(fits), end="\n\n")
     for table in (hardware_table, errors_table, ranking_table):

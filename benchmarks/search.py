@@ -26,14 +26,15 @@ LLAMA_405B = (
     f"{LLAMA_70B} --num-layers 126 --hidden-size 16384 --ffn-hidden-size 53248 "
     "--num-attention-heads 128 --global-batch-size 2048"
 )
-RANKS, ROUNDS = 4, 9
+RANKS = 4
+ROUNDS = 9
 TINY = (
     "--mock-data --vocab-size 2048 --num-layers 8 --hidden-size 192 --num-attention-heads 4 "
     "--seq-length 256 --global-batch-size 16"
 )
 # Plain data parallelism fits this budget only by recomputing.
 SMALL = f"{TINY} --distributed-backend gloo --eval-iters 0 --memory-budget 80MiB"
-# A budget that binds, so that each layout that is planned takes the solver.
+# This budget binds, so each layout that is planned needs the solver.
 TIGHT = (
     "--mock-data --vocab-size 32000 --bf16 --num-layers 10 --hidden-size 512 --seq-length 1024 "
     "--num-attention-heads 8 --global-batch-size 48 --hardware A100 --memory-budget 700MiB"
@@ -43,7 +44,7 @@ FLAGS = "--tensor-model-parallel-size", "--context-parallel-size", "--pipeline-m
 
 
 def speed() -> str:
-    """Whole commands. The first row shows what Python and torch take to start and to stop."""
+    """Time whole commands. The first row shows what Python and torch take to start and stop."""
     rows = [["Model", "Devices", "Command (s)", "Step (s)", "MFU", "First layout"]]
     start = time.perf_counter()
     plan(f"{TINY} --hardware H100 --micro-batch-size 2", 8)
@@ -67,9 +68,10 @@ def speed() -> str:
 
 
 def ranking() -> str:
-    """The search's layouts, and besides the best that it finds for each other division of ranks."""
+    """Measure the search's layouts, and its best layout for each other division of the ranks."""
     layouts = plan(f"{SMALL} --search", RANKS)["layouts"]
-    listed, found = len(layouts), {_sizes(each["flags"]) for each in layouts}
+    listed = len(layouts)
+    found = {_sizes(layout["flags"]) for layout in layouts}
     for tp, cp, pp in SIZES:
         if tp * cp * pp <= RANKS and (tp, cp, pp) not in found:
             fixed = " ".join(f"{flag} {n}" for flag, n in zip(FLAGS, (tp, cp, pp), strict=True))
@@ -85,15 +87,19 @@ def _sizes(flags: list[str]) -> tuple[int, int, int]:
 
 
 def race(layouts: list[dict], device: torch.device) -> str:
-    """The layouts take turns, step by step."""
-    runs, rows = [], []
+    """Measure the layouts. They take turns step by step, so that drift slows all alike."""
+    runs = []
+    rows = []
     for layout in layouts:
         config = parse_config([*SMALL.split(), *layout["flags"]], RANKS)
         with closing(MemoryMeter(device)) as meter, meter.record() as memory:
-            runs.append(run := MegaselTrainer(config, meter))
+            run = MegaselTrainer(config, meter)
             run.step()
-        parallel, peak = config.parallel, max(run.trainer.mesh.gather(memory.peak_bytes))
-        row = [f"{parallel.tp}{'+SP' * parallel.shards_sequence}", parallel.cp, parallel.pp]
+        runs.append(run)
+        parallel = config.parallel
+        peak = max(run.trainer.mesh.gather(memory.peak_bytes))
+        tensor = f"{parallel.tp}+SP" if parallel.shards_sequence else parallel.tp
+        row = [tensor, parallel.cp, parallel.pp]
         row += [config.run.micro_batch_size, config.zero_stage]
         row.append(f"{parallel.schedule} x{config.chunks_per_stage}" if parallel.pp > 1 else "")
         rows.append([*row, mebibytes(peak), f"{layout['step_seconds']:.2f}"])
@@ -116,9 +122,8 @@ def main() -> None:
         print_parts(__doc__, speed, ranking)
         return
     layouts = json.loads(sys.argv[1])
-    with process_group(
-        parse_config([*SMALL.split(), *layouts[0]["flags"]], RANKS), launch
-    ) as device:
+    config = parse_config([*SMALL.split(), *layouts[0]["flags"]], RANKS)
+    with process_group(config, launch) as device:
         table = race(layouts, device)
     if launch.rank == 0:
         print(table)

@@ -21,7 +21,9 @@ SHAPE = (
     "--seq-length 512 --vocab-size 16384 --micro-batch-size 2 --global-batch-size 16 "
     "--mock-data --eval-iters 0 --distributed-backend gloo"
 )
-RANKS, TOKENS, ROUNDS = 2, 16 * 512, 10
+RANKS = 2
+TOKENS_PER_STEP = 16 * 512
+ROUNDS = 10
 
 
 def config_of(flags: str) -> Config:
@@ -29,6 +31,7 @@ def config_of(flags: str) -> Config:
 
 
 def budget_and_settings() -> tuple[int, dict[str, str]]:
+    """Return a budget halfway between no and full recomputation, and the settings that meet it."""
     plain = config_of("")
     graphs = trace_model(plain, plain.tokenizer.vocab_size, "cpu")
 
@@ -47,9 +50,11 @@ def budget_and_settings() -> tuple[int, dict[str, str]]:
 
 
 def compare(launch: Launch) -> str:
-    """The settings take turns, step by step."""
+    """Measure the settings. They take turns step by step, so that drift slows all alike."""
     budget, settings = budget_and_settings()
-    runs, peaks, seconds = {}, {}, {name: [] for name in settings}
+    runs = {}
+    peaks = {}
+    seconds = {name: [] for name in settings}
     with process_group(config_of(""), launch) as device:
         for name, flags in settings.items():
             with closing(MemoryMeter(device)) as meter, meter.record() as memory:
@@ -61,12 +66,14 @@ def compare(launch: Launch) -> str:
                 start = time.perf_counter()
                 run.step()
                 seconds[name].append(max(run.trainer.mesh.gather(time.perf_counter() - start)))
-    base = min(next(iter(seconds.values())))
+    fixed_rule, *_ = settings
+    base = min(seconds[fixed_rule])
     rows = [["Setting", "Layers", "Peaks (MiB)", "Tokens per second", "Gain"]]
     for name, run in runs.items():
-        split, fastest = run.trainer.recompute.plan.split, min(seconds[name])
+        split = run.trainer.recompute.plan.split
+        fastest = min(seconds[name])
         layout = [", ".join(map(str, split)), ", ".join(map(mebibytes, peaks[name]))]
-        rows.append([name, *layout, f"{TOKENS / fastest:,.0f}", f"{base / fastest:.2f}x"])
+        rows.append([name, *layout, f"{TOKENS_PER_STEP / fastest:,.0f}", f"{base / fastest:.2f}x"])
     return f"Budget {mebibytes(budget)} MiB\n\n{markdown(rows)}"
 
 

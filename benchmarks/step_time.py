@@ -4,7 +4,6 @@ python -m benchmarks.step_time      two ranks, about 6 minutes
 """
 
 from collections import defaultdict
-from itertools import product
 from statistics import median
 
 from benchmarks.harness import markdown, plan, train
@@ -14,22 +13,28 @@ MODEL = (
     "--seq-length 256 --micro-batch-size 2 --global-batch-size 16 --distributed-backend gloo "
     "--train-iters 10 --eval-iters 0 --log-interval 1 --lr 1e-4"
 )
-WARM_UP, ROUNDS = 2, 3
-TP, PP = "--tensor-model-parallel-size", "--pipeline-model-parallel-size"
+WARM_UP_ITERATIONS = 2
+ROUNDS = 3
+TP = "--tensor-model-parallel-size"
+PP = "--pipeline-model-parallel-size"
 
 
 def compare(ranks: int, layouts: dict[str, str]) -> str:
-    """A shared machine's speed drifts, so each prediction is held to the run that follows it."""
-    pairs = defaultdict(list)
-    for _, (name, layout) in product(range(ROUNDS), layouts.items()):
-        predicted = plan(f"{MODEL} {layout}", ranks)["step_seconds"]
-        metrics = train(f"{MODEL} {layout}", ranks)[WARM_UP:]
-        pairs[name].append((predicted, median(row["step_seconds"] for row in metrics)))
+    """Compare each prediction with the run that follows it, since a machine's speed drifts."""
+    seconds = defaultdict(list)
+    errors = defaultdict(list)
+    for _ in range(ROUNDS):
+        for name, layout in layouts.items():
+            predicted = plan(f"{MODEL} {layout}", ranks)["step_seconds"]
+            metrics = train(f"{MODEL} {layout}", ranks)[WARM_UP_ITERATIONS:]
+            measured = median(row["step_seconds"] for row in metrics)
+            seconds[name].append(measured)
+            errors[name].append(predicted / measured - 1)
     rows = [["Layout", "Measured (s)", "Error of the prediction: median", "Each round"]]
-    for name, rounds in pairs.items():
-        errors = [predicted / measured - 1 for predicted, measured in rounds]
-        seconds, each = median(m for _, m in rounds), ", ".join(f"{e:+.0%}" for e in errors)
-        rows.append([name, f"{seconds:.2f}", f"{median(errors):+.1%}", each])
+    for name in layouts:
+        each_round = ", ".join(f"{error:+.0%}" for error in errors[name])
+        medians = f"{median(seconds[name]):.2f}", f"{median(errors[name]):+.1%}"
+        rows.append([name, *medians, each_round])
     return markdown(rows)
 
 

@@ -1,1 +1,1 @@
-"""From flags to a plan: trace and time the model's parts, then solve for each stage."""
+"""The recompute plan for one parallel layout, and its predicted memory and step time."""

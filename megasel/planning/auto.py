@@ -3,136 +3,174 @@
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from math import ceil, inf
+from math import inf
+from typing import NamedTuple
 
 from megasel.errors import UserError
 from megasel.planning.plan_file import interleaved_stages
-from megasel.planning.planner import Planner
+from megasel.planning.planner import Planner, SmallestBudget, budget_for
 from megasel.planning.prediction import Prediction
-from megasel.planning.stage_memory import StageMemory
 from megasel.recompute.plan import Plan
-from megasel.recompute.solver import HEADROOM
 from megasel.tables import format_seconds
 
-# Steps that differ by less than this share differ by rounding, and the simpler schedule wins.
+# Step times that differ by less than this share differ by rounding, and the simpler schedule wins.
 TIE = 1e-9
-CHOSE = "--pipeline-schedule auto chose"
-PLAIN = "1f1b"
+DEFAULT_SCHEDULE = "1f1b"
+
+
+class _Choice(NamedTuple):
+    """The chosen plan, and the sentence that tells the user why it was chosen."""
+
+    plan: Plan
+    explanation: str
 
 
 @dataclass(frozen=True)
 class AutoPlanner(Planner):
-    """Its own simulator and split are those of 1f1b, with the chunks that the flags ask for."""
+    """A planner that also chooses the schedule.
 
-    # By a name such as "1f1b x3", simplest first: a planner of which the simulator and the split
-    # count, or else why that schedule cannot run.
+    Its own simulator and split are those of 1f1b, with the chunks that the flags ask for.
+    """
+
+    # The schedules by names such as "1f1b x3", simplest first. Each has a planner, or else a text
+    # that says why it cannot run. This planner's budgets and solver replace those planners' own.
     schedules: Mapping[str, Planner | str] = field(default_factory=dict)
 
     def behind(self, plan: Plan) -> Planner:
         return next(planner for planner in self._planners.values() if planner.runs(plan))
 
     def predict(self, plan: Plan | None = None) -> Prediction:
-        plan, choice = (plan, None) if plan else self._choose_schedule()
-        return replace(self.behind(plan).predict(plan), choice=choice)
+        if plan:
+            return self.behind(plan).predict(plan)
+        choice = self._choose()
+        return replace(self.predict(choice.plan), choice=choice.explanation)
 
     def plan(self) -> Plan:
-        return self._choose_schedule()[0]
+        return self._choose().plan
 
     def plan_for_kept(self, kept: Planner) -> Plan:
-        is_other = kept.simulator.schedule != self.simulator.schedule
-        if is_other and self._has_limit and self.recompute.mode == "planner":
+        """Return the plan for a resumed run, within the memory that the first choice allowed."""
+        is_1f1b = kept.simulator.schedule == self.simulator.schedule
+        if not is_1f1b and self._is_limited_by_1f1b and self.recompute.mode == "planner":
             with suppress(UserError):
-                plain = self._planners[PLAIN]
+                default = self._planners[DEFAULT_SCHEDULE]
+                limit = _budget_needed(default, default.plan())
                 # Other timings may give 1f1b another peak, which must not undo the choice.
-                limit = max(_budget_of(plain, plain.plan()), kept.smallest_budget()[0])
+                limit = max(limit, kept.smallest_budget().bytes)
                 return kept.within(limit).plan()
         return kept.plan()
 
     def check_budgets(self) -> None:
+        """Refuse a budget only if no schedule can meet it."""
         for planner in self._planners.values():
             with suppress(UserError):
-                return planner.check_budgets()
-        return super().check_budgets()
+                planner.check_budgets()
+                return
+        super().check_budgets()
 
-    def smallest_budget(self) -> tuple[int, StageMemory]:
-        budgets = (planner.smallest_budget() for planner in self._planners.values())
-        return min(budgets, key=lambda pair: pair[0])
+    def smallest_budget(self) -> SmallestBudget:
+        budgets = [planner.smallest_budget() for planner in self._planners.values()]
+        return min(budgets, key=lambda budget: budget.bytes)
 
     @property
     def _planners(self) -> dict[str, Planner]:
-        """Those that can run, with this planner's budgets and solver."""
+        """The planners of the schedules that can run, with this planner's budgets and solver."""
         return {
             name: replace(
-                own, recompute=self.recompute, memory_budget=self.memory_budget, solver=self.solver
+                planner,
+                recompute=self.recompute,
+                memory_budget=self.memory_budget,
+                solver=self.solver,
             )
-            for name, own in self.schedules.items()
-            if isinstance(own, Planner)
+            for name, planner in self.schedules.items()
+            if isinstance(planner, Planner)
         }
 
     @property
-    def _has_limit(self) -> bool:
-        """Whoever recomputes is short of memory. Without a budget, 1f1b's peak stands in."""
+    def _is_limited_by_1f1b(self) -> bool:
+        """Whether the peak of 1f1b stands in for a memory budget.
+
+        A user who recomputes is short of memory, so a faster schedule must not take more of it.
+        """
         return self.memory_budget is None and self.recompute.mode != "none"
 
-    def _filed_schedule(self) -> str | None:
-        """The one that a plan file was made for, if it runs here. Others take other memory."""
-        if not self.recompute.recompute_plan:
+    def _choose(self) -> _Choice:
+        name = self._schedule_of_plan_file()
+        if name is None:
+            return self._choose_fastest()
+        plan = self._planners[name].plan()
+        return _Choice(plan, f"{_chose(name, plan)}, since the plan file was made for {name}")
+
+    def _schedule_of_plan_file(self) -> str | None:
+        """Return the schedule that the plan file was made for, if it runs here and is not 1f1b.
+
+        Under any other schedule, the same plan would take another amount of memory.
+        """
+        path = self.recompute.recompute_plan
+        if not path:
             return None
-        filed = self._read(self.recompute.recompute_plan)
+        saved = self.read_plan_file(path)
         for name, planner in self._planners.items():
-            if name == PLAIN or planner.simulator.schedule.name != filed.schedule:
+            schedule = planner.simulator.schedule
+            if name == DEFAULT_SCHEDULE or schedule.name != saved.schedule:
                 continue
-            if filed.schedule == PLAIN:
-                stages = interleaved_stages(self.recompute.recompute_plan)
-                is_filed = (stages, filed.split) == (self.simulator.schedule.stages, planner.split)
-            else:
-                is_filed = not filed.split or planner.runs(filed)
-            if is_filed:
+            if saved.schedule == DEFAULT_SCHEDULE:
+                # Only the number of stages tells interleaving from a deeper pipeline.
+                if interleaved_stages(path) == schedule.stages and saved.split == planner.split:
+                    return name
+            elif not saved.split or planner.runs(saved):
                 return name
         return None
 
-    def _choose_schedule(self) -> tuple[Plan, str]:
-        """The plan, and the reason for it."""
-        if filed := self._filed_schedule():
-            plan = self._planners[filed].plan()
-            return plan, f"{_chose(filed, plan)}, since the plan file was made for {filed}"
+    def _choose_fastest(self) -> _Choice:
+        """Plan under each schedule that could win, and return the fastest plan that fits."""
+        # What the user is told about each schedule: its step time, or why it has none.
         notes = {name: why if isinstance(why, str) else "" for name, why in self.schedules.items()}
-        plans: dict[str, Plan] = {}
-        fastest, least_seconds, errors = None, inf, []
+        errors = []
+        best_name = ""
+        best_plan: Plan | None = None
+        best_seconds = inf
+        # Where the peak of 1f1b stands in for a budget, this is set once 1f1b has been planned.
         limit: int | None = None
+
         for name, planner in self._planners.items():
             limited = planner.within(limit) if limit else planner
-            # With many chunks, a plan takes seconds to find.
-            if fastest and (bound := limited.least_seconds()) > least_seconds:
+            # With many chunks, a plan takes seconds to find, so a bound is tried first.
+            bound = limited.least_seconds() if best_plan else 0.0
+            if bound > best_seconds:
                 notes[name] = f"at least {format_seconds(bound)}"
                 continue
-            notes[name] = "takes more memory than 1f1b" if limit else "does not fit the budget"
             try:
-                plans[name] = limited.plan()
+                plan = limited.plan()
             except UserError as error:
                 errors.append(error)
+                notes[name] = "takes more memory than 1f1b" if limit else "does not fit the budget"
                 continue
-            if self._has_limit:
-                needed = _budget_of(planner, plans[name])
+            if self._is_limited_by_1f1b:
+                needed = _budget_needed(planner, plan)
                 limit = limit or needed
                 if needed > limit:
+                    notes[name] = "takes more memory than 1f1b"
                     continue
-            seconds = planner.simulator.step_seconds(plans[name])
+            seconds = planner.simulator.step_seconds(plan)
             notes[name] = format_seconds(seconds)
-            if seconds < least_seconds * (1 - TIE):
-                fastest, least_seconds = name, seconds
-        if fastest is None:
+            if seconds < best_seconds * (1 - TIE):
+                best_name = name
+                best_plan = plan
+                best_seconds = seconds
+
+        if best_plan is None:
             self.check_budgets()
             raise errors[0]
         times = "; ".join(f"{name} {note}" for name, note in notes.items())
         estimates = f"Estimated step, each with its own split and plan: {times}"
-        return plans[fastest], f"{_chose(fastest, plans[fastest])}. {estimates}"
+        return _Choice(best_plan, f"{_chose(best_name, best_plan)}. {estimates}")
 
 
 def _chose(name: str, plan: Plan) -> str:
-    return f"{CHOSE} {name}, with {plan.split_text}"
+    return f"--pipeline-schedule auto chose {name}, with {plan.split_text}"
 
 
-def _budget_of(planner: Planner, plan: Plan) -> int:
-    """The least that `plan` meets."""
-    return ceil(max(planner.simulator.peak_bytes(plan)) * (1 + HEADROOM)) + 1
+def _budget_needed(planner: Planner, plan: Plan) -> int:
+    """Return the smallest memory budget that `plan` meets."""
+    return budget_for(max(planner.simulator.peak_bytes(plan)))

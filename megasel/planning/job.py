@@ -1,44 +1,49 @@
-"""From a job's flags to its graphs and its planner. The rest of planning needs no `Config`."""
+"""From a job's flags to its graphs and its planner.
+
+The planner, the simulator and the memory model take only what they need, and never see a `Config`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from megasel.config.parallel import ACCOUNTED, BY_COUNT, SCHEDULES, ParallelConfig
 from megasel.config.run import Config
+from megasel.costs.machine import CONTEXT, TENSOR, UNTIMED, Machine, Rates
+from megasel.costs.parts import ModelGraphs, trace_parts, tracing_kernels
 from megasel.device.kernels import compute_dtype, master_dtype
 from megasel.model.blueprint import Blueprint
+from megasel.parallel.fsdp import ZeroPolicy
 from megasel.parallel.group import StandInGroup
 from megasel.pipeline.schedule import Schedule
-from megasel.planning.auto import PLAIN, AutoPlanner
-from megasel.planning.machine import Machine
-from megasel.planning.parts import ModelGraphs, trace_parts, tracing_kernels
+from megasel.planning.auto import DEFAULT_SCHEDULE, AutoPlanner
 from megasel.planning.plan_file import write_plan
 from megasel.planning.planner import Planner
 from megasel.planning.prediction import Prediction
-from megasel.planning.rates import CONTEXT, TENSOR, UNTIMED, Rates
-from megasel.planning.sharded_memory import ShardedMemory
 from megasel.planning.simulator import Simulator
 from megasel.planning.weight_memory import WeightMemory
 from megasel.recompute.allocations import Allocations
-from megasel.recompute.meta_cache import MetaCache
+from megasel.recompute.tape.meta_cache import MetaCache
 from megasel.recompute.work import Event
 
-# On Hopper, for each of the forward and backward threads: 32 MiB for cuBLAS, 1 MiB for cuBLASLt.
+# On Hopper, the forward and the backward thread each take 32 MiB for cuBLAS and 1 MiB for cuBLASLt.
 CUDA_WORKSPACE_BYTES = 66 << 20
+# For each of the flags that count an end of the model as a layer, the name of that end.
 ACCOUNTED_PARTS = dict(zip(ACCOUNTED, ("embedding", "loss"), strict=True))
 
 
 def trace_model(
     config: Config, vocab_size: int, device_type: str, any_schedule: bool = False
 ) -> ModelGraphs:
-    """Sizes and FLOPs on one rank of a run on `device_type`, which need not be at hand."""
-    events, like_gloo = list[Event](), device_type == "cpu"
-    tensor, context = (
-        StandInGroup(size, like_gloo=like_gloo, name=name, events=events)
-        for name, size in ((TENSOR, config.parallel.tp), (CONTEXT, config.parallel.cp))
-    )
+    """Return the sizes and FLOPs on one rank of a run. No device of that type need be at hand.
+
+    With `any_schedule`, the graphs also serve schedules that defer the weight gradients, whichever
+    schedule the flags name.
+    """
+    events: list[Event] = []
+    like_gloo = device_type == "cpu"
+    tensor = StandInGroup(config.parallel.tp, like_gloo=like_gloo, name=TENSOR, events=events)
+    context = StandInGroup(config.parallel.cp, like_gloo=like_gloo, name=CONTEXT, events=events)
     allocations = Allocations(events)
     kernels = tracing_kernels(allocations, device_type, config.run.deterministic_mode)
     blueprint = Blueprint.of(config, vocab_size, tensor, context, kernels)
@@ -46,40 +51,52 @@ def trace_model(
         return trace_parts(blueprint, allocations, any_schedule or config.parallel.may_defer)
 
 
-def what_is_traced(config: Config) -> tuple:
-    """Jobs that agree in this have the same graphs."""
-    parallel, run = config.parallel, config.run
-    layout = parallel.tp, parallel.shards_sequence, parallel.cp, parallel.mlp_chunks_for_training
-    kernels = config.precision.dtype_name, run.deterministic_mode
-    return config.model, config.loss, run.micro_batch_size, layout, kernels, parallel.may_defer
+def trace_key(config: Config) -> tuple:
+    """Return what a trace depends on. Jobs with equal keys can share a trace for any schedule."""
+    parallel = config.parallel
+    return (
+        config.model,
+        config.loss,
+        config.run.micro_batch_size,
+        config.run.deterministic_mode,
+        config.precision.dtype_name,
+        parallel.tp,
+        parallel.shards_sequence,
+        parallel.cp,
+        parallel.mlp_chunks_for_training,
+    )
 
 
 def rates_of(config: Config, machine: Machine) -> Rates:
+    """Place the job's ranks on `machine`."""
     parallel = config.parallel
-    return Rates(machine, parallel.pp, config.dp, parallel.cp, parallel.tp, config.zero_stage)
+    return Rates(
+        machine,
+        pp=parallel.pp,
+        dp=config.dp,
+        cp=parallel.cp,
+        tp=parallel.tp,
+        zero_stage=config.zero_stage,
+    )
 
 
 def weight_memory_of(config: Config, device_type: str) -> WeightMemory:
-    master = master_dtype(config.precision).itemsize
-    memory = WeightMemory(
-        compute_dtype(config.precision).itemsize,
-        master,
-        config.uses_fsdp,
-        config.replicas,
-        config.optimizer_shards,
+    """Return the memory model of the job's weights, gradients and optimizer state."""
+    master_bytes = master_dtype(config.precision).itemsize
+    return WeightMemory(
+        compute=compute_dtype(config.precision).itemsize,
+        master=master_bytes,
+        fsdp=config.uses_fsdp,
+        ranks=config.replicas,
+        shards=config.optimizer_shards,
         on_cpu=device_type == "cpu",
-        reduced=2 if config.reduces_in_bf16 else master,
+        reduced=2 if config.reduces_in_bf16 else master_bytes,
+        policy=ZeroPolicy.for_stage(config.zero_stage, config.recompute.layers_per_replay),
     )
-    if config.zero_stage > 1:
-        memory = ShardedMemory(
-            **vars(memory),
-            shards_weights=config.zero_stage == 3,
-            layers_per_replay=config.recompute.layers_per_replay,
-        )
-    return memory
 
 
 def pipeline_schedule(config: Config, microbatches: int) -> Schedule:
+    """Return the schedule of an iteration with so many microbatches."""
     schedule = Schedule.of(config.parallel, config.model.num_layers, microbatches)
     return replace(schedule, gathers_once=config.uses_fsdp and config.zero_stage < 2)
 
@@ -92,67 +109,90 @@ def make_planner(
     rates: Rates = UNTIMED,
     microbatches: int | None = None,
 ) -> Planner:
-    """For all of the run's batch sizes, or only for iterations of so many `microbatches`."""
-    make = partial(_planner, graphs, device_type, memory_budget, rates, microbatches)
+    """Return a planner for all of the run's batch sizes, or only for so many `microbatches`."""
+
+    def planner_for(config: Config, simulates_splits: bool) -> Planner:
+        return Planner(
+            simulator=_simulator(config, graphs, device_type, rates, microbatches),
+            recompute=config.recompute,
+            memory_budget=memory_budget,
+            split=config.parallel.layer_split(config.model.num_layers),
+            shape=plan_shape(config),
+            simulates_splits=simulates_splits,
+        )
+
     if config.parallel.pipeline_schedule != "auto" or config.parallel.pp == 1:
-        return make(config)
+        return planner_for(config, simulates_splits=config.parallel.may_defer)
+
     schedules: dict[str, Planner | str] = {}
     for name, parallel in _named_schedules(config):
-        own = replace(config, parallel=parallel)
-        # A ramp may have sizes that do not divide into an interleaved pipeline's rounds.
-        suits_batches = len(own.batch_size_problems()) <= len(config.batch_size_problems())
-        if name == PLAIN or (suits_batches and not any(own.problems())):
-            schedules[name] = replace(make(own), simulates_splits=True)
+        named = replace(config, parallel=parallel)
+        # A ramp may have batch sizes that do not divide into an interleaved pipeline's rounds.
+        suits_batches = len(named.batch_size_problems()) <= len(config.batch_size_problems())
+        if name == DEFAULT_SCHEDULE or (suits_batches and not any(named.problems())):
+            schedules[name] = planner_for(named, simulates_splits=True)
         elif name in SCHEDULES:
             schedules[name] = "cannot run with these flags"
-    return AutoPlanner(**vars(schedules[PLAIN]), schedules=schedules)
+    return AutoPlanner(**vars(schedules[DEFAULT_SCHEDULE]), schedules=schedules)
 
 
-def _named_schedules(config: Config) -> Iterator[tuple[str, ParallelConfig]]:
-    """What a user could name in the place of `--pipeline-schedule auto`, simplest first."""
+class _NamedSchedule(NamedTuple):
+    name: str
+    parallel: ParallelConfig
+
+
+def _named_schedules(config: Config) -> Iterator[_NamedSchedule]:
+    """Yield what a user could name in the place of `--pipeline-schedule auto`, simplest first."""
     parallel = config.parallel
     split = parallel.pipeline_layer_split
     if not (split or parallel.stage_fields or config.recompute.recompute_plan):
         split = "auto"
     for name in SCHEDULES:
-        yield name, replace(parallel, pipeline_schedule=cast(Any, name), pipeline_layer_split=split)
+        named = replace(parallel, pipeline_schedule=cast(Any, name), pipeline_layer_split=split)
+        yield _NamedSchedule(name, named)
+
     plain = replace(parallel, pipeline_schedule="1f1b", pipeline_layer_split=None)
-    for values in parallel.interleavings(config.model.num_layers):
-        ends = [ACCOUNTED_PARTS[name] for name in values if name != BY_COUNT]
-        counting = f" (counting the {' and the '.join(ends)})" if ends else ""
-        yield f"1f1b x{values[BY_COUNT]}{counting}", replace(plain, **values)
+    for fields in parallel.interleavings(config.model.num_layers):
+        label = f"1f1b x{fields[BY_COUNT]}"
+        counted_ends = [ACCOUNTED_PARTS[field] for field in fields if field != BY_COUNT]
+        if counted_ends:
+            label += f" (counting the {' and the '.join(counted_ends)})"
+        yield _NamedSchedule(label, replace(plain, **fields))
 
 
-def _planner(
-    graphs: ModelGraphs,
-    device_type: str,
-    memory_budget: int | None,
-    rates: Rates,
-    microbatches: int | None,
-    config: Config,
-) -> Planner:
-    model, chunks = config.model, config.chunks_per_stage
+def _simulator(
+    config: Config, graphs: ModelGraphs, device_type: str, rates: Rates, microbatches: int | None
+) -> Simulator:
     counts = [microbatches] if microbatches else config.microbatch_counts
-    memory = weight_memory_of(config, device_type)
-    rotary_tables = chunks * (2 if model.window_rotary_base else 1)
-    length = model.seq_length // config.parallel.cp
-    positions = model.seq_length if config.loss.reset_position_ids else length
-    overhead = positions * model.rotary_size * memory.master * rotary_tables
-    if device_type == "cuda":
-        # Inputs, labels and positions, in int64.
-        tokens = length * config.run.micro_batch_size * max(counts)
-        overhead += 8 * tokens * (2 + config.loss.reset_position_ids) + CUDA_WORKSPACE_BYTES
-    schedule_for = partial(pipeline_schedule, config)
-    last = schedule_for(microbatches or config.microbatches)
-    others = tuple(map(schedule_for, counts))
-    simulator = Simulator(graphs, last, memory, model.tied_embeddings, overhead, rates, others)
-    split = config.parallel.layer_split(model.num_layers)
-    planner = Planner(simulator, config.recompute, memory_budget, split, plan_shape(config))
-    return replace(planner, simulates_splits=config.parallel.may_defer)
+    return Simulator(
+        graphs=graphs,
+        schedule=pipeline_schedule(config, microbatches or config.microbatches),
+        memory=weight_memory_of(config, device_type),
+        is_tied=config.model.tied_embeddings,
+        overhead_bytes=_overhead_bytes(config, device_type, max(counts)),
+        rates=rates,
+        other_schedules=tuple(pipeline_schedule(config, count) for count in counts),
+    )
+
+
+def _overhead_bytes(config: Config, device_type: str, microbatches: int) -> int:
+    """Return what a device holds besides weights and activations."""
+    model = config.model
+    local_length = model.seq_length // config.parallel.cp
+    positions = model.seq_length if config.loss.reset_position_ids else local_length
+    rotary_tables = config.chunks_per_stage * (2 if model.window_rotary_base else 1)
+    element_bytes = master_dtype(config.precision).itemsize
+    rotary_bytes = rotary_tables * positions * model.rotary_size * element_bytes
+    if device_type != "cuda":
+        return rotary_bytes
+    # A GPU also holds the iteration's inputs and labels, and any positions, in int64.
+    tokens = local_length * config.run.micro_batch_size * microbatches
+    tensors = 3 if config.loss.reset_position_ids else 2
+    return rotary_bytes + 8 * tokens * tensors + CUDA_WORKSPACE_BYTES
 
 
 def plan_shape(config: Config) -> dict[str, object]:
-    """What a plan file is made for. The parallel layout may differ."""
+    """Return the flags that a plan file is made for. It may be used in another parallel layout."""
     model = config.model
     return {
         "num-layers": model.num_layers,
@@ -169,7 +209,8 @@ def plan_shape(config: Config) -> dict[str, object]:
 
 
 def save_plan(config: Config, prediction: Prediction) -> None:
-    """Write the plan, if the flags ask for that."""
-    if path := config.recompute.save_recompute_plan:
-        ops, shape = prediction.graphs.op_names, plan_shape(config)
-        write_plan(path, prediction.plan, ops, shape, config.parallel.pp)
+    """Write the plan to a file, if the flags ask for that."""
+    path = config.recompute.save_recompute_plan
+    if path:
+        ops = prediction.graphs.op_names
+        write_plan(path, prediction.plan, ops, plan_shape(config), config.parallel.pp)

@@ -1,31 +1,335 @@
-"""Predicting an iteration's bytes and seconds, from the lists of actions that the stages run."""
+"""Predicting an iteration, from the same lists of actions that the stages run.
+
+`Simulator` is the entry point. It takes the bytes from `memory.py`. The seconds are all worked out
+here: `StepTime` says how long each pass takes, and adds a whole step up. `DataParallelTime` says
+what moving weights and gradients adds to the passes.
+
+A long schedule only repeats its rounds, so its shortened form is simulated, and the time of the
+other rounds is added afterwards.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
-from itertools import chain, starmap
+from itertools import chain, islice, pairwise
+from math import prod
+from typing import NamedTuple
 
-from megasel.pipeline.actions import Action, Dependencies, Pass, Timing, with_holdings, with_replays
+from megasel.costs.machine import CONTEXT, DATA, TENSOR, UNTIMED, Rates
+from megasel.costs.parts import ModelGraphs
+from megasel.pipeline.action import Action, ActionKind
 from megasel.pipeline.schedule import Schedule, layer_ranges
-from megasel.planning.parts import ModelGraphs
+from megasel.pipeline.simulation import Dependencies, Timing, with_holdings, with_recomputation
+from megasel.planning.memory import IdleRecomputeMemory, StageMemory, StageState, stage_states
 from megasel.planning.prediction import Prediction
-from megasel.planning.rates import UNTIMED, Rates
-from megasel.planning.rebuilding import Rebuilding
-from megasel.planning.stage_memory import Situation, StageMemory
 from megasel.planning.stage_timeline import StageTimeline
-from megasel.planning.step_time import ChunkTime, StepTime
 from megasel.planning.weight_memory import ChunkWeights, WeightMemory
 from megasel.recompute.costs import Candidate, evaluate
 from megasel.recompute.graph import Graph
-from megasel.recompute.plan import Early, LayerPlan, Plan
-from megasel.recompute.solver import live_bytes
+from megasel.recompute.plan import IdleRecompute, LayerPlan, Plan
+from megasel.recompute.work import Collective
 
-# Its parts, each with its plan.
-Chunk = list[tuple[Graph, Candidate]]
+# A number of layers for each backward pass, which is given as its chunk and its microbatch.
+LayersByPass = dict[tuple[int, int], int]
+
+
+def hidden_bytes(graphs: ModelGraphs) -> int:
+    """Return the size of the tensor between two chunks, wherever the layers are split."""
+    return max(layer.input_bytes for layer in graphs.layers)
+
+
+def update_seconds(rates: Rates, memory: WeightMemory, elements: float) -> float:
+    """Return the time of the optimizer's step on a stage with so many weight elements."""
+    return memory.masters(int(elements)) / rates.machine.update_bandwidth
+
+
+class DataSeconds(NamedTuple):
+    """What gathering a chunk's weights and reducing its gradients adds to its passes."""
+
+    first_forward: float = 0.0
+    each_forward: float = 0.0
+    each_backward: float = 0.0
+    last_backward: float = 0.0
+
+    def total(self, microbatches: int) -> float:
+        """Return what they add to a whole iteration."""
+        each_microbatch = self.each_forward + self.each_backward
+        return microbatches * each_microbatch + self.first_forward + self.last_backward
+
+
+class _Traffic(NamedTuple):
+    """What a gather or a reduction moves for one weight element."""
+
+    # The bytes that FSDP2 reads and writes to copy it into its buffer and out again.
+    copied_bytes: float
+    # The bytes that go round the ring, and how many times they do.
+    sent_bytes: int
+    laps: int
+
+
+@dataclass(frozen=True)
+class DataParallelTime:
+    """The time that data parallelism and mixed precision take to move weights and gradients."""
+
+    rates: Rates
+    memory: WeightMemory
+
+    def of_chunk(self, weights: ChunkWeights, forward: float, backward: float) -> DataSeconds:
+        """Return what is not hidden, if the chunk's passes can overlap so many seconds of it."""
+        if not self.memory.fsdp:
+            return DataSeconds()
+        gather, reduction = self._gather_and_reduction()
+        gathering = self._exposed_seconds(weights, [gather], forward)
+        if self.rates.zero_stage == 3:
+            both = self._exposed_seconds(weights, [reduction, gather], backward)
+            return DataSeconds(each_forward=gathering, each_backward=both)
+        reducing = self._exposed_seconds(weights, [reduction], backward)
+        if self.rates.zero_stage == 2:
+            return DataSeconds(first_forward=gathering, each_backward=reducing)
+        return DataSeconds(first_forward=gathering, last_backward=reducing)
+
+    def _gather_and_reduction(self) -> tuple[_Traffic, _Traffic]:
+        memory = self.memory
+        if memory.shards == 1:
+            # Nothing is gathered from other ranks, and the reduction is an all-reduce.
+            gather_laps = 0
+            reduction_laps = 2
+        else:
+            # gloo takes as long over a gather or a scatter as over a whole all-reduce.
+            gather_laps = 2 if memory.on_cpu else 1
+            reduction_laps = gather_laps
+        gather = _Traffic(
+            copied_bytes=memory.master / memory.shards + 3 * memory.compute,
+            sent_bytes=memory.compute,
+            laps=gather_laps,
+        )
+        reduction = _Traffic(
+            copied_bytes=memory.master * (2 + 3 / memory.shards),
+            sent_bytes=memory.reduced,
+            laps=reduction_laps,
+        )
+        return gather, reduction
+
+    def _exposed_seconds(
+        self, weights: ChunkWeights, traffic: Sequence[_Traffic], pass_seconds: float
+    ) -> float:
+        """Return what `traffic` adds to a pass. All buckets but one overlap its computing."""
+        rates = self.rates
+        copied_bytes = sum(each.copied_bytes for each in traffic) * weights.elements
+        copying = copied_bytes / rates.machine.memory_bandwidth
+
+        all_buckets = [weights.ends, *weights.buckets.values()]
+        buckets = sum(1 for shapes in all_buckets if any(map(prod, shapes)))
+        bucket_elements = weights.elements / max(1, buckets)
+        remote_share = 1 - 1 / self.memory.ranks
+        one_bucket = 0.0
+        contention = 0.0
+        for each in traffic:
+            sent = int(each.laps * bucket_elements * each.sent_bytes * remote_share)
+            if sent:
+                collective = Collective(DATA, sent, each.laps)
+                one_bucket += rates.collective_seconds(collective)
+                contention += rates.contention_seconds(collective)
+        overlapped = buckets - 1
+        overrun = one_bucket * overlapped - pass_seconds
+        return copying + one_bucket + max(contention * overlapped, overrun)
+
+
+@dataclass(frozen=True)
+class PlannedChunk:
+    """A chunk's parts, each with its plan. Its seconds are for one microbatch."""
+
+    graphs: Sequence[Graph]
+    parts: Sequence[Candidate]
+    weights: ChunkWeights
+
+    @cached_property
+    def forward_seconds(self) -> float:
+        return sum(graph.forward_seconds for graph in self.graphs)
+
+    @cached_property
+    def backward_seconds(self) -> float:
+        """This includes recomputation, and the weight gradients even if they are deferred."""
+        pairs = zip(self.graphs, self.parts, strict=True)
+        return sum(graph.backward_seconds + part.seconds for graph, part in pairs)
+
+    @cached_property
+    def layers(self) -> list[Candidate]:
+        """The plans of those parts that are layers."""
+        pairs = zip(self.graphs, self.parts, strict=True)
+        return [part for graph, part in pairs if graph.is_layer]
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """The seconds of one iteration under one plan."""
+
+    schedule: Schedule
+    rates: Rates
+    memory: WeightMemory
+    chunks: Sequence[PlannedChunk]
+    # The size of a tensor that goes from one chunk to the next.
+    hidden_bytes: int
+    # Whether the embedding and the loss share the word table.
+    is_tied: bool
+
+    @cached_property
+    def recompute_seconds(self) -> list[list[float]]:
+        """For each chunk, the seconds of each layer's recomputation, last layer first."""
+        return [[layer.seconds for layer in reversed(chunk.layers)] for chunk in self.chunks]
+
+    def simulate(self, idle_recompute: IdleRecompute) -> Timing:
+        """Return when each pass of the shortened schedule runs."""
+        schedule = self.schedule.shortened()
+        dependencies = schedule.dependencies
+        if idle_recompute.passes:
+            orders = [schedule.actions(stage, idle_recompute) for stage in range(schedule.stages)]
+            dependencies = Dependencies(orders)
+
+        computing = self._computing_seconds()
+        data_parallel = self._data_parallel_seconds(schedule.microbatches)
+
+        def seconds(action: Action) -> float:
+            return computing.get((action.kind, action.chunk), 0) + data_parallel.get(action, 0.0)
+
+        return dependencies.time(
+            with_recomputation(seconds, self.recompute_seconds),
+            self.rates.transfer_seconds(self.hidden_bytes),
+        )
+
+    def by_kind(self, timing: Timing) -> dict[str, float]:
+        """Return how the busiest stage spends the step. The values add up to the step time."""
+        stages = range(self.schedule.stages)
+        busy = [self._busy_seconds(stage) for stage in stages]
+        end = self._end_of_passes(timing, busy)
+
+        busiest = max(busy, key=lambda seconds: sum(seconds.values()))
+        alone = sum(busiest.values())
+        # Where ranks share cores, each kind of work takes longer by the same factor.
+        shared = max(alone, min(end, alone * self.rates.oversubscription))
+        by_kind = {kind: seconds * shared / (alone or 1) for kind, seconds in busiest.items()}
+        by_kind["pipeline"] = max(0.0, end - shared)
+
+        # Clipping needs the global norm, so no stage starts its update before all have theirs.
+        elements = [sum(chunk.weights.elements for chunk in self.chunks_of(at)) for at in stages]
+        on_shared_cores = sum(elements) / len(stages) * self.rates.oversubscription
+        slowest = max(*elements, on_shared_cores)
+        by_kind["optimizer"] = update_seconds(self.rates, self.memory, slowest)
+        return by_kind
+
+    def microbatch_seconds(self, stage: int) -> float:
+        """Return a stage's forward and backward time for one microbatch."""
+        chunks = self.chunks_of(stage)
+        return sum(chunk.forward_seconds + chunk.backward_seconds for chunk in chunks)
+
+    def chunks_of(self, stage: int) -> list[PlannedChunk]:
+        return [self.chunks[index] for index in self.schedule.chunks_of(stage)]
+
+    def _computing_seconds(self) -> dict[tuple[ActionKind, int], float]:
+        """Return the seconds of a pass by its kind and chunk, without recomputation."""
+        schedule = self.schedule
+        seconds = {}
+        for index, chunk in enumerate(self.chunks):
+            deferred = 0.0
+            if schedule.defers(index):
+                deferred = sum(graph.deferred_seconds for graph in chunk.graphs)
+            backward = sum(graph.backward_seconds for graph in chunk.graphs) - deferred
+            transfers = sum(schedule.crosses_stages(index, index + step) for step in (-1, 1))
+            transferring = transfers * self.rates.machine.transfer_work_seconds
+            seconds[ActionKind.FORWARD, index] = chunk.forward_seconds + transferring
+            seconds[ActionKind.BACKWARD, index] = backward + transferring
+            seconds[ActionKind.WEIGHT_GRAD, index] = deferred
+        return seconds
+
+    def _data_parallel_seconds(self, microbatches: int) -> dict[tuple, float]:
+        """Return what gathers and reductions add to each action. Later stages wait for them.
+
+        The keys are plain tuples, which equal the `Action` and are quicker to make.
+        """
+        schedule = self.schedule
+        seconds: dict[tuple, float] = {}
+        for chunk, data in enumerate(self._data_seconds):
+            gathering = ActionKind.GATHER if schedule.gathers_apart(chunk) else ActionKind.FORWARD
+            reducing = ActionKind.REDUCE if schedule.reduces_apart(chunk) else ActionKind.BACKWARD
+            for microbatch in range(microbatches):
+                seconds[gathering, chunk, microbatch] = data.each_forward
+                seconds[reducing, chunk, microbatch] = data.each_backward
+            seconds[gathering, chunk, 0] += data.first_forward
+            seconds[reducing, chunk, microbatches - 1] += data.last_backward
+        return seconds
+
+    @cached_property
+    def _data_seconds(self) -> list[DataSeconds]:
+        """One entry for each chunk."""
+        data_parallel = DataParallelTime(self.rates, self.memory)
+        seconds = []
+        for index, chunk in enumerate(self.chunks):
+            # A gather or a reduction that is an action of its own overlaps no computing.
+            forward = 0 if self.schedule.gathers_apart(index) else chunk.forward_seconds
+            backward = 0 if self.schedule.reduces_apart(index) else chunk.backward_seconds
+            seconds.append(data_parallel.of_chunk(chunk.weights, forward, backward))
+        return seconds
+
+    def _busy_seconds(self, stage: int) -> dict[str, float]:
+        """Return the seconds of all of a stage's passes, by what they are spent on."""
+        microbatches = self.schedule.microbatches
+        chunks = self.chunks_of(stage)
+        waits = [self.rates.waits(graph) for chunk in chunks for graph in chunk.graphs]
+        recompute = sum(sum(part.seconds for part in chunk.parts) for chunk in chunks)
+        tensor = sum(wait[TENSOR] for wait in waits)
+        context = sum(wait[CONTEXT] for wait in waits)
+        compute = self.microbatch_seconds(stage) - (recompute + tensor + context)
+        data = [self._data_seconds[index] for index in self.schedule.chunks_of(stage)]
+        return {
+            "compute": microbatches * float(compute),
+            "recompute": microbatches * float(recompute),
+            TENSOR: microbatches * float(tensor),
+            CONTEXT: microbatches * float(context),
+            DATA: sum(each.total(microbatches) for each in data),
+        }
+
+    def _end_of_passes(self, timing: Timing, busy: Sequence[Mapping[str, float]]) -> float:
+        """Return when all gradients are ready, in the whole schedule."""
+        schedule = self.schedule
+        repeated = schedule.repeated_seconds(timing)
+        ends = [passes[-1].end + repeated for passes in timing.passes()]
+        end = max(ends)
+        if self.is_tied and schedule.stage_of(schedule.last_chunk) != 0:
+            # The first and the last stage exchange their gradients of the word table.
+            table_bytes = self.memory.masters(self.chunks[-1].weights.table)
+            both_done = max(ends[0], ends[-1])
+            end = max(end, both_done + self.rates.transfer_seconds(table_bytes))
+        if self.rates.oversubscription > 1:
+            work = sum(sum(seconds.values()) for seconds in busy)
+            stages_at_once = schedule.stages / self.rates.oversubscription
+            end = max(end, (work + _unused_capacity(timing, stages_at_once)) / stages_at_once)
+        return end
+
+
+def _unused_capacity(timing: Timing, stages_at_once: float) -> float:
+    """Return the stage-seconds in which fewer stages have work than the cores could run."""
+    changes = []
+    for timed in chain(*timing.passes()):
+        changes += [(timed.start, +1), (timed.end, -1)]
+    running = 0
+    unused = 0.0
+    for (time, change), (next_time, _) in pairwise(sorted(changes)):
+        running += change
+        unused += max(0, stages_at_once - running) * (next_time - time)
+    return unused
+
+
+class PlannedStage(NamedTuple):
+    """A stage, with the chosen candidate for each of its parts."""
+
+    memory: StageMemory
+    parts: list[Candidate]
 
 
 @dataclass(frozen=True)
 class Simulator:
+    """Predicts any plan and any split of the layers, for one model, layout and schedule."""
+
     graphs: ModelGraphs
     schedule: Schedule
     memory: WeightMemory
@@ -34,243 +338,253 @@ class Simulator:
     # What a device holds besides weights and activations.
     overhead_bytes: int
     rates: Rates = UNTIMED
-    # At the run's other batch sizes. Bytes are the most under any; seconds are for `schedule`.
+    # The schedules at the run's other batch sizes. Predicted bytes are the most under any of them,
+    # but seconds are those of `schedule`.
     other_schedules: tuple[Schedule, ...] = ()
     _stages: dict[tuple, StageMemory] = field(default_factory=dict, init=False)
     _baselines: dict[tuple[int, ...], Prediction] = field(default_factory=dict, init=False)
     _step_seconds: dict[Plan, float] = field(default_factory=dict, init=False)
 
     def stages(self, split: Sequence[int]) -> list[StageMemory]:
-        """If the chunks have so many layers."""
-        ranges, schedule = layer_ranges(split), self.schedule
-        return [
-            self.stage(index, [ranges[chunk] for chunk in schedule.chunks_of(index)])
-            for index in range(schedule.stages)
-        ]
+        """Return each stage's memory model, if the chunks have so many layers.
 
-    def stage(self, index: int, chunks: Sequence[range]) -> StageMemory:
-        """Stage `index`, if its chunks hold these layers."""
-        own = self.schedule.chunks_of(index)
-        parts = tuple(map(self._parts, own, chunks))
-        if (index, parts) not in self._stages:
-            weights = [
-                ChunkWeights.of(graphs, *self._ends(chunk), self.is_tied, self.memory.shards)
-                for chunk, graphs in zip(own, parts, strict=True)
-            ]
-            has_copy = self.is_tied and own[0] == 0 and own[-1] == self.schedule.last_chunk > 0
-            self._stages[index, parts] = StageMemory(
-                parts,
-                weights,
-                self._situations[index],
-                self.memory,
-                self.graphs.layers[0].input_bytes,
-                self.overhead_bytes,
-                self.schedule.defers(own[0]),
-                weights[-1].table * has_copy,
-            )
-        return self._stages[index, parts]
+        A stage with the same parts is the same object under every split, so it can key a cache.
+        """
+        ranges = layer_ranges(split)
+        return [self._stage(index, ranges) for index in range(self.schedule.stages)]
 
     def predict(self, plan: Plan) -> Prediction:
+        """Return the prediction for `plan`, whose baseline is the same split without it."""
         plain = Plan((LayerPlan(),) * len(plan.layers), plan.split, self.schedule.name)
         if plan.split not in self._baselines:
-            self._baselines[plan.split] = self._predict(plain, None)
+            self._baselines[plan.split] = self._predict(plain)
         baseline = self._baselines[plan.split]
-        return baseline if plan.layers == plain.layers else self._predict(plan, baseline)
-
-    def with_early(self, plan: Plan, limits: Sequence[float]) -> Plan:
-        """`plan`, with Rs wherever a stage waits for a gradient and has room for them.
-
-        A stage's room is its limit in bytes, or the peak that it reaches anyway if that is more.
-        """
-        chunks, schedule = self._chunks(plan), self.schedule
-        replays, counts = _replays(chunks), dict[tuple[int, int], int]()
-        for at, (stage, parts) in enumerate(self._by_stage(plan, chunks)):
-            limit = max(limits[at], live_bytes(stage.peak_constraints, parts).max())
-            most = cache(partial(Rebuilding(stage, parts).most_layers, limit=limit))
-            passes = (action for action in self._orders[at] if action.is_pass)
-            for (kind, chunk, m), situation in zip(passes, self._in_order[at], strict=True):
-                if (
-                    kind == "B"
-                    and any(replays[chunk])
-                    and schedule.crosses_stages(chunk, chunk + 1)
-                ):
-                    counts[chunk, m] = most(situation)
-        if not any(counts.values()):
-            return plan
-        # Moving recomputation ahead never costs time. Keep the Rs that start during the wait.
-        step = self._step(plan.split, chunks)
-        timing = self._timing(step, chunks, self._early(counts))
-        passes_with_all = list(chain(*with_holdings(timing, replays)))
-        arrivals = {p.action[1:]: p.arrival for p in passes_with_all if p.action.kind == "B"}
-        useful = {
-            p.action[1:]: p.rebuilt + 1
-            for p in passes_with_all
-            if p.action.kind == "R" and p.recompute and p.start < arrivals[p.action[1:]]
-        }
-        return replace(plan, early=self._early(useful)) if useful else plan
+        if plan.layers == plain.layers:
+            return baseline
+        prediction = self._predict(plan)
+        if plan.early.passes:
+            # Give the baseline's timelines the same steps, so that one picture can show both.
+            pairs = zip(prediction.timelines, baseline.timelines, strict=True)
+            timelines = [replace(planned, parts=plain.parts) for planned, plain in pairs]
+            baseline = replace(baseline, timelines=timelines)
+        return replace(prediction, baseline=baseline)
 
     def step_seconds(self, plan: Plan) -> float:
-        """Quicker than a whole prediction."""
+        """Return only the step time, which is quicker than a whole prediction."""
         if plan not in self._step_seconds:
-            step = self._step(plan.split, chunks := self._chunks(plan))
-            timing = self._timing(step, chunks, plan.early)
-            by_kind = step.by_kind(timing.passes(), self.schedule.repeated_seconds(timing))
+            step = self._step_time(plan)
+            by_kind = step.by_kind(step.simulate(plan.early))
             self._step_seconds[plan] = sum(by_kind.values())
         return self._step_seconds[plan]
 
     def peak_bytes(self, plan: Plan) -> list[float]:
-        """By stage, without any Rs."""
-        stages = self._by_stage(plan, self._chunks(plan))
-        return [live_bytes(stage.peak_constraints, parts).max() for stage, parts in stages]
+        """Return each stage's peak without idle recomputation."""
+        stages = self._planned_stages(plan, self._step_time(plan))
+        return [stage.memory.peak_bytes(stage.parts) for stage in stages]
 
-    def _early(self, counts: Mapping[tuple[int, int], int]) -> Early:
-        passes = tuple((*backward, count) for backward, count in counts.items() if count)
-        return Early(self.schedule.shortened().microbatches, passes)
+    def with_idle_recompute(self, plan: Plan, limits: Sequence[float]) -> Plan:
+        """Return `plan`, recomputing ahead wherever a stage waits for a gradient and has room.
 
-    def _predict(self, plan: Plan, baseline: Prediction | None) -> Prediction:
-        schedule, ranges, chunks = self.schedule, layer_ranges(plan.split), self._chunks(plan)
-        stages, step = self._by_stage(plan, chunks), self._step(plan.split, chunks)
-        timing = self._timing(step, chunks, plan.early)
-        passes = with_holdings(timing, _replays(chunks))
-        own = list(map(schedule.chunks_of, range(schedule.stages)))
-        timelines = [
-            StageTimeline(
-                stage,
-                parts,
-                _with_rs(self._in_order[at], passes[at]),
-                schedule.repeated_passes(at, plan.early),
-                schedule.repeats * schedule.stages,
+        A stage may fill its limit in bytes, or the peak that it reaches anyway if that is higher.
+        """
+        step = self._step_time(plan)
+        affordable: LayersByPass = {}
+        for index, stage in enumerate(self._planned_stages(plan, step)):
+            affordable |= self._affordable_layers(index, stage, step, limits[index])
+        if not any(affordable.values()):
+            return plan
+
+        # Recomputing ahead never costs time. So simulate all that fits, and keep only what starts
+        # before the gradient arrives.
+        timing = step.simulate(self._idle_recompute(affordable))
+        passes = list(chain(*with_holdings(timing, step.recompute_seconds)))
+        arrivals = {
+            (each.action.chunk, each.action.microbatch): each.arrival
+            for each in passes
+            if each.action.kind == ActionKind.BACKWARD
+        }
+        useful: LayersByPass = {}
+        for each in passes:
+            if each.action.kind == ActionKind.RECOMPUTE and each.recompute:
+                key = each.action.chunk, each.action.microbatch
+                if each.start < arrivals[key]:
+                    useful[key] = each.rebuilt + 1
+        return replace(plan, early=self._idle_recompute(useful)) if useful else plan
+
+    def _affordable_layers(
+        self, index: int, stage: PlannedStage, step: StepTime, limit: float
+    ) -> LayersByPass:
+        """Return how many layers a stage has room to rebuild ahead of each backward pass."""
+        schedule = self.schedule.shortened()
+        limit = max(limit, stage.memory.peak_bytes(stage.parts))
+        memory = IdleRecomputeMemory(stage.memory, stage.parts)
+        most_layers = cache(partial(memory.most_layers, limit=limit))
+        # A chunk waits for a gradient only if that comes from another stage.
+        chunks = {
+            chunk
+            for chunk in schedule.chunks_of(index)
+            if any(step.recompute_seconds[chunk]) and schedule.crosses_stages(chunk, chunk + 1)
+        }
+        passes = [action for action in schedule.orders[index] if action.is_pass]
+        return {
+            (action.chunk, action.microbatch): most_layers(state)
+            for action, state in zip(passes, self._states_in_order[index], strict=True)
+            if action.chunk in chunks and action.kind == ActionKind.BACKWARD
+        }
+
+    def _idle_recompute(self, layers_by_pass: LayersByPass) -> IdleRecompute:
+        passes = tuple(
+            (chunk, microbatch, layers)
+            for (chunk, microbatch), layers in layers_by_pass.items()
+            if layers
+        )
+        return IdleRecompute(self.schedule.shortened().microbatches, passes)
+
+    def _predict(self, plan: Plan) -> Prediction:
+        """Return a prediction that has no baseline yet."""
+        schedule = self.schedule
+        indices = range(schedule.stages)
+        step = self._step_time(plan)
+        timing = step.simulate(plan.early)
+        passes = with_holdings(timing, step.recompute_seconds)
+        seconds_by_kind = step.by_kind(timing)
+
+        stages = self._planned_stages(plan, step)
+        any_defers = any(stage.memory.defers for stage in stages)
+        ranges = layer_ranges(plan.split)
+        timelines = []
+        bytes_by_kind = []
+        layer_indices = []
+        for index, stage in enumerate(stages):
+            rebuilt_layers = [
+                each.rebuilt for each in passes[index] if each.action.kind != ActionKind.RECOMPUTE
+            ]
+            timeline = StageTimeline(
+                stage=stage.memory,
+                parts=stage.parts,
+                passes=_with_recompute_states(self._states_in_order[index], rebuilt_layers),
+                repeated=schedule.repeated_passes(index, plan.early),
+                repeated_microbatches=schedule.repeats * schedule.stages,
             )
-            for at, (stage, parts) in enumerate(stages)
-        ]
-        if baseline and plan.early.passes:
-            # With the same steps, so that one picture can show both.
-            pairs = zip(timelines, baseline.timelines, strict=True)
-            baseline = replace(baseline, timelines=[replace(a, parts=b.parts) for a, b in pairs])
-        by_kind = [stage.bytes_by_kind(parts) for stage, parts in stages]
-        if any(stage.defers for stage, _ in stages):
-            for sizes, (stage, _) in zip(by_kind, stages, strict=True):
-                sizes["deferred"] = stage.most_deferred_bytes()
-        seconds = step.by_kind(passes, schedule.repeated_seconds(timing))
+            timelines.append(timeline)
+            sizes = stage.memory.bytes_by_kind(stage.parts)
+            if any_defers:
+                sizes["deferred"] = stage.memory.most_deferred_bytes()
+            bytes_by_kind.append(sizes)
+            layer_indices.append([n for chunk in schedule.chunks_of(index) for n in ranges[chunk]])
+
         return Prediction(
-            plan,
-            self.graphs,
-            layers=[candidate for graph, candidate in chain(*chunks) if graph.is_layer],
-            layer_indices=[[n for chunk in each for n in ranges[chunk]] for each in own],
-            activation_bytes=[sizes["activations"] for sizes in by_kind],
+            plan=plan,
+            graphs=self.graphs,
+            layers=[layer for chunk in step.chunks for layer in chunk.layers],
+            layer_indices=layer_indices,
+            activation_bytes=[sizes["activations"] for sizes in bytes_by_kind],
             peak_bytes=[timeline.peak_bytes() for timeline in timelines],
-            bytes_by_kind=by_kind,
-            microbatch_seconds=[
-                sum(step.chunks[chunk].forward + step.chunks[chunk].backward for chunk in each)
-                for each in own
-            ],
-            step_seconds=sum(seconds.values()),
-            seconds_by_kind=seconds,
+            bytes_by_kind=bytes_by_kind,
+            microbatch_seconds=[step.microbatch_seconds(index) for index in indices],
+            step_seconds=sum(seconds_by_kind.values()),
+            seconds_by_kind=seconds_by_kind,
             timelines=timelines,
             passes=passes,
-            chunk_stages=list(map(schedule.stage_of, range(len(chunks)))),
-            baseline=baseline,
+            chunk_stages=[schedule.stage_of(chunk) for chunk in range(len(step.chunks))],
         )
 
-    def _chunks(self, plan: Plan) -> list[Chunk]:
-        graphs = list(starmap(self._parts, enumerate(layer_ranges(plan.split))))
-        unused = iter(evaluate(list(chain(*graphs)), [LayerPlan(), *plan.layers, LayerPlan()]))
-        return [[(graph, next(unused)) for graph in chunk] for chunk in graphs]
+    def _step_time(self, plan: Plan) -> StepTime:
+        """Cost each part under `plan`, and group the parts into their chunks."""
+        graphs: dict[int, Sequence[Graph]] = {}
+        weights: dict[int, ChunkWeights] = {}
+        for index, stage in enumerate(self.stages(plan.split)):
+            for own, chunk in enumerate(self.schedule.chunks_of(index)):
+                graphs[chunk] = stage.chunks[own]
+                weights[chunk] = stage.weights[own]
+        in_order = sorted(graphs)
+        all_graphs = [graph for chunk in in_order for graph in graphs[chunk]]
+        # The embedding and the loss are never recomputed.
+        candidates = iter(evaluate(all_graphs, [LayerPlan(), *plan.layers, LayerPlan()]))
+        chunks = []
+        for chunk in in_order:
+            parts = list(islice(candidates, len(graphs[chunk])))
+            chunks.append(PlannedChunk(graphs[chunk], parts, weights[chunk]))
+        return StepTime(
+            self.schedule, self.rates, self.memory, chunks, self._hidden_bytes, self.is_tied
+        )
 
-    def _by_stage(
-        self, plan: Plan, chunks: Sequence[Chunk]
-    ) -> list[tuple[StageMemory, list[Candidate]]]:
-        return [
-            (stage, [part for chunk in self.schedule.chunks_of(at) for _, part in chunks[chunk]])
-            for at, stage in enumerate(self.stages(plan.split))
-        ]
+    def _planned_stages(self, plan: Plan, step: StepTime) -> list[PlannedStage]:
+        stages = []
+        for index, memory in enumerate(self.stages(plan.split)):
+            parts = [part for chunk in step.chunks_of(index) for part in chunk.parts]
+            stages.append(PlannedStage(memory, parts))
+        return stages
 
-    def _step(self, split: Sequence[int], chunks: Sequence[Chunk]) -> StepTime:
-        schedule, weights = self.schedule, [iter(stage.weights) for stage in self.stages(split)]
-        times = [
-            ChunkTime(
-                [graph for graph, _ in chunk],
-                next(weights[schedule.stage_of(index)]),
-                sum(graph.forward_seconds for graph, _ in chunk),
-                sum(graph.backward_seconds + part.seconds for graph, part in chunk),
-                sum(part.seconds for _, part in chunk),
-                schedule.gathers_apart(index),
-                schedule.reduces_apart(index),
+    def _stage(self, index: int, ranges: Sequence[range]) -> StageMemory:
+        """Return one stage's memory model, given the layers of every chunk in the model."""
+        schedule = self.schedule
+        chunks = schedule.chunks_of(index)
+        graphs = tuple(self._graphs_of(chunk, ranges[chunk]) for chunk in chunks)
+        if (index, graphs) in self._stages:
+            return self._stages[index, graphs]
+
+        weights = []
+        for chunk, parts in zip(chunks, graphs, strict=True):
+            has_embedding = chunk == 0
+            has_head = chunk == schedule.last_chunk
+            weights.append(
+                ChunkWeights.of(parts, has_embedding, has_head, self.is_tied, self.memory.shards)
             )
-            for index, chunk in enumerate(chunks)
-        ]
-        return StepTime(self.rates, self.memory, times, schedule.microbatches, self.is_tied)
+        has_both_ends_apart = len(chunks) > 1 and {0, schedule.last_chunk} <= set(chunks)
+        stage = StageMemory(
+            chunks=graphs,
+            weights=weights,
+            states=self._distinct_states[index],
+            memory=self.memory,
+            hidden_bytes=self._hidden_bytes,
+            overhead_bytes=self.overhead_bytes,
+            defers=schedule.defers(chunks[0]),
+            copied_elements=weights[-1].table if self.is_tied and has_both_ends_apart else 0,
+        )
+        self._stages[index, graphs] = stage
+        return stage
 
-    def _timing(self, step: StepTime, chunks: Sequence[Chunk], early: Early) -> Timing:
-        """Of the shortened schedule."""
-        schedule, computing = self.schedule.shortened(), {}
-        for index, chunk in enumerate(step.chunks):
-            later = sum(graph.deferred_seconds for graph in chunk.parts) * schedule.defers(index)
-            backward = sum(graph.backward_seconds for graph in chunk.parts) - later
-            transfers = sum(schedule.crosses_stages(index, index + step) for step in (-1, 1))
-            transferring = transfers * self.rates.machine.transfer_work_seconds
-            computing["F", index] = chunk.forward + transferring
-            computing["B", index] = backward + transferring
-            computing["W", index] = later
-
-        last = schedule.microbatches - 1
-
-        def seconds(action: Action) -> float:
-            return computing.get(action[:2], 0) + step.data_seconds(action, last)
-
-        dependencies = schedule.dependencies
-        if early.passes:
-            dependencies = Dependencies(
-                [schedule.actions(at, early) for at in range(schedule.stages)]
-            )
-        transfer = self.rates.transfer_seconds(self.graphs.layers[0].input_bytes)
-        return dependencies.time(with_replays(seconds, _replays(chunks)), transfer)
-
-    def _ends(self, chunk: int) -> tuple[bool, bool]:
-        """Whether it has the embedding, and whether it has the head."""
-        return chunk == 0, chunk == self.schedule.last_chunk
-
-    def _parts(self, chunk: int, layers: range) -> tuple[Graph, ...]:
-        """The chunk's graphs, if it has these layers."""
-        graphs, (has_embedding, has_head) = self.graphs, self._ends(chunk)
-        embedding, head = (graphs.embedding,) * has_embedding, (graphs.head,) * has_head
-        parts = embedding + graphs.layers[layers.start : layers.stop] + head
-        return tuple(part.deferring for part in parts) if self.schedule.defers(chunk) else parts
+    def _graphs_of(self, chunk: int, layers: range) -> tuple[Graph, ...]:
+        """Return the graphs of a chunk's parts, if it has these layers."""
+        graphs = self.graphs.layers[layers.start : layers.stop]
+        if chunk == 0:
+            graphs = (self.graphs.embedding, *graphs)
+        if chunk == self.schedule.last_chunk:
+            graphs = (*graphs, self.graphs.head)
+        if self.schedule.defers(chunk):
+            return tuple(graph.deferring for graph in graphs)
+        return graphs
 
     @cached_property
-    def _orders(self) -> list[list[Action]]:
-        return self.schedule.shortened().orders
+    def _hidden_bytes(self) -> int:
+        return hidden_bytes(self.graphs)
 
     @cached_property
-    def _in_order(self) -> list[list[Situation]]:
-        return _situations_in(self.schedule.shortened())
+    def _states_in_order(self) -> list[list[StageState]]:
+        """For each stage, its state in each pass of the shortened schedule."""
+        return stage_states(self.schedule.shortened())
 
     @cached_property
-    def _situations(self) -> list[list[Situation]]:
-        """By stage. The largest batch need not hold the most: a smaller may have longer rounds."""
-        schedules = (each.shortened() for each in (self.schedule, *self.other_schedules))
-        _, *others = dict.fromkeys(schedules)
-        by_schedule = [self._in_order, *map(_situations_in, others)]
-        return [list(dict.fromkeys(chain(*own))) for own in zip(*by_schedule, strict=True)]
+    def _distinct_states(self) -> list[list[StageState]]:
+        """For each stage, the states that it has at any of the run's batch sizes.
+
+        The largest batch need not hold the most, since a smaller one may have longer rounds.
+        """
+        others = dict.fromkeys(schedule.shortened() for schedule in self.other_schedules)
+        others.pop(self.schedule.shortened(), None)
+        by_schedule = [self._states_in_order, *map(stage_states, others)]
+        return [list(dict.fromkeys(chain(*states))) for states in zip(*by_schedule, strict=True)]
 
 
-def _replays(chunks: Sequence[Chunk]) -> list[list[float]]:
-    return [[part.seconds for graph, part in chunk[::-1] if graph.is_layer] for chunk in chunks]
-
-
-def _with_rs(situations: list[Situation], passes: Sequence[Pass]) -> list[Situation]:
-    """The situations of `passes`, given those of all but the Rs."""
-    if len(passes) == len(situations):
-        return situations
-    counts = (each.rebuilt for each in passes if each.action.kind != "R")
-    result: list[Situation] = []
-    for situation, count in zip(situations, counts, strict=True):
-        result += map(situation.rebuilding, range(count))
-        result.append(situation._replace(rebuilt=count) if count else situation)
+def _with_recompute_states(
+    states: list[StageState], rebuilt_layers: Sequence[int]
+) -> list[StageState]:
+    """Insert the states of the RECOMPUTE actions, given how many come before each pass."""
+    if not any(rebuilt_layers):
+        return states
+    result: list[StageState] = []
+    for state, layers in zip(states, rebuilt_layers, strict=True):
+        result += [state.while_recomputing(rebuilt) for rebuilt in range(layers)]
+        result.append(state._replace(rebuilt=layers) if layers else state)
     return result
-
-
-def _situations_in(schedule: Schedule) -> list[list[Situation]]:
-    """By stage and pass. What a stage holds follows from its list, whatever the passes take."""
-    passes = with_holdings(schedule.dependencies.time(lambda _: 0))
-    return [[Situation.of(each, schedule.microbatches) for each in own] for own in passes]

@@ -1,4 +1,4 @@
-"""Dividing the layers among the stages."""
+"""Dividing the layers among the pipeline stages, for `--pipeline-layer-split auto`."""
 
 from collections.abc import Callable, Sequence
 from functools import cache
@@ -6,64 +6,86 @@ from itertools import permutations
 from typing import Any
 
 from megasel.config.parallel import v_split
+from megasel.pipeline.schedule import Schedule
 from megasel.planning.simulator import Simulator
-from megasel.planning.stage_memory import StageMemory
 from megasel.recompute.plan import LayerPlan, Plan
 
-# Layers per chunk.
+# A number of layers for each chunk.
 Split = tuple[int, ...]
-Cost = Callable[[StageMemory], Any]
-# `quickest` simulates no more passes than this. Larger pipelines are left to `balance`.
-MAX_PASSES = 25_000
-# It moves a layer only to save this share of a step.
+# A number of layers for each stage. Only under the V schedule does this differ from the split.
+StageSizes = tuple[int, ...]
+# Returns a cost for each stage. The costs can be anything that can be sorted.
+StageCosts = Callable[[StageSizes], list[Any]]
+
+# `shorten_step` simulates no more passes than this. Larger pipelines are left to `balance`.
+MAX_SIMULATED_PASSES = 25_000
+# It moves a layer only if that saves this share of a step.
 MIN_GAIN = 0.005
 
 
-def balance(start: Split, simulator: Simulator, cost: Cost, floor: Cost) -> Split:
-    """Move layers from the stage with the highest `cost` for as long as that helps.
-
-    If all layers are alike, this finds the best split: any better one takes a layer from there.
-    `floor` is a quick lower bound on `cost`, which rules most moves out.
-    """
-    schedule, known, floor = simulator.schedule, cache(cost), cache(floor)
-    by_chunk: Callable[[Split], Split] = v_split if schedule.name == "v" else tuple
-    stages = cache(lambda counts: simulator.stages(by_chunk(counts)))
-
-    def costs(counts: Split) -> list:
-        return list(map(known, stages(counts)))
-
-    counts = tuple(sum(start[c] for c in schedule.chunks_of(at)) for at in range(schedule.stages))
-    while True:
-        worst = costs(counts).index(highest := max(costs(counts)))
-        takers = range(len(counts)) if counts[worst] > schedule.chunks else ()
-        moves = [_moved(counts, worst, taker) for taker in takers]
-        moves = [move for move in moves if max(map(floor, stages(move))) < highest]
-        best = min([counts, *moves], key=lambda each: sorted(costs(each), reverse=True))
-        if best == counts:
-            return by_chunk(counts)
-        counts = best
+def split_of(sizes: StageSizes, schedule: Schedule) -> Split:
+    """Divide each stage's layers among its chunks."""
+    return v_split(sizes) if schedule.name == "v" else sizes
 
 
-def quickest(
-    starts: Sequence[Split], simulator: Simulator, seconds: Callable[[Split], float]
+def balance(
+    start: Split, schedule: Schedule, costs: StageCosts, least_costs: StageCosts | None = None
 ) -> Split:
-    """From the best of `starts`, move layers between chunks while a whole step gets shorter.
+    """Move layers away from the stage with the highest cost, for as long as that helps.
+
+    If all layers are alike, this finds the best split, since any better one takes a layer from that
+    stage. Where `costs` is slow, `least_costs` gives quick lower bounds that rule most moves out.
+    """
+    stages = range(schedule.stages)
+    sizes = tuple(sum(start[chunk] for chunk in schedule.chunks_of(stage)) for stage in stages)
+
+    def highest_first(sizes: StageSizes) -> list[Any]:
+        return sorted(costs(sizes), reverse=True)
+
+    while True:
+        current = costs(sizes)
+        highest = max(current)
+        giver = current.index(highest)
+        # Each chunk keeps at least one layer.
+        if sizes[giver] <= schedule.chunks:
+            break
+        moves = [_moved(sizes, giver, taker) for taker in stages if taker != giver]
+        if least_costs:
+            moves = [move for move in moves if max(least_costs(move)) < highest]
+        best = min([sizes, *moves], key=highest_first)
+        if best == sizes:
+            break
+        sizes = best
+    return split_of(sizes, schedule)
+
+
+def shorten_step(
+    starts: Sequence[Split], simulator: Simulator, step_seconds: Callable[[Split], float]
+) -> Split:
+    """From the best of `starts`, move layers between chunks while the whole step gets shorter.
 
     With few microbatches, or in a V, the bubble counts as much as the balance of the stages.
     """
-    seconds, plain = cache(seconds), (LayerPlan(),) * sum(starts[0])
-    floor = cache(lambda split: simulator.step_seconds(Plan(plain, split)))
-    best, pairs = min(starts, key=seconds), list(permutations(range(len(starts[0])), 2))
-    passes = 3 * len(best) * simulator.schedule.shortened().microbatches
-    for _ in range(MAX_PASSES // (passes * len(pairs))):
-        goal = seconds(best) * (1 - MIN_GAIN)
-        moves = (_moved(best, giver, taker) for giver, taker in pairs if best[giver] > 1)
-        better = [move for move in moves if floor(move) < goal and seconds(move) < goal]
+    step_seconds = cache(step_seconds)
+    plain_layers = (LayerPlan(),) * len(simulator.graphs.layers)
+    best = min(starts, key=step_seconds)
+    pairs = list(permutations(range(len(best)), 2))
+    passes_per_step = 3 * len(best) * simulator.schedule.shortened().microbatches
+    for _ in range(MAX_SIMULATED_PASSES // (passes_per_step * len(pairs))):
+        goal = step_seconds(best) * (1 - MIN_GAIN)
+        moves = [_moved(best, giver, taker) for giver, taker in pairs if best[giver] > 1]
+        # Without recomputation a step is no longer, and simulating that needs no solver.
+        moves = [move for move in moves if simulator.step_seconds(Plan(plain_layers, move)) < goal]
+        better = [move for move in moves if step_seconds(move) < goal]
         if not better:
             break
-        best = min(better, key=seconds)
+        best = min(better, key=step_seconds)
     return best
 
 
-def _moved(counts: Split, giver: int, taker: int) -> Split:
-    return tuple(count + (at == taker) - (at == giver) for at, count in enumerate(counts))
+def _moved(layers: tuple[int, ...], giver: int, taker: int) -> tuple[int, ...]:
+    """Return these numbers of layers with one moved from index `giver` to index `taker`."""
+    moved = list(layers)
+    moved[giver] -= 1
+    moved[taker] += 1
+    return tuple(moved)

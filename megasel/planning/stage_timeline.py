@@ -1,4 +1,4 @@
-"""A stage's predicted memory through one iteration, by what it holds.
+"""A stage's predicted memory through one iteration, for the pictures.
 
 The totals are those of the constraints that the solver works with, taken pass by pass.
 """
@@ -6,148 +6,165 @@ The totals are those of the constraints that the solver works with, taken pass b
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from megasel.planning.rebuilding import Rebuilding
-from megasel.planning.stage_memory import Situation, StageMemory
+from megasel.pipeline.action import ActionKind
+from megasel.planning.memory import IdleRecomputeMemory, StageMemory, StageState
 from megasel.recompute.costs import Candidate, Peak
 from megasel.recompute.solver import Constraint, live_bytes
 
 KINDS = ("weights", "optimizer state", "gradients", "kept activations", "temporaries")
-# For each pass: the wait before it, and its peaks. The last is repeated if there are fewer.
-ROWS = 4
+# The tables in this module have a column for each part, and this many rows for each distinct state:
+# one for the wait before its pass, and one for each of the pass's peaks. The last row is repeated
+# for a pass with fewer peaks.
+ROWS_PER_STATE = 4
+
+Row = TypeVar("Row")
 
 
 @dataclass(frozen=True, eq=False)
 class StageTimeline:
-    """An iteration as steps, each with the most that is live during it.
+    """An iteration as a series of steps, each with the most that is live during it.
 
-    A pass has a step for the wait before it. Then an F or a B has one for each part of its chunk,
-    and any other has one in all. A last step lasts until the iteration ends.
+    Each pass has a step for the wait before it. A forward or backward pass then has a step for each
+    part of its chunk, and any other pass has one step. A last step lasts until the iteration ends.
     """
 
     stage: StageMemory
+    # The chosen candidate for each of the stage's parts.
     parts: Sequence[Candidate]
-    # In their order, without the `repeated` ones.
-    passes: Sequence[Situation]
-    # The places, among all of the iteration's passes, of those that only repeat a round.
+    # The state during each pass, in order, without the `repeated` passes.
+    passes: Sequence[StageState]
+    # Among all of the iteration's passes, the indices of those that only repeat an earlier round.
     repeated: range
     repeated_microbatches: int
 
     def peak_bytes(self) -> int:
-        """At any of the run's batch sizes."""
-        early = {each for each in self.passes if each.rebuilt or each.kind == "R"}
-        otherwise = int(live_bytes(self.stage.peak_constraints, self.parts).max())
-        return max([otherwise, *map(self._rebuilding.peak_bytes, early)])
+        """Return the predicted peak at any of the run's batch sizes, with idle recomputation."""
+        states = {state for state in self.passes if state.has_idle_recomputation}
+        peaks = [self._idle_recompute.peak_bytes(state) for state in states]
+        return max([int(self.stage.peak_bytes(self.parts)), *peaks])
 
     def total_bytes(self) -> NDArray:
-        """By step."""
-        return self._by_step(self._total())
+        """Return the live bytes in each step."""
+        total = self._total_table()
+        return self._by_step(total, total)
 
     def bytes_by_kind(self) -> NDArray:
-        """As [step, kind], in the order of KINDS."""
-        stage, total = self.stage, self._total()
-        # With no activations or buffers, what is left is the weights' share of the same model.
-        unbuffered = replace(stage, hidden_bytes=0, overhead_bytes=0)
-        bare = replace(unbuffered, defers=False)
-        state, without_copies = (
-            np.array([constraint.other_bytes for constraint in self._constraints(each)])
-            for each in (bare, replace(bare, memory=replace(stage.memory, compute=0)))
-        )
-        only_kept = [
-            Constraint(peak if peak == Peak.DONE else Peak.KEPT, in_flight, other)
-            for peak, in_flight, other, _ in self._constraints(unbuffered)
-        ]
-        with_kept = np.minimum(live_bytes(only_kept, self.parts), total)
-        total, with_kept, state, without_copies = (
-            self._by_step(each, fullest_of=total)
-            for each in (total, with_kept, state, without_copies)
-        )
-        masters, static = stage.memory.masters(stage.elements), stage.static_bytes
-        return np.column_stack(
-            [
-                masters + state - without_copies,
-                np.full(len(total), static - masters),
-                without_copies - static,
-                with_kept - state,
-                total - with_kept,
-            ]
-        )
+        """Return the live bytes as [step, kind], with the kinds in the order of KINDS.
+
+        The memory model gives only totals. So this takes one kind after another out of the model,
+        and each kind's bytes are the difference that this makes.
+        """
+        stage = self.stage
+        no_buffers = replace(stage, hidden_bytes=0, overhead_bytes=0)
+        nothing_deferred = replace(no_buffers, defers=False)
+        no_gathered_weights = replace(nothing_deferred, memory=replace(stage.memory, compute=0))
+
+        total_table = self._total_table()
+        kept_table = np.minimum(self._table_without_temporaries(no_buffers), total_table)
+        total = self._by_step(total_table, total_table)
+        up_to_kept = self._by_step(kept_table, total_table)
+        up_to_gathered = self._by_step(self._weights_table(nothing_deferred), total_table)
+        up_to_gradients = self._by_step(self._weights_table(no_gathered_weights), total_table)
+
+        master_bytes = stage.memory.masters(stage.elements)
+        weights = master_bytes + up_to_gathered - up_to_gradients
+        optimizer_state = np.full(len(total), stage.static_bytes - master_bytes)
+        gradients = up_to_gradients - stage.static_bytes
+        kept = up_to_kept - up_to_gathered
+        temporaries = total - up_to_kept
+        return np.column_stack([weights, optimizer_state, gradients, kept, temporaries])
 
     def step_times(self, starts: Sequence[float], ends: Sequence[float]) -> NDArray:
-        """When each step begins, given when the passes ran. Parts share a pass by their times."""
-        graphs, shares = self.stage.graphs, {}
-        forward = np.array([graph.forward_seconds for graph in graphs])
-        backward = np.array(
-            [g.backward_seconds + part.seconds for g, part in zip(graphs, self.parts, strict=True)]
-        )
-        for (kind, chunk), parts in self._running_order.items():
-            seconds = (forward if kind == "F" else backward)[parts] if kind in "FB" else np.ones(1)
-            shares[kind, chunk] = np.append(0, seconds.cumsum() / seconds.sum())
-        by_pass = (
-            start + shares[each.kind, each.own_chunk] * (end - start)
-            for each, start, end in zip(self.passes, starts, ends, strict=True)
-        )
-        return np.concatenate([[0], *by_pass])
+        """Return when each step begins, given when each pass started and ended."""
+        fractions = {state: self._fractions_of_pass(state) for state in self._state_numbers}
+        times = [np.zeros(1)]
+        for state, start, end in zip(self.passes, starts, ends, strict=True):
+            times.append(start + fractions[state] * (end - start))
+        return np.concatenate(times)
 
-    def _total(self) -> NDArray:
-        added = [
-            row for each in self._distinct for row in _rows(self._rebuilding.added_bytes(each))
-        ]
-        return live_bytes(self._constraints(self.stage), self.parts) + added
+    def _fractions_of_pass(self, state: StageState) -> NDArray:
+        """Return 0, and then the share of a pass's time that is over after each of its steps."""
+        graphs = self.stage.graphs
+        visited = self._visited_parts(state)
+        if state.kind == ActionKind.FORWARD:
+            seconds = [graphs[part].forward_seconds for part in visited]
+        elif state.kind == ActionKind.BACKWARD:
+            seconds = [graphs[part].backward_seconds + self.parts[part].seconds for part in visited]
+        else:
+            seconds = [1]
+        return np.append(0, np.cumsum(seconds) / np.sum(seconds))
 
-    @cached_property
-    def _rebuilding(self) -> Rebuilding:
-        return Rebuilding(self.stage, self.parts)
-
-    @cached_property
-    def _running_order(self) -> dict[tuple[str, int], list[int]]:
-        """The parts that a pass goes through, by its kind and chunk."""
-        orders = {"F": np.s_[:], "B": np.s_[::-1]} | dict.fromkeys("RWGD", np.s_[:1])
-        return {
-            (kind, chunk): self.stage.parts_of(chunk)[order]
-            for kind, order in orders.items()
-            for chunk in range(len(self.stage.chunks))
-        }
+    def _visited_parts(self, state: StageState) -> list[int]:
+        """Return the part that each step of a pass is in."""
+        parts = self.stage.parts_of(state.own_chunk)
+        if state.kind == ActionKind.FORWARD:
+            return parts
+        if state.kind == ActionKind.BACKWARD:
+            return parts[::-1]
+        return parts[:1]
 
     @cached_property
-    def _distinct(self) -> dict[Situation, int]:
-        """Each situation once, with its number."""
-        situations = dict.fromkeys([*self.passes, self._finished])
-        return {situation: number for number, situation in enumerate(situations)}
+    def _idle_recompute(self) -> IdleRecomputeMemory:
+        return IdleRecomputeMemory(self.stage, self.parts)
 
     @property
-    def _finished(self) -> Situation:
-        return Situation.finished(len(self.stage.chunks))
-
-    def _constraints(self, stage: StageMemory) -> list[Constraint]:
-        """ROWS for each distinct situation."""
-        by_situation = ([stage.before(each), *stage.during(each)] for each in self._distinct)
-        return [row for own in by_situation for row in _rows(own)]
-
-    def _by_step(self, sizes: NDArray, fullest_of: NDArray | None = None) -> NDArray:
-        """From [constraint, part]. A part's step takes the peak where `fullest_of` is highest."""
-        shape = -1, ROWS, len(self.parts)
-        sizes, totals = (
-            a.reshape(shape) for a in (sizes, sizes if fullest_of is None else fullest_of)
-        )
-        running = np.take_along_axis(sizes, 1 + totals[:, 1:].argmax(1, keepdims=True), 1)
-        return np.column_stack([sizes[:, 0, 0], running[:, 0]])[self._steps]
+    def _finished(self) -> StageState:
+        return StageState.finished(len(self.stage.chunks))
 
     @cached_property
-    def _steps(self) -> tuple[list[int], list[int]]:
-        """Each step's distinct situation, and its part counted from 1, or 0 for a wait."""
-        situations, columns = [], []
-        for each in self.passes:
-            own = self._running_order[each.kind, each.own_chunk]
-            columns += [0, *(part + 1 for part in own)]
-            situations += [self._distinct[each]] * (len(own) + 1)
-        return [*situations, self._distinct[self._finished]], [*columns, 0]
+    def _state_numbers(self) -> dict[StageState, int]:
+        """Each distinct state, numbered in the order of the tables' rows."""
+        states = dict.fromkeys([*self.passes, self._finished])
+        return {state: number for number, state in enumerate(states)}
+
+    def _constraints(self, stage: StageMemory) -> list[Constraint]:
+        """Return the constraint behind each row of a table."""
+        rows = []
+        for state in self._state_numbers:
+            rows += _padded([stage.before(state), *stage.during(state)])
+        return rows
+
+    def _total_table(self) -> NDArray:
+        added_rows = []
+        for state in self._state_numbers:
+            added = self._idle_recompute.added_bytes(state)
+            added_rows += _padded([np.full(len(self.parts), added.before), *added.during])
+        return live_bytes(self._constraints(self.stage), self.parts) + added_rows
+
+    def _table_without_temporaries(self, stage: StageMemory) -> NDArray:
+        """Return the live bytes if a running part held only what it keeps for backward."""
+        constraints = [
+            constraint if constraint.peak == Peak.DONE else constraint._replace(peak=Peak.KEPT)
+            for constraint in self._constraints(stage)
+        ]
+        return live_bytes(constraints, self.parts)
+
+    def _weights_table(self, stage: StageMemory) -> NDArray:
+        """Return the live bytes without any activations."""
+        return np.array([constraint.other_bytes for constraint in self._constraints(stage)])
+
+    def _by_step(self, table: NDArray, total_table: NDArray) -> NDArray:
+        """Return each step's entry of `table`, at the peak where `total_table` is the highest."""
+        shape = (len(self._state_numbers), ROWS_PER_STATE, len(self.parts))
+        sizes = table.reshape(shape)
+        waiting = sizes[:, 0, 0]
+        highest_peak = total_table.reshape(shape)[:, 1:].argmax(axis=1, keepdims=True)
+        running = np.take_along_axis(sizes[:, 1:], highest_peak, axis=1)[:, 0]
+
+        steps_by_state = {
+            state: np.append(waiting[number], running[number, self._visited_parts(state)])
+            for state, number in self._state_numbers.items()
+        }
+        last_step = steps_by_state[self._finished][:1]
+        return np.concatenate([*(steps_by_state[state] for state in self.passes), last_step])
 
 
-def _rows(own: Any) -> list:
-    assert len(own) <= ROWS
-    return [*own, *[own[-1]] * (ROWS - len(own))]
+def _padded(rows: list[Row]) -> list[Row]:
+    """Repeat the last of a state's rows until there are ROWS_PER_STATE."""
+    assert len(rows) <= ROWS_PER_STATE
+    return rows + [rows[-1]] * (ROWS_PER_STATE - len(rows))

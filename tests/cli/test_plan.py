@@ -7,7 +7,7 @@ from matplotlib.image import imread
 
 from megasel.cli.main import main
 from megasel.config.reading import parse_config
-from megasel.planning.hardware import KNOWN
+from megasel.costs.hardware import KNOWN
 from tests.ranks import ROOT, pretrain, words
 from tests.steps import PP2, SELECTIVE, SP, TINY, TP2, UNFUSED, ZERO3
 

@@ -15,10 +15,10 @@ from megasel.config import megatron
 from megasel.config.flag import flags_of
 from megasel.config.reading import parse_config
 from megasel.config.run import config_groups
+from megasel.costs.hardware import KNOWN
 from megasel.device.memory import less_margin
-from megasel.planning.hardware import KNOWN
-from megasel.planning.layouts import Layout
 from megasel.reporting.search import command_text
+from megasel.search.layouts import ParallelLayout
 from tests.checkpoint.runs import MOCK, train
 from tests.ranks import words
 
@@ -161,7 +161,7 @@ def as_a_rank_gets(command):
 
 
 def printed_for(argv):
-    return command_text(argv, Layout(parse_config([]), frozenset()), 8).partition("\n")[2]
+    return command_text(argv, ParallelLayout(parse_config([]), frozenset()), 8).partition("\n")[2]
 
 
 @pytest.mark.parametrize("word", AWKWARD_WORDS)

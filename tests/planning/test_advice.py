@@ -6,11 +6,11 @@ import re
 import pytest
 
 from megasel.config.reading import parse_config
-from megasel.config.sizes import parse_size
 from megasel.errors import UserError
-from megasel.planning import advice
-from megasel.planning.advice import Advisor
 from megasel.planning.job import make_planner, trace_model
+from megasel.search import advice
+from megasel.search.advice import Advisor
+from megasel.sizes import parse_size
 from tests.checkpoint.runs import refusal
 
 VOCAB = 128
@@ -32,9 +32,10 @@ def planner_for(flags, ranks, budget=None):
 
 
 def smallest_budget(flags, ranks=1):
-    return planner_for(flags, ranks, budget=1).smallest_budget()[0]
+    return planner_for(flags, ranks, budget=1).smallest_budget().bytes
 
 
+@pytest.mark.quick
 def test_bf16_is_not_advised_where_it_would_raise_the_minimum():
     message = refusal(WEIGHTS)
     smallest = parse_size(re.search(r"smallest that fits is (\S+),", message)[1])
@@ -53,7 +54,7 @@ def test_each_remedy_gains_what_it_says_and_keeps_the_batch():
     }
     for remedy, size in advisor.remedies.items():
         assert size == smallest_budget(f"{flags} {remedy}", 4) < advisor.smallest, remedy
-    changes = dict(advice._changes(parse_config(ACTIVATIONS.split())))
+    changes = dict(advice.valid_remedies(parse_config(ACTIVATIONS.split())))
     assert "--micro-batch-size 1 with --global-batch-size 16" in changes
     assert {changed.global_batch_size for changed in changes.values()} == {16}
 

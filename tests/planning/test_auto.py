@@ -10,13 +10,12 @@ from unittest.mock import Mock
 import pytest
 
 from megasel.config.reading import parse_config
+from megasel.costs.hardware import KNOWN
+from megasel.costs.machine import Machine, Rates
 from megasel.errors import UserError
-from megasel.planning.hardware import KNOWN
 from megasel.planning.job import make_planner, save_plan
-from megasel.planning.machine import Machine
-from megasel.planning.rates import Rates
 from megasel.planning.target import Target
-from megasel.recompute.plan import NOT_EARLY, LayerPlan
+from megasel.recompute.plan import NO_IDLE_RECOMPUTE, LayerPlan
 from megasel.recompute.solver import HEADROOM, Solver
 from megasel.reporting.summary import Summary
 from megasel.reporting.tables import stage_table
@@ -59,7 +58,7 @@ def test_auto_fits_and_is_never_slower_than_a_named_schedule(planner_for, seed):
     )
     ranks = stages * replicas
     plain = planner_for(flags, ranks)
-    smallest, whole = plain.smallest_budget()[0], max(plain.predict().peak_bytes)
+    smallest, whole = plain.smallest_budget().bytes, max(plain.predict().peak_bytes)
     budget = int(smallest + draw.choice([0.1, 0.6, 1, 3]) * (whole - smallest))
     flags += f" --memory-budget {budget} "
     chosen = planner_for(flags + AUTO, ranks).predict()
@@ -156,8 +155,8 @@ def test_hidden_recomputation_is_reported_as_such(planner_for):
         flags = f"--activation-budget 0.5 --global-batch-size {batch}"
         planner = planner_for(flags + " --pipeline-layer-split 1,7")
         plan = planner.plan()
-        plan = replace(plan, layers=(plan.layers[0], *[LayerPlan()] * 7), early=NOT_EARLY)
-        return planner.predict(planner.simulator.with_early(plan, [1 << 40] * 2))
+        plan = replace(plan, layers=(plan.layers[0], *[LayerPlan()] * 7), early=NO_IDLE_RECOMPUTE)
+        return planner.predict(planner.simulator.with_idle_recompute(plan, [1 << 40] * 2))
 
     # The first stage has so little to do that it waits before each backward pass.
     assert predict(96).early_shares == [1, 0]
@@ -167,11 +166,12 @@ def test_hidden_recomputation_is_reported_as_such(planner_for):
     assert "waits hide all recomputation" in summary.text(prediction, Path())
 
 
+@pytest.mark.quick
 def test_a_wait_hides_recomputation_as_far_as_the_budget_allows(planner_for):
     planner = planner_for("--memory-budget 8GiB")
     plan = planner.plan()
-    late = replace(plan, early=NOT_EARLY)
-    unlimited = planner.simulator.with_early(late, [1 << 40] * 2)
+    late = replace(plan, early=NO_IDLE_RECOMPUTE)
+    unlimited = planner.simulator.with_idle_recompute(late, [1 << 40] * 2)
     never, within, always = map(planner.predict, (late, plan, unlimited))
     assert never.step_seconds > within.step_seconds >= always.step_seconds
     assert max(within.peak_bytes) * (1 + HEADROOM) <= 8 << 30 < max(always.peak_bytes)

@@ -5,9 +5,8 @@ import torch
 
 from megasel.config.flag import flags_of
 from megasel.config.plan import PlanConfig
+from megasel.costs.hardware import CARDS, KNOWN, find_hardware, recognize
 from megasel.errors import UserError
-from megasel.planning.cards import CARDS
-from megasel.planning.hardware import KNOWN, find_hardware, recognize
 from tests.ranks import ROOT
 
 DEVICE_NAMES = {
@@ -62,6 +61,7 @@ def recognized(monkeypatch, name):
     return recognize(torch.device("cuda"))
 
 
+@pytest.mark.quick
 def test_a_devices_own_name_finds_it(monkeypatch):
     for name, known in DEVICE_NAMES.items():
         assert recognized(monkeypatch, name) == find_hardware(name) == KNOWN[known], name

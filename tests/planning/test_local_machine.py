@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from megasel.config.reading import parse_config
-from megasel.planning.machine import Machine
+from megasel.costs.machine import Machine
 from megasel.planning.target import Target
 from megasel.recompute import profiler
 from tests.steps import TINY
@@ -21,7 +21,14 @@ def test_a_machine_that_slows_down_does_not_slow_the_layouts_timed_later(monkeyp
         return target.timed(config).layers[0].forward_seconds
 
     target = Target(
-        64, None, torch.device("cpu"), Machine(1e11, 1e10, 1e9), 1 << 30, 1 << 30, 1e11, True
+        vocab_size=64,
+        hardware=None,
+        device=torch.device("cpu"),
+        machine=Machine(flops=1e11, memory_bandwidth=1e10, update_bandwidth=1e9),
+        usable_bytes=1 << 30,
+        device_bytes=1 << 30,
+        peak_flops=1e11,
+        times_ops=True,
     )
     first = layer_seconds(target, 1, tick=1)
     assert first > 0

@@ -9,17 +9,16 @@ from collections import Counter
 import pytest
 
 from megasel.config.reading import parse_config
-from megasel.config.sizes import parse_size
+from megasel.costs.hardware import KNOWN
+from megasel.costs.machine import UNTIMED, Machine, Rates
 from megasel.errors import UserError
 from megasel.pipeline.schedule import Schedule
-from megasel.planning.hardware import KNOWN
 from megasel.planning.job import make_planner, trace_model
-from megasel.planning.machine import Machine
-from megasel.planning.rates import UNTIMED, Rates
 from megasel.recompute.costs import Peak
-from megasel.recompute.plan import Early, LayerPlan, Plan
+from megasel.recompute.plan import IdleRecompute, LayerPlan, Plan
 from megasel.recompute.solver import HEADROOM, Constraint
-from megasel.recompute.timings import with_times
+from megasel.recompute.tape.timing import with_times
+from megasel.sizes import parse_size
 from tests.ranks import words
 from tests.recompute.test_solver import every_candidate, worst_excess
 from tests.steps import INTERLEAVED, LLAMA, PP2, SELECTIVE, SP, TINY, TP2, UNFUSED, ZERO_BUBBLE, V
@@ -79,7 +78,7 @@ def test_a_shortened_schedule_predicts_what_the_whole_one_does(monkeypatch, layo
     predicted = short.predict()
     lists = (short.simulator.schedule.actions(stage, predicted.plan.early) for stage in range(3))
     rs = Counter(action[1:] for own in lists for action in own if action.kind == "R")
-    early = Early(60, tuple((*backward, count) for backward, count in rs.items()))
+    early = IdleRecompute(60, tuple((*backward, count) for backward, count in rs.items()))
     monkeypatch.setattr(Schedule, "repeats", 0)
     plan = dataclasses.replace(predicted.plan, early=early)
     whole = planner_for(flags, 3, rates=rates).predict(plan)
@@ -88,6 +87,7 @@ def test_a_shortened_schedule_predicts_what_the_whole_one_does(monkeypatch, layo
     assert predicted.step_seconds == pytest.approx(whole.step_seconds, rel=0.005)
 
 
+@pytest.mark.quick
 def test_stages_get_their_own_plans_and_none_where_all_fits():
     planner = planner_for(PP2 + "--memory-budget 1", 2)
     plain = planner.predict(Plan((LayerPlan(),) * 4, (2, 2)))
@@ -103,6 +103,7 @@ def test_layers_with_the_same_plan_stand_together():
     assert len(list(itertools.groupby(layers))) == len(set(layers)) > 1
 
 
+@pytest.mark.quick
 def test_the_split_moves_layers_away_from_a_slow_head():
     planner = planner_for(PP2 + "--num-layers 8 --pipeline-layer-split auto", 2)
     graphs = planner.simulator.graphs

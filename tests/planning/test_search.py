@@ -2,17 +2,18 @@
 
 from dataclasses import replace
 from functools import cache
+from statistics import median
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from megasel.config.reading import parse_config, read_config
-from megasel.planning.estimates import Estimator
-from megasel.planning.hardware import KNOWN
-from megasel.planning.layouts import Layout
-from megasel.planning.search import Ranked, Search
+from megasel.costs.hardware import KNOWN
 from megasel.planning.target import Target
+from megasel.search.estimates import Detail, Estimator
+from megasel.search.layouts import ParallelLayout
+from megasel.search.ranking import Ranked, Search
 
 MODEL = (
     "--mock-data --bf16 --num-layers 4 --hidden-size 4096 --num-attention-heads 2 "
@@ -23,7 +24,7 @@ BUDGETS = "70GiB", "6500MiB", "4700MiB"
 
 
 def start_of(flags, ranks):
-    return Layout.of(replace(read_config(flags.split())[0], world_size=ranks))
+    return ParallelLayout.of(replace(read_config(flags.split())[0], world_size=ranks))
 
 
 def complete(start):
@@ -47,10 +48,9 @@ def fastest_by_planning_all(start, target):
     for layout, prediction in filter(None, map(search.plan, complete(start))):
         seconds = prediction.step_seconds
         by_grid[layout.grid] = min(by_grid.get(layout.grid, seconds), seconds)
-        bounds = [estimator.of(layout.config, layout.config).order_bound()]
-        for traced in (layout, layout.largest(), layout.smaller()):
-            estimate = estimator.of(layout.config, traced.config)
-            bounds += estimate.even_bound(), estimate.pipeline_bound(), estimate.stage_bound()
+        bounds = [estimator.of(layout.config, layout.config).lower_bound(Detail.OWN_TRACE)]
+        for traced in (layout.larger_stand_in(), layout.smaller_stand_in()):
+            bounds.append(estimator.of(layout.config, traced.config).lower_bound(Detail.SIMULATED))
         assert max(bounds) <= seconds * (1 + 1e-9), layout.flags
     return sorted(by_grid.values())
 
@@ -82,7 +82,7 @@ def test_where_ops_are_timed_only_the_layouts_in_front_are(monkeypatch):
     timed = {}
 
     def op_seconds(work):
-        return 2 * sum(map(target.machine.seconds, work.launches)) + 30e-6
+        return 2 * target.machine.compute_seconds(work) + 30e-6
 
     def timed_part(_name, graph):
         ops = tuple(replace(op, seconds=op_seconds(op.work)) for op in graph.ops)
@@ -138,6 +138,7 @@ def test_the_trainer_accepts_a_layouts_flags_and_the_users_stay(fixed, ranks, la
         assert typed.items() <= read_config(argv)[1].values.items()
 
 
+@pytest.mark.quick
 def test_every_kind_of_layout_is_tried():
     configs = [layout.config for layout in complete(start_of(MODEL, 4))]
     sizes = {(c.parallel.tp, c.parallel.cp, c.parallel.pp, c.dp) for c in configs}
@@ -149,3 +150,16 @@ def test_every_kind_of_layout_is_tried():
     assert {c.zero_stage for c in configs} == {0, 1, 2, 3}
     schedules = {(c.parallel.schedule, c.chunks_per_stage) for c in configs}
     assert schedules >= {("1f1b", 1), ("1f1b", 2), ("zero-bubble", 1), ("v", 2)}
+
+
+def test_the_closest_estimate_is_near_the_planned_step(target):
+    """A search drops layouts by their estimates, so those must follow the planner."""
+    start = start_within("6500MiB")
+    search = Search(start, target)
+    estimator = Estimator(target)
+    errors = []
+    for layout, prediction in filter(None, map(search.plan, complete(start)[::3])):
+        estimate = estimator.of(layout.config, layout.config).seconds(Detail.OWN_TRACE)
+        errors.append(abs(estimate / prediction.step_seconds - 1))
+    assert len(errors) > 10
+    assert median(errors) < 0.02

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from megasel.pipeline.schedule import Schedule, VSchedule, ZeroBubble
-from megasel.planning.stage_memory import Situation
+from megasel.planning.memory import StageState
 from tests.pipeline.simulation import simulate
 from tests.planning.test_planner import planner_for
 from tests.steps import INTERLEAVED, PP2, SHARDED
@@ -65,13 +65,13 @@ def test_each_part_has_its_own_bytes(predictions):
     ],
 )
 def test_without_its_repeated_passes_a_schedule_is_the_shortened_one(schedule):
-    def situations(each, stage):
+    def states(each, stage):
         orders = [each.actions(at) for at in range(each.stages)]
         passes = simulate(orders, lambda _: 0)[stage]
-        return [Situation.of(running, each.microbatches) for running in passes]
+        return [StageState.of(running, each.microbatches) for running in passes]
 
     for stage in range(schedule.stages):
-        whole, cut = situations(schedule, stage), schedule.repeated_passes(stage)
+        whole, cut = states(schedule, stage), schedule.repeated_passes(stage)
         assert cut
-        assert whole[: cut.start] + whole[cut.stop :] == situations(schedule.shortened(), stage)
+        assert whole[: cut.start] + whole[cut.stop :] == states(schedule.shortened(), stage)
         assert set(whole[cut.start : cut.stop]) <= set(whole[cut.stop :])

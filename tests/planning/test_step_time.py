@@ -9,13 +9,12 @@ import torch
 
 from benchmarks.published import Predictor, fit, korthikanti_runs
 from megasel.config.reading import parse_config
-from megasel.planning.estimates import Estimator
-from megasel.planning.hardware import FITTED, KNOWN, Constants, recognize
-from megasel.planning.machine import Machine
-from megasel.planning.rates import CONTEXT, DATA, TENSOR, Rates
+from megasel.costs.hardware import FITTED, KNOWN, FittedConstants, recognize
+from megasel.costs.machine import CONTEXT, DATA, TENSOR, Machine, Rates
 from megasel.planning.target import Target
-from megasel.recompute.graph import Graph
+from megasel.recompute.graph import NO_PRODUCER, Graph, Value
 from megasel.recompute.work import Collective, Launch, Wait, Work
+from megasel.search.estimates import Detail, Estimator, least_seconds
 
 LLAMA = (
     "--mock-data --bf16 --swiglu --normalization RMSNorm --position-embedding-type rope "
@@ -116,7 +115,7 @@ def test_a_published_run_on_many_h100s_is_met_and_is_slower_than_on_few():
 
 
 def test_the_fit_finds_the_constants_that_made_the_runs():
-    truth, predictor = Constants(sustained=0.9, collective=0.6), Predictor()
+    truth, predictor = FittedConstants(sustained=0.9, collective=0.6), Predictor()
     small = next(korthikanti_runs()) | {"layers": "2"}
     runs = [small, small | {"tp": "1", "gpus": "1"}, small | {"seq": "512", "micro_batch": "1"}]
     made = [run | {"step_seconds": str(predictor.seconds(run, truth))} for run in runs]
@@ -165,14 +164,17 @@ def test_the_bounds_are_bounds(a100, seed):
     flags += SHARDING + draw(["no_shard", "optim", "optim_grads", "optim_grads_params"])
     flags += f" --recompute-granularity {draw(['none', 'full'])} --global-batch-size 64"
     config, seconds = config_of(LLAMA + flags), sum(by_kind(a100, flags).values())
-    even = Estimator(a100).of(config, config).even_bound()
-    assert seconds / 4 < a100.least_seconds(config) <= even <= seconds + 1e-9
+    even = Estimator(a100).of(config, config).lower_bound(Detail.ANY_SCHEDULE)
+    assert seconds / 4 < least_seconds(config, a100) <= even <= seconds + 1e-9
 
 
 # 100 bytes a second inside a node of 8, and 1 from each rank to other nodes.
-NODES = Machine(flops=1, link=100, peer=100, network=1, ranks_per_node=8)
+NODES = Machine(
+    flops=1, link_bandwidth=100, peer_bandwidth=100, network_bandwidth=1, ranks_per_node=8
+)
 
 
+@pytest.mark.quick
 @pytest.mark.parametrize(
     ("sizes", "group", "laps", "seconds"),
     [
@@ -191,10 +193,15 @@ def test_a_collective_goes_at_its_slowest_links_rate(sizes, group, laps, seconds
     assert Rates(NODES, **sizes).collective_seconds(collective) == pytest.approx(seconds)
 
 
+def graph_with(events):
+    """Return a part without ops, whose backward pass consists of these events."""
+    return Graph(Value(NO_PRODUCER, 0), (), frozenset(), (), backward_work=Work(events))
+
+
+@pytest.mark.quick
 def test_only_what_no_kernel_hides_is_waited_for():
     def waited(*events):
-        graph = Graph(0, (), frozenset(), (), backward_work=Work(events))
-        return Rates(NODES, tp=2).waits(graph)[TENSOR]
+        return Rates(NODES, tp=2).waits(graph_with(events))[TENSOR]
 
     sending, matmul = Collective(TENSOR, 500, 1), Launch("matmul", 3, 0)
     assert waited(sending, Wait(1), matmul) == 5
@@ -208,7 +215,7 @@ def test_what_a_tensor_group_waits_does_not_grow_with_the_arithmetic():
 
     def waited(flops):
         events = Collective(TENSOR, 1 << 25, 1), Launch("matmul", flops, 0), Wait(2)
-        return rates.waits(Graph(0, (), frozenset(), (), backward_work=Work(events)))[TENSOR]
+        return rates.waits(graph_with(events))[TENSOR]
 
     assert 0 < waited(10**12) == pytest.approx(waited(10**14))
     assert waited(10**12) < waited(0)
@@ -225,8 +232,8 @@ def test_a_ring_takes_a_hop_for_each_rank_and_lap():
 
 
 def test_ranks_that_share_cores_fill_each_others_bubbles(a100):
-    def seconds(slots, flags):
-        target = a100.with_machine(Machine(flops=1e14, ranks_per_node=4, slots=slots))
+    def seconds(cores, flags):
+        target = a100.with_machine(Machine(flops=1e14, ranks_per_node=4, concurrent_ranks=cores))
         return sum(by_kind(target, f"{TP}4{SP} --global-batch-size 4{flags}", 4 * 4).values())
 
     assert seconds(2, "") == pytest.approx(2 * seconds(4, ""))
@@ -247,3 +254,37 @@ def test_ranks_that_share_cores_fill_each_others_bubbles(a100):
 def test_gpus_are_known_by_their_names(monkeypatch, name, known):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: name)
     assert recognize(torch.device("cuda")) == KNOWN.get(known)
+
+
+SMALL = " --num-layers 4 --hidden-size 2560 --seq-length 1024 --global-batch-size 32"
+
+
+@pytest.mark.quick
+@pytest.mark.parametrize("sharding", ["optim", "optim_grads_params"])
+def test_without_a_pipeline_a_step_is_its_passes_with_their_traffic(a100, sharding):
+    """The simulated passes and the busy seconds are counted apart, and must agree."""
+    config = config_of(f"{LLAMA}{SMALL} --recompute-granularity full{SHARDING}{sharding}", 2)
+    prediction = a100.planner(config).predict()
+    seconds = prediction.seconds_by_kind
+    assert min(seconds["data"], seconds["recompute"], seconds["optimizer"]) > 0
+    assert seconds["pipeline"] == pytest.approx(0, abs=1e-9)
+
+    config = config_of(f"{LLAMA}{SMALL} --global-batch-size 4{SHARDING}{sharding}", 2)
+    prediction = a100.planner(config).predict()
+    (passes,) = prediction.passes
+    busy = prediction.step_seconds - prediction.seconds_by_kind["optimizer"]
+    assert passes[-1].end == pytest.approx(busy)
+
+
+def test_the_ends_of_a_pipeline_exchange_a_tied_tables_gradient(a100):
+    def seconds_after_the_last_pass(flags):
+        prediction = a100.planner(
+            config_of(f"{flags}{SMALL} --global-batch-size 4{PP}2", 2)
+        ).predict()
+        last_end = max(passes[-1].end for passes in prediction.passes)
+        return prediction.step_seconds - prediction.seconds_by_kind["optimizer"] - last_end
+
+    assert seconds_after_the_last_pass(LLAMA) == pytest.approx(0, abs=1e-9)
+    tied = LLAMA.replace("--untie-embeddings-and-output-weights", "")
+    transfer = Rates(a100.machine, pp=2).transfer_seconds(4 * 128000 * 2560)
+    assert seconds_after_the_last_pass(tied) == pytest.approx(transfer)

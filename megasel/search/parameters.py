@@ -1,4 +1,4 @@
-"""The size of a model that has not been built."""
+"""Counting a model's parameters without allocating them."""
 
 from math import prod
 
@@ -17,9 +17,10 @@ from megasel.rng.tracker import RNGTracker
 
 
 def count_parameters(config: Config, vocab_size: int) -> int:
-    """Of the whole model, without the vocabulary's padding."""
+    """Return the whole model's number of parameters, without the vocabulary's padding."""
     blueprint = Blueprint.of(config, vocab_size, Group(), Group(), Kernels("cpu", eager))
-    unused = RecomputeManager(Plan((), ()), RNGTracker(0))
+    no_recomputation = RecomputeManager(Plan((), ()), RNGTracker(0))
+    layers = range(config.model.num_layers)
     with torch.device("meta"):
-        model = GPTChunk(blueprint, range(config.model.num_layers), unused, True, True)
+        model = GPTChunk(blueprint, layers, no_recomputation, is_first=True, is_last=True)
     return sum(prod(weight.layout.shape) for weight in weights_of(model))
