@@ -26,7 +26,7 @@ from megasel.config.launch import Launch
 from megasel.config.reading import parse_config
 from megasel.device.kernels import synchronize
 from megasel.device.memory import MemoryMeter
-from megasel.parallel.mesh import process_group
+from megasel.parallel.joining import process_group
 from megasel.reporting.reporter import Reporter
 from megasel.training.batches import BatchReader
 from megasel.training.checkpoints import Checkpoints

@@ -33,10 +33,10 @@ from benchmarks.peers import Peer, PlainAdam, PlainTrainer
 from benchmarks.tradeoff import FULL, SELECTIVE
 from megasel.cli.main import main as megasel_command
 from megasel.config.reading import parse_config
+from megasel.costs.hardware import KNOWN, peak_flops_of, recognize
 from megasel.device.apex import find_apex
 from megasel.device.memory import MemoryMeter, use_expandable_segments
 from megasel.model.flops import flops_per_sample
-from megasel.planning.hardware import KNOWN, peak_flops_of, recognize
 from megasel.pretrain import main as pretrain
 from tests.null_gpu import is_null_gpu
 

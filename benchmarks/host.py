@@ -22,7 +22,7 @@ from megasel.config.reading import parse_config
 from megasel.device.compiler import Compiler
 from megasel.device.kernels import Kernels
 from megasel.device.memory import MemoryMeter
-from megasel.parallel.mesh import process_group
+from megasel.parallel.joining import process_group
 
 DEPTHS, MICROBATCHES = (4, 28), 8
 SHAPE = (

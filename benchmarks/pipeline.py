@@ -23,7 +23,7 @@ from megasel.config.launch import detect_launch
 from megasel.config.reading import parse_config
 from megasel.config.run import Config
 from megasel.device.memory import MemoryMeter
-from megasel.parallel.mesh import process_group
+from megasel.parallel.joining import process_group
 from megasel.planning.job import make_planner, trace_model
 from megasel.recompute.solver import HEADROOM
 

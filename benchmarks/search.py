@@ -19,7 +19,7 @@ from benchmarks.tradeoff import MegaselTrainer
 from megasel.config.launch import detect_launch
 from megasel.config.reading import parse_config
 from megasel.device.memory import MemoryMeter
-from megasel.parallel.mesh import process_group
+from megasel.parallel.joining import process_group
 
 LLAMA_70B = f"--config {Path(__file__).parents[1] / 'configs/llama-70b.toml'} --hardware H100"
 LLAMA_405B = (

@@ -23,7 +23,7 @@ from megasel.config.reading import parse_config
 from megasel.config.run import Config
 from megasel.device.kernels import Kernels
 from megasel.device.memory import MemoryMeter
-from megasel.parallel.mesh import process_group
+from megasel.parallel.joining import process_group
 from megasel.reporting.reporter import Reporter
 from megasel.training.batches import BatchReader
 from megasel.training.setup import set_up

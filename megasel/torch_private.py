@@ -10,7 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache, partial, partialmethod
+from functools import cache, partial
 from itertools import starmap
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +19,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage, nn
 from torch.distributed.fsdp import FSDPModule
-from torch.distributed.pipelining import schedules
 from torch.distributed.tensor import DTensor
 from torch.fx import GraphModule
 from torch.nn.parameter import is_lazy
@@ -160,14 +159,14 @@ def suspending_mode() -> Iterator[None]:
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
-def number_of(node: Any) -> int:
+def node_number_of(node: Any) -> int:
     return node._sequence_nr()
 
 
-def is_being_made(tensor: Tensor) -> bool:
+def is_output_of_saving_node(tensor: Tensor) -> bool:
     """Return whether a tensor that is being saved is an output of the node that saves it."""
     node = tensor.grad_fn
-    return node is not None and number_of(node) == next_node_number() - 1
+    return node is not None and node_number_of(node) == next_node_number() - 1
 
 
 def lasting_node(tensor: Tensor) -> Any:
@@ -258,7 +257,7 @@ def is_in_backward() -> bool:
     return backward_number() != -1
 
 
-def keeps_graph() -> bool:
+def retains_graph() -> bool:
     """Return whether the running backward pass has `retain_graph`. It is true outside of any."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
@@ -410,69 +409,6 @@ class FlashAttention:
     @property
     def _named(self) -> dict[str, Any]:
         return {"scale": self.scale, "window_size_left": self.window, "window_size_right": 0}
-
-
-class PipelineRuntime(schedules._PipelineScheduleRuntime):
-    """torch's runtime for one rank's list of (kind, chunk, microbatch) actions.
-
-    It is given no `PipelineStage`, which would keep buffers and outputs for every microbatch.
-    """
-
-    def __init__(self, actions: Sequence[tuple[str, int, int]], rank: int, ranks: int) -> None:
-        own = sorted({chunk for _, chunk, _ in actions})
-        stages: Any = [_RuntimeStage(chunk, len(own) * ranks, rank, ranks) for chunk in own]
-        super().__init__(stages, max(microbatch for *_, microbatch in actions) + 1)
-        self.pipeline_order_with_comms = {
-            rank: [
-                schedules._Action(chunk, schedules._ComputationType(kind), microbatch)
-                for kind, chunk, microbatch in actions
-            ]
-        }
-        # It would print the whole list above any error, even one that is the user's to fix.
-        schedules.logger.disabled = True
-
-    def run(self, perform: Callable[[str, int, int], None]) -> None:
-        """Call `perform` for each action."""
-        stages: Any = self._stages
-        for stage in stages:
-            stage.perform = perform
-        self.step(return_outputs=False)
-        for stage in stages:
-            del stage.perform  # A reference cycle would keep the model in memory.
-
-    def _initialize_stages(self, *_: Any, **__: Any) -> None:
-        """torch would infer the shapes of what is sent, which the stage knows already."""
-
-
-class _RuntimeStage:
-    """The part of `PipelineStage` that the runtime calls. It hands every action on."""
-
-    submod = None
-    perform: Callable[[str, int, int], None]
-
-    def __init__(self, chunk: int, chunks: int, rank: int, ranks: int) -> None:
-        self.stage_index, self.num_stages = chunk, chunks
-        self.group_rank, self.group_size = rank, ranks
-        self.is_first, self.is_last = chunk == 0, chunk == chunks - 1
-
-    def _leave_to_the_stage(self, *_: Any) -> None:
-        pass
-
-    clear_runtime_states = get_local_bwd_output = _leave_to_the_stage
-    set_local_fwd_input = set_local_bwd_input = _leave_to_the_stage
-
-    def _perform(self, kind: str, microbatch: int, *_: Any, **__: Any) -> list[dist.P2POp]:
-        """The runtime gets no transfers, since it would hold each send until the step ends."""
-        self.perform(kind, self.stage_index, microbatch)
-        return []
-
-    forward_one_chunk = partialmethod(_perform, "F")
-    backward_one_chunk = partialmethod(_perform, "B")
-    backward_weight_one_chunk = partialmethod(_perform, "W")
-    get_fwd_recv_ops = partialmethod(_perform, "RECV_F")
-    get_bwd_recv_ops = partialmethod(_perform, "RECV_B")
-    get_fwd_send_ops = partialmethod(_perform, "SEND_F")
-    get_bwd_send_ops = partialmethod(_perform, "SEND_B")
 
 
 def join_fsdp_modules(root: FSDPModule) -> None:

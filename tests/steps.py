@@ -8,10 +8,11 @@ import torch
 
 from megasel.config.launch import detect_launch
 from megasel.config.reading import parse_config
-from megasel.data.samples import MockSamples
+from megasel.data.sampling.samples import MockSamples
 from megasel.device.kernels import choose_kernels
-from megasel.model.blueprint import Blueprint
-from megasel.parallel.mesh import build_mesh, process_group
+from megasel.model.context import ModelContext
+from megasel.parallel.joining import process_group
+from megasel.parallel.mesh import build_mesh
 from megasel.pipeline.schedule import even_split
 from megasel.planning.job import trace_model
 from megasel.recompute.plan import LayerPlan, Plan
@@ -93,19 +94,19 @@ def build_trainer(config, device, layers=None, kernels=None, mesh=None):
     spec = resolve(config, StartState())
     mesh = mesh or build_mesh(config, device)
     kernels = kernels() if kernels else choose_kernels(config, device)
-    blueprint = Blueprint.of(config, config.tokenizer.vocab_size, mesh.tp, mesh.cp, kernels)
+    context = ModelContext.of(config, config.tokenizer.vocab_size, mesh.tp, mesh.cp, kernels)
     count = config.model.num_layers
     chunks = mesh.pp.size * config.chunks_per_stage
     partial_gradients = ()
     if layers or (config.recompute.mode == "none" and not config.parallel.pipeline_layer_split):
         plan = Plan(tuple(layers or [LayerPlan()] * count), even_split(count, chunks))
     else:
-        prediction = RunPlanner(config, blueprint, mesh, detect_launch(os.environ)).prediction
+        prediction = RunPlanner(config, context, mesh, detect_launch(os.environ)).prediction
         plan = prediction.plan
         partial_gradients = prediction.graphs.partial_gradients
     if config.model.qk_layernorm and not partial_gradients:
-        partial_gradients = trace_model(config, blueprint.vocab_size, "cpu").partial_gradients
-    trainer = setup.build_trainer(spec, blueprint, mesh, plan, partial_gradients)
+        partial_gradients = trace_model(config, context.vocab_size, "cpu").partial_gradients
+    trainer = setup.build_trainer(spec, context, mesh, plan, partial_gradients)
     trainer.initialize()
     return trainer
 

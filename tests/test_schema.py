@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from megasel.checkpoint.manifest import read_manifest
+from megasel.costs.hardware import Hardware, find_hardware
 from megasel.errors import UserError
-from megasel.planning.hardware import Hardware, find_hardware
 from megasel.planning.plan_file import read_plan
 from megasel.schema import load
 

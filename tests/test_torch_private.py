@@ -218,7 +218,7 @@ def test_the_innermost_mode_can_be_suspended():
 
 def test_a_saved_output_is_told_from_a_saved_input():
     hidden, seen = torch.ones(2, requires_grad=True) + 1, []
-    note = lambda tensor: seen.append(torch_private.is_being_made(tensor))  # noqa: E731
+    note = lambda tensor: seen.append(torch_private.is_output_of_saving_node(tensor))  # noqa: E731
     with torch.autograd.graph.saved_tensors_hooks(note, lambda _: None):
         hidden.sin()
         hidden.exp()
@@ -256,7 +256,7 @@ def test_the_outermost_mode_does_not_change_under_inference_mode():
 
 def test_a_node_gets_the_number_that_was_next():
     number = torch_private.next_node_number()
-    assert torch_private.number_of(torch.ones(2, requires_grad=True).sin().grad_fn) == number
+    assert torch_private.node_number_of(torch.ones(2, requires_grad=True).sin().grad_fn) == number
 
 
 def test_a_node_has_taken_its_number_by_the_time_that_it_saves_its_output():
@@ -267,7 +267,7 @@ def test_a_node_has_taken_its_number_by_the_time_that_it_saves_its_output():
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda _: None):
         result = torch.ones(2, requires_grad=True).tanh()
-    assert numbers == [torch_private.number_of(result.grad_fn)]
+    assert numbers == [torch_private.node_number_of(result.grad_fn)]
 
 
 def test_backward_passes_the_lasting_node_of_a_view_that_is_changed_in_place():
@@ -308,9 +308,9 @@ def test_each_backward_pass_has_a_number_of_its_own():
 
 
 def test_a_backward_pass_says_whether_it_keeps_its_graph():
-    assert seen_in_backward(torch_private.keeps_graph, retain_graph=True)
-    assert not seen_in_backward(torch_private.keeps_graph)
-    assert torch_private.keeps_graph()
+    assert seen_in_backward(torch_private.retains_graph, retain_graph=True)
+    assert not seen_in_backward(torch_private.retains_graph)
+    assert torch_private.retains_graph()
 
 
 def test_transforms_of_torch_func_are_noticed():

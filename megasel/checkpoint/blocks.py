@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megasel.config.sizes import format_size
 from megasel.device.kernels import synchronize
 from megasel.errors import UserError
 from megasel.parallel.layout import Weight
+from megasel.sizes import format_size
 
 WEIGHT_PREFIX = "model."
 # Blocks are kept small, because a GPU's block is copied to the host whole to be saved, and

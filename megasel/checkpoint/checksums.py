@@ -108,7 +108,7 @@ def write_file(path: Path, data: bytes) -> Checksum:
     return file.checksum
 
 
-def damage_to(path: Path, expected: Checksum) -> str | None:
+def find_damage(path: Path, expected: Checksum) -> str | None:
     """Return a message that says how the file is damaged, or None if it matches `expected`."""
     crc = 0
     try:
@@ -119,13 +119,13 @@ def damage_to(path: Path, expected: Checksum) -> str | None:
             while data := file.read(READ_BYTES):
                 crc = zlib.crc32(data, crc)
     except OSError as error:
-        return damage_behind(error, path)
+        return describe_read_error(error, path)
     if crc != expected.crc32:
         return f"{path} does not match its checksum"
     return None
 
 
-def damage_behind(error: OSError, path: Path) -> str:
+def describe_read_error(error: OSError, path: Path) -> str:
     """Return a message for the damage that `error`, from reading `path`, has revealed.
 
     Some errors, such as a missing permission, leave open whether the file is damaged. Those raise

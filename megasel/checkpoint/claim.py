@@ -26,7 +26,7 @@ LOCK_RETRY_SECONDS = 0.2
 
 
 @contextmanager
-def claimed(root: Path, mesh: Mesh) -> Iterator[None]:
+def claim_save_folder(root: Path, mesh: Mesh) -> Iterator[None]:
     """Keep other jobs out of `root` inside the `with` block. Every rank must call this.
 
     Raise UserError if another job holds the folder, or if any rank cannot write to it.

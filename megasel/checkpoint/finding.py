@@ -1,15 +1,11 @@
 """Choosing the checkpoint to load, which is the newest whose every byte is as it was written."""
 
-# fmt: off
-from megasel.checkpoint.manifest import SavedCheckpoint as Found  # noqa: E501, F401, I001, RUF100  # FORWARD
-# fmt: on
-
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
-from megasel.checkpoint.checksums import damage_to
+from megasel.checkpoint.checksums import find_damage
 from megasel.checkpoint.folder import (
     CHECKPOINT_NAME,
     TRACKER,
@@ -26,7 +22,7 @@ from megasel.checkpoint.manifest import (
     SavedCheckpoint,
     read_manifest,
 )
-from megasel.checkpoint.metadata import check_metadata
+from megasel.checkpoint.storage import check_metadata
 from megasel.errors import UserError
 from megasel.parallel.mesh import Mesh
 
@@ -231,7 +227,7 @@ def _verify_share(checkpoint: SavedCheckpoint, rank: int, world_size: int) -> li
     largest_first = sorted(checksums, key=lambda name: -checksums[name].size)
     damage = []
     for name in largest_first[rank::world_size]:
-        message = damage_to(checkpoint.path / name, checksums[name])
+        message = find_damage(checkpoint.path / name, checksums[name])
         if message:
             damage.append(message)
     return damage

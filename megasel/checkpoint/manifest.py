@@ -13,14 +13,14 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypedDict
 
 from megasel import __version__
-from megasel.checkpoint.checksums import Checksum, damage_behind, write_file
+from megasel.checkpoint.checksums import Checksum, describe_read_error, write_file
 from megasel.checkpoint.migrate import migrate
 from megasel.checkpoint.stored_flags import CHECKED_GROUPS, stored_flag_problems
 from megasel.config.data import TextDocuments
 from megasel.config.flag import MAX_INTEGER, Bounds
 from megasel.config.model import ModelConfig
-from megasel.config.rate_schedule import Count, RateSchedule
-from megasel.data.positions import Mix
+from megasel.config.schedules import NonNegativeInt, RateSchedule
+from megasel.data.sampling.positions import Mix
 from megasel.errors import UserError, raise_problems
 from megasel.schema import load
 
@@ -66,9 +66,9 @@ class SavedTokenizer(TypedDict):
     version: int
     kind: str
     vocab_size: Size
-    eod: Count | None
-    prefix: list[Count]
-    suffix: list[Count]
+    eod: NonNegativeInt | None
+    prefix: list[NonNegativeInt]
+    suffix: list[NonNegativeInt]
     files: dict[str, str]
 
 
@@ -83,15 +83,15 @@ class SavedOrigin(TypedDict):
 class SavedProgress(TypedDict):
     """The types of `Manifest.progress`. `training.progress.Progress` explains the fields."""
 
-    iteration: Count
-    consumed_samples: Count
-    optimizer_steps: Count
-    trained_samples: Count
+    iteration: NonNegativeInt
+    consumed_samples: NonNegativeInt
+    optimizer_steps: NonNegativeInt
+    trained_samples: NonNegativeInt
     loss_scale: Annotated[float, Bounds(above=0)]
     loss_scale_factor: Size
-    clean_iterations: Count
+    clean_iterations: NonNegativeInt
     overflows_left: int
-    skipped_in_a_row: Count
+    skipped_in_a_row: NonNegativeInt
 
 
 class SavedFlags(TypedDict):
@@ -129,7 +129,7 @@ class Manifest:
     # Mock data and format 1 have no `data_mix`, and store two pairs of [count, fingerprint of the
     # order of that many samples] instead: for the samples consumed, and for the whole run.
     data_order: Annotated[
-        list[list[Any]] | None, tuple[tuple[Count, str], tuple[Count, str]] | None
+        list[list[Any]] | None, tuple[tuple[NonNegativeInt, str], tuple[NonNegativeInt, str]] | None
     ]
     # This says where the run ends a document of plain text, whether or not its flags say so.
     text_documents: TextDocuments
@@ -202,7 +202,7 @@ def read_manifest(folder: Path) -> Manifest:
     try:
         manifest = _parse(path)
     except OSError as error:
-        damage = damage_behind(error, path)
+        damage = describe_read_error(error, path)
         _refuse_megatron_checkpoint(folder)
         raise DamageError(damage) from None
     except (ValueError, KeyError, TypeError, AttributeError, ArithmeticError, RecursionError):

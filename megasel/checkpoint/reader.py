@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.distributed.checkpoint import TensorStorageMetadata
 
 from megasel.checkpoint.blocks import WEIGHT_PREFIX, Block
-from megasel.checkpoint.finding import Found, find_checkpoint
-from megasel.checkpoint.manifest import TOKENIZER_FOLDER
+from megasel.checkpoint.finding import find_checkpoint
+from megasel.checkpoint.manifest import TOKENIZER_FOLDER, SavedCheckpoint
 from megasel.checkpoint.storage import read_blocks, read_metadata
 from megasel.data.tokenizers import Tokenizer, load_saved_tokenizer
 from megasel.errors import UserError
@@ -18,7 +18,7 @@ from megasel.errors import UserError
 class Checkpoint:
     """The model in a checkpoint: its settings, its tokenizer and its weights."""
 
-    def __init__(self, found: Found) -> None:
+    def __init__(self, found: SavedCheckpoint) -> None:
         manifest = found.manifest
         self._manifest = manifest
         self._metadata = read_metadata(found.path)

@@ -24,9 +24,9 @@ from megasel.checkpoint.checksums import Checksum, write_file
 from megasel.checkpoint.finding import newest_with_optimizer
 from megasel.checkpoint.manifest import TOKENIZER_FOLDER, Manifest, write_manifest
 from megasel.checkpoint.storage import write_blocks
-from megasel.config.sizes import format_size
 from megasel.data.tokenizers import Tokenizer
 from megasel.errors import UserError
+from megasel.sizes import format_size
 
 
 @dataclasses.dataclass(frozen=True)

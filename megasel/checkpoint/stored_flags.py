@@ -9,9 +9,8 @@ from typing import Any
 from megasel.config.checkpoint import CheckpointConfig
 from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.config.flag import Flag, flags_of
-from megasel.config.loss import LossConfig
 from megasel.config.run import Config, config_groups
-from megasel.config.training import OptimizerConfig, PrecisionConfig, RunConfig
+from megasel.config.training import LossConfig, OptimizerConfig, PrecisionConfig, RunConfig
 
 # The model has a record of its own in the manifest, and the exit flags concern only one job.
 UNSTORED_GROUPS = ("model", "exit")

@@ -11,14 +11,12 @@ from dataclasses import replace
 
 from megasel.cli.failure import log
 from megasel.cli.imports import importing_torch
+from megasel.config.commands import PlanConfig
 from megasel.config.data import TokenizerConfig
 from megasel.config.parser import Parsed, format_help, wants_help, without_flags
-from megasel.config.plan import PlanConfig
 from megasel.config.reading import read_config, validated
 from megasel.config.run import Config, config_groups
 from megasel.errors import UserError
-from megasel.planning.findings import Findings, Source, Unchosen
-from megasel.planning.layouts import Layout
 from megasel.runspec.command_line import (
     also_reporting_flag_problems,
     ckpt_step_problem,
@@ -28,6 +26,8 @@ from megasel.runspec.command_line import (
     with_imported_model,
 )
 from megasel.runspec.learning_rate import new_schedule
+from megasel.search.findings import Findings, Source, Unchosen
+from megasel.search.layouts import ParallelLayout
 
 USAGE = "megasel plan [TRAINING FLAGS] [--world-size N] [--hardware NAME] [--search] [--json]"
 DESCRIPTION = "Say what each stage will hold and how long a step will take, without training."
@@ -47,7 +47,7 @@ def run(argv: Sequence[str]) -> None:
 
     with importing_torch():
         from megasel.cli.plan_answer import answer
-        from megasel.planning.hardware import find_hardware
+        from megasel.costs.hardware import find_hardware
         from megasel.planning.target import Target
 
     hardware = find_hardware(flags.hardware) if flags.hardware else None
@@ -91,7 +91,7 @@ def _read_flags(argv: Sequence[str], findings: Findings) -> tuple[Config, PlanCo
 
 def _validated_for_search(config: Config, parsed: Parsed) -> Config:
     """Validate the flags in the layout that suits them best, since a search needs only one."""
-    closest = Layout.of(config).most_valid()
+    closest = ParallelLayout.of(config).most_valid()
     try:
         return validated(closest.config, parsed)
     except UserError as error:
@@ -182,7 +182,7 @@ def _needs_checkpoint(config: Config) -> bool:
 
 def _imported_tokenizer_problems(config: Config) -> Iterator[str]:
     """Yield the refusal for text data and an --init-from-hf model that has no tokenizer here."""
-    from megasel.huggingface.config import check_text_has_tokenizer
+    from megasel.huggingface.pretrained import check_text_has_tokenizer
 
     try:
         check_text_has_tokenizer(config)

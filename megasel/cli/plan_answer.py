@@ -7,16 +7,23 @@ from contextlib import contextmanager
 
 from megasel.cli.failure import log
 from megasel.config import megatron
+from megasel.config.commands import PlanConfig
 from megasel.config.notices import flag_notices
 from megasel.config.parser import Parsed
-from megasel.config.plan import PlanConfig
 from megasel.config.run import Config
 from megasel.errors import UserError
 from megasel.planning.job import save_plan
 from megasel.planning.target import Target
 from megasel.reporting.assumptions import assumptions_of
-from megasel.reporting.dry_run import as_json, as_text, nearest_json, nearest_text
-from megasel.reporting.search import ProgressLines, command_text, layouts_json, ranking_text
+from megasel.reporting.plan_report import report_json, report_text
+from megasel.reporting.search_report import (
+    ProgressLines,
+    command_text,
+    layouts_json,
+    nearest_json,
+    nearest_text,
+    ranking_text,
+)
 from megasel.reporting.tables import stall_text
 from megasel.search.dry_run import DryRun
 from megasel.search.findings import Findings
@@ -50,8 +57,8 @@ def answer(
         save_plan(run.config, run.chosen)
 
     assumptions = assumptions_of(run, config, findings, flags.search)
-    document = as_json(run, assumptions, findings)
-    sections = [] if flags.json else [as_text(run, assumptions, findings)]
+    document = report_json(run, assumptions, findings)
+    sections = [] if flags.json else [report_text(run, assumptions, findings)]
     if flags.search:
         document["layouts"] = layouts_json(run, ranked)
         sections += _search_sections(run, ranked, flags, argv, findings)
@@ -144,7 +151,7 @@ def _other_spellings(argv: Sequence[str], flags: Sequence[str]) -> list[str]:
 
 def _plot(run: DryRun, path: str) -> None:
     # matplotlib takes long to import, and most plans draw nothing.
-    from megasel.reporting.plots import save_plot
+    from megasel.reporting.plan_plot import save_plot
 
     title = f"all plans, on {run.config.world_size} x {run.device_name}, estimated"
     save_plot(path, title, run.chosen, run.curve(), run.alternatives, run.available_bytes)

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from megasel.access import restrict
 from megasel.cli.failure import log, sigterm_interrupts
+from megasel.config.commands import PREPROCESS_GROUPS, PreprocessConfig, parse_preprocess
 from megasel.config.data import DEFAULT_TRAINED_VOCAB_SIZE, TokenizerConfig
 from megasel.config.flag import flags_of
 from megasel.config.parser import format_help, wants_help
-from megasel.config.preprocess import GROUPS, PreprocessConfig, parse_preprocess
 from megasel.config.textfile import set_aside
 from megasel.data.files.documents import DocumentReader
 from megasel.data.files.listing import find_text_files
@@ -34,7 +34,7 @@ DESCRIPTION = (
 def run(argv: Sequence[str]) -> None:
     """Run the command with the arguments that follow its name."""
     if wants_help(argv):
-        print(format_help(USAGE, DESCRIPTION, GROUPS))
+        print(format_help(USAGE, DESCRIPTION, PREPROCESS_GROUPS))
         return
     config, tokenizer_config, ignored = parse_preprocess(argv)
     if ignored:

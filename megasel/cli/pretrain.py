@@ -1,9 +1,5 @@
 """The training command, behind `pretrain_gpt.py` and `torchrun -m megasel.pretrain`."""
 
-# fmt: off
-from megasel.runspec.command_line import parse_run as parse_run  # noqa: E501, F401, I001, RUF100  # FORWARD
-# fmt: on
-
 import os
 from collections.abc import Sequence
 
@@ -30,7 +26,7 @@ def run(argv: Sequence[str]) -> None:
         # mistake is refused before that slow import.
         config = command_line.parse_run(argv, launch.world_size, launch.is_restart)
 
-        from megasel.parallel.mesh import process_group
+        from megasel.parallel.joining import process_group
         from megasel.training.loop import train
 
     with process_group(config, launch) as device:

@@ -22,13 +22,6 @@ from megasel.config.layer_split import (
 )
 from megasel.config.model import ModelConfig
 
-# isort: split
-# fmt: off
-from megasel.config.layer_split import ACCOUNT_FOR_FIELDS as ACCOUNTED  # noqa: E501, F401, I001, RUF100  # FORWARD
-from megasel.config.layer_split import CHUNKS_PER_STAGE_FIELD as BY_COUNT  # noqa: E501, F401, I001, RUF100  # FORWARD
-from megasel.config.layer_split import v_schedule_split as v_split  # noqa: E501, F401, I001, RUF100  # FORWARD
-# fmt: on
-
 # The simplest schedule comes first.
 ScheduleName = Literal["1f1b", "zero-bubble", "v"]
 SCHEDULES: tuple[str, ...] = get_args(ScheduleName)

@@ -13,11 +13,6 @@ from megasel.config.schedules import (
     parse_token_schedule,
 )
 
-# isort: split
-# fmt: off
-from megasel.config.logs import LoggingConfig as LoggingConfig  # noqa: E501, F401, I001, RUF100  # FORWARD
-# fmt: on
-
 # The default --lr of a run that starts from a Hugging Face model.
 PRETRAINED_LR = 2e-5
 DEFAULT_TRAIN_ITERS = 300

@@ -7,10 +7,10 @@ from typing import Annotated, NamedTuple
 import torch
 
 from megasel.config.flag import Bounds
-from megasel.config.sizes import format_size, parse_size
 from megasel.config.textfile import read_toml
 from megasel.errors import UserError
 from megasel.schema import load
+from megasel.sizes import format_size, parse_size
 
 # Where no figure is published, fused attention reaches this share of a large matmul's FLOP/s.
 ATTENTION_SHARE = 0.6

@@ -18,7 +18,7 @@ from megasel.costs.hardware import LIKE_UNKNOWN_GPU, recognize
 from megasel.costs.machine import Machine, Rates
 from megasel.costs.parts import ModelGraphs, PartName, Timings, time_parts
 from megasel.device.kernels import synchronize
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.parallel.group import let_gloo_release
 from megasel.recompute.graph import Graph
 from megasel.recompute.profiler import ROUNDS, Stopwatch
@@ -178,17 +178,17 @@ class SteadyTimer:
         self.device = device
         self._first_probe_seconds: float | None = None
 
-    def time(self, names: Iterable[PartName], blueprint: Blueprint) -> Timings:
+    def time(self, names: Iterable[PartName], context: ModelContext) -> Timings:
         """Return the median seconds of each op in these parts.
 
         A step has thousands of ops, so it takes their typical time and not their best.
         """
         if self.device.type != "cpu":
-            return time_parts(names, blueprint, self.device, median)
+            return time_parts(names, context, self.device, median)
         matrix = torch.randn(512, 512)
         stopwatch = Stopwatch(self.device)
         probe = partial(stopwatch.time, "probe", lambda: matrix @ matrix @ matrix)
-        timings = time_parts(names, blueprint, self.device, median, probe)
+        timings = time_parts(names, context, self.device, median, probe)
         probe_seconds = median(stopwatch.laps()["probe"])
         self._first_probe_seconds = self._first_probe_seconds or probe_seconds
         scale = self._first_probe_seconds / probe_seconds
@@ -199,17 +199,17 @@ class SteadyTimer:
 
 
 def time_locally(
-    graphs: ModelGraphs, blueprint: Blueprint, rates: Rates, timer: SteadyTimer, free_bytes: int
+    graphs: ModelGraphs, context: ModelContext, rates: Rates, timer: SteadyTimer, free_bytes: int
 ) -> ModelGraphs | None:
     """Return `graphs` with their ops timed here, or None if that takes too much time or memory."""
     parts = [rates.estimate(graph, was_timed=False) for graph in graphs.distinct.values()]
     seconds = ROUNDS * sum(part.forward_seconds + part.backward_seconds for part in parts)
-    needed_bytes = max(_bytes_to_time(part, blueprint.dtype) for part in parts)
+    needed_bytes = max(_bytes_to_time(part, context.dtype) for part in parts)
     if timer.device.type != "cuda":
         free_bytes = min(free_bytes, MAX_TIMED_CPU_BYTES)
     if seconds > MAX_TIMED_SECONDS or needed_bytes > free_bytes:
         return None
-    return graphs.timed(timer.time(graphs.distinct, blueprint))
+    return graphs.timed(timer.time(graphs.distinct, context))
 
 
 def _bytes_to_time(part: Graph, dtype: torch.dtype) -> int:

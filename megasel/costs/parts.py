@@ -15,7 +15,7 @@ from torch import Tensor
 from megasel.device.compiler import eager
 from megasel.device.kernels import Kernels
 from megasel.device.matmul import add_weight_gradient, widen_gradients
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.model.gpt import GPTChunk
 from megasel.model.microbatch import Documents, Microbatch
 from megasel.model.weights import check_weights, partial_gradients
@@ -94,15 +94,15 @@ class ModelGraphs:
         return replace(timed, stalls=tuple(stalls))
 
 
-def build_part(name: PartName, blueprint: Blueprint, device: torch.device) -> Part:
+def build_part(name: PartName, context: ModelContext, device: torch.device) -> Part:
     """Return one part of the model on `device`, with made-up weights and inputs."""
-    chunk = _chunk_of_one_part(name, blueprint, device)
-    batch = _made_up_microbatch(blueprint, device)
+    chunk = _chunk_of_one_part(name, context, device)
+    batch = _made_up_microbatch(context, device)
     # The embedding reads its tokens from the microbatch, so its input is empty.
-    input_shape = (0,) if chunk.is_first else blueprint.hidden_shape
+    input_shape = (0,) if chunk.is_first else context.hidden_shape
 
     def new_input() -> Tensor:
-        return torch.empty(input_shape, dtype=blueprint.dtype, device=device).uniform_(-1, 1)
+        return torch.empty(input_shape, dtype=context.dtype, device=device).uniform_(-1, 1)
 
     def embed(tape: Tape, _: Tensor) -> Tensor:
         return chunk.embed(tape, batch)
@@ -117,17 +117,17 @@ def build_part(name: PartName, blueprint: Blueprint, device: torch.device) -> Pa
     return Part(layer, partial(cast(Callable, layer.run), batch=batch), new_input)
 
 
-def _chunk_of_one_part(name: PartName, blueprint: Blueprint, device: torch.device) -> GPTChunk:
+def _chunk_of_one_part(name: PartName, context: ModelContext, device: torch.device) -> GPTChunk:
     # A part runs on the tape of whoever examines it, so it never asks this manager for one.
     manager = RecomputeManager(Plan((), ()), RNGTracker(0))
     with META:
         if isinstance(name, str):
             chunk = GPTChunk(
-                blueprint, [], manager, is_first=name == "embedding", is_last=name == "head"
+                context, [], manager, is_first=name == "embedding", is_last=name == "head"
             )
         else:
-            chunk = GPTChunk(blueprint, [name], manager, is_first=False, is_last=False)
-    chunk.to(blueprint.dtype).allocate(device)
+            chunk = GPTChunk(context, [name], manager, is_first=False, is_last=False)
+    chunk.to(context.dtype).allocate(device)
     widen_gradients(chunk)
     if device.type != "meta":
         # Uninitialised memory could hold denormals or NaNs, which take another time to compute.
@@ -136,21 +136,21 @@ def _chunk_of_one_part(name: PartName, blueprint: Blueprint, device: torch.devic
     return chunk
 
 
-def _made_up_microbatch(blueprint: Blueprint, device: torch.device) -> Microbatch:
+def _made_up_microbatch(context: ModelContext, device: torch.device) -> Microbatch:
     """Return a microbatch of one document per sample, which takes the most time and memory."""
-    samples = blueprint.micro_batch_size
-    tokens = torch.arange(blueprint.tokens, device=device) % blueprint.vocab_size
+    samples = context.micro_batch_size
+    tokens = torch.arange(context.tokens, device=device) % context.vocab_size
     positions = None
-    if blueprint.loss.reset_position_ids:
-        positions = tokens % (blueprint.tokens // samples)
+    if context.loss.reset_position_ids:
+        positions = tokens % (context.tokens // samples)
     documents = None
-    if blueprint.loss.reset_attention_mask:
-        documents = Documents.one_per_sample(samples, blueprint.model.seq_length, device)
+    if context.loss.reset_attention_mask:
+        documents = Documents.one_per_sample(samples, context.model.seq_length, device)
     return Microbatch(
         samples=tuple(range(samples)),
         tokens=tokens,
         labels=tokens,
-        loss_weight=1 / blueprint.tokens,
+        loss_weight=1 / context.tokens,
         positions=positions,
         documents=documents,
     )
@@ -180,28 +180,28 @@ def tracing_kernels(allocations: Allocations, device_type: str, deterministic: b
     )
 
 
-def with_deferrable_gradients(blueprint: Blueprint) -> tuple[Blueprint, WeightGradients]:
-    """Return a blueprint whose weight gradients can be deferred, and the object that does so."""
-    gradients = WeightGradients(blueprint.kernels.add_weight_gradient)
-    kernels = replace(blueprint.kernels, add_weight_gradient=gradients)
-    return replace(blueprint, kernels=kernels), gradients
+def with_deferrable_gradients(context: ModelContext) -> tuple[ModelContext, WeightGradients]:
+    """Return a context whose weight gradients can be deferred, and the object that does so."""
+    gradients = WeightGradients(context.kernels.add_weight_gradient)
+    kernels = replace(context.kernels, add_weight_gradient=gradients)
+    return replace(context, kernels=kernels), gradients
 
 
 def trace_parts(
-    blueprint: Blueprint, allocations: Allocations, defers: bool = False
+    context: ModelContext, allocations: Allocations, defers: bool = False
 ) -> ModelGraphs:
     """Return the graphs of all parts, without times. Refuse an op or a weight that breaks a rule.
 
     With `defers`, each layer's graph also gets its deferral.
     """
-    blueprint, gradients = with_deferrable_gradients(blueprint)
-    layers = _LayerTracer(blueprint, allocations, gradients if defers else None).trace_all()
+    context, gradients = with_deferrable_gradients(context)
+    layers = _LayerTracer(context, allocations, gradients if defers else None).trace_all()
     partial_names: set[str] = set()
     for index, layer in enumerate(layers):
         partial_names.update(f"layers.{index}.{name}" for name in layer.partial_gradients)
 
-    embedding = build_part("embedding", blueprint, META)
-    head = build_part("head", blueprint, META)
+    embedding = build_part("embedding", context, META)
+    head = build_part("head", context, META)
     checked_calls(embedding)
     checked_calls(head)
     return ModelGraphs(
@@ -237,16 +237,16 @@ class _LayerTracer:
     """Checks every layer of a model, and traces each kind of layer once."""
 
     def __init__(
-        self, blueprint: Blueprint, allocations: Allocations, gradients: WeightGradients | None
+        self, context: ModelContext, allocations: Allocations, gradients: WeightGradients | None
     ) -> None:
-        self._blueprint = blueprint
+        self._context = context
         self._allocations = allocations
         self._gradients = gradients
         # A kind of layer is identified by its calls and the shapes of its weights.
         self._graph_of_kind: dict[tuple, Graph] = {}
 
     def trace_all(self) -> list[_TracedLayer]:
-        count = self._blueprint.model.num_layers
+        count = self._context.model.num_layers
         common_calls = self._calls_of_every_layer()
         if common_calls is not None:
             return [self._trace(0, common_calls)] * count
@@ -258,22 +258,22 @@ class _LayerTracer:
         Checking one layer instead of each saves seconds in a deep model.
         """
         try:
-            return checked_calls(build_part(cast(int, _UnusableIndex()), self._blueprint, META))
+            return checked_calls(build_part(cast(int, _UnusableIndex()), self._context, META))
         except TypeError:
             return None
 
     def _trace(self, index: int, known_calls: tuple[Call, ...] | None) -> _TracedLayer:
-        part = build_part(index, self._blueprint, META)
+        part = build_part(index, self._context, META)
         calls = known_calls or checked_calls(part)
         kind = (calls, tuple(weight.shape for weight in part.module.parameters()))
         if kind not in self._graph_of_kind:
             self._graph_of_kind[kind] = self._trace_new_kind(index, part)
-        is_tensor_parallel = self._blueprint.parallel.group.size > 1
+        is_tensor_parallel = self._context.parallel.group.size > 1
         partial_names = partial_gradients(part.module, calls) if is_tensor_parallel else set()
         return _TracedLayer(self._graph_of_kind[kind], partial_names)
 
     def _trace_new_kind(self, index: int, part: Part) -> Graph:
-        on_one_rank = replace(self._blueprint, parallel=TensorParallel(), context=Group())
+        on_one_rank = replace(self._context, parallel=TensorParallel(), context_group=Group())
         check_weights(part.module, build_part(index, on_one_rank, META).module)
         graph = trace(part, self._allocations, self._gradients)
         # Without this check, a mistake that only evaluation meets would stop the run much later.
@@ -284,7 +284,7 @@ class _LayerTracer:
 
 def time_parts(
     names: Iterable[PartName],
-    blueprint: Blueprint,
+    context: ModelContext,
     device: torch.device,
     summary: Callable[[list[float]], float] = min,
     after_each: Callable[[], object] = lambda: None,
@@ -299,7 +299,7 @@ def time_parts(
     # The parts take turns. Otherwise a slow moment would make one look slow, and move the split.
     for _ in range(rounds):
         for name, stopwatch in stopwatches.items():
-            time_ops(build_part(name, blueprint, device), stopwatch)
+            time_ops(build_part(name, context, device), stopwatch)
             after_each()
     timings = {}
     for name, stopwatch in stopwatches.items():

@@ -24,9 +24,9 @@ import psutil
 from filelock import FileLock, Timeout
 
 from megasel.access import restrict
-from megasel.config.sizes import format_size
 from megasel.data.messages import Log
 from megasel.errors import UserError
+from megasel.sizes import format_size
 
 Arrays = dict[str, np.ndarray]
 ENTRY_NAME = re.compile(r"[a-z]+-v\d+-[0-9a-f]{24}")

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from megasel.config.model import ModelConfig
-from megasel.data.textfiles import first_few
+from megasel.data.messages import first_few
 from megasel.errors import UserError, raise_problems
 from megasel.huggingface.hub import CONFIG_FILE, config_file, model_file, read_object, weight_files
 from megasel.huggingface.names import OUTPUT_TENSOR, Naming, StoredTensor, stored_tensors

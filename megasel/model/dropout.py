@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.model.microbatch import Microbatch
 from megasel.parallel.linear import bias_gradient
 from megasel.recompute.tape import Tape
@@ -21,11 +21,11 @@ from megasel.rng.tracker import RandomSite
 class Dropout:
     """Applies a mask that another op drew, so that drawing the mask again needs no matmul."""
 
-    def __init__(self, probability: float, blueprint: Blueprint) -> None:
+    def __init__(self, probability: float, context: ModelContext) -> None:
         self.rate = DropoutRate(probability)
-        self.forward_kernel = blueprint.kernels.fuse(_bias_dropout_add)
-        self.gradient_kernel = blueprint.kernels.fuse(_masked)
-        self.bias_gradient_kernel = blueprint.kernels.fuse(bias_gradient)
+        self.forward_kernel = context.kernels.fuse(_bias_dropout_add)
+        self.gradient_kernel = context.kernels.fuse(_masked)
+        self.bias_gradient_kernel = context.kernels.fuse(bias_gradient)
 
     def __call__(self, x: Tensor, mask: Tensor) -> Tensor:
         return _BiasDropoutAdd.apply(x, None, mask, None, self)
@@ -34,10 +34,10 @@ class Dropout:
 class HiddenDropout(Dropout):
     """Dropout on hidden states, as they are between the layers."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        super().__init__(blueprint.model.hidden_dropout, blueprint)
-        self._shape = blueprint.hidden_shape
-        self._spans = _own_spans(blueprint)
+    def __init__(self, context: ModelContext) -> None:
+        super().__init__(context.model.hidden_dropout, context)
+        self._shape = context.hidden_shape
+        self._spans = _own_spans(context)
 
     def draw(
         self, tape: Tape, name: str, batch: Microbatch, device: torch.device, training: bool
@@ -69,17 +69,17 @@ class HiddenDropout(Dropout):
         return keep_mask(spans, self.rate, device, self._shape)
 
 
-def _own_spans(blueprint: Blueprint) -> list[Span]:
+def _own_spans(context: ModelContext) -> list[Span]:
     """Return the parts of each sample's mask that this rank's hidden states cover.
 
     The keys change with every microbatch, so a span has its sample's index in place of a key.
     """
-    width = blueprint.model.hidden_size
-    samples = range(blueprint.micro_batch_size)
-    per_sample = len(blueprint.held_positions) * width
-    before_this_rank = blueprint.held_positions.start * width
+    width = context.model.hidden_size
+    samples = range(context.micro_batch_size)
+    per_sample = len(context.held_positions) * width
+    before_this_rank = context.held_positions.start * width
     spans = []
-    for tokens in blueprint.own_tokens:
+    for tokens in context.own_tokens:
         for span in spans_across(samples, per_sample, tokens.start * width, len(tokens) * width):
             spans.append(span._replace(start=before_this_rank + span.start))
     return spans

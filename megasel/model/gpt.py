@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.model.dropout import HiddenDropout
 from megasel.model.layer import ParallelTransformerLayer
 from megasel.model.microbatch import Microbatch
@@ -29,25 +29,25 @@ class GPTChunk(nn.Module):
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        context: ModelContext,
         layers: Sequence[int],
         recompute: RecomputeManager,
         is_first: bool,
         is_last: bool,
     ) -> None:
         super().__init__()
-        model = blueprint.model
-        self.blueprint = blueprint
+        model = context.model
+        self.context = context
         self.recompute = recompute
         self.is_first = is_first
         self.is_last = is_last
         new_table = partial(
             VocabParallelTable,
-            blueprint.vocab_size,
+            context.vocab_size,
             model.hidden_size,
             model.make_vocab_size_divisible_by,
-            blueprint.parallel,
-            blueprint.kernels,
+            context.parallel,
+            context.kernels,
         )
         if is_first or (is_last and model.tied_embeddings):
             self.words = new_table()
@@ -55,20 +55,20 @@ class GPTChunk(nn.Module):
         if is_first and not model.rotary_size:
             shape = (model.max_positions, model.hidden_size)
             self.positions = nn.ParameterDict({"weight": torch.empty(shape)})
-        self.dropout = HiddenDropout(blueprint)
+        self.dropout = HiddenDropout(context)
         self.layers = nn.ModuleDict()
         # Layers with the same rotary base share one table.
-        rotary_with_base = cache(partial(Rotary, blueprint))
+        rotary_with_base = cache(partial(Rotary, context))
         for index in layers:
             has_window = _setting_of(model.windowed_layers, index)
             rotary = None
             if _setting_of(model.rotated_layers, index):
                 rotary = rotary_with_base(model.window_rotary_base if has_window else None)
             self.layers[str(index)] = ParallelTransformerLayer(
-                blueprint, index, recompute, rotary, model.window if has_window else None
+                context, index, recompute, rotary, model.window if has_window else None
             )
         if is_last:
-            self.final_norm = make_norm(blueprint)
+            self.final_norm = make_norm(context)
             if not model.tied_embeddings:
                 self.output = new_table()
 
@@ -95,7 +95,7 @@ class GPTChunk(nn.Module):
 
     def _look_up(self, batch: Microbatch) -> Tensor:
         assert batch.tokens is not None
-        model = self.blueprint.model
+        model = self.context.model
         hidden = self.words.embed(batch.tokens, model.embedding_padding_idx)
         if model.embedding_multiplier != 1:
             hidden = hidden * model.embedding_multiplier
@@ -104,11 +104,11 @@ class GPTChunk(nn.Module):
         own_tokens = torch.cat(
             [
                 torch.arange(tokens.start, tokens.stop, device=hidden.device)
-                for tokens in self.blueprint.own_tokens
+                for tokens in self.context.own_tokens
             ]
         )
         if batch.positions is None:
-            held = self.blueprint.held_positions
+            held = self.context.held_positions
             positions = own_tokens % len(held) + held.start
         else:
             positions = batch.positions[own_tokens]
@@ -116,9 +116,9 @@ class GPTChunk(nn.Module):
 
     def loss(self, tape: Tape, hidden: Tensor, batch: Microbatch) -> Tensor:
         assert batch.labels is not None
-        table = self.words if self.blueprint.model.tied_embeddings else self.output
+        table = self.words if self.context.model.tied_embeddings else self.output
         hidden = tape.op("output.norm", self.final_norm, hidden)
-        z_weight = self.blueprint.loss.z_loss_weight
+        z_weight = self.context.loss.z_loss_weight
         loss = partial(table.loss, labels=batch.labels, weight=batch.loss_weight, z_weight=z_weight)
         return tape.op("output.loss", loss, hidden)
 

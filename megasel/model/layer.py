@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from megasel.model.attention.exchanges import ContextExchange, KeyValueSharing
 from megasel.model.attention.ops import FusedAttention, UnfusedAttention
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.model.dropout import HiddenDropout
 from megasel.model.microbatch import Microbatch
 from megasel.model.mlp import Activation, PiecewiseMLP
@@ -27,64 +27,64 @@ class ParallelTransformerLayer(nn.Module):
 
     def __init__(
         self,
-        blueprint: Blueprint,
+        context: ModelContext,
         index: int,
         recompute: RecomputeManager,
         rotary: Rotary | None,
         window: int | None,
     ) -> None:
         super().__init__()
-        model = blueprint.model
+        model = context.model
         width = model.hidden_size
         has_pre_norms = model.norm_placement != "post"
         has_post_norms = model.norm_placement != "pre"
         self.index = index
         self.recompute = recompute
-        self.dropout = HiddenDropout(blueprint)
+        self.dropout = HiddenDropout(context)
 
-        self.attn_norm = make_norm(blueprint) if has_pre_norms else None
+        self.attn_norm = make_norm(context) if has_pre_norms else None
         self.qkv = ColumnParallelLinear(
             width,
             model.qkv_widths,
-            blueprint.parallel,
-            blueprint.kernels,
-            bias=blueprint.has_bias or model.add_qkv_bias,
+            context.parallel,
+            context.kernels,
+            bias=context.has_bias or model.add_qkv_bias,
         )
-        self.qk_norm = QueryKeyNorm(blueprint) if model.qk_layernorm else None
-        self.head_ops = _head_ops(blueprint, self.qk_norm)
+        self.qk_norm = QueryKeyNorm(context) if model.qk_layernorm else None
+        self.head_ops = _head_ops(context, self.qk_norm)
         self.rotary = rotary
         attention = FusedAttention if model.fused_attention else UnfusedAttention
-        self.attention = attention(blueprint, window)
-        self.exchange = ContextExchange(blueprint) if blueprint.context.size > 1 else None
+        self.attention = attention(context, window)
+        self.exchange = ContextExchange(context) if context.context_group.size > 1 else None
         self.proj = RowParallelLinear(
             model.qkv_widths[0],
             width,
-            blueprint.parallel,
-            blueprint.kernels,
-            bias=blueprint.has_bias or model.add_proj_bias,
+            context.parallel,
+            context.kernels,
+            bias=context.has_bias or model.add_proj_bias,
         )
-        self.attn_post_norm = make_norm(blueprint) if has_post_norms else None
+        self.attn_post_norm = make_norm(context) if has_post_norms else None
 
-        self.mlp_norm = make_norm(blueprint) if has_pre_norms else None
+        self.mlp_norm = make_norm(context) if has_pre_norms else None
         self.fc1 = ColumnParallelLinear(
             width,
             [model.ffn_size] * (2 if model.gated else 1),
-            blueprint.mlp_parallel,
-            blueprint.mlp_kernels,
-            bias=blueprint.has_bias,
+            context.mlp_parallel,
+            context.mlp_kernels,
+            bias=context.has_bias,
             # A compiled activation adds the bias for free. Otherwise the matmul does.
-            adds_bias=not blueprint.kernels.fuses_pointwise,
+            adds_bias=not context.kernels.fuses_pointwise,
         )
-        self.activation = Activation(blueprint)
+        self.activation = Activation(context)
         self.fc2 = RowParallelLinear(
             model.ffn_size,
             width,
-            blueprint.mlp_parallel,
-            blueprint.mlp_kernels,
-            bias=blueprint.has_bias,
+            context.mlp_parallel,
+            context.mlp_kernels,
+            bias=context.has_bias,
         )
-        self.mlp_pieces = blueprint.mlp_pieces
-        self.mlp_post_norm = make_norm(blueprint) if has_post_norms else None
+        self.mlp_pieces = context.mlp_pieces
+        self.mlp_post_norm = make_norm(context) if has_post_norms else None
 
     def forward(self, x: Tensor, batch: Microbatch) -> Tensor:
         return self.run(self.recompute.tape(self, self.index), x, batch)
@@ -137,7 +137,7 @@ class ParallelTransformerLayer(nn.Module):
 
 
 def _head_ops(
-    blueprint: Blueprint, norm: QueryKeyNorm | None
+    context: ModelContext, norm: QueryKeyNorm | None
 ) -> dict[str, Callable[[Tensor], Tensor]]:
     """Return the ops between the QKV projection and the rotation, by name and in order.
 
@@ -147,8 +147,8 @@ def _head_ops(
     ops: dict[str, Callable[[Tensor], Tensor]] = {}
     if norm and not norm.is_per_head:
         ops["attn.qk_norm"] = norm
-    if blueprint.parallel.group.size > blueprint.model.query_groups:
-        ops["attn.share"] = KeyValueSharing(blueprint)
+    if context.parallel.group.size > context.model.query_groups:
+        ops["attn.share"] = KeyValueSharing(context)
     if norm and norm.is_per_head:
         ops["attn.qk_norm"] = norm
     return ops

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.parallel.linear import ColumnParallelLinear, RowParallelLinear, bias_gradient
 
 # The last two are the same function. They differ in speed and in rounding.
@@ -26,24 +26,24 @@ CUBIC = 0.044715 * LINEAR
 class Activation:
     """Computes GELU, GeGLU or SwiGLU of `x + bias`."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.function = _choose_function(blueprint)
-        self.is_gated = blueprint.model.gated
-        self.forward_kernel = blueprint.kernels.fuse(_activate)
-        self.gradient_kernel = blueprint.kernels.fuse(_activation_gradient)
-        self.bias_gradient_kernel = blueprint.kernels.fuse(bias_gradient)
+    def __init__(self, context: ModelContext) -> None:
+        self.function = _choose_function(context)
+        self.is_gated = context.model.gated
+        self.forward_kernel = context.kernels.fuse(_activate)
+        self.gradient_kernel = context.kernels.fuse(_activation_gradient)
+        self.bias_gradient_kernel = context.kernels.fuse(bias_gradient)
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return _Activation.apply(x, bias, self)
 
 
-def _choose_function(blueprint: Blueprint) -> Function:
-    if blueprint.model.swiglu:
+def _choose_function(context: ModelContext) -> Function:
+    if context.model.swiglu:
         return "silu"
-    if not blueprint.model.tanh_gelu:
+    if not context.model.tanh_gelu:
         return "exact_gelu"
     # A sigmoid is cheaper than a tanh, unless eager ops must make fp32 copies for it.
-    if blueprint.kernels.fuses_pointwise or blueprint.dtype.itemsize > 2:
+    if context.kernels.fuses_pointwise or context.dtype.itemsize > 2:
         return "tanh_gelu_by_sigmoid"
     return "tanh_gelu"
 

@@ -12,29 +12,29 @@ from torch import Tensor, nn
 
 from megasel.device.matmul import widened
 from megasel.model.attention.heads import Heads
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.parallel.layout import Init, Layout, ShardedModule, WeightSpec
 
 
-def make_norm(blueprint: Blueprint) -> nn.Module:
+def make_norm(context: ModelContext) -> nn.Module:
     """Return a norm for hidden states.
 
     apex's norms have the same parameter names as ours, so checkpoints move between the two.
     """
-    model = blueprint.model
-    apex = blueprint.kernels.apex
-    if apex and blueprint.kernels.apex_norms:
+    model = context.model
+    apex = context.kernels.apex
+    if apex and context.kernels.apex_norms:
         return apex.norm(model.normalization == "RMSNorm", model.hidden_size, model.norm_epsilon)
-    return Norm(blueprint, model.hidden_size)
+    return Norm(context, model.hidden_size)
 
 
 class _WithGain(ShardedModule):
     """A norm's epsilon and its gain. Under --apply-layernorm-1p, the weight is the gain less 1."""
 
-    def __init__(self, blueprint: Blueprint, layout: Layout) -> None:
+    def __init__(self, context: ModelContext, layout: Layout) -> None:
         super().__init__()
-        self.eps = blueprint.model.norm_epsilon
-        self.is_zero_centred = blueprint.model.apply_layernorm_1p
+        self.eps = context.model.norm_epsilon
+        self.is_zero_centred = context.model.apply_layernorm_1p
         spec = WeightSpec(Init.ZEROS if self.is_zero_centred else Init.ONES)
         self.weight = self.add_parameter("weight", layout, spec)
 
@@ -45,13 +45,13 @@ class _WithGain(ShardedModule):
 class Norm(_WithGain):
     """LayerNorm or RMSNorm, as the model's flags say, over the last `size` channels."""
 
-    def __init__(self, blueprint: Blueprint, size: int) -> None:
-        super().__init__(blueprint, Layout((size,)))
-        kernels = blueprint.kernels
-        has_bias = blueprint.model.normalization == "LayerNorm"
+    def __init__(self, context: ModelContext, size: int) -> None:
+        super().__init__(context, Layout((size,)))
+        kernels = context.kernels
+        has_bias = context.model.normalization == "LayerNorm"
         self.bias = self.add_parameter("bias", Layout((size,)), WeightSpec()) if has_bias else None
         # The CPU's LayerNorm keeps its statistics in the parameters' type, and CUDA's in fp32.
-        self.widens_parameters = kernels.device_type == "cpu" and blueprint.dtype.itemsize == 2
+        self.widens_parameters = kernels.device_type == "cpu" and context.dtype.itemsize == 2
         self.rms_norm_kernel = kernels.fuse(_rms_norm)
         self.rms_norm_gradient_kernel = kernels.fuse(_rms_norm_gradients)
 
@@ -101,14 +101,14 @@ class _RMSNorm(torch.autograd.Function):
 class ShardedRMSNorm(_WithGain):
     """RMSNorm over `size` channels that tensor parallelism divides, along with their gains."""
 
-    def __init__(self, blueprint: Blueprint, size: int) -> None:
-        group = blueprint.parallel.group
-        super().__init__(blueprint, Layout.cut((size,), 0, [size], group))
+    def __init__(self, context: ModelContext, size: int) -> None:
+        group = context.parallel.group
+        super().__init__(context, Layout.cut((size,), 0, [size], group))
         self.group = group
         self.size = size
-        self.sum_kernel = blueprint.kernels.fuse(_sum_of_products)
-        self.scale_kernel = blueprint.kernels.fuse(_scale)
-        self.gradient_kernel = blueprint.kernels.fuse(_sharded_gradients)
+        self.sum_kernel = context.kernels.fuse(_sum_of_products)
+        self.scale_kernel = context.kernels.fuse(_scale)
+        self.gradient_kernel = context.kernels.fuse(_sharded_gradients)
 
     def mean_product(self, a: Tensor, b: Tensor, gain: Tensor | None) -> Tensor:
         """Return each token's mean of `a * b * gain`, over the channels of all ranks."""
@@ -158,22 +158,22 @@ class _ShardedRMSNorm(torch.autograd.Function):
 class QueryKeyNorm(nn.Module):
     """Normalizes each query head and each key head, or else all queries and all keys."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
+    def __init__(self, context: ModelContext) -> None:
         super().__init__()
-        model = blueprint.model
+        model = context.model
         self.is_per_head = model.qk_layernorm_scope == "head"
         self.query_norm: Norm | ShardedRMSNorm
         self.key_norm: Norm | ShardedRMSNorm
         if self.is_per_head:
-            heads = Heads.of(blueprint)
+            heads = Heads.of(context)
             self.widths = [count * heads.size for count in heads.qkv_heads]
-            self.query_norm = Norm(blueprint, heads.size)
-            self.key_norm = Norm(blueprint, heads.size)
+            self.query_norm = Norm(context, heads.size)
+            self.key_norm = Norm(context, heads.size)
         else:
             query_width, key_width, _ = model.qkv_widths
-            self.widths = [width // blueprint.parallel.group.size for width in model.qkv_widths]
-            self.query_norm = ShardedRMSNorm(blueprint, query_width)
-            self.key_norm = ShardedRMSNorm(blueprint, key_width)
+            self.widths = [width // context.parallel.group.size for width in model.qkv_widths]
+            self.query_norm = ShardedRMSNorm(context, query_width)
+            self.key_norm = ShardedRMSNorm(context, key_width)
 
     def forward(self, qkv: Tensor) -> Tensor:
         queries, keys, values = qkv.split_with_sizes(self.widths, 1)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from megasel.config.model import ModelConfig
 from megasel.model.attention.heads import Heads
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 
 
 def frequencies(model: ModelConfig, base: float | None, device: torch.device | str) -> Tensor:
@@ -101,30 +101,30 @@ class _Rotation(torch.autograd.Function):
 class Rotary(nn.Module):
     """Rotates queries and keys by their positions. Layers share one, and with it one table."""
 
-    def __init__(self, blueprint: Blueprint, base: float | None = None) -> None:
+    def __init__(self, context: ModelContext, base: float | None = None) -> None:
         """`base` replaces the model's base and its scaling."""
         super().__init__()
-        self.blueprint = blueprint
+        self.context = context
         self.base = base
-        self.heads = Heads.of(blueprint)
-        self.kernel = blueprint.kernels.fuse(_rotate)
+        self.heads = Heads.of(context)
+        self.kernel = context.kernels.fuse(_rotate)
         # These are not buffers, so that they stay in fp32 when the module is cast to 16 bits.
         self.cos = torch.empty(0)
         self.sin = torch.empty(0)
 
     def build_table(self, device: torch.device) -> None:
         """Compute the cosines and sines of all positions that this rank can meet."""
-        model = self.blueprint.model
+        model = self.context.model
         # Computing on the CPU gives every device the same bits. A trace needs no values.
         speeds = frequencies(model, self.base, device if device.type == "meta" else "cpu")
-        held = self.blueprint.held_positions
-        if self.blueprint.loss.reset_position_ids:
+        held = self.context.held_positions
+        if self.context.loss.reset_position_ids:
             # Positions start again in each document, so every context rank can meet any of them.
             held = range(model.seq_length)
         positions = torch.arange(held.start, held.stop, dtype=speeds.dtype, device=speeds.device)
         angles = positions[:, None, None] * speeds
         amplitude = 1 if self.base else _amplitude(model)
-        dtype = torch.promote_types(self.blueprint.dtype, torch.float32)
+        dtype = torch.promote_types(self.context.dtype, torch.float32)
         self.cos = angles.cos().mul_(amplitude).to(device, dtype)
         self.sin = angles.sin().mul_(amplitude).to(device, dtype)
 

@@ -9,7 +9,7 @@ from megasel.config.model import ModelConfig
 from megasel.errors import UserError
 from megasel.model.rotary import Rotary
 from megasel.parallel.layout import Init, Weight, weights_of
-from megasel.recompute.checks import Call
+from megasel.recompute.tape.checks import Call
 from megasel.rng.streams import fill_normal
 from megasel.rng.tracker import RNGTracker
 

@@ -1,7 +1,6 @@
 """The job's ranks as a (pipeline, data, context, tensor) grid, and how they agree on things."""
 
 # fmt: off
-from megasel.parallel.joining import process_group as process_group  # noqa: E501, F401, I001, RUF100  # FORWARD
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager

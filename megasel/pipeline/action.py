@@ -63,11 +63,6 @@ class Action(NamedTuple):
         return self.kind not in PASS_OF
 
     @property
-    def is_in_torch(self) -> bool:
-        """Whether `torch.distributed.pipelining` has an action of this kind."""
-        return self.kind not in (ActionKind.RECOMPUTE, ActionKind.GATHER, ActionKind.REDUCE)
-
-    @property
     def direction(self) -> int:
         """+1 if its result goes to the next chunk, and -1 if it goes to the previous one."""
         return +1 if self.kind in FORWARD_KINDS else -1

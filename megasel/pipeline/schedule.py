@@ -19,7 +19,7 @@ from megasel.config.parallel import ParallelConfig
 from megasel.pipeline.action import RECEIVE_OF, SEND_OF, Action, ActionKind
 from megasel.pipeline.simulation import Dependencies, Timing
 from megasel.pipeline.v_half import v_half_passes
-from megasel.recompute.plan import NOT_EARLY, Early
+from megasel.recompute.plan import NO_IDLE_RECOMPUTE, IdleRecompute
 
 # This round, counted from 0, is past the warm-up and before the cool-down.
 STEADY_ROUND = 2
@@ -165,7 +165,7 @@ class Schedule:
 
     # The complete lists of actions.
 
-    def actions(self, stage: int, early: Early = NOT_EARLY) -> list[Action]:
+    def actions(self, stage: int, early: IdleRecompute = NO_IDLE_RECOMPUTE) -> list[Action]:
         """Return the list that a stage runs: `orders[stage]`, with the RECOMPUTE actions added.
 
         It is built from the shortened schedule, so the repeated rounds are never simulated.
@@ -262,7 +262,7 @@ class Schedule:
                 destinations[ActionKind.BACKWARD, chunk] = chunk - 1
         return destinations
 
-    def _with_idle_recomputation(self, stage: int, early: Early) -> list[Action]:
+    def _with_idle_recomputation(self, stage: int, early: IdleRecompute) -> list[Action]:
         """Return the stage's shortened list, with recomputation where it waits for a gradient.
 
         RECOMPUTE actions stand right before their backward pass. Its gradient is then already on
@@ -302,7 +302,7 @@ class Schedule:
         """Return this schedule without its repeated rounds."""
         return self._shortened if self.repeats else self
 
-    def repeated_passes(self, stage: int, early: Early = NOT_EARLY) -> range:
+    def repeated_passes(self, stage: int, early: IdleRecompute = NO_IDLE_RECOMPUTE) -> range:
         """Return the indices, among the stage's passes, that the shortened schedule leaves out."""
         if not self.repeats:
             return range(0)

@@ -15,11 +15,10 @@ from megasel.pipeline.action import FORWARD_KINDS, PASS_OF, RECEIVES, SENDS, Act
 from megasel.pipeline.schedule import Schedule
 from megasel.pipeline.spans import Spans
 from megasel.pipeline.transfers import Transfer, post_transfer, wait_for
-from megasel.recompute.boundary import graph_input, graph_output
-from megasel.recompute.deferred import Pending, WeightGradients
-from megasel.recompute.manager import Recipes, RecomputeManager
-from megasel.recompute.plan import NOT_EARLY, Early
-from megasel.recompute.saved import rebuild
+from megasel.recompute.backward import DeferredGradients, WeightGradients, graph_input, graph_output
+from megasel.recompute.manager import RecipesByLayer, RecomputeManager
+from megasel.recompute.plan import NO_IDLE_RECOMPUTE, IdleRecompute
+from megasel.recompute.store import rebuild
 
 
 class _Program(NamedTuple):
@@ -71,9 +70,9 @@ class Stage:
         # For each backward pass: the tensor that it starts from, and how to rebuild its layers if
         # RECOMPUTE actions come before it.
         self._backward_roots: dict[Action, Tensor] = {}
-        self._recipes: dict[Action, Recipes] = {}
+        self._recipes: dict[Action, RecipesByLayer] = {}
         # For each WEIGHT_GRAD action: the gradients that it has to compute.
-        self._deferred: dict[Action, Pending] = {}
+        self._deferred: dict[Action, DeferredGradients] = {}
 
     def train(self, microbatches: Sequence[Any]) -> Tensor | None:
         """Accumulate gradients. On the stage with the last chunk, return the sum of the losses."""
@@ -90,7 +89,7 @@ class Stage:
             replica.release()
 
     def _run(self, microbatches: Sequence[Any], training: bool) -> Tensor | None:
-        early = self._recompute.plan.early if training else NOT_EARLY
+        early = self._recompute.plan.early if training else NO_IDLE_RECOMPUTE
         program = self._program_for(len(microbatches), training, early)
         for replica in self._chunks.values():
             # `train` visits every module, so it is called only to change the mode.
@@ -196,7 +195,7 @@ def _make_program(
     stage: int,
     microbatches: int,
     training: bool,
-    early: Early,
+    early: IdleRecompute,
 ) -> _Program:
     actions = schedule_for(microbatches).actions(stage, early)
     if not training:

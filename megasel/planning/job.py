@@ -7,12 +7,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple, cast
 
-from megasel.config.parallel import ACCOUNTED, BY_COUNT, SCHEDULES, ParallelConfig
+from megasel.config.layer_split import ACCOUNT_FOR_FIELDS, CHUNKS_PER_STAGE_FIELD
+from megasel.config.parallel import SCHEDULES, ParallelConfig
 from megasel.config.run import Config
 from megasel.costs.machine import CONTEXT, TENSOR, UNTIMED, Machine, Rates
 from megasel.costs.parts import ModelGraphs, trace_parts, tracing_kernels
 from megasel.device.kernels import compute_dtype, master_dtype
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.parallel.fsdp import ZeroPolicy
 from megasel.parallel.group import StandInGroup
 from megasel.pipeline.schedule import Schedule
@@ -29,7 +30,7 @@ from megasel.recompute.work import Event
 # On Hopper, the forward and the backward thread each take 32 MiB for cuBLAS and 1 MiB for cuBLASLt.
 CUDA_WORKSPACE_BYTES = 66 << 20
 # For each of the flags that count an end of the model as a layer, the name of that end.
-ACCOUNTED_PARTS = dict(zip(ACCOUNTED, ("embedding", "loss"), strict=True))
+ACCOUNTED_PARTS = dict(zip(ACCOUNT_FOR_FIELDS, ("embedding", "loss"), strict=True))
 
 
 def trace_model(
@@ -43,12 +44,14 @@ def trace_model(
     events: list[Event] = []
     like_gloo = device_type == "cpu"
     tensor = StandInGroup(config.parallel.tp, like_gloo=like_gloo, name=TENSOR, events=events)
-    context = StandInGroup(config.parallel.cp, like_gloo=like_gloo, name=CONTEXT, events=events)
+    context_group = StandInGroup(
+        config.parallel.cp, like_gloo=like_gloo, name=CONTEXT, events=events
+    )
     allocations = Allocations(events)
     kernels = tracing_kernels(allocations, device_type, config.run.deterministic_mode)
-    blueprint = Blueprint.of(config, vocab_size, tensor, context, kernels)
+    context = ModelContext.of(config, vocab_size, tensor, context_group, kernels)
     with MetaCache():
-        return trace_parts(blueprint, allocations, any_schedule or config.parallel.may_defer)
+        return trace_parts(context, allocations, any_schedule or config.parallel.may_defer)
 
 
 def trace_key(config: Config) -> tuple:
@@ -153,8 +156,10 @@ def _named_schedules(config: Config) -> Iterator[_NamedSchedule]:
 
     plain = replace(parallel, pipeline_schedule="1f1b", pipeline_layer_split=None)
     for fields in parallel.interleavings(config.model.num_layers):
-        label = f"1f1b x{fields[BY_COUNT]}"
-        counted_ends = [ACCOUNTED_PARTS[field] for field in fields if field != BY_COUNT]
+        label = f"1f1b x{fields[CHUNKS_PER_STAGE_FIELD]}"
+        counted_ends = [
+            ACCOUNTED_PARTS[field] for field in fields if field != CHUNKS_PER_STAGE_FIELD
+        ]
         if counted_ends:
             label += f" (counting the {' and the '.join(counted_ends)})"
         yield _NamedSchedule(label, replace(plain, **fields))

@@ -5,7 +5,7 @@ from functools import cache
 from itertools import permutations
 from typing import Any
 
-from megasel.config.parallel import v_split
+from megasel.config.layer_split import v_schedule_split
 from megasel.pipeline.schedule import Schedule
 from megasel.planning.simulator import Simulator
 from megasel.recompute.plan import LayerPlan, Plan
@@ -25,7 +25,7 @@ MIN_GAIN = 0.005
 
 def split_of(sizes: StageSizes, schedule: Schedule) -> Split:
     """Divide each stage's layers among its chunks."""
-    return v_split(sizes) if schedule.name == "v" else sizes
+    return v_schedule_split(sizes) if schedule.name == "v" else sizes
 
 
 def balance(

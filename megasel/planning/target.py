@@ -18,7 +18,7 @@ from megasel.costs.parts import ModelGraphs
 from megasel.device.compiler_caches import give_node_its_own_caches
 from megasel.device.kernels import choose_device, choose_kernels, compute_dtype
 from megasel.device.memory import less_margin, usable_bytes
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.parallel.group import StandInGroup
 from megasel.planning.job import make_planner, rates_of, trace_key, trace_model
 from megasel.planning.planner import Planner
@@ -113,14 +113,12 @@ class Target:
         key = trace_key(config)
         if key not in self._timed:
             tensor = StandInGroup(config.parallel.tp)
-            context = StandInGroup(config.parallel.cp)
+            context_group = StandInGroup(config.parallel.cp)
             kernels = choose_kernels(config, self.device)
-            blueprint = Blueprint.of(config, self.vocab_size, tensor, context, kernels)
+            context = ModelContext.of(config, self.vocab_size, tensor, context_group, kernels)
             rates = rates_of(config, self.machine)
             graphs = self.traced(config)
-            self._timed[key] = time_locally(
-                graphs, blueprint, rates, self._timer, self.usable_bytes
-            )
+            self._timed[key] = time_locally(graphs, context, rates, self._timer, self.usable_bytes)
         return self._timed[key]
 
     def graphs(self, config: Config) -> ModelGraphs:

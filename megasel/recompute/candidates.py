@@ -212,8 +212,3 @@ def _distinct_rows(plans: NDArray) -> NDArray:
     """Return the index of one row for each different plan."""
     row_of_plan = {plan.tobytes(): row for row, plan in enumerate(plans)}
     return np.array(list(row_of_plan.values()))
-
-
-# ruff: noqa: E402
-# fmt: off
-from megasel.recompute.candidates import pareto_front as undominated  # noqa: E501, F401, I001, RUF100  # FORWARD

@@ -193,8 +193,3 @@ class RecipeLog(Observer):
 
     def on_recipe(self, recipe: Recipe) -> None:
         self.recipes[-1].append(weakref.ref(recipe))
-
-
-# ruff: noqa: E402
-# fmt: off
-from megasel.recompute.manager import RecipesByLayer as Recipes  # noqa: E501, F401, I001, RUF100  # FORWARD

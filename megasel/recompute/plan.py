@@ -138,9 +138,3 @@ def equal_runs(layers: Sequence[LayerPlan]) -> list[tuple[range, LayerPlan]]:
 def range_text(layers: range) -> str:
     """Return a range of layers as plan files and tables write it, such as "3" or "0-7"."""
     return str(layers.start) if len(layers) == 1 else f"{layers.start}-{layers[-1]}"
-
-
-# ruff: noqa: E402
-# fmt: off
-from megasel.recompute.plan import IdleRecompute as Early  # noqa: E501, F401, I001, RUF100  # FORWARD
-from megasel.recompute.plan import NO_IDLE_RECOMPUTE as NOT_EARLY  # noqa: E501, F401, I001, RUF100  # FORWARD

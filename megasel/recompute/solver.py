@@ -332,8 +332,3 @@ def _silencing_highs() -> Iterator[None]:
                 yield
         finally:
             os.dup2(original.fileno(), STDOUT_DESCRIPTOR)
-
-
-# ruff: noqa: E402
-# fmt: off
-from megasel.recompute.solver import share_of_limit as fullness  # noqa: E501, F401, I001, RUF100  # FORWARD

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from megasel.config.flag import flag_name
 from megasel.config.recompute import RecomputeConfig
 from megasel.config.run import Config, config_groups
-from megasel.config.sizes import format_size
-from megasel.planning.dry_run import DryRun
-from megasel.planning.findings import Findings, Source, Unchosen
-from megasel.planning.hardware import LIKE_UNKNOWN_GPU, recognize
-from megasel.planning.layouts import SEARCHED
+from megasel.costs.hardware import LIKE_UNKNOWN_GPU, recognize
+from megasel.search.dry_run import DryRun
+from megasel.search.findings import Findings, Source, Unchosen
+from megasel.search.layouts import SEARCHED
+from megasel.sizes import format_size
 from megasel.tables import format_table
 
 # With --init-from-hf, the model's configuration always decides these fields.

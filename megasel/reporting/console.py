@@ -9,12 +9,12 @@ from pathlib import Path
 from statistics import fmean, linear_regression, median_low
 from typing import NamedTuple
 
-from megasel.config.batch_sizes import BatchSizes
+from megasel.config.logs import LoggingConfig
 from megasel.config.run import Config
-from megasel.config.sizes import format_size
-from megasel.config.training import LoggingConfig
+from megasel.config.schedules import BatchSizes
 from megasel.planning.prediction import Prediction
 from megasel.reporting.records import Evaluation, IterationRecord, perplexity
+from megasel.sizes import format_size
 from megasel.tables import format_seconds
 
 FLOP_CONVENTION = (

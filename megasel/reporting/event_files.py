@@ -77,7 +77,7 @@ class EventFile(ResumableLog):
         return any(start < self._resumed_at for start in _starts_by_file(self._folder).values())
 
     def _set_aside_later_records(self) -> None:
-        _take_back(self._folder, self._resumed_at)
+        _supersede_events_after(self._folder, self._resumed_at)
 
     def _open_log(self) -> BinaryIO:
         return self._create_in(self._folder)
@@ -112,7 +112,7 @@ def _starts_by_file(folder: Path) -> dict[Path, int]:
     return starts
 
 
-def _take_back(folder: Path, iteration: int) -> None:
+def _supersede_events_after(folder: Path, iteration: int) -> None:
     """Move the events after `iteration` to files that TensorBoard does not read."""
     starts = _starts_by_file(folder)
     earlier_files = []

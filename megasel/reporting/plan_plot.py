@@ -15,7 +15,6 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from megasel.config.sizes import format_size
 from megasel.errors import UserError
 from megasel.planning.prediction import Prediction
 from megasel.reporting.canvas import (
@@ -31,6 +30,7 @@ from megasel.reporting.canvas import (
 )
 from megasel.reporting.tables import Decision, decisions
 from megasel.reporting.timeline_plot import LEFT_MARGIN, PANEL_WIDTH, predicted_figure
+from megasel.sizes import format_size
 
 COLOURS = {
     Decision.KEPT: KEPT_COLOUR,

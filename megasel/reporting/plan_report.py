@@ -2,10 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from megasel.config.sizes import format_size, size_argument
-from megasel.planning.dry_run import DryRun
-from megasel.planning.findings import Findings
-from megasel.planning.hardware import KNOWN, Hardware, PublishedError
+from megasel.costs.hardware import KNOWN, Hardware, PublishedError
 from megasel.planning.prediction import Prediction
 from megasel.recompute.solver import HEADROOM
 from megasel.reporting.assumptions import (
@@ -16,6 +13,9 @@ from megasel.reporting.assumptions import (
 )
 from megasel.reporting.console import microbatches_text
 from megasel.reporting.tables import layers_text, op_tables, recomputed_table
+from megasel.search.dry_run import DryRun
+from megasel.search.findings import Findings
+from megasel.sizes import format_size, size_argument
 from megasel.tables import format_seconds, format_table, significant
 
 MEMORY_LEGEND = """\

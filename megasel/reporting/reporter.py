@@ -65,7 +65,7 @@ class Reporter:
     def warn(self, text: str) -> None:
         self.say(f"warning: {text}")
 
-    def overrun(self, text: str, remedy: str) -> None:
+    def warn_of_overrun(self, text: str, remedy: str) -> None:
         """Warn that memory has exceeded the budget, both now and after the summary."""
         self._budget_warning = text
         self.warn(f"{text}. {remedy}")
@@ -162,7 +162,7 @@ class Reporter:
         if self.is_leader and config.logging.metrics_file:
             append_evaluations(config.logging.metrics_file, evaluations)
 
-    def flush(self) -> None:
+    def sync(self) -> None:
         """Wait until every record so far is on the disk."""
         with _write_errors_as_user_errors():
             for log in self._logs:

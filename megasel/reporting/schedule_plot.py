@@ -9,19 +9,14 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgb
 from matplotlib.patches import Patch
 
+from megasel.pipeline.action import ActionKind
 from megasel.pipeline.spans import OPTIMIZER
 from megasel.planning.prediction import Prediction
 from megasel.reporting.canvas import FONT_SIZE, MAX_LABELS, RECOMPUTED_COLOUR, evenly_spaced
 from megasel.reporting.timelines import Timeline
 
-# The kinds of boxes. These are the kinds of a schedule's passes.
-FORWARD = "F"
-BACKWARD = "B"
-WEIGHT_GRADIENTS = "W"
-EARLY_RECOMPUTATION = "R"
-GATHER = "G"
-REDUCE = "D"
-# This is no pass of its own, but the part of a backward pass in which ops run again.
+# A box has the kind of its action. This further kind is the part of a backward pass in which ops
+# run again.
 RECOMPUTATION = "recomputation"
 
 
@@ -33,17 +28,17 @@ class Style(NamedTuple):
 
 
 STYLES = {
-    FORWARD: Style("forward", "#64b5f6"),
-    BACKWARD: Style("backward", "#1a4f9c"),
-    WEIGHT_GRADIENTS: Style("weight gradients", "#80cbc4"),
+    ActionKind.FORWARD: Style("forward", "#64b5f6"),
+    ActionKind.BACKWARD: Style("backward", "#1a4f9c"),
+    ActionKind.WEIGHT_GRAD: Style("weight gradients", "#80cbc4"),
     RECOMPUTATION: Style("recomputation", RECOMPUTED_COLOUR),
-    EARLY_RECOMPUTATION: Style("early recomputation", "#f48fb1"),
-    GATHER: Style("gathering weights", "#bcaaa4"),
-    REDUCE: Style("reducing gradients", "#8d6e63"),
+    ActionKind.RECOMPUTE: Style("early recomputation", "#f48fb1"),
+    ActionKind.GATHER: Style("gathering weights", "#bcaaa4"),
+    ActionKind.REDUCE: Style("reducing gradients", "#8d6e63"),
     OPTIMIZER: Style("optimizer step", "#2e9e4f"),
 }
 # The boxes of these kinds show the number of their microbatch.
-NUMBERED_KINDS = (FORWARD, BACKWARD, WEIGHT_GRADIENTS)
+NUMBERED_KINDS = (ActionKind.FORWARD, ActionKind.BACKWARD, ActionKind.WEIGHT_GRAD)
 # The share of white in the passes of a stage's last chunk.
 MAX_PALENESS = 0.3
 # A box's height, as a share of its row's.
@@ -77,7 +72,7 @@ def boxes_of(stage: int, timeline: Timeline, prediction: Prediction) -> Iterator
     for index, predicted in enumerate(passes):
         span = timeline.spans[index]
         start = span.start
-        if span.kind == BACKWARD and predicted.recompute:
+        if span.kind == ActionKind.BACKWARD and predicted.recompute:
             recompute_share = predicted.recompute / (predicted.end - predicted.start)
             start += (span.end - span.start) * recompute_share
             yield Box(RECOMPUTATION, span.start, start)
@@ -89,7 +84,7 @@ def boxes_of(stage: int, timeline: Timeline, prediction: Prediction) -> Iterator
                 # The predicted passes are numbered as if the repeated rounds did not exist.
                 microbatch += memory.repeated_microbatches
         paleness = 0.0
-        if span.kind != EARLY_RECOMPUTATION:
+        if span.kind != ActionKind.RECOMPUTE:
             last_chunk = len(predicted.in_flight) - 1
             paleness = MAX_PALENESS * predicted.own_chunk / max(1, last_chunk)
         yield Box(span.kind, start, span.end, microbatch, paleness)
@@ -131,7 +126,7 @@ def _write_microbatch_numbers(axes: Axes, rows: Sequence[Sequence[Box]]) -> None
             str(box.microbatch),
             horizontalalignment="center",
             verticalalignment="center",
-            color="white" if box.kind == BACKWARD else "black",
+            color="white" if box.kind == ActionKind.BACKWARD else "black",
             size=FONT_SIZE - 2,
         )
 

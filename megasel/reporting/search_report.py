@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from megasel.config.flag import flag_name
-from megasel.config.sizes import format_size
-from megasel.planning.dry_run import DryRun
-from megasel.planning.layouts import Layout
 from megasel.planning.prediction import Prediction
-from megasel.planning.search import Progress, Ranked
 from megasel.reporting.plan_report import TIME_LABELS, expected_error
+from megasel.search.dry_run import DryRun
+from megasel.search.layouts import ParallelLayout
+from megasel.search.ranking import Progress, Ranked
+from megasel.sizes import format_size
 from megasel.tables import format_seconds, format_table
 
 # The time between two lines of progress.
@@ -81,7 +81,7 @@ def ranking_text(run: DryRun, ranked: Sequence[Ranked]) -> str:
     return "\n".join(lines)
 
 
-def _ranking_row(run: DryRun, layout: Layout, prediction: Prediction) -> list[str]:
+def _ranking_row(run: DryRun, layout: ParallelLayout, prediction: Prediction) -> list[str]:
     config = layout.config
     parallel = config.parallel
     overhead = _largest_overhead(prediction)
@@ -108,7 +108,7 @@ def _largest_overhead(prediction: Prediction) -> str:
     return max(overheads, key=lambda kind: seconds[kind])
 
 
-def _schedule_text(layout: Layout) -> str:
+def _schedule_text(layout: ParallelLayout) -> str:
     """Name the pipeline's schedule, with its number of chunks if it is interleaved."""
     parallel = layout.config.parallel
     if parallel.pp == 1:
@@ -153,7 +153,7 @@ def nearest_text(run: DryRun, nearest: Ranked | None, in_place_of: list[str]) ->
 # The command to run
 
 
-def command_text(argv: Sequence[str], layout: Layout, gpus_per_node: int) -> str:
+def command_text(argv: Sequence[str], layout: ParallelLayout, gpus_per_node: int) -> str:
     """Return a shell command that trains in `layout`, with the user's training flags `argv`."""
     ranks = layout.config.world_size
     # torchrun starts the same number of ranks on every node.

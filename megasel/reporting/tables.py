@@ -6,11 +6,11 @@ Both training and `megasel plan` print them.
 from collections.abc import Mapping, Sequence
 from enum import Enum
 
-from megasel.config.sizes import format_size
 from megasel.planning.prediction import Prediction
 from megasel.recompute.graph import Graph, internals_of, output_of
 from megasel.recompute.plan import LayerPlan, equal_runs, range_text
-from megasel.recompute.timings import Stall
+from megasel.recompute.tape.timing import Stall
+from megasel.sizes import format_size
 from megasel.tables import format_seconds, format_table, significant
 
 OP_LEGEND = """\

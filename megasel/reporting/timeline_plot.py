@@ -19,7 +19,6 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import NDArray
 
-from megasel.config.sizes import format_size
 from megasel.planning.prediction import Prediction
 from megasel.planning.stage_timeline import KINDS, StageTimeline
 from megasel.reporting.canvas import (
@@ -40,6 +39,7 @@ from megasel.reporting.schedule_plot import (
     legend_entries,
 )
 from megasel.reporting.timelines import Timeline, Timelines, predicted_timelines
+from megasel.sizes import format_size
 from megasel.tables import format_seconds
 
 # The colours of the stack, in the order of KINDS.

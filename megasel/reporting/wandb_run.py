@@ -18,7 +18,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from megasel.config.tools import WandbConfig
+from megasel.config.logs import WandbConfig
 from megasel.reporting import wandb_process
 from megasel.reporting.event_files import VS_SAMPLES
 from megasel.reporting.records import IterationRecord

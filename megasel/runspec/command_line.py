@@ -22,7 +22,7 @@ def parse_run(argv: Sequence[str], world_size: int, is_restart: bool = False) ->
     with also_reporting_flag_problems(parsed):
         config = with_imported_model(config)
         if config.run.init_from_hf:
-            from megasel.huggingface.config import check_text_has_tokenizer
+            from megasel.huggingface.pretrained import check_text_has_tokenizer
 
             check_text_has_tokenizer(config)
         if config.checkpoint.load or is_restart:
@@ -34,7 +34,7 @@ def with_imported_model(config: Config) -> Config:
     """Return the flags with the shape of the --init-from-hf model, if there is one."""
     if not config.run.init_from_hf:
         return config
-    from megasel.huggingface.config import with_pretrained_shape
+    from megasel.huggingface.pretrained import with_pretrained_shape
 
     return with_pretrained_shape(config)
 

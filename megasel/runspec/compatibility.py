@@ -16,10 +16,9 @@ from megasel.checkpoint.manifest import Manifest, SavedCheckpoint
 from megasel.checkpoint.stored_flags import flags_as_stored, with_defaults, words_of
 from megasel.config.data import DataConfig
 from megasel.config.flag import flag_name
-from megasel.config.loss import LossConfig
 from megasel.config.model import LLAMA3_FIELDS, YARN_FIELDS, ModelConfig
 from megasel.config.run import Config
-from megasel.config.training import OptimizerConfig
+from megasel.config.training import LossConfig, OptimizerConfig
 from megasel.errors import UserError
 
 # These decide how many iterations and samples a run has.

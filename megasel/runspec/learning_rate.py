@@ -8,9 +8,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from megasel.config.batch_sizes import BatchSizes
-from megasel.config.rate_schedule import RateSchedule, ScheduleStart
 from megasel.config.run import Config
+from megasel.config.schedules import BatchSizes, RateSchedule, ScheduleStart
 from megasel.errors import UserError
 
 # Each function maps the share of a decay that has passed to the share of the rate that is left.

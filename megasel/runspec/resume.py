@@ -20,19 +20,18 @@ from typing import Any
 from megasel.checkpoint.finding import checkpoint_at, newest_readable
 from megasel.checkpoint.manifest import GIVEN, MANIFEST, Manifest, SavedCheckpoint
 from megasel.checkpoint.stored_flags import flags_as_stored, parse_stored_flags, with_defaults
-from megasel.config.batch_sizes import Ramp
 from megasel.config.checkpoint import CheckpointConfig
 from megasel.config.data import parse_number
-from megasel.config.loss import LossConfig
 from megasel.config.model import UNSCALED, ModelConfig
-from megasel.config.rate_schedule import (
-    IDLE_IN_ANNEAL,
+from megasel.config.run import Config, config_groups
+from megasel.config.schedules import (
+    FIELDS_UNUSED_IN_ANNEAL,
     SCHEDULE_FIELDS,
+    Ramp,
     RateSchedule,
     ScheduleStart,
 )
-from megasel.config.run import Config, config_groups
-from megasel.config.training import OptimizerConfig, PrecisionConfig, RunConfig
+from megasel.config.training import LossConfig, OptimizerConfig, PrecisionConfig, RunConfig
 from megasel.errors import UserError
 from megasel.runspec.compatibility import ADJUSTABLE_MODEL_FIELDS, check_shape, field_names
 from megasel.runspec.learning_rate import LearningRate, build_schedule, new_schedule
@@ -486,7 +485,7 @@ def _is_on_new_schedule(saved: Manifest, schedule: RateSchedule, config: Config)
         return False
     names = {*SCHEDULE_FIELDS, *RUN_LENGTH_FIELDS}
     if schedule.is_anneal:
-        names -= set(IDLE_IN_ANNEAL)
+        names -= set(FIELDS_UNUSED_IN_ANNEAL)
     before = with_defaults(saved.flags)
     now = flags_as_stored(config)
     return all(before[name] == now[name] for name in names)

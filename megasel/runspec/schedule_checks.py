@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 from megasel.checkpoint.manifest import Manifest
 from megasel.checkpoint.stored_flags import flags_as_stored, with_defaults
 from megasel.config.flag import flag_name
-from megasel.config.rate_schedule import IDLE_IN_ANNEAL, WARMUP_FIELDS, RateSchedule
 from megasel.config.run import Config
+from megasel.config.schedules import FIELDS_UNUSED_IN_ANNEAL, WARMUP_FIELDS, RateSchedule
 from megasel.errors import UserError, raise_problems
 from megasel.runspec.compatibility import LENGTH_FIELDS, describe_differences
 from megasel.runspec.learning_rate import LearningRate
@@ -54,7 +54,7 @@ def ineffective_fields(spec: RunSpec) -> Sequence[str]:
     if not (schedule and spec.start.loads_optimizer):
         return ()
     if schedule.is_anneal:
-        return IDLE_IN_ANNEAL
+        return FIELDS_UNUSED_IN_ANNEAL
     is_warming_up = LearningRate(schedule).is_warming_up(spec.start.trained_samples)
     if schedule.warmup_end and not is_warming_up:
         return WARMUP_FIELDS
@@ -203,7 +203,7 @@ def _report_ineffective_flags(
         return
 
     if schedule.is_anneal:
-        unused = [name for name in IDLE_IN_ANNEAL if name in spec.config.given]
+        unused = [name for name in FIELDS_UNUSED_IN_ANNEAL if name in spec.config.given]
         if unused:
             messages.notice(
                 f"{WHAT_AN_ANNEAL_DOES}, so it does not use {_flag_names(unused)}; "

@@ -8,8 +8,8 @@ from megasel.checkpoint.manifest import GIVEN, Manifest
 from megasel.checkpoint.stored_flags import flags_as_stored, words_of
 from megasel.config.data import TokenizerConfig
 from megasel.config.flag import as_typed
-from megasel.config.rate_schedule import RateSchedule
 from megasel.config.run import Config
+from megasel.config.schedules import RateSchedule
 from megasel.runspec.learning_rate import new_schedule
 from megasel.runspec.resume import (
     inherit_model,

@@ -17,7 +17,7 @@ from megasel.config.checkpoint import CheckpointConfig
 from megasel.config.data import TextDocuments
 from megasel.config.launch import Launch
 from megasel.config.run import Config
-from megasel.data.positions import Mix
+from megasel.data.sampling.positions import Mix
 from megasel.errors import UserError
 from megasel.parallel.mesh import Mesh
 from megasel.runspec.command_line import (

@@ -12,7 +12,8 @@ from math import gcd, inf, isqrt
 from typing import Any, NamedTuple
 
 from megasel.config.flag import as_typed
-from megasel.config.parallel import BY_COUNT, SCHEDULES, SHARDINGS, STAGE_FIELDS
+from megasel.config.layer_split import CHUNKS_PER_STAGE_FIELD
+from megasel.config.parallel import SCHEDULES, SHARDINGS, STAGE_FIELDS
 from megasel.config.run import Config
 
 # The names of the config fields that a search sets.
@@ -185,7 +186,7 @@ class ParallelLayout:
         options = []
         for schedule in self._options(SCHEDULE, SCHEDULES):
             for division in divisions:
-                is_interleaved = BY_COUNT in division
+                is_interleaved = CHUNKS_PER_STAGE_FIELD in division
                 if self.fixed.isdisjoint(division) and (schedule == "1f1b" or not is_interleaved):
                     options.append({SCHEDULE: schedule} | division)
         return self._valid(options)

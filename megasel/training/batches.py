@@ -10,12 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megasel.config.batch_sizes import BatchSizes
 from megasel.config.run import Config
+from megasel.config.schedules import BatchSizes
 from megasel.data.sampling.samples import Samples
 from megasel.model.microbatch import Documents, Microbatch
 from megasel.parallel.mesh import Mesh
-from megasel.parallel.poll import Poll
+from megasel.parallel.step_gather import StepGather
 from megasel.training.packing import NO_LOSS, Packing
 
 # These index the first dimension of `Batch.tokens`.
@@ -121,7 +121,7 @@ class BatchReader:
         packing: Packing,
         config: Config,
         mesh: Mesh,
-        poll: Poll | None = None,
+        poll: StepGather | None = None,
         sizes: BatchSizes | None = None,
         masked_from: int | None = None,
     ) -> None:

@@ -11,11 +11,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from megasel.config.sizes import format_size
 from megasel.device.memory import MemoryMeter, MemoryRecord
-from megasel.planning.missed import MissedMemory
+from megasel.planning.prediction import MissedMemory
 from megasel.recompute.solver import HEADROOM
 from megasel.reporting.reporter import Reporter
+from megasel.sizes import format_size
 from megasel.training.setup import Run
 
 # The leanest plan runs twice, because the first iteration also compiles, and only the second holds
@@ -173,7 +173,7 @@ class BudgetGuard:
         self._highest_reported_peak = peak
         # Only the leader prints, so only it spends time on advice.
         advice = self._advisor.other_flags() if self._run.mesh.is_leader else ""
-        self._reporter.overrun(
+        self._reporter.warn_of_overrun(
             f"{phase} took {format_size(peak)} on stage {peaks.index(peak)}, "
             f"{peak / self._budget - 1:.1%} over --memory-budget {format_size(self._budget)}",
             advice,

@@ -9,16 +9,14 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from megasel.checkpoint.blocks import Block, blocks_of
+from megasel.checkpoint.blocks import Block, StagingBuffer, blocks_of
 from megasel.checkpoint.folder import clear_leftovers
 from megasel.checkpoint.manifest import MANIFEST, Manifest, SavedCheckpoint
-from megasel.checkpoint.metadata import read_metadata
 from megasel.checkpoint.saver import Saver, Snapshot
-from megasel.checkpoint.staging import Staging
-from megasel.checkpoint.storage import read_blocks
+from megasel.checkpoint.storage import read_blocks, read_metadata
 from megasel.checkpoint.stored_flags import with_defaults
 from megasel.config.training import PrecisionConfig
-from megasel.data.positions import Mix
+from megasel.data.sampling.positions import Mix
 from megasel.errors import UserError
 from megasel.huggingface.origin import Origin
 from megasel.reporting.reporter import Reporter
@@ -87,7 +85,9 @@ class Checkpoints:
         staging = None
         with mesh.failing_together():
             if flags.async_save and flags.save_interval:
-                staging = Staging(sum(block.tensor.nbytes for block in self.blocks()), mesh.device)
+                staging = StagingBuffer(
+                    sum(block.tensor.nbytes for block in self.blocks()), mesh.device
+                )
         with mesh.failing_together():
             if mesh.is_leader:
                 _tidy(root)
@@ -123,7 +123,7 @@ class Checkpoints:
         run = self._run
         # A checkpoint must never be ahead of the logs, or a resume would leave a gap in them.
         with run.mesh.failing_together():
-            self._reporter.flush()
+            self._reporter.sync()
 
         # The counters are copied now, since the manifest may be made while training goes on.
         progress = dataclasses.asdict(run.trainer.progress)

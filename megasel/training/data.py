@@ -13,8 +13,8 @@ from megasel.checkpoint.manifest import Manifest
 from megasel.checkpoint.stored_flags import with_defaults
 from megasel.config.run import Config
 from megasel.data.corpus import Corpus, Splits, open_corpus
-from megasel.data.mix_changes import MixChanges
-from megasel.data.samples import Samples
+from megasel.data.sampling.mixing import MixChanges
+from megasel.data.sampling.samples import Samples
 from megasel.errors import UserError
 from megasel.huggingface.origin import Origin, read_origin
 from megasel.reporting.reporter import Reporter

@@ -7,9 +7,9 @@ import torch
 
 from megasel.config.run import Config
 from megasel.data.corpus import Corpus
-from megasel.data.one_pass import OnePass
+from megasel.data.messages import first_few
+from megasel.data.sampling.samples import OnePass
 from megasel.data.splits import DatasetShare, Splits
-from megasel.data.textfiles import first_few
 from megasel.device.kernels import Kernels
 from megasel.reporting.console import FLOP_CONVENTION, microbatches_text
 from megasel.runspec.spec import RunSpec

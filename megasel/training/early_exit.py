@@ -13,7 +13,7 @@ from typing import Any
 
 from megasel.config.checkpoint import ExitConfig
 from megasel.errors import UserError
-from megasel.parallel.poll import Poll
+from megasel.parallel.step_gather import StepGather
 
 EXIT_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -40,7 +40,7 @@ class EarlyExit:
     def _note_signal(self, number: int, _frame: object) -> None:
         self._received_signal = number
 
-    def share_reasons(self, poll: Poll, is_leader: bool) -> None:
+    def share_reasons(self, poll: StepGather, is_leader: bool) -> None:
         """Send this rank's reasons to exit with every iteration's gather from now on."""
         file = self._flags.exit_on_file
         minutes = self._flags.exit_duration_in_mins

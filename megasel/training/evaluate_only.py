@@ -14,8 +14,8 @@ from megasel.config.launch import Launch
 from megasel.config.notices import flag_notices
 from megasel.config.recompute import RecomputeConfig
 from megasel.config.run import Config
-from megasel.data.blend_files import blend_words
 from megasel.data.corpus import Corpus, Splits
+from megasel.data.sources import blend_words
 from megasel.device.kernels import choose_kernels
 from megasel.device.memory import MemoryMeter
 from megasel.errors import UserError

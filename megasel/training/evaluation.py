@@ -12,9 +12,8 @@ from pathlib import Path
 from statistics import fmean
 
 from megasel.checkpoint.finding import on_leader
-from megasel.config.batch_sizes import BatchSizes
-from megasel.data.one_pass import OnePass
-from megasel.data.samples import ChosenSamples, Samples
+from megasel.config.schedules import BatchSizes
+from megasel.data.sampling.samples import ChosenSamples, OnePass, Samples
 from megasel.errors import UserError
 from megasel.reporting.records import Evaluation, EvaluationKind
 from megasel.reporting.reporter import Reporter

@@ -224,5 +224,5 @@ class TrainingJob:
                 "longer, or lower --initial-loss-scale"
             )
         with self._mesh.failing_together():
-            self._reporter.flush()
+            self._reporter.sync()
         self._reporter.summarize(self._run.planner.current)

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from megasel.costs.hardware import peak_flops_of
 from megasel.device.kernels import synchronize
 from megasel.device.memory import MemoryMeter, MemoryRecord
 from megasel.model.flops import flops_per_sample
-from megasel.planning.hardware import peak_flops_of
 from megasel.planning.prediction import Prediction
 from megasel.reporting.records import Evaluation, IterationRecord
 from megasel.reporting.timelines import Timelines

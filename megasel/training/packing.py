@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from megasel.config.flag import flag_name
-from megasel.config.loss import LossConfig
+from megasel.config.training import LossConfig
 from megasel.data.corpus import Corpus
 from megasel.data.sampling.samples import Samples
 from megasel.data.sources import TokenizedSource

@@ -11,21 +11,20 @@ from typing import Any, TypeVar
 
 from megasel.config.launch import Launch
 from megasel.config.run import Config
+from megasel.costs.machine import UNTIMED, Machine, Rates
+from megasel.costs.parts import ModelGraphs, time_parts
 from megasel.device.memory import usable_bytes
 from megasel.errors import UserError
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.parallel.mesh import Mesh
-from megasel.pipeline.transfer_time import transfer_seconds
-from megasel.planning.advice import Advisor
+from megasel.pipeline.transfers import transfer_seconds
 from megasel.planning.job import make_planner, trace_model
-from megasel.planning.machine import Machine
-from megasel.planning.parts import ModelGraphs, time_parts
 from megasel.planning.prediction import Prediction
-from megasel.planning.rates import UNTIMED, Rates
 from megasel.recompute.profiler import ROUNDS
 from megasel.reporting.reporter import Reporter
 from megasel.runspec.saved_schedule import with_saved_schedule
 from megasel.runspec.spec import RunSpec
+from megasel.search.advice import Advisor
 
 # Where op times are only printed, one round to warm up and one to time them are enough.
 REPORTING_ROUNDS = 2
@@ -46,7 +45,7 @@ class RunPlanner:
     def __init__(
         self,
         config: Config,
-        blueprint: Blueprint,
+        context: ModelContext,
         mesh: Mesh,
         launch: Launch,
         auto_config: Config | None = None,
@@ -60,12 +59,12 @@ class RunPlanner:
 
         budget = _memory_budget(config, mesh, launch)
         graphs = self._from_leader(
-            lambda: _trace_and_check_budgets(config, blueprint.vocab_size, device_type, budget)
+            lambda: _trace_and_check_budgets(config, context.vocab_size, device_type, budget)
         )
-        graphs = _with_op_times(graphs, config, blueprint, mesh)
+        graphs = _with_op_times(graphs, config, context, mesh)
         rates = UNTIMED
         if (auto_config or config).parallel.pipeline_schedule == "auto":
-            rates = _with_transfer_time(mesh, blueprint)
+            rates = _with_transfer_time(mesh, context)
 
         planner = make_planner(config, graphs, device_type, budget, rates)
 
@@ -112,19 +111,19 @@ class RunPlanner:
 
 
 def plan_run(
-    spec: RunSpec, blueprint: Blueprint, mesh: Mesh, launch: Launch, reporter: Reporter
+    spec: RunSpec, context: ModelContext, mesh: Mesh, launch: Launch, reporter: Reporter
 ) -> RunPlanner:
     """Plan the run. If it can, a resumed run keeps the pipeline schedule that `auto` chose."""
     with_saved = with_saved_schedule(spec)
     if with_saved and not (any(with_saved.problems()) or with_saved.batch_size_problems()):
         # The saved schedule may be refused, as under a lower budget that another one can meet.
         with suppress(UserError):
-            planner = RunPlanner(with_saved, blueprint, mesh, launch, auto_config=spec.config)
+            planner = RunPlanner(with_saved, context, mesh, launch, auto_config=spec.config)
             chosen = planner.prediction.plan.pipeline_text
             reporter.say(f"pipeline: {chosen}, as auto chose before the checkpoint")
             return planner
 
-    planner = RunPlanner(spec.config, blueprint, mesh, launch)
+    planner = RunPlanner(spec.config, context, mesh, launch)
     if with_saved:
         reporter.warn(
             "the checkpoint's pipeline schedule and split do not go with these flags or this "
@@ -154,7 +153,7 @@ def _trace_and_check_budgets(
 
 
 def _with_op_times(
-    graphs: ModelGraphs, config: Config, blueprint: Blueprint, mesh: Mesh
+    graphs: ModelGraphs, config: Config, context: ModelContext, mesh: Mesh
 ) -> ModelGraphs:
     """Return the graphs with measured times, on the ranks that take part in the timing.
 
@@ -167,12 +166,12 @@ def _with_op_times(
         return graphs
     times_decide_plan = config.recompute.mode == "planner" or mesh.pp.size > 1
     rounds = ROUNDS if times_decide_plan else REPORTING_ROUNDS
-    return graphs.timed(time_parts(graphs.distinct, blueprint, mesh.device, rounds=rounds))
+    return graphs.timed(time_parts(graphs.distinct, context, mesh.device, rounds=rounds))
 
 
-def _with_transfer_time(mesh: Mesh, blueprint: Blueprint) -> Rates:
+def _with_transfer_time(mesh: Mesh, context: ModelContext) -> Rates:
     """Measure a transfer between stages. If it were free, the most chunks would always win."""
-    seconds = transfer_seconds(mesh, blueprint.hidden_shape, blueprint.dtype)
+    seconds = transfer_seconds(mesh, context.hidden_shape, context.dtype)
     # On the CPU, a transfer also keeps the rank from computing.
     work_seconds = seconds if mesh.device.type == "cpu" else 0.0
     return Rates(Machine(latency=seconds, transfer_work_seconds=work_seconds))

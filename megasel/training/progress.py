@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from megasel.config.rate_schedule import RateSchedule
+from megasel.config.schedules import RateSchedule
 from megasel.config.training import PrecisionConfig
 from megasel.errors import UserError
 

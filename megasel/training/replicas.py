@@ -28,7 +28,7 @@ def make_replica(chunk: GPTChunk, config: Config, mesh: Mesh) -> Replica:
         policy=ZeroPolicy.for_stage(config.zero_stage, config.recompute.layers_per_replay),
     )
     return FsdpReplica(
-        chunk, part_modules, buckets, mesh.fsdp, chunk.blueprint.dtype, config.reduces_in_bf16
+        chunk, part_modules, buckets, mesh.fsdp, chunk.context.dtype, config.reduces_in_bf16
     )
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from megasel.checkpoint.claim import claimed
+from megasel.checkpoint.claim import claim_save_folder
 from megasel.config.launch import Launch
 from megasel.config.notices import flag_notices
 from megasel.config.run import Config
@@ -18,9 +18,8 @@ from megasel.device.kernels import Kernels, choose_kernels
 from megasel.device.memory import MemoryMeter
 from megasel.errors import UserError
 from megasel.huggingface.architectures import choose_architecture
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.parallel.mesh import Mesh, build_mesh
-from megasel.planning.advice import Advisor
 from megasel.planning.prediction import Prediction
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import Plan
@@ -30,6 +29,7 @@ from megasel.runspec.schedule_checks import check_schedule, ineffective_fields
 from megasel.runspec.spec import RunSpec, resolve
 from megasel.runspec.start import StartState, find_start
 from megasel.runspec.tokenizer import tokenizer_changes
+from megasel.search.advice import Advisor
 from megasel.training.data import RunData, open_data, training_splits
 from megasel.training.description import job_lines, training_lines, weights_line
 from megasel.training.out_of_memory import explaining_out_of_memory
@@ -88,7 +88,7 @@ def set_up(
         # The folder is claimed before --load is read, since a job that is being pre-empted may
         # still add a checkpoint or remove one.
         if config.checkpoint.save:
-            stack.enter_context(claimed(Path(config.checkpoint.save), mesh))
+            stack.enter_context(claim_save_folder(Path(config.checkpoint.save), mesh))
             _say_if_not_exportable(config, reporter)
         spec = resolve(config, find_start(config, launch, mesh, reporter), reporter.notice)
 
@@ -120,26 +120,26 @@ def build_run(
     out_of_memory_advice: Callable[[], str],
 ) -> Run:
     """Plan the run, and build its trainer for that plan."""
-    blueprint = Blueprint.of(spec.config, data.corpus.vocab_size, mesh.tp, mesh.cp, kernels)
+    context = ModelContext.of(spec.config, data.corpus.vocab_size, mesh.tp, mesh.cp, kernels)
     with explaining_out_of_memory(launch.rank, out_of_memory_advice):
-        planner = plan_run(spec, blueprint, mesh, launch, reporter)
+        planner = plan_run(spec, context, mesh, launch, reporter)
         # The planner's flags may have the checkpoint's pipeline schedule in place of `auto`.
         spec = replace(spec, config=planner.config)
         prediction = planner.prediction
         partial_gradients = prediction.graphs.partial_gradients
-        trainer = build_trainer(spec, blueprint, mesh, prediction.plan, partial_gradients)
+        trainer = build_trainer(spec, context, mesh, prediction.plan, partial_gradients)
     reporter.say(weights_line(spec, trainer.count_parameters()))
     return Run(spec, mesh, data, planner, meter, trainer)
 
 
 def build_trainer(
-    spec: RunSpec, blueprint: Blueprint, mesh: Mesh, plan: Plan, partial_gradients: Collection[str]
+    spec: RunSpec, context: ModelContext, mesh: Mesh, plan: Plan, partial_gradients: Collection[str]
 ) -> Trainer:
     """Return a trainer that follows `plan`. Its weights have no values yet."""
     config = spec.config
     verifies = config.recompute.recompute_verify
     recompute = RecomputeManager.agreed(plan, config.run.seed, mesh, verifies)
-    return Trainer(config, blueprint, mesh, recompute, partial_gradients, spec.lr_schedule)
+    return Trainer(config, context, mesh, recompute, partial_gradients, spec.lr_schedule)
 
 
 def describe_job(

@@ -8,23 +8,23 @@ from functools import partial
 
 import torch
 
-from megasel.config.rate_schedule import RateSchedule
 from megasel.config.run import Config
+from megasel.config.schedules import RateSchedule
+from megasel.costs.parts import with_deferrable_gradients
 from megasel.device.kernels import master_dtype
 from megasel.huggingface.load import load_pretrained
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.model.gpt import WORDS, GPTChunk
-from megasel.model.initialization import initialize
-from megasel.parallel.data_parallel import Replica
+from megasel.model.weights import initialize
+from megasel.parallel.fsdp import Replica
 from megasel.parallel.gradients import complete_gradients, owned_weights, squared_norm
 from megasel.parallel.layout import Weight, weights_of
 from megasel.parallel.mesh import Mesh
-from megasel.parallel.poll import Poll
+from megasel.parallel.step_gather import StepGather
 from megasel.pipeline.schedule import layer_ranges
 from megasel.pipeline.spans import OPTIMIZER
 from megasel.pipeline.stage import Stage
 from megasel.planning.job import pipeline_schedule
-from megasel.planning.parts import with_deferrable_gradients
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import Plan
 from megasel.runspec.learning_rate import LearningRate
@@ -59,7 +59,7 @@ class Trainer:
     def __init__(
         self,
         config: Config,
-        blueprint: Blueprint,
+        context: ModelContext,
         mesh: Mesh,
         recompute: RecomputeManager,
         partial_gradients: Collection[str],
@@ -74,18 +74,18 @@ class Trainer:
         self.config = config
         self.mesh = mesh
         self.recompute = recompute
-        self.poll = Poll(mesh)
+        self.poll = StepGather(mesh)
         self.progress = Progress.at_start(config.precision, lr_schedule)
 
         schedule_for = partial(pipeline_schedule, _with_planned_pipeline(config, recompute.plan))
         schedule = schedule_for(config.microbatches)
         self._loss_stage = schedule.stage_of(schedule.last_chunk)
 
-        blueprint, deferred_gradients = with_deferrable_gradients(blueprint)
+        context, deferred_gradients = with_deferrable_gradients(context)
         self.chunks: dict[int, GPTChunk] = {}
         replicas = {}
         for index in schedule.chunks_of(mesh.pp.rank):
-            chunk, replica = self._build_chunk(blueprint, index)
+            chunk, replica = self._build_chunk(context, index)
             self.chunks[index] = chunk
             replicas[index] = replica
 
@@ -103,27 +103,27 @@ class Trainer:
             self.learning_rate = LearningRate(lr_schedule)
             # The flags cannot tell this, since an anneal takes its rates from the checkpoint.
             decouples = lr_schedule.decoupled_peak is not None
-            apex = blueprint.kernels.apex
+            apex = context.kernels.apex
             self.optimizer = Optimizer(self.weights, config.optimizer, decouples, apex)
 
         self._stage = Stage(
             replicas,
             schedule_for,
             mesh,
-            blueprint.hidden_shape,
-            blueprint.dtype,
+            context.hidden_shape,
+            context.dtype,
             deferred_gradients,
             recompute,
         )
         self.spans = self._stage.spans
 
-    def _build_chunk(self, blueprint: Blueprint, index: int) -> tuple[GPTChunk, Replica]:
+    def _build_chunk(self, context: ModelContext, index: int) -> tuple[GPTChunk, Replica]:
         """Build and shard a chunk on the meta device, and then allocate only this rank's part."""
         ranges = layer_ranges(self.recompute.plan.split)
         is_first = index == 0
         is_last = index == len(ranges) - 1
         with torch.device("meta"):
-            chunk = GPTChunk(blueprint, ranges[index], self.recompute, is_first, is_last)
+            chunk = GPTChunk(context, ranges[index], self.recompute, is_first, is_last)
         chunk.to(master_dtype(self.config.precision))
         replica = make_replica(chunk, self.config, self.mesh)
         chunk.allocate(self.mesh.device)
@@ -146,7 +146,7 @@ class Trainer:
         if pretrained is None:
             initialize(self.weights, self.config.model, self.recompute.tracker)
             return
-        vocab_size = self.chunks[self.mesh.pp.rank].blueprint.vocab_size
+        vocab_size = self.chunks[self.mesh.pp.rank].context.vocab_size
         with self.mesh.failing_together():
             load_pretrained(self.weights, pretrained, self.config.model, vocab_size, warn)
 

@@ -15,7 +15,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import megasel
-from megasel.config.sizes import parse_size
+from megasel.sizes import parse_size
 from tests.capture.models import both, family, family_loss, stack
 from tests.ranks import on_ranks
 

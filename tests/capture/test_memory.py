@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import megasel
-from megasel.config.sizes import parse_size
 from megasel.device.memory import MemoryMeter
 from megasel.recompute.capture.calls import Call
 from megasel.recompute.capture.levels import OpRanker
+from megasel.sizes import parse_size
 from tests.capture.models import both, family, family_loss, stack, stack_loss, train
 from tests.ranks import on_ranks
 

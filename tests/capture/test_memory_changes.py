@@ -11,8 +11,8 @@ import pytest
 import torch
 
 import megasel
-from megasel.config.sizes import parse_size
 from megasel.device.memory import MemoryMeter
+from megasel.sizes import parse_size
 from tests.capture.models import family, family_loss, stack, stack_loss
 from tests.ranks import on_ranks
 

@@ -12,8 +12,8 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 import megasel
-from megasel.config.sizes import parse_size
 from megasel.device.memory import MemoryMeter
+from megasel.sizes import parse_size
 from tests.capture.models import Trained, train
 from tests.capture.zoo import ZOO
 from tests.ranks import on_ranks

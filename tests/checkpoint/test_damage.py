@@ -13,7 +13,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from megasel.checkpoint.checksums import THREADED_BYTES, ChecksummedFile, damage_to, write_file
+from megasel.checkpoint.checksums import THREADED_BYTES, ChecksummedFile, find_damage, write_file
 from megasel.checkpoint.finding import find_checkpoint
 from megasel.checkpoint.folder import TRACKER
 from megasel.checkpoint.manifest import FORMAT_VERSION, MANIFEST, DamageError, read_manifest
@@ -225,4 +225,4 @@ def test_large_and_small_writes_add_up_to_the_files_checksum(tmp_path):
     whole = b"".join(parts)
     assert (tmp_path / "file").read_bytes() == whole
     assert file.checksum == (len(whole), zlib.crc32(whole))
-    assert damage_to(tmp_path / "file", file.checksum) is None
+    assert find_damage(tmp_path / "file", file.checksum) is None

@@ -171,7 +171,7 @@ def test_logs_that_ran_ahead_of_the_checkpoint_are_taken_back(unbroken, tmp_path
 
 def test_control_steps_are_doubled_unless_taken_back(unbroken, tmp_path):
     run = copy_run(unbroken, tmp_path / "run", through=6)
-    train(MOCK + into(run), lambda: patch("megasel.reporting.event_files._take_back"))
+    train(MOCK + into(run), lambda: patch("megasel.reporting.event_files._supersede_events_after"))
     assert sorted(step for step, _ in curves(run)["lm loss"])[-4:] == [7, 7, 8, 8]
 
 

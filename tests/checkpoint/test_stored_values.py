@@ -7,8 +7,8 @@ import zlib
 import pytest
 
 from megasel.checkpoint.folder import TRACKER
-from megasel.checkpoint.metadata import read_metadata
 from megasel.checkpoint.reader import open_checkpoint
+from megasel.checkpoint.storage import read_metadata
 from megasel.errors import UserError
 from tests.checkpoint.runs import MOCK, SMALL, checkpoint, copy_run, refusal, train
 

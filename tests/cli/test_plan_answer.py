@@ -17,7 +17,7 @@ from megasel.config.reading import parse_config
 from megasel.config.run import config_groups
 from megasel.costs.hardware import KNOWN
 from megasel.device.memory import less_margin
-from megasel.reporting.search import command_text
+from megasel.reporting.search_report import command_text
 from megasel.search.layouts import ParallelLayout
 from tests.checkpoint.runs import MOCK, train
 from tests.ranks import words

@@ -6,10 +6,10 @@ import pytest
 
 from megasel.checkpoint.manifest import MANIFEST
 from megasel.cli.main import main
-from megasel.cli.pretrain import parse_run
 from megasel.config.model import ModelConfig
 from megasel.config.training import OptimizerConfig
 from megasel.errors import UserError
+from megasel.runspec.command_line import parse_run
 from tests.checkpoint.runs import assert_same_run, checkpoint, copy_run, into, refusal, train
 from tests.ranks import words
 

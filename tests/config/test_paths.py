@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from megasel.checkpoint.upgrade import upgrade
+from megasel.checkpoint.migrate import migrate
 from megasel.config.commands import ExportConfig, PlanConfig, PreprocessConfig
 from megasel.config.flag import flags_of
 from megasel.config.reading import parse_config
@@ -51,6 +51,6 @@ def test_format_1_recorded_paths_as_typed(tmp_path):
     manifest = Path(__file__).parents[1] / "checkpoint/formats/v1/iter_0000002/checkpoint.json"
     content = json.loads(manifest.read_text())
     content["flags"] |= {"save": "~/run", "data_path": ["1", "~/a"]}
-    upgrade(content)
+    migrate(content)
     assert content["flags"]["save"] == f"{tmp_path}/run"
     assert content["flags"]["data_path"] == ["1", f"{tmp_path}/a"]

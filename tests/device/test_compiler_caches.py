@@ -13,7 +13,7 @@ from torch._inductor.runtime.cache_dir_utils import cache_dir
 from megasel.config.launch import Launch
 from megasel.config.reading import parse_config
 from megasel.device.compiler_caches import give_node_its_own_caches
-from megasel.parallel.mesh import process_group
+from megasel.parallel.joining import process_group
 from tests.ranks import on_ranks
 
 triton = pytest.importorskip("triton")

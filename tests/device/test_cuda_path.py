@@ -12,7 +12,7 @@ from megasel.device.kernels import Kernels, choose_device, choose_kernels, confi
 from megasel.device.matmul import widen_gradients
 from megasel.errors import UserError
 from megasel.model.attention.ops import FusedAttention
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.model.gpt import GPTChunk
 from megasel.model.microbatch import Microbatch
 from megasel.parallel.group import StandInGroup
@@ -87,12 +87,12 @@ def test_profiling_has_compiled_all_that_training_and_replay_need():
 def test_a_microbatch_never_reads_a_value_back(model):
     """Meta tensors have no values, so whatever would wait for a GPU raises on them."""
     config, meta = parse_config(words(TINY + model), 2), torch.device("meta")
-    blueprint = Blueprint.of(
+    context = ModelContext.of(
         config, 101, StandInGroup(config.parallel.tp), StandInGroup(), Kernels("cuda")
     )
     layers = uniform_layers([trace_model(config, 101, "cuda").op_names] * 4, 2)
     manager = RecomputeManager(Plan(tuple(layers), (4,)), RNGTracker(0))
-    chunk = GPTChunk(blueprint, range(4), manager, True, True).to(blueprint.dtype)
+    chunk = GPTChunk(context, range(4), manager, True, True).to(context.dtype)
     chunk.allocate(meta)
     widen_gradients(chunk)
     tokens = torch.zeros(2 * 72, dtype=torch.long, device=meta)
@@ -206,7 +206,9 @@ def test_cudnn_gets_no_dropout_to_round_and_the_start_up_line_knows(flags, said)
     config = parse_config(words(flags))
     kernels = Kernels("cuda", deterministic=config.run.deterministic_mode)
     assert kernels.describe(config.model, config.precision).startswith(f"attention {said}")
-    attention = FusedAttention(Blueprint.of(config, 101, StandInGroup(), StandInGroup(), kernels))
+    attention = FusedAttention(
+        ModelContext.of(config, 101, StandInGroup(), StandInGroup(), kernels)
+    )
     backends = attention.kernel.keywords.get("backends", [])
     assert (SDPBackend.CUDNN_ATTENTION in backends) == ("cuDNN" in said)
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from megasel.config.launch import detect_launch
 from megasel.config.reading import parse_config
 from megasel.device.kernels import Kernels
-from megasel.parallel.mesh import process_group
+from megasel.parallel.joining import process_group
 from tests.gpu.shapes import GPU
 from tests.parallel.test_watchdog import hurry, once_said, until
 from tests.ranks import on_ranks, words

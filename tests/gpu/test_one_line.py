@@ -17,7 +17,7 @@ from torch import nn
 
 import megasel
 from benchmarks.models import published
-from megasel.config.sizes import parse_size
+from megasel.sizes import parse_size
 from tests.capture.models import both, stack
 from tests.gpu.shapes import GIBIBYTE
 from tests.ranks import ROOT, on_ranks

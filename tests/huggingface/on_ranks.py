@@ -7,15 +7,16 @@ from pathlib import Path
 
 import torch
 
-from megasel.cli.pretrain import parse_run
 from megasel.config.launch import detect_launch
 from megasel.device.kernels import choose_kernels
 from megasel.errors import UserError
 from megasel.huggingface.names import StoredTensor
 from megasel.huggingface.weight_files import write_shards
-from megasel.model.blueprint import Blueprint
-from megasel.parallel.mesh import build_mesh, process_group
+from megasel.model.context import ModelContext
+from megasel.parallel.joining import process_group
+from megasel.parallel.mesh import build_mesh
 from megasel.recompute.manager import RecomputeManager
+from megasel.runspec.command_line import parse_run
 from megasel.training.loop import train
 from megasel.training.trainer import Trainer
 from tests.ranks import on_ranks, read_metrics, words
@@ -51,9 +52,11 @@ def _first_gradients(cases):
         mesh = build_mesh(cases[0][0], device)
         for config, plan, partial_gradients in cases:
             kernels = choose_kernels(config, device)
-            blueprint = Blueprint.of(config, config.tokenizer.vocab_size, mesh.tp, mesh.cp, kernels)
+            context = ModelContext.of(
+                config, config.tokenizer.vocab_size, mesh.tp, mesh.cp, kernels
+            )
             recompute = RecomputeManager.agreed(plan, config.run.seed, mesh, False)
-            trainer = Trainer(config, blueprint, mesh, recompute, partial_gradients)
+            trainer = Trainer(config, context, mesh, recompute, partial_gradients)
             trainer.initialize()
             with reader_for(trainer) as reader:
                 loss, _ = trainer.compute_gradients(reader.read(0))

@@ -7,12 +7,12 @@ import pytest
 import transformers
 
 from megasel.cli.main import main
-from megasel.cli.pretrain import parse_run
 from megasel.config.reading import parse_config
 from megasel.data.corpus import open_corpus, vocab_size_of
 from megasel.errors import UserError
 from megasel.huggingface.hub import read_object
 from megasel.huggingface.pretrained import MODEL_TYPES, read_pretrained, with_pretrained_shape
+from megasel.runspec.command_line import parse_run
 from tests.data.helpers import random_documents, write_book, write_documents
 from tests.huggingface.models import (
     FAMILIES,

@@ -10,7 +10,7 @@ import torch
 
 from megasel.config.model import ModelConfig
 from megasel.config.reading import parse_config
-from megasel.data.samples import MockSamples
+from megasel.data.sampling.samples import MockSamples
 from megasel.errors import UserError
 from megasel.huggingface import export as exporting
 from megasel.huggingface import families, metadata

@@ -9,9 +9,8 @@ import pytest
 import torch
 import transformers
 
-from megasel.cli.pretrain import parse_run
-from megasel.data.samples import MockSamples
-from megasel.data.tokenizers.null import NullTokenizer
+from megasel.data.sampling.samples import MockSamples
+from megasel.data.tokenizers.base import NullTokenizer
 from megasel.huggingface.architectures import restored_architecture
 from megasel.huggingface.hub import read_object
 from megasel.huggingface.names import stored_tensors
@@ -19,6 +18,7 @@ from megasel.huggingface.origin import read_origin
 from megasel.huggingface.pretrained import read_pretrained
 from megasel.planning.job import trace_model
 from megasel.recompute.plan import LayerPlan, Plan
+from megasel.runspec.command_line import parse_run
 from tests.data.helpers import write_book
 from tests.huggingface.models import (
     BATCH,

@@ -8,9 +8,9 @@ import sys
 import huggingface_hub.utils
 import pytest
 
-from megasel.cli.pretrain import parse_run
 from megasel.errors import UserError
 from megasel.huggingface.hub import weight_files
+from megasel.runspec.command_line import parse_run
 from tests.ranks import ROOT
 
 FLAGS = ["--init-from-hf", "someone/tiny", "--mock-data"]

@@ -9,13 +9,13 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from megasel.cli.pretrain import parse_run
-from megasel.data.samples import MockSamples
+from megasel.data.sampling.samples import MockSamples
 from megasel.device.memory import MemoryMeter
 from megasel.errors import UserError
 from megasel.huggingface.load import load_pretrained
 from megasel.parallel.group import Group
 from megasel.parallel.layout import Layout, Weight
+from megasel.runspec.command_line import parse_run
 from tests.data.helpers import write_book
 from tests.huggingface.models import (
     BATCH,

@@ -7,12 +7,12 @@ import pytest
 import torch
 import transformers
 
-from megasel.cli.pretrain import parse_run
 from megasel.config.reading import parse_config
 from megasel.huggingface.architectures import choose_architecture
 from megasel.huggingface.equivalence import differences
 from megasel.huggingface.names import stored_tensors
 from megasel.huggingface.pretrained import text_part
+from megasel.runspec.command_line import parse_run
 from tests.ranks import ROOT, words
 
 SIZES = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")

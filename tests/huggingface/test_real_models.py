@@ -12,9 +12,9 @@ import torch
 import transformers
 
 from megasel.cli.main import main
-from megasel.cli.pretrain import parse_run
 from megasel.data.corpus import open_corpus
 from megasel.huggingface.hub import CONFIG_FILE, GENERATION_FILE, read_object, without_loader_keys
+from megasel.runspec.command_line import parse_run
 from tests.huggingface.models import (
     QUIET,
     export,

@@ -10,9 +10,9 @@ import transformers
 
 from megasel.checkpoint.manifest import read_manifest
 from megasel.checkpoint.reader import open_checkpoint
-from megasel.checkpoint.restart import as_restarted
-from megasel.cli.pretrain import parse_run
 from megasel.huggingface.hub import read_object
+from megasel.runspec.command_line import parse_run
+from megasel.runspec.resume import as_restarted
 from tests.checkpoint.runs import checkpoint, edit_manifest, refusal, train
 from tests.huggingface.models import (
     edit_json,

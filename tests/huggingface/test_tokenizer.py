@@ -8,14 +8,13 @@ import transformers
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 
 from megasel.checkpoint.reader import open_checkpoint
-from megasel.cli.pretrain import parse_run
-from megasel.data.documents import DocumentReader
+from megasel.data.files.documents import DocumentReader
 from megasel.data.tokenizers import load_tokenizer
 from megasel.data.tokenizers.huggingface import HuggingFaceTokenizer
-from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
-from megasel.data.tokenizers.training import train_sentencepiece
+from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer, train_sentencepiece
 from megasel.errors import UserError
 from megasel.huggingface.tokenizer import export_tokenizer, special_ids
+from megasel.runspec.command_line import parse_run
 from tests.data.helpers import sentences, write_book
 from tests.huggingface.models import (
     PARAGRAPHS,

@@ -176,10 +176,10 @@ def test_a_mistake_stops_every_rank_at_the_start():
 def add_three_ops():
     """On every second layer: a norm on the heads, a 3-D weight, and a weight as an op's input."""
 
-    def build(layer, blueprint, index, *rest):
-        BUILD(layer, blueprint, index, *rest)
+    def build(layer, context, index, *rest):
+        BUILD(layer, context, index, *rest)
         if index % 2:
-            layer.head_norm = nn.RMSNorm(blueprint.model.head_size)
+            layer.head_norm = nn.RMSNorm(context.model.head_size)
             layer.mix = nn.Parameter(torch.empty(4, 8, 8))
             layer.shift = nn.Parameter(torch.empty(32))
 
@@ -299,11 +299,11 @@ def add_an_op_with_two_outputs():
 class GatedLayer(nn.Module):
     """The example of docs/extending.md: a layer without attention, with a two-output op."""
 
-    def __init__(self, blueprint, index, recompute):
+    def __init__(self, context, index, recompute):
         super().__init__()
         self.index = index
         self.recompute = recompute
-        width = blueprint.model.hidden_size
+        width = context.model.hidden_size
         self.up = nn.Parameter(torch.empty(4 * width, width))
         self.gate = nn.Parameter(torch.empty(4 * width, width))
         self.down = nn.Parameter(torch.empty(width, 4 * width))
@@ -325,10 +325,10 @@ class GatedLayer(nn.Module):
 
 
 def add_a_second_kind_of_layer():
-    def make_layer(blueprint, index, recompute, *rest):
+    def make_layer(context, index, recompute, *rest):
         if index % 2:
-            return GatedLayer(blueprint, index, recompute)
-        return Layer(blueprint, index, recompute, *rest)
+            return GatedLayer(context, index, recompute)
+        return Layer(context, index, recompute, *rest)
 
     gpt.ParallelTransformerLayer = make_layer
 

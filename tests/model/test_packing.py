@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from megasel.config.loss import LossConfig
 from megasel.config.reading import parse_config
+from megasel.config.training import LossConfig
 from megasel.data.indexed import IndexedDataset
 from megasel.training.packing import Packing
 from tests.data.helpers import write_documents

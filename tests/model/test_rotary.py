@@ -6,7 +6,7 @@ import transformers
 
 from megasel.config.reading import parse_config
 from megasel.device.kernels import Kernels
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.model.rotary import Rotary
 from megasel.parallel.group import Group
 
@@ -37,7 +37,7 @@ SCALINGS = {
 
 def sines(flags):
     config = parse_config(f"--position-embedding-type rope --seq-length 300 {flags}".split())
-    rotary = Rotary(Blueprint.of(config, 10, Group(), Group(), Kernels()))
+    rotary = Rotary(ModelContext.of(config, 10, Group(), Group(), Kernels()))
     rotary.build_table(torch.device("cpu"))
     return rotary.sin[:, 0]
 

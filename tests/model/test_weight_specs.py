@@ -6,7 +6,7 @@ from torch import nn
 
 from megasel.config.reading import parse_config
 from megasel.device.kernels import Kernels
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.model.gpt import GPTChunk
 from megasel.model.weights import initialize
 from megasel.parallel.group import Group
@@ -21,8 +21,8 @@ pytestmark = pytest.mark.quick
 
 def specs_of(flags):
     config = parse_config(words(f"{TINY} --untie-embeddings-and-output-weights {flags}"))
-    blueprint = Blueprint.of(config, 101, Group(), Group(), Kernels())
-    chunk = GPTChunk(blueprint, [0], None, is_first=True, is_last=True)
+    context = ModelContext.of(config, 101, Group(), Group(), Kernels())
+    chunk = GPTChunk(context, [0], None, is_first=True, is_last=True)
     return {weight.name: weight.spec for weight in weights_of(chunk)}
 
 

@@ -13,9 +13,9 @@ from megasel.config.reading import parse_config
 from megasel.device.memory import MemoryMeter
 from megasel.planning.job import make_planner, trace_model
 from megasel.planning.simulator import Simulator
-from megasel.recompute.deferred import WeightGradients
-from megasel.recompute.plan import Early
-from megasel.recompute.saved import FunctionRecipe
+from megasel.recompute.backward import WeightGradients
+from megasel.recompute.plan import IdleRecompute
+from megasel.recompute.store import Recipe
 from tests.checkpoint.runs import (
     MOCK,
     Job,
@@ -67,7 +67,9 @@ def lose_a_weight_gradient(trainer):
 
 def rebuild_the_first_chunk_early(trainer):
     plan, count = trainer.recompute.plan, trainer.config.microbatches
-    early = Early(count, tuple((0, microbatch, plan.split[0]) for microbatch in range(count)))
+    early = IdleRecompute(
+        count, tuple((0, microbatch, plan.split[0]) for microbatch in range(count))
+    )
     trainer.recompute.follow(replace(plan, early=early))
 
 
@@ -107,12 +109,12 @@ def replays_and_peak(trainer, _case):
     """The replays in each kind of pass, and the measured peak over the predicted one."""
     spans, replays = trainer.spans, Counter()
 
-    def run(recipe, original=FunctionRecipe.run):
+    def run(recipe, original=Recipe.run):
         replays[len(spans.recorded)] += 1  # The place of the span that is running.
         return original(recipe)
 
     with closing(MemoryMeter(trainer.mesh.device)) as meter, reader_for(trainer) as reader:
-        watching = patch.object(FunctionRecipe, "run", run)
+        watching = patch.object(Recipe, "run", run)
         with meter.record() as memory, spans.recording(meter.sample), watching:
             trainer.step(reader.read(0))
     planner = make_planner(trainer.config, trace_model(trainer.config, 101, "cpu"), "cpu")

@@ -11,7 +11,7 @@ from torch.distributed.pipelining import ScheduleInterleaved1F1B
 from megasel.parallel.mesh import Mesh
 from megasel.pipeline.action import FORWARD_KINDS, RECEIVE_OF, Action, ActionKind
 from megasel.pipeline.schedule import Schedule, VSchedule, ZeroBubble, even_split
-from megasel.recompute.plan import Early
+from megasel.recompute.plan import IdleRecompute
 from tests.pipeline.simulation import simulate
 
 
@@ -138,7 +138,7 @@ def test_control_weight_gradients_before_their_backward_pass_are_no_valid_order(
 
 
 def test_idle_recomputation_precedes_its_backward_pass_in_every_repeat_of_its_round():
-    early = Early(8, ((0, 0, 1), (0, 3, 2), (0, 7, 1)))
+    early = IdleRecompute(8, ((0, 0, 1), (0, 3, 2), (0, 7, 1)))
     passes = [a for a in Schedule(2, 1, 12).actions(0, early) if a.kind in "RB"]
     text = " ".join(f"{kind}{microbatch}" for kind, _, microbatch in passes)
     assert text == "R0 B0 B1 B2 R3 R3 B3 B4 R5 R5 B5 B6 R7 R7 B7 B8 B9 B10 R11 B11"
@@ -148,7 +148,7 @@ def test_idle_recomputation_precedes_its_backward_pass_in_every_repeat_of_its_ro
 @pytest.mark.quick
 def test_recomputing_during_a_wait_is_free():
     def end(*passes):
-        orders = [Schedule(2, 1, 1).actions(stage, Early(1, passes)) for stage in range(2)]
+        orders = [Schedule(2, 1, 1).actions(stage, IdleRecompute(1, passes)) for stage in range(2)]
         return simulate(orders, usual_seconds, replays=[[2, 2], []])[0][-1].end
 
     # The first stage waits for 3 seconds.

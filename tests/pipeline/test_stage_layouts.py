@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from megasel.config.pipeline_layout import parse_layout
+from megasel.config.layer_split import parse_pipeline_layout
 from megasel.config.reading import parse_config
 from megasel.errors import UserError
 from tests.checkpoint.runs import message_of, succeeded, train, train_each
@@ -76,7 +76,7 @@ def test_a_layout_reads_as_in_megatron_or_is_refused(pieces):
     megatron = pytest.importorskip("megatron.core.transformer.pipeline_parallel_layer_layout")
     text = f"E{''.join(pieces)}L"
     try:
-        split = parse_layout(text)
+        split = parse_pipeline_layout(text)
     except ValueError:
         return
     theirs = megatron.PipelineParallelLayerLayout(text, len(split))

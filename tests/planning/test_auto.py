@@ -17,7 +17,7 @@ from megasel.planning.job import make_planner, save_plan
 from megasel.planning.target import Target
 from megasel.recompute.plan import NO_IDLE_RECOMPUTE, LayerPlan
 from megasel.recompute.solver import HEADROOM, Solver
-from megasel.reporting.summary import Summary
+from megasel.reporting.console import Summary
 from megasel.reporting.tables import stage_table
 from tests.steps import INTERLEAVED, PP2, SHARDED, ZERO2, ZERO3, ZERO_BUBBLE, V
 

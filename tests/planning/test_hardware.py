@@ -3,8 +3,8 @@
 import pytest
 import torch
 
+from megasel.config.commands import PlanConfig
 from megasel.config.flag import flags_of
-from megasel.config.plan import PlanConfig
 from megasel.costs.hardware import CARDS, KNOWN, find_hardware, recognize
 from megasel.errors import UserError
 from tests.ranks import ROOT

@@ -9,9 +9,8 @@ import pytest
 from matplotlib.colors import to_hex, to_rgb
 
 from megasel.config.reading import parse_config
+from megasel.costs.hardware import KNOWN
 from megasel.pipeline.spans import Span
-from megasel.planning.dry_run import DryRun
-from megasel.planning.hardware import KNOWN
 from megasel.planning.target import Target
 from megasel.reporting import tensorboard
 from megasel.reporting.plan_plot import COLOURS, plan_figure
@@ -19,6 +18,7 @@ from megasel.reporting.schedule_plot import RECOMPUTATION, STYLES, boxes_of
 from megasel.reporting.tables import Decision
 from megasel.reporting.timeline_plot import predicted_figure, timeline_figure
 from megasel.reporting.timelines import POINTS, Timeline, on_one_clock, predicted_timelines
+from megasel.search.dry_run import DryRun
 from tests.ranks import pretrain, words
 from tests.steps import PP2, TINY
 

@@ -2,7 +2,7 @@
 
 from unittest.mock import patch
 
-from megasel.data.samples import MockSamples
+from megasel.data.sampling.samples import MockSamples
 from megasel.errors import UserError
 from megasel.training.evaluation import Evaluator
 

@@ -9,7 +9,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from megasel.parallel.vocabulary import VocabParallelTable
-from megasel.planning.missed import MissedMemory
+from megasel.planning.prediction import MissedMemory
 from megasel.training.checkpoints import Checkpoints
 from megasel.training.optimizer import Optimizer
 from megasel.training.trainer import Trainer

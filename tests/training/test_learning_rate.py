@@ -8,8 +8,8 @@ import torch
 
 from megasel.cli.main import main
 from megasel.config.notices import flag_notices
-from megasel.config.rate_schedule import ScheduleStart
 from megasel.config.reading import parse_config
+from megasel.config.schedules import ScheduleStart
 from megasel.errors import UserError
 from megasel.runspec.learning_rate import LearningRate, new_schedule
 from megasel.training.progress import Progress

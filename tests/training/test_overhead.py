@@ -11,11 +11,11 @@ import pytest
 import torch.distributed as dist
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 
-from megasel.data.samples import MockSamples
+from megasel.data.sampling.samples import MockSamples
 from megasel.errors import UserError
 from megasel.parallel.mesh import Mesh
 from megasel.recompute.plan import LayerPlan
-from megasel.recompute.saved import Handle
+from megasel.recompute.store import Handle
 from megasel.reporting.metrics_file import MetricsFile
 from megasel.training.trainer import Trainer
 from tests.ranks import pretrain

@@ -9,7 +9,7 @@ from megasel.config.launch import detect_launch
 from megasel.config.reading import parse_config
 from megasel.device.memory import MemoryMeter
 from megasel.errors import UserError
-from megasel.parallel.mesh import process_group
+from megasel.parallel.joining import process_group
 from megasel.training.trainer import Trainer
 from tests.ranks import on_ranks, pretrain, words
 from tests.steps import (

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from megasel.model.attention.heads import Heads
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.parallel.group import Group
 
 
@@ -16,10 +16,10 @@ class ContextExchange:
     Attention then sees whole samples, so its kernels and masks are those of a single rank.
     """
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.heads = Heads.of(blueprint)
-        self.group = blueprint.context
-        kv_heads_of_all_ranks = Heads.in_attention(blueprint).kv_heads * self.group.size
+    def __init__(self, context: ModelContext) -> None:
+        self.heads = Heads.of(context)
+        self.group = context.context_group
+        kv_heads_of_all_ranks = Heads.in_attention(context).kv_heads * self.group.size
         self.kv_repeats = kv_heads_of_all_ranks // self.heads.kv_heads
 
     def to_heads(self, qkv: Tensor) -> Tensor:
@@ -61,10 +61,10 @@ class KeyValueSharing:
     weight is replicated that way, so gradients and checkpoints need nothing special.
     """
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self.group = blueprint.parallel.group
-        self.ranks_per_head = self.group.size // blueprint.model.query_groups
-        self.query_width = blueprint.model.qkv_widths[0] // self.group.size
+    def __init__(self, context: ModelContext) -> None:
+        self.group = context.parallel.group
+        self.ranks_per_head = self.group.size // context.model.query_groups
+        self.query_width = context.model.qkv_widths[0] // self.group.size
 
     def __call__(self, qkv: Tensor) -> Tensor:
         return _GatherKeyValueHead.apply(qkv, self)

@@ -8,7 +8,7 @@ from math import lcm
 import torch
 from torch import Tensor
 
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.model.microbatch import Documents
 from megasel.rng.masks import DropoutRate, Span, keep_mask
 from megasel.rng.tracker import RandomSite
@@ -39,36 +39,36 @@ class Heads:
     rounds: Callable[[range], Iterator[int]] = iter
 
     @classmethod
-    def of(cls, blueprint: Blueprint) -> "Heads":
+    def of(cls, context: ModelContext) -> "Heads":
         """Return the heads that this tensor-parallel rank's QKV projection makes."""
-        model = blueprint.model
-        group = blueprint.parallel.group
+        model = context.model
+        group = context.parallel.group
         heads = model.num_attention_heads // group.size
         return cls(
-            batch=blueprint.micro_batch_size,
+            batch=context.micro_batch_size,
             length=model.seq_length,
             heads=heads,
             kv_heads=max(1, model.query_groups // group.size),
             size=model.head_size,
             first_head=group.rank * heads,
             softmax_scale=model.softmax_scale,
-            rounds=blueprint.kernels.rounds,
+            rounds=context.kernels.rounds,
         )
 
     @classmethod
-    def in_attention(cls, blueprint: Blueprint) -> "Heads":
+    def in_attention(cls, context: ModelContext) -> "Heads":
         """Return the share of those heads that this context-parallel rank attends with.
 
         Where the key-value heads do not divide among the ranks, they are repeated until they do.
         """
-        projected = cls.of(blueprint)
-        context = blueprint.context
-        heads = projected.heads // context.size
+        projected = cls.of(context)
+        group = context.context_group
+        heads = projected.heads // group.size
         return replace(
             projected,
             heads=heads,
-            kv_heads=lcm(projected.kv_heads, context.size) // context.size,
-            first_head=projected.first_head + context.rank * heads,
+            kv_heads=lcm(projected.kv_heads, group.size) // group.size,
+            first_head=projected.first_head + group.rank * heads,
         )
 
     @property

@@ -8,7 +8,7 @@ from torch import Tensor
 from megasel.model.attention.blocked import blocked_attention
 from megasel.model.attention.cuda import sdpa_attention, varlen_attention
 from megasel.model.attention.heads import Heads, Visibility
-from megasel.model.blueprint import Blueprint
+from megasel.model.context import ModelContext
 from megasel.model.dropout import Dropout
 from megasel.model.microbatch import Documents, Microbatch
 from megasel.recompute.tape import Tape
@@ -22,19 +22,19 @@ DROPOUT_SITE = "attn.weights"
 class FusedAttention:
     """Attention as one op, which never holds a score for every pair of tokens."""
 
-    def __init__(self, blueprint: Blueprint, window: int | None = None) -> None:
-        self.heads = Heads.in_attention(blueprint)
+    def __init__(self, context: ModelContext, window: int | None = None) -> None:
+        self.heads = Heads.in_attention(context)
         self.window = window
         self.name = "attn.core" if window is None else "attn.window"
-        self.rate = DropoutRate(blueprint.model.attention_dropout)
-        self.kernel = self._choose_kernel(blueprint)
+        self.rate = DropoutRate(context.model.attention_dropout)
+        self.kernel = self._choose_kernel(context)
 
-    def _choose_kernel(self, blueprint: Blueprint) -> partial[Tensor]:
-        kernels = blueprint.kernels
-        if self.window is not None or blueprint.loss.reset_attention_mask:
-            if kernels.has_varlen_attention(blueprint.dtype, self.heads.size):
+    def _choose_kernel(self, context: ModelContext) -> partial[Tensor]:
+        kernels = context.kernels
+        if self.window is not None or context.loss.reset_attention_mask:
+            if kernels.has_varlen_attention(context.dtype, self.heads.size):
                 return partial(varlen_attention, deterministic=kernels.deterministic)
-        elif backends := kernels.sdpa_backends(blueprint.dtype, self.rate.probability):
+        elif backends := kernels.sdpa_backends(context.dtype, self.rate.probability):
             return partial(sdpa_attention, backends=backends, deterministic=kernels.deterministic)
         return partial(blocked_attention)
 
@@ -55,11 +55,11 @@ class UnfusedAttention:
     use its keys without a copy.
     """
 
-    def __init__(self, blueprint: Blueprint, window: int | None = None) -> None:
-        self.heads = Heads.in_attention(blueprint)
+    def __init__(self, context: ModelContext, window: int | None = None) -> None:
+        self.heads = Heads.in_attention(context)
         self.window = window
-        self.dropout = Dropout(blueprint.model.attention_dropout, blueprint)
-        self.has_fp32_softmax = blueprint.model.attention_softmax_in_fp32
+        self.dropout = Dropout(context.model.attention_dropout, context)
+        self.has_fp32_softmax = context.model.attention_softmax_in_fp32
         self.query_rows = self.heads.queries_per_kv_head * self.heads.length
 
     def __call__(self, tape: Tape, qkv: Tensor, batch: Microbatch, training: bool) -> Tensor:

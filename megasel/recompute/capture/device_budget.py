@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import torch
 
-from megasel.config.sizes import format_size, size_argument
 from megasel.recompute.capture.calls import Call
 from megasel.recompute.capture.forecast import CallStats, Forecast, Profile, peak_of
 from megasel.recompute.capture.levels import TradeoffCurve, divide_budget
 from megasel.recompute.capture.meter import CpuMeter, CudaMeter
 from megasel.recompute.solver import HEADROOM
-from megasel.torch_private import keeps_graph
+from megasel.sizes import format_size, size_argument
+from megasel.torch_private import retains_graph
 
 # Differences up to this share, of a call's size or of the limit, are left to the headroom.
 TOLERANCE = HEADROOM / 4
@@ -242,7 +242,7 @@ class DevicePass:
     def enter_backward(self, call: Call) -> None:
         """Note that backward has reached the call's output."""
         self._measurement.read_meter()
-        if not keeps_graph():
+        if not retains_graph():
             self._measurement.free_call(call)
             return
         self.budget.retains_graph = True

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
 from megasel.recompute.allocations import tensors_in
-from megasel.recompute.boundary import graph_input
+from megasel.recompute.backward import graph_input
 from megasel.recompute.capture.audit import Checksum
 from megasel.recompute.capture.operators import Operator
 from megasel.recompute.capture.storages import storage_of, storages_of
@@ -31,7 +31,7 @@ from megasel.recompute.capture.values import (
     fill_args,
     fill_kwargs,
 )
-from megasel.recompute.saved import never_unpacked
+from megasel.recompute.store import never_unpacked
 from megasel.torch_private import KernelSettings, is_weight, without_modes
 
 if TYPE_CHECKING:

@@ -10,8 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
-from megasel.config.recompute import DEFAULT_ACTIVATION_BUDGET
-from megasel.config.sizes import parse_size
 from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.activation_budget import ActivationBudget
 from megasel.recompute.capture.blocks import BlockChoice, choose_blocks, find_output_layer
@@ -21,6 +19,7 @@ from megasel.recompute.capture.memory_budget import MemoryBudget, Size
 from megasel.recompute.capture.meter import bytes_of, remove_orphaned_modes
 from megasel.recompute.capture.overrides import CheckpointingTakeover, EntryHook, Override
 from megasel.recompute.capture.report import format_report
+from megasel.sizes import DEFAULT_ACTIVATION_BUDGET, parse_size
 from megasel.torch_private import (
     REPLICATE_METHOD,
     has_saved_tensors_hooks,

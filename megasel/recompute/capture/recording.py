@@ -15,8 +15,8 @@ from torch import Tensor
 from megasel.recompute.allocations import storages_in
 from megasel.recompute.capture.storages import StorageTracker, storage_of
 from megasel.recompute.capture.values import Digest, Op, OpKey, Rebuilder, SavedTensor, Value, View
-from megasel.recompute.saved import digest_of
-from megasel.torch_private import number_of, tensors_sharing, version_of
+from megasel.recompute.store import digest_of
+from megasel.torch_private import node_number_of, tensors_sharing, version_of
 
 # A level beyond every real one.
 NEVER = 1 << 20
@@ -216,7 +216,7 @@ def _link_to_value(saved: SavedTensor, storages: StorageTracker) -> None:
     storage_when_saved = saved.storage
     saved.storage = None
     has_other_data = storage_when_saved is not None and storage is not storage_when_saved
-    if has_other_data and tensor.grad_fn and number_of(tensor.grad_fn) == saved.node_number:
+    if has_other_data and tensor.grad_fn and node_number_of(tensor.grad_fn) == saved.node_number:
         # A node that saves its own output does not see a later `output.data = ...`.
         storage = storage_when_saved
         tensor = _with_storage(tensor, storage)

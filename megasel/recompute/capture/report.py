@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from megasel.config.sizes import format_size
 from megasel.recompute.capture.activation_budget import ActivationBudget
 from megasel.recompute.capture.calls import Block, Call
 from megasel.recompute.capture.levels import OpRanking
 from megasel.recompute.capture.memory_budget import MemoryBudget
 from megasel.recompute.min_cut import NO_OP
+from megasel.sizes import format_size
 from megasel.tables import format_seconds, format_table
 
 

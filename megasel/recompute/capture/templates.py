@@ -25,7 +25,7 @@ from megasel.recompute.capture.recorder import (
 from megasel.recompute.capture.recording import NEVER, Recording
 from megasel.recompute.capture.storages import storage_of
 from megasel.recompute.capture.values import Op, OpKey, SavedTensor
-from megasel.torch_private import innermost_mode, is_being_made, suspending_mode
+from megasel.torch_private import innermost_mode, is_output_of_saving_node, suspending_mode
 
 # Skipping a whole submodule takes the host as long as skipping this many ops one by one.
 FEWEST_OPS_TO_SKIP_SUBMODULE = 3
@@ -188,7 +188,7 @@ class PartialRecorder(Recorder):
             return super().pack(tensor)
         self.storages.count_unrecorded(tensor, storage)
         # Autograd also detaches a node's own output, which avoids a cycle through the node.
-        held = tensor.detach() if is_being_made(tensor) else tensor
+        held = tensor.detach() if is_output_of_saving_node(tensor) else tensor
         return SavedTensor(held, None, self.rebuilder)
 
     def _call_submodule(self, name: str, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:

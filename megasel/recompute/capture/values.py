@@ -21,12 +21,12 @@ from torch import Tensor, UntypedStorage
 from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.audit import Checksum
 from megasel.recompute.capture.operators import Operator
-from megasel.recompute.saved import digest_of
+from megasel.recompute.store import digest_of
 from megasel.torch_private import (
     KernelSettings,
     assert_on_device,
-    keeps_graph,
     next_node_number,
+    retains_graph,
     version_of,
     without_autocast,
 )
@@ -302,7 +302,7 @@ class Rebuilder:
     def _rebuild(self, value: Value) -> None:
         """Replay all the ops that it takes to make the value again."""
         ops = _ops_to_replay(value)
-        is_last_use = not keeps_graph()
+        is_last_use = not retains_graph()
         rebuilt_bytes = 0
         with without_autocast(), torch.set_grad_enabled(True):
             # Popping an op lets go of its inputs before the next one runs.

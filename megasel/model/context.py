@@ -4,18 +4,18 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from megasel.config.loss import LossConfig
 from megasel.config.model import ModelConfig
 from megasel.config.run import Config
+from megasel.config.training import LossConfig
 from megasel.device.kernels import Kernels, compute_dtype
 from megasel.errors import UserError
 from megasel.parallel.group import Group
 from megasel.parallel.tokens import TensorParallel
-from megasel.recompute.deferred import WeightGradients
+from megasel.recompute.backward import WeightGradients
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelContext:
     """The model's shape, and the place of this rank and its kernels in the job."""
 
     model: ModelConfig
@@ -25,14 +25,18 @@ class Blueprint:
     parallel: TensorParallel
     kernels: Kernels
     loss: LossConfig = field(default_factory=LossConfig)
-    # The context-parallel group.
-    context: Group = field(default_factory=Group)
+    context_group: Group = field(default_factory=Group)
     mlp_pieces: int = 1
 
     @classmethod
     def of(
-        cls, config: Config, vocab_size: int, tensor: Group, context: Group, kernels: Kernels
-    ) -> "Blueprint":
+        cls,
+        config: Config,
+        vocab_size: int,
+        tensor_group: Group,
+        context_group: Group,
+        kernels: Kernels,
+    ) -> "ModelContext":
         """Describe the model of `config`, for a rank in these tensor and context groups."""
         pad = config.model.embedding_padding_idx or 0
         if pad >= vocab_size:
@@ -42,8 +46,8 @@ class Blueprint:
             )
         micro_batch_size = config.run.micro_batch_size
         parallel = TensorParallel.for_tokens(
-            micro_batch_size * config.model.seq_length // context.size,
-            tensor,
+            micro_batch_size * config.model.seq_length // context_group.size,
+            tensor_group,
             config.parallel.shards_sequence,
             kernels.device_type,
         )
@@ -55,15 +59,15 @@ class Blueprint:
             parallel=parallel,
             kernels=kernels,
             loss=config.loss,
-            context=context,
+            context_group=context_group,
             mlp_pieces=config.parallel.mlp_chunks_for_training,
         )
 
     @property
     def held_positions(self) -> range:
         """The positions of each sample that this context rank holds outside of attention."""
-        length = self.model.seq_length // self.context.size
-        return range(self.context.rank * length, (self.context.rank + 1) * length)
+        length = self.model.seq_length // self.context_group.size
+        return range(self.context_group.rank * length, (self.context_group.rank + 1) * length)
 
     @property
     def tokens(self) -> int:
