@@ -5,7 +5,7 @@ from collections.abc import Callable
 from torch import Tensor
 from torch.profiler import record_function
 
-from megasel.recompute.store import Observer, OpId, Recipe, Result
+from megasel.recompute.store import FunctionRecipe, Observer, OpId, Result
 
 
 class ProfilerLabels(Observer):
@@ -17,7 +17,9 @@ class ProfilerLabels(Observer):
         with record_function(_label(op)):
             return run()
 
-    def around_replay(self, recipe: Recipe, run: Callable[[], list[Tensor]]) -> list[Tensor]:
+    def around_replay(
+        self, recipe: FunctionRecipe, run: Callable[[], list[Tensor]]
+    ) -> list[Tensor]:
         with record_function(f"recompute {_label(recipe.op)}"):
             return run()
 

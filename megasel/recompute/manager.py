@@ -13,13 +13,13 @@ from megasel.errors import UserError, raise_problems
 from megasel.recompute.labels import ProfilerLabels
 from megasel.recompute.plan import Plan
 from megasel.recompute.profiler import Stopwatch
-from megasel.recompute.store import ActivationStore, Dropped, Observer, Recipe, digest_of
+from megasel.recompute.store import ActivationStore, Dropped, FunctionRecipe, Observer, digest_of
 from megasel.recompute.tape import Tape
 from megasel.recompute.tape.planned import ObservedTape, PlannedTape
 from megasel.rng.tracker import RNGTracker
 
 # For each layer of one forward pass, its recipes in order.
-RecipesByLayer = list[list[weakref.ref[Recipe]]]
+RecipesByLayer = list[list[weakref.ref[FunctionRecipe]]]
 
 
 class Ranks(Protocol):
@@ -155,9 +155,11 @@ class ReplayVerifier(Observer):
         if tensor.is_floating_point() or tensor.numel() > 2:
             self._digests[result] = digest_of(tensor)
 
-    def around_replay(self, recipe: Recipe, run: Callable[[], list[Tensor]]) -> list[Tensor]:
+    def around_replay(
+        self, recipe: FunctionRecipe, run: Callable[[], list[Tensor]]
+    ) -> list[Tensor]:
         tensors = run()
-        for position, reference in recipe.results.items():
+        for position, reference in recipe.results:
             result = reference()
             if result is None or result not in self._digests:
                 continue
@@ -174,7 +176,9 @@ class ReplayTimer(Observer):
     def __init__(self, device: torch.device) -> None:
         self._stopwatch = Stopwatch(device, head_start=False)
 
-    def around_replay(self, recipe: Recipe, run: Callable[[], list[Tensor]]) -> list[Tensor]:
+    def around_replay(
+        self, recipe: FunctionRecipe, run: Callable[[], list[Tensor]]
+    ) -> list[Tensor]:
         return self._stopwatch.time(self.LAP_NAME, run)
 
     def total_seconds(self) -> float:
@@ -191,5 +195,5 @@ class RecipeLog(Observer):
     def on_layer(self) -> None:
         self.recipes.append([])
 
-    def on_recipe(self, recipe: Recipe) -> None:
+    def on_recipe(self, recipe: FunctionRecipe) -> None:
         self.recipes[-1].append(weakref.ref(recipe))

@@ -1,11 +1,7 @@
-"""The activation store: what autograd holds in place of saved tensors, and how they come back.
+"""The trainer's activation store: what autograd holds in place of the tensors that ops save.
 
 For each saved tensor, autograd holds a `Handle`. It leads either to a `Kept` tensor, or to a
-`Dropped` one and the `Recipe` that makes it again.
-
-References point one way: autograd node > Handle > View > Dropped > Recipe > the recipe's inputs.
-Memory is therefore freed by reference counts alone. Tensors are stored detached, since a cycle
-through the autograd graph survives even the garbage collector.
+`Dropped` one and the `FunctionRecipe` that makes it again. `replay` explains how they are freed.
 """
 
 import hashlib
@@ -19,6 +15,7 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.autograd.graph import saved_tensors_hooks
 
+from megasel.recompute.replay import Recipe, StoredValue, View, recipes_to_replay
 from megasel.torch_private import version_of
 
 # What an op returns.
@@ -63,45 +60,31 @@ class Kept:
         return self.tensor
 
 
-class Dropped:
+class Dropped(StoredValue["FunctionRecipe"]):
     """An op's result that is rebuilt when first read, and then stays while anyone can read it."""
 
-    __slots__ = ("__weakref__", "recipe", "tensor", "version")
+    __slots__ = ()
 
-    def __init__(self, recipe: "Recipe", version: int) -> None:
-        # It has a recipe until it is rebuilt, and a tensor from then on.
-        self.recipe: Recipe | None = recipe
-        self.tensor: Tensor | None = None
-        # The original tensor's version. A later write to it would be missing from a replay.
+    def __init__(self, recipe: "FunctionRecipe", version: int) -> None:
+        self.tensor = None
+        self.recipe = recipe
         self.version = version
 
     def get(self) -> Tensor:
-        if self.recipe is not None:
-            # Popping a recipe lets go of its inputs before the next one runs.
-            recipes = self.recipe.with_prerequisites()
-            while recipes:
-                recipes.pop().replay()
+        if self.tensor is None:
+            for recipe in recipes_to_replay(self):
+                recipe.replay()
         assert self.tensor is not None
         return self.tensor
 
 
-class View:
-    """A view into a dropped output, such as the keys within the queries, keys and values."""
+class DroppedView(View[Dropped]):
+    """A tensor that lies within a dropped output."""
 
-    __slots__ = ("base", "dtype", "offset", "shape", "strides")
-
-    def __init__(self, base: Dropped, tensor: Tensor) -> None:
-        self.base = base
-        self.dtype = tensor.dtype
-        self.shape = tensor.size()
-        self.strides = tensor.stride()
-        self.offset = tensor.storage_offset()
+    __slots__ = ()
 
     def get(self) -> Tensor:
-        base = self.base.get()
-        if base.dtype != self.dtype:
-            base = base.new_empty(0, dtype=self.dtype).set_(base.untyped_storage())
-        return base.as_strided(self.shape, self.strides, self.offset)
+        return self.within(self.value.get())
 
 
 class Handle:
@@ -112,59 +95,45 @@ class Handle:
     """
 
     __slots__ = ("source",)
-    source: Kept | Dropped | View
+    source: Kept | Dropped | DroppedView
 
     def unpack(self) -> Tensor:
         # Autograd may ask twice, so nothing is freed here.
         return self.source.get()
 
 
-class Recipe:
-    """All that it takes to run an op again. It lives only while one of its results is awaited."""
+class FunctionRecipe(Recipe[Dropped]):
+    """Runs an op again by calling its Python function."""
 
-    __slots__ = ("__weakref__", "function", "inputs", "number", "op", "requires_grad", "results")
+    __slots__ = ("arguments", "function", "op", "requires_grad")
 
     def __init__(
         self,
         number: int,
         op: OpId,
         function: Callable[..., Outputs],
-        inputs: Sequence[Kept | View],
+        arguments: Sequence[Kept | DroppedView],
         requires_grad: Sequence[bool],
     ) -> None:
-        # Recipes are numbered in the order of the forward pass.
         self.number = number
+        self.inputs = [source for source in arguments if isinstance(source, DroppedView)]
+        self.results = []
         self.op = op
         self.function = function
-        self.inputs = inputs
-        # For each input. This decides which tensors the op saves.
+        self.arguments = arguments
+        # For each argument. This decides which tensors the op saves.
         self.requires_grad = requires_grad
-        # The dropped results, by their position in the list that `run` returns.
-        self.results: dict[int, weakref.ref[Dropped]] = {}
 
     @property
     def where(self) -> str:
         """The layer and the op, worded for a message."""
         return str(self.op)
 
-    def with_prerequisites(self) -> list["Recipe"]:
-        """Return this recipe and all that must run before it, from the last op to the first."""
-        # This is a loop, because a group of layers can be deeper than Python's call stack.
-        found = {self.number: self}
-        unvisited = [self]
-        while unvisited:
-            for source in unvisited.pop().inputs:
-                recipe = source.base.recipe if isinstance(source, View) else None
-                if recipe is not None and recipe.number not in found:
-                    found[recipe.number] = recipe
-                    unvisited.append(recipe)
-        return [found[number] for number in sorted(found, reverse=True)]
-
     def run(self) -> list[Tensor]:
         """Run the op again, and return its outputs followed by the tensors that it saves."""
         inputs = [
             source.get().detach().requires_grad_(requires_grad)
-            for source, requires_grad in zip(self.inputs, self.requires_grad, strict=True)
+            for source, requires_grad in zip(self.arguments, self.requires_grad, strict=True)
         ]
         saved: list[Tensor] = []
         hooks = saved_tensors_hooks(lambda tensor: saved.append(tensor.detach()), never_unpacked)
@@ -176,12 +145,8 @@ class Recipe:
 
     def replay(self) -> None:
         """Run the op again, and hand its tensors to the results that are still awaited."""
-        tensors = self.run()
-        for position, reference in self.results.items():
-            result = reference()
-            if result is not None:
-                result.tensor = tensors[position]
-                result.recipe = None
+        for result in self.fill_results(self.run()):
+            result.recipe = None  # This lets go of the op's inputs.
 
 
 class Observer:
@@ -196,7 +161,7 @@ class Observer:
     def on_layer(self) -> None:
         """Note that the forward pass enters a layer."""
 
-    def on_recipe(self, recipe: Recipe) -> None:
+    def on_recipe(self, recipe: FunctionRecipe) -> None:
         """Note that an op's results are about to be dropped."""
 
     def on_drop(self, result: Dropped, tensor: Tensor) -> None:
@@ -206,12 +171,14 @@ class Observer:
         """Return `run()`, which runs an op in the forward pass."""
         return run()
 
-    def around_replay(self, recipe: Recipe, run: Callable[[], list[Tensor]]) -> list[Tensor]:
+    def around_replay(
+        self, recipe: FunctionRecipe, run: Callable[[], list[Tensor]]
+    ) -> list[Tensor]:
         """Return `run()`, which runs an op again. Its inputs are ready, so replays never nest."""
         return run()
 
 
-class ObservedRecipe(Recipe):
+class ObservedRecipe(FunctionRecipe):
     """A recipe that runs inside the observers that its forward pass had.
 
     It is a class of its own so that an iteration without observers pays nothing for them.
@@ -247,7 +214,9 @@ class ActivationStore:
     def remove_observer(self, observer: Observer) -> None:
         self.observers = tuple(other for other in self.observers if other is not observer)
 
-    def pack(self, tensor: Tensor, version: int, storage: UntypedStorage, op: OpId) -> Kept | View:
+    def pack(
+        self, tensor: Tensor, version: int, storage: UntypedStorage, op: OpId
+    ) -> Kept | DroppedView:
         """Return what to hold for a tensor that the backward pass or a replay of `op` will read.
 
         That is a view if the tensor lies in a dropped output, and otherwise the tensor itself.
@@ -260,11 +229,11 @@ class ActivationStore:
             return kept
         if dropped.version != version_of(tensor):
             raise RuntimeError(f"{op}: a recomputed tensor was changed in place")
-        return View(dropped, tensor)
+        return DroppedView(dropped, tensor)
 
     def new_recipe(
         self, op: OpId, function: Callable[..., Outputs], inputs: Sequence[Tensor]
-    ) -> Recipe:
+    ) -> FunctionRecipe:
         """Return the recipe for an op that is about to run on `inputs`."""
         sources = []
         requires_grad = []
@@ -273,17 +242,17 @@ class ActivationStore:
             requires_grad.append(tensor.requires_grad)
         number = next(self._recipe_numbers)
         if not self.observers:
-            return Recipe(number, op, function, sources, requires_grad)
+            return FunctionRecipe(number, op, function, sources, requires_grad)
         recipe = ObservedRecipe(number, op, function, sources, requires_grad)
         recipe.observers = self.observers
         for observer in self.observers:
             observer.on_recipe(recipe)
         return recipe
 
-    def drop(self, tensor: Tensor, recipe: Recipe, position: int) -> Dropped:
+    def drop(self, tensor: Tensor, recipe: FunctionRecipe, position: int) -> Dropped:
         """Return a stand-in for `tensor`, which has this `position` among the recipe's results."""
         result = Dropped(recipe, version_of(tensor))
-        recipe.results[position] = weakref.ref(result)
+        recipe.results.append((position, weakref.ref(result)))
         for observer in self.observers:
             observer.on_drop(result, tensor)
         return result
@@ -299,7 +268,7 @@ class ActivationStore:
         return sum(storage.nbytes() for storage in storages.difference(weights))
 
 
-def rebuild(recipes: Sequence[weakref.ref[Recipe]]) -> None:
+def rebuild(recipes: Sequence[weakref.ref[FunctionRecipe]]) -> None:
     """Replay now those of `recipes` that backward would replay later."""
     for reference in recipes:
         recipe = reference()

@@ -12,7 +12,7 @@ from megasel.parallel.group import Group, StandInGroup
 from megasel.parallel.tokens import TensorParallel
 from megasel.planning.job import make_planner, trace_model
 from megasel.recompute.plan import LayerPlan
-from megasel.recompute.store import Recipe
+from megasel.recompute.store import FunctionRecipe
 from megasel.torch_private import TorchDispatchMode
 from tests.parallel.test_layouts import assert_same_run
 from tests.steps import LLAMA, SP, TINY, TP2, Case, identical, reader_for, take_steps, with_trainers
@@ -100,12 +100,12 @@ def replays_and_peaks(trainer, _case):
         running.add(finish := original(group, collective, result, *tensors))
         return lambda: running.remove(finish) or finish()
 
-    def run(recipe, original=Recipe.run):
+    def run(recipe, original=FunctionRecipe.run):
         replays.append((recipe.where.split()[-1], len(running)))
         return original(recipe)
 
     with closing(MemoryMeter(trainer.mesh.device)) as meter, reader_for(trainer) as reader:
-        watching = patch.object(Group, "_start", start), patch.object(Recipe, "run", run)
+        watching = patch.object(Group, "_start", start), patch.object(FunctionRecipe, "run", run)
         with watching[0], watching[1], meter.record() as memory:
             trainer.step(reader.read(0))
     planner = make_planner(trainer.config, trace_model(trainer.config, 101, "cpu"), "cpu")

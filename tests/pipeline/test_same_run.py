@@ -15,7 +15,7 @@ from megasel.planning.job import make_planner, trace_model
 from megasel.planning.simulator import Simulator
 from megasel.recompute.backward import WeightGradients
 from megasel.recompute.plan import IdleRecompute
-from megasel.recompute.store import Recipe
+from megasel.recompute.store import FunctionRecipe
 from tests.checkpoint.runs import (
     MOCK,
     Job,
@@ -109,12 +109,12 @@ def replays_and_peak(trainer, _case):
     """The replays in each kind of pass, and the measured peak over the predicted one."""
     spans, replays = trainer.spans, Counter()
 
-    def run(recipe, original=Recipe.run):
+    def run(recipe, original=FunctionRecipe.run):
         replays[len(spans.recorded)] += 1  # The place of the span that is running.
         return original(recipe)
 
     with closing(MemoryMeter(trainer.mesh.device)) as meter, reader_for(trainer) as reader:
-        watching = patch.object(Recipe, "run", run)
+        watching = patch.object(FunctionRecipe, "run", run)
         with meter.record() as memory, spans.recording(meter.sample), watching:
             trainer.step(reader.read(0))
     planner = make_planner(trainer.config, trace_model(trainer.config, 101, "cpu"), "cpu")

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from megasel.recompute.profiler import Stopwatch
-from megasel.recompute.store import Recipe
+from megasel.recompute.store import FunctionRecipe
 from tests.checkpoint.runs import MOCK, train
 
 REPLAY_SECONDS = 100
@@ -19,13 +19,13 @@ REPLAY_SECONDS = 100
 def test_the_cost_is_that_of_the_replays_and_other_iterations_run_no_clock():
     kinds = []
 
-    def run(recipe, original=Recipe.run):
+    def run(recipe, original=FunctionRecipe.run):
         kinds.append(type(recipe))
         return original(recipe)
 
     def slow_replays():
         stack = ExitStack()
-        stack.enter_context(patch.object(Recipe, "run", run))
+        stack.enter_context(patch.object(FunctionRecipe, "run", run))
         clock = SimpleNamespace(perf_counter=lambda: time.time() + REPLAY_SECONDS * len(kinds))
         for module in ("recompute.profiler", "training.measurement"):
             stack.enter_context(patch(f"megasel.{module}.time", clock))
@@ -38,7 +38,7 @@ def test_the_cost_is_that_of_the_replays_and_other_iterations_run_no_clock():
     # Those after the timelines of iterations 2 and 4.
     timed = [row["iteration"] for row in finished.metrics if "recompute_seconds" in row]
     assert timed == [3, 5]
-    assert kinds.count(Recipe) == 6 * replays
+    assert kinds.count(FunctionRecipe) == 6 * replays
     for (seconds,) in finished.column("recompute_seconds"):
         assert seconds == pytest.approx(replays * REPLAY_SECONDS, abs=REPLAY_SECONDS / 2)
     line = r"measured: recomputation took ([\d.,]+) s of a .* \(100\.0%\), in 2 timed iterations"

@@ -25,12 +25,12 @@ from megasel.recompute.capture.values import (
     RandomState,
     SavedTensor,
     Value,
-    View,
     Write,
     default_generators,
     fill_args,
     fill_kwargs,
 )
+from megasel.recompute.replay import View
 from megasel.recompute.store import never_unpacked
 from megasel.torch_private import KernelSettings, is_weight, without_modes
 

@@ -219,7 +219,7 @@ def _dataflow_of(recording: Recording, seconds: np.ndarray) -> Dataflow:
     return Dataflow(
         seconds,
         sizes=np.array([_cost_of_keeping(value) for value in values], float),
-        makers=np.array([value.op.number if value.op else NO_OP for value in values], int),
+        makers=np.array([value.recipe.number if value.recipe else NO_OP for value in values], int),
         is_saved=np.array([value.is_saved for value in values], bool),
         readers=np.array(readers, int),
         read_values=np.array(read_values, int),
@@ -228,7 +228,7 @@ def _dataflow_of(recording: Recording, seconds: np.ndarray) -> Dataflow:
 
 def _cost_of_keeping(value: Value) -> float:
     """Return the value's bytes, or infinity if a later call could not hold on to it."""
-    can_be_kept = value.tensor is not None or (value.op is not None and not value.is_shared)
+    can_be_kept = value.tensor is not None or (value.recipe is not None and not value.is_shared)
     return value.size if can_be_kept else math.inf
 
 

@@ -30,10 +30,10 @@ from megasel.recompute.capture.values import (
     SavedTensor,
     ShapeOnly,
     Value,
-    View,
     Write,
     default_generators,
 )
+from megasel.recompute.replay import View
 from megasel.torch_private import (
     CAST,
     KernelSettings,

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from megasel.recompute.allocations import storages_in
 from megasel.recompute.capture.storages import StorageTracker, storage_of
-from megasel.recompute.capture.values import Digest, Op, OpKey, Rebuilder, SavedTensor, Value, View
+from megasel.recompute.capture.values import Digest, Op, OpKey, Rebuilder, SavedTensor, Value
+from megasel.recompute.replay import View
 from megasel.recompute.store import digest_of
 from megasel.torch_private import node_number_of, tensors_sharing, version_of
 
@@ -78,15 +79,15 @@ class Recording:
     def forbid_replays(self) -> None:
         """Make every level keep all that autograd has saved."""
         for value in self.values:
-            value.op = None
+            value.recipe = None
 
     def take_digests(self) -> None:
         """Hash each saved tensor that may be recomputed, so that backward can verify it."""
         for reference in self._saved:
             saved = reference()
-            if saved is None or saved.view is None or saved.view.value.op is None:
+            if saved is None or saved.view is None or saved.view.value.recipe is None:
                 continue
-            name = saved.view.value.op.operator.name
+            name = saved.view.value.recipe.operator.name
             tensor = saved.unpack()
             # Unused seeds, and workspaces such as a recurrent layer's, may hold any bits.
             is_seed = not tensor.is_floating_point() and tensor.numel() <= 2
@@ -110,9 +111,9 @@ class Recording:
         for value in self.values:
             if value.needed_from == NEVER or not value.size:
                 continue
-            if value.op:
+            if value.recipe:
                 kept_from = value.needed_from
-                dropped_from = self.replayed_from[value.op.number]
+                dropped_from = self.replayed_from[value.recipe.number]
             else:
                 kept_from = 0 if stays_open else value.needed_from
                 dropped_from = NEVER
@@ -125,8 +126,8 @@ class Recording:
     def drop_to(self, level: int) -> None:
         """Free what this level does not keep. Call `kept_by_level` first."""
         for value in self.values:
-            if value.op:
-                is_kept = value.needed_from <= level < self.replayed_from[value.op.number]
+            if value.recipe:
+                is_kept = value.needed_from <= level < self.replayed_from[value.recipe.number]
             else:
                 # Nothing could bring it back, so it stays if any level needs it.
                 is_kept = value.needed_from != NEVER
@@ -137,7 +138,7 @@ class Recording:
         """Give up dropping anything more. From here on, reference counts free all else."""
         for value in self.values:
             if value.tensor is not None and not value.is_rebuilt:
-                value.op = None
+                value.recipe = None
         self.ops = []
         self.values = []
         self._saved = []
@@ -157,7 +158,7 @@ class Recording:
             for _, reference in op.results:
                 result = reference()
                 assert result is not None  # `self.values` holds it.
-                if result.needed_from < first_level and result.op is op:
+                if result.needed_from < first_level and result.recipe is op:
                     # A value that is not held must be rebuilt, whatever the ranking says.
                     allowed_from = 0 if result.tensor is None else level_of(op.key)
                     first_level = min(first_level, max(allowed_from, result.needed_from))
@@ -173,7 +174,7 @@ class Recording:
         """Find the values that something else holds too, since dropping them would free nothing."""
         for value in self.values:
             storage = value.storage()
-            if storage is None or (value.is_external and not value.op) or value in weight_casts:
+            if storage is None or (value.is_external and not value.recipe) or value in weight_casts:
                 continue
             is_held_here = value.tensor is not None and value.tensor.untyped_storage() is storage
             if tensors_sharing(storage) == int(is_held_here):
@@ -181,7 +182,7 @@ class Recording:
             if storages.find(storage) not in (value, None):
                 continue  # The storage holds a later value by now.
             value.is_shared = True
-            if not value.is_saved and value.op:
+            if not value.is_saved and value.recipe:
                 value.tensor = None  # Whoever holds it may change it.
             if value not in returned:
                 # FSDP2's buffers for a module within the block are weights, or already freed.
@@ -193,16 +194,16 @@ class Recording:
             # Its bytes count among the shared ones, or else as the next block's input.
             value.size = 0
             if value.is_saved:
-                value.op = None
+                value.recipe = None
 
     def _forget_ops_without_inputs(self) -> None:
         """Rule out the replay of each op that has read a lost value, directly or not."""
         for op in self.ops:
-            if any(view.value.tensor is None and not view.value.op for view in op.inputs):
+            if any(view.value.tensor is None and not view.value.recipe for view in op.inputs):
                 for _, reference in op.results:
                     result = reference()
                     if result is not None:
-                        result.op = None
+                        result.recipe = None
 
 
 def _link_to_value(saved: SavedTensor, storages: StorageTracker) -> None:
@@ -234,7 +235,7 @@ def _link_to_value(saved: SavedTensor, storages: StorageTracker) -> None:
                 saved.view = View(value, tensor)
                 return
             value.tensor = _with_storage(tensor, value.storage())
-        elif value.op:
+        elif value.recipe:
             value.tensor = tensor
     # Autograd goes on holding the tensor itself.
     if tensor.grad_fn is not None:

@@ -14,7 +14,8 @@ from torch import Tensor, UntypedStorage, nn
 
 from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.audit import Checksum
-from megasel.recompute.capture.values import Op, Value, View
+from megasel.recompute.capture.values import Op, Value
+from megasel.recompute.replay import View
 from megasel.torch_private import is_untouched, is_weight, local_tensor, version_of, watcher
 
 # State such as a buffer is copied when an op reads it, if it has at most this size. It may then
@@ -90,14 +91,19 @@ class StorageTracker:
         storage = tensor.untyped_storage()
         return self.find_checked(tensor, storage) or self._add_unknown(tensor, storage)
 
-    def read(self, tensor: Tensor) -> View:
+    def read(self, tensor: Tensor) -> View[Value]:
         """Note that an op reads `tensor`. Raise RuntimeError if no `View` can describe it."""
         if tensor.is_conj() or tensor.is_neg():
             raise RuntimeError("a view cannot describe it")
         storage = tensor.untyped_storage()
         value = self.find_checked(tensor, storage) or self._add_unknown(tensor, storage)
         value.read_count += 1
-        if self._is_audited and value.op is None and value.checksum is None and value.is_watched:
+        if (
+            self._is_audited
+            and value.recipe is None
+            and value.checksum is None
+            and value.is_watched
+        ):
             # A kernel that has had the address may write to it again without asking.
             value.checksum = Checksum(tensor)
         return View(value, tensor)
@@ -133,7 +139,7 @@ class StorageTracker:
             value.is_watched = True
         elif value.size and not self._try_to_watch(value, tensor):
             value.tensor = tensor
-            value.op = None
+            value.recipe = None
         self._current[id(storage)] = value
         self.values.append(value)
         return value
@@ -205,7 +211,7 @@ class StorageTracker:
         value.is_watched = True
         return True
 
-    def watch_again(self, tensors: Sequence[Tensor], views: Sequence[View]) -> bool:
+    def watch_again(self, tensors: Sequence[Tensor], views: Sequence[View[Value]]) -> bool:
         """Renew the watch on the inputs that an op has touched, and return whether there were any.
 
         Call this after each op, since some kernels ask for a writable address only to read.
@@ -231,7 +237,7 @@ class StorageTracker:
         if storage is None or self._current.get(id(storage)) is not value:
             return  # It is a copy already.
         del self._current[id(storage)]
-        if value.op is not None or value.tensor is None or not value.read_count:
+        if value.recipe is not None or value.tensor is None or not value.read_count:
             value.tensor = None
             return
         # A value with a size counts against the budget anyway. State is copied only if it is small.
@@ -258,7 +264,7 @@ class StorageTracker:
             del self._current[id(storage)]
             _end_watch(value, storage)
         value.tensor = None
-        value.op = None
+        value.recipe = None
 
     def close(self) -> None:
         """Stop watching, and let go of every tensor that no longer holds its value."""
@@ -283,7 +289,7 @@ class StorageTracker:
     def _lose(self, value: Value) -> None:
         """Let go of a tensor that no longer holds its value."""
         value.tensor = None
-        self.has_lost_values |= value.op is None
+        self.has_lost_values |= value.recipe is None
 
 
 def _end_watch(value: Value, storage: UntypedStorage) -> None:

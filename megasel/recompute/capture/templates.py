@@ -99,13 +99,13 @@ class CallTemplate:
             )
             recorded_from = 0 if may_disturb else replayed_from
             for view in op.inputs:
-                maker = view.value.op
+                maker = view.value.recipe
                 read_from[maker] = min(recorded_from, read_from.get(maker, NEVER))
             for name in path:
                 submodule_levels[name] = min(replayed_from, submodule_levels[name])
             for name in _submodules_with_side_effects(op, recorder):
                 submodule_levels[name] = 0
-            only_recomputable = bool(op.written) and all(view.value.op for view in op.written)
+            only_recomputable = bool(op.written) and all(view.value.recipe for view in op.written)
             template_op = _TemplateOp(
                 operator,
                 op.key,
@@ -146,7 +146,7 @@ def _submodules_with_side_effects(op: Op, recorder: ModulePathRecorder) -> Itera
     if op.operator.writes:
         affected += op.written or op.inputs
     for view in affected:
-        maker = view.value.op
+        maker = view.value.recipe
         maker_path = recorder.paths[maker] if maker else ()
         yield from set(recorder.paths[op]).difference(maker_path)
 

@@ -3,10 +3,7 @@
 A value is the content of a storage between two writes. Views are therefore free, and an in-place op
 makes a new value.
 
-References point one way: from an autograd node to a `SavedTensor`, to its `Value`, to the `Op` that
-made the value, to the values that the op read. Memory is therefore freed by reference counts alone.
-Once the call has returned, all tensors are held detached, since a cycle through the autograd graph
-survives even the garbage collector.
+Values, views and ops build on the classes in `recompute.replay`, which explains how they are freed.
 """
 
 import random
@@ -21,6 +18,7 @@ from torch import Tensor, UntypedStorage
 from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.audit import Checksum
 from megasel.recompute.capture.operators import Operator
+from megasel.recompute.replay import Recipe, StoredValue, View, recipes_to_replay
 from megasel.recompute.store import digest_of
 from megasel.torch_private import (
     KernelSettings,
@@ -36,11 +34,10 @@ from megasel.torch_private import (
 OpKey = tuple[Operator, int]
 
 
-class Value:
+class Value(StoredValue["Op"]):
     """The content of a storage between two writes."""
 
     __slots__ = (
-        "__weakref__",
         "checksum",
         "is_copy",
         "is_external",
@@ -50,12 +47,9 @@ class Value:
         "is_shared",
         "is_watched",
         "needed_from",
-        "op",
         "read_count",
         "size",
         "storage",
-        "tensor",
-        "version",
     )
     # The first level at which backward or a replay reads it. `Recording` works this out.
     needed_from: int
@@ -66,14 +60,11 @@ class Value:
         self.storage = weakref.ref(storage)
         # The bytes that holding it costs. A weight costs nothing.
         self.size = size
-        # Any tensor of the storage, or None while the value is dropped.
         self.tensor = tensor
-        # The op that can make it again, or None if it can only be kept.
-        self.op = op
+        self.recipe = op
+        self.version = 0
         # How often recorded ops have read it.
         self.read_count = 0
-        # The version counter that `tensor` must still have when backward reads it.
-        self.version = 0
         # Whether autograd has saved it for backward.
         self.is_saved = False
         # Whether `tensor` comes from a replay.
@@ -109,31 +100,6 @@ class Value:
 
 # A tensor that an op changes in place, and the value that its storage had before.
 Write = tuple[Tensor, Value]
-
-
-class View:
-    """Describes one tensor within a value, without holding the tensor."""
-
-    __slots__ = ("dtype", "offset", "shape", "strides", "value")
-
-    def __init__(self, value: Value, tensor: Tensor) -> None:
-        self.value = value
-        self.dtype = tensor.dtype
-        self.shape = tensor.size()
-        self.strides = tensor.stride()
-        self.offset = tensor.storage_offset()
-
-    def within(self, base: Tensor) -> Tensor:
-        """Return this view of the storage that `base` has. That is often `base` itself."""
-        if base.dtype is not self.dtype:
-            base = base.new_empty(0, dtype=self.dtype).set_(base.untyped_storage())
-        if (
-            base.size() == self.shape
-            and base.stride() == self.strides
-            and base.storage_offset() == self.offset
-        ):
-            return base
-        return base.as_strided(self.shape, self.strides, self.offset)
 
 
 class ShapeOnly(NamedTuple):
@@ -186,19 +152,16 @@ def default_generators(candidates: Iterable[Any]) -> list[torch.Generator]:
     return [torch.default_generator, *(torch.cuda.default_generators[index] for index in indices)]
 
 
-class Op:
+class Op(Recipe[Value]):
     """One call of an operator. Its results are what it returns, followed by what it changes."""
 
     __slots__ = (
         "args",
         "function",
-        "inputs",
         "key",
         "kwargs",
-        "number",
         "operator",
         "random_state",
-        "results",
         "settings",
         "was_grad_enabled",
         "written",
@@ -210,16 +173,14 @@ class Op:
     def __init__(
         self, number: int, operator: Operator, occurrence: int, function: Callable
     ) -> None:
-        # Its position among the call's replayable ops.
         self.number = number
+        self.inputs = []
+        self.results = []
         self.operator = operator
         self.key: OpKey = operator, occurrence
         self.function = function
-        self.inputs: list[View] = []
         # The inputs that it changes in place.
-        self.written: Sequence[View] = ()
-        # Each value that it made, with the value's position among the results.
-        self.results: list[tuple[int, weakref.ref[Value]]] = []
+        self.written: Sequence[View[Value]] = ()
         self.was_grad_enabled = torch.is_grad_enabled()
         # These two are saved only if the results may depend on them.
         self.random_state: RandomState | None = None
@@ -296,18 +257,16 @@ class Rebuilder:
         """Free what a backward pass with `retain_graph` has rebuilt."""
         while self._retained:
             value = self._retained.pop()()
-            if value is not None and value.op is not None:
+            if value is not None and value.recipe is not None:
                 value.tensor = None
 
     def _rebuild(self, value: Value) -> None:
         """Replay all the ops that it takes to make the value again."""
-        ops = _ops_to_replay(value)
         is_last_use = not retains_graph()
         rebuilt_bytes = 0
         with without_autocast(), torch.set_grad_enabled(True):
-            # Popping an op lets go of its inputs before the next one runs.
-            while ops:
-                rebuilt_bytes += self._replay(ops.pop(), is_last_use)
+            for op in recipes_to_replay(value):
+                rebuilt_bytes += self._replay(op, is_last_use)
         self.most_bytes_at_once = max(self.most_bytes_at_once, rebuilt_bytes)
 
     def _replay(self, op: Op, is_last_use: bool) -> int:
@@ -323,32 +282,15 @@ class Rebuilder:
         if written:
             tensors = [*tensors, *(bases[value] for value in written)]
         rebuilt_bytes = 0
-        for position, reference in op.results:
-            result = reference()
-            if result is None or result.tensor is not None:
-                continue
-            result.tensor = tensors[position]
+        for result in op.fill_results(tensors):
             result.is_rebuilt = True
             if result.is_saved:
                 rebuilt_bytes += result.size
             if is_last_use:
-                result.op = None  # This lets go of the op's inputs.
+                result.recipe = None  # This lets go of the op's inputs.
             else:
-                self._retained.append(reference)
+                self._retained.append(weakref.ref(result))
         return rebuilt_bytes
-
-
-def _ops_to_replay(value: Value) -> list[Op]:
-    """Return the value's op and all that must run before it, from the last to the first."""
-    ops_by_number: dict[int, Op] = {}
-    dropped = [value]
-    while dropped:
-        op = dropped.pop().op
-        assert op is not None
-        if op.number not in ops_by_number:
-            ops_by_number[op.number] = op
-            dropped += [view.value for view in op.inputs if view.value.tensor is None]
-    return [ops_by_number[number] for number in sorted(ops_by_number, reverse=True)]
 
 
 def _run_as_recorded(op: Op, bases: dict[Value, Tensor]) -> Sequence[Tensor]:
@@ -398,7 +340,7 @@ class SavedTensor:
     ) -> None:
         # The tensor stays until the call returns. Then a `view` of a value may take its place.
         self.tensor: Tensor | None = tensor
-        self.view: View | None = None
+        self.view: View[Value] | None = None
         self.version = version_of(tensor)
         self.rebuilder = rebuilder
         # The storage that the tensor had, and the autograd node that saved it. These two decide
