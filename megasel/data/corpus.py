@@ -45,7 +45,7 @@ from megasel.errors import UserError
 
 # Each memory mapping holds a file descriptor: two for a dataset, and three for each split's order.
 FILES_PER_DATASET = 11
-# A run that has grown or changed may hold a second training order.
+# After a resume with more iterations or other data, a dataset may have a second training order.
 FILES_FOR_LATER_EPOCHS = 3
 # This many descriptors are left for everything else that the process opens.
 SPARE_FILES = 512
@@ -59,8 +59,9 @@ class Corpus:
     tokenizer: Tokenizer
     # The model needs this many embeddings, which may differ from the tokenizer's number of tokens.
     vocab_size: int
-    # Mock data has no cache, no blends and no datasets. The blends are by flag.
+    # Mock data has no cache, no blends and no datasets.
     cache: Cache | None
+    # Each blend stands under the name of its flag, such as --data-path.
     blends: dict[str, Blend]
     datasets: dict[Source, IndexedDataset]
     # This is set when the job resumes a run that began before checkpoint format 3.
@@ -115,7 +116,7 @@ class Corpus:
             datasets=self.datasets,
             eod=self.tokenizer.eod,
             earlier_run=self.earlier_run,
-            samples=SampleBuilder(self.cache, self.vocab_size, seq_length, seed),
+            sample_builder=SampleBuilder(self.cache, self.vocab_size, seq_length, seed),
             counts=counts,
             saved=saved,
         )
@@ -135,8 +136,9 @@ def open_corpus(
 ) -> Corpus:
     """Open the data, and build what the cache lacks. Any number of ranks may do so at once.
 
-    `text_documents` applies if the flags give none. `loaded` replaces the tokenizer that the flags
-    name. `earlier_paths` and `saved` are those of the checkpoint that the job resumes from.
+    The later arguments come from the checkpoint that the job resumes from. `text_documents` applies
+    if the flags give none, and the tokenizer `loaded` replaces the one that they name. The training
+    paths `earlier_paths` are read by the earlier rules. `saved` is the checkpoint's mix.
     """
     loaded = loaded or load_tokenizer(tokenizer)
     vocab_size = _model_vocab_size(tokenizer, loaded)
@@ -182,7 +184,7 @@ def vocab_size_of(data: DataConfig, tokenizer: TokenizerConfig) -> int:
 def _model_vocab_size(config: TokenizerConfig, loaded: Tokenizer | None) -> int:
     if loaded is None:
         return config.vocab_size or DEFAULT_TRAINED_VOCAB_SIZE
-    return max(loaded.least_vocab_size, config.vocab_size or loaded.vocab_size)
+    return max(loaded.min_embeddings, config.vocab_size or loaded.vocab_size)
 
 
 def _log_ignored_text_flags(data: DataConfig, sources: Sequence[Source], log: Log) -> None:

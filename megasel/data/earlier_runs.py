@@ -22,9 +22,10 @@ from megasel.errors import UserError
 class EarlierRun:
     """What is needed to find and open the training data of such a run."""
 
-    # The checkpoint's `earlier_paths`: paths, their weights, or a file that lists both.
+    # This is the checkpoint's `earlier_paths`. It holds the values of the run's data flag, which
+    # are paths and weights, or the path of a file that lists those.
     saved_words: Sequence[str]
-    # The rest are those of the job that resumes.
+    # The other fields belong to the job that resumes the run.
     data: DataConfig
     tokenizer: Tokenizer
     cache: Cache
@@ -39,7 +40,8 @@ class EarlierRun:
         saved_paths = {os.path.realpath(word) for word in self.saved_words}
         unmoved = [path for path in paths if os.path.realpath(path) in saved_paths]
         if saved is None:
-            # There are no fingerprints. If the same file lists the paths, all of them count.
+            # Without a mix there are no fingerprints to go by. If the job takes its paths from the
+            # same file as the run did, they all count as the run's.
             args_file = self.data.data_args_path or self.data.per_split_data_args_path
             if args_file and os.path.realpath(args_file) in saved_paths:
                 return list(paths)
@@ -70,7 +72,7 @@ class EarlierRun:
         self, paths: Sequence[str], unmoved: Sequence[str], unknown: Sequence[str], saved: Mix
     ) -> list[str]:
         """Return those of the `unknown` paths whose fingerprints show the earlier run's data."""
-        earlier = [each for each in saved.all_positions if each.was_read_by_earlier_rules]
+        earlier = [old for old in saved.all_positions if old.was_read_by_earlier_rules]
         joined = {position.fingerprint for position in earlier if position.is_joined}
         if joined and joined & self._fingerprints(paths):
             return list(unknown)
@@ -78,7 +80,8 @@ class EarlierRun:
         sought = {position.fingerprint for position in earlier}
         moved = []
         for path in (*unmoved, *unknown):
-            # Each try tokenizes any raw text, so stop once nothing is left that one path can hold.
+            # Trying a path tokenizes its raw text. So stop once only datasets that were joined from
+            # several paths are still sought, since no single path can give those.
             if sought <= joined:
                 break
             found = sought & self._fingerprints([path])

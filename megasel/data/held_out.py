@@ -25,12 +25,14 @@ from megasel.data.sampling.builder import DatasetPart, SplitData
 from megasel.data.sampling.positions import DigestText, History, Mix, RangeKey, UsedRange
 from megasel.errors import UserError
 
-SPLIT_WORD = {"train": "training", "valid": "validation", "test": "test"}
-# A job's ranges share this many witnesses, but each range gets at least the minimum.
-WITNESSES = 1 << 14
-MIN_WITNESSES = 64
+# These are the names that messages give the splits.
+SPLIT_LABELS = {"train": "training", "valid": "validation", "test": "test"}
+# A range is the part of one dataset that one split gets. All ranges of a job share this many
+# witnesses, but each gets at least the minimum.
+WITNESSES_PER_JOB = 1 << 14
+MIN_WITNESSES_PER_RANGE = 64
 NO_DIGESTS = np.zeros(0, np.uint64)
-KEEP_THE_SPLITS = (
+CHANGED_SPLITS_REMEDY = (
     "go on with the data and --split that the run had, and give any new rows as another path, "
     "with a weight before each path; or start a new run with --finetune"
 )
@@ -44,7 +46,8 @@ class AssignedPart(NamedTuple):
 
     split: str
     part: DatasetPart
-    # Parts with one origin were cut from the same named dataset by --split.
+    # This names where the part comes from. Parts of several splits have the same origin only if
+    # --split cut them from one dataset.
     origin: str
 
     @property
@@ -62,7 +65,7 @@ class AssignedPart(NamedTuple):
                 yield f"{self.origin} {number}", covered
 
 
-class _TooLittleOwnText(UserError):
+class _TooLittleOwnTextError(UserError):
     """So much of a held-out split is in another split that too little is left to evaluate on."""
 
 
@@ -87,7 +90,7 @@ class SplitSeparator:
         `by_split` is in the order training, validation, test.
         """
         history = self._saved_history()
-        skipped = {split: DigestText.read(text) for split, text in history.left_out.items()}
+        skipped = {split: DigestText.decode(text) for split, text in history.left_out.items()}
         kept: dict[str, SplitData] = {}
         for split, data in by_split.items():
             digests = skipped.get(split, NO_DIGESTS)
@@ -99,16 +102,16 @@ class SplitSeparator:
             try:
                 kept[split] = self._split_without(split, data, digests, earlier_parts)
                 skipped[split] = digests
-            except _TooLittleOwnText as error:
+            except _TooLittleOwnTextError as error:
                 if not self.is_earlier_run:
                     raise
-                self.notify(f"the run goes on without its {SPLIT_WORD[split]} split: {error}")
+                self.notify(f"the run goes on without its {SPLIT_LABELS[split]} split: {error}")
 
         parts = self._assign(kept)
         # A job that only evaluates may be pointed at any data, even at the training data.
         if "train" in kept or self.divides_training_data:
             self._check_against_history(history.uses, parts, skipped)
-        left_out = {split: DigestText.write(each) for split, each in skipped.items() if len(each)}
+        left_out = {split: DigestText.encode(each) for split, each in skipped.items() if len(each)}
         return kept, History(self._with_own_ranges(history.uses, parts, skipped), left_out)
 
     def _assign(self, by_split: Mapping[str, SplitData]) -> list[AssignedPart]:
@@ -175,10 +178,11 @@ class SplitSeparator:
         """Return the split without the passages `digests`, and tell the user what that costs."""
         groups = [self._group_without(split, group, digests, earlier) for group in data.groups]
         kept = replace(data, groups=groups)
-        if kept.token_count < data.token_count:
+        skipped_tokens = data.token_count - kept.token_count
+        if skipped_tokens:
             self.notify(
-                f"the {SPLIT_WORD[split]} split leaves out {data.token_count - kept.token_count:,} "
-                f"of its {data.token_count:,} tokens, whose text is in another split too"
+                f"the {SPLIT_LABELS[split]} split leaves out {skipped_tokens:,} of its "
+                f"{data.token_count:,} tokens, whose text is in another split too"
             )
         return kept
 
@@ -195,7 +199,7 @@ class SplitSeparator:
             for other in earlier:
                 is_same_data = other.part.checksum == part.checksum
                 if is_same_data and _intersection(other.part.sequences, part.sequences):
-                    raise _too_little_own_text(split, [part], other)
+                    raise _too_little_own_text_error(split, [part], other)
             if len(digests):
                 skipped = self.passages[part.dataset].sequences_with(digests, part.sequences)
                 skipped_tokens = int(part.dataset.lengths[skipped].sum(dtype=np.int64))
@@ -207,7 +211,7 @@ class SplitSeparator:
             shared = np.intersect1d(self._distinct_digests(group), digests)
             counts = [is_among(self._digests(other.part), shared).sum() for other in earlier]
             shares_most = earlier[np.argmax(counts)] if any(counts) else None
-            raise _too_little_own_text(split, group, shares_most)
+            raise _too_little_own_text_error(split, group, shares_most)
         return kept
 
     # Across resumes.
@@ -230,7 +234,7 @@ class SplitSeparator:
         return np.concatenate(found)
 
     def _saved_history(self) -> History:
-        """Return the checkpoint's history. That of format 2 is made from its training positions."""
+        """Return the checkpoint's history. Format 2 has none, so one is made from its positions."""
         if self.saved is None:
             return History()
         if self.saved.history:
@@ -246,7 +250,7 @@ class SplitSeparator:
                 digests = passages.digests_in(position.sequences)
                 witnesses = _choose_witnesses(digests, len(positions), skipped=NO_DIGESTS)
             key = RangeKey("train", checksum, position.first_sequence, position.end_sequence)
-            used_ranges.append(UsedRange.of(position.name, key, DigestText.write(witnesses)))
+            used_ranges.append(UsedRange.of(position.name, key, DigestText.encode(witnesses)))
         return History(used_ranges)
 
     def _check_against_history(
@@ -257,9 +261,9 @@ class SplitSeparator:
         new_parts = [assigned for assigned in parts if assigned.key not in known_keys]
         if not used_ranges or not new_parts:
             return
-        witnesses_by_range = [np.sort(DigestText.read(used.witnesses)) for used in used_ranges]
+        witnesses_by_range = [np.sort(DigestText.decode(used.witnesses)) for used in used_ranges]
         all_witnesses = np.unique(np.concatenate(witnesses_by_range))
-        # Held-out parts come first, since their faults are the graver ones.
+        # Held-out parts are checked first, since evaluating on trained text is the graver error.
         for new in reversed(new_parts):
             dataset_digests = self.passages[new.part.dataset].digests
             in_dataset = np.unique(dataset_digests[is_among(dataset_digests, all_witnesses)])
@@ -293,9 +297,9 @@ class SplitSeparator:
         if has_moved:
             of_other_data = "" if used.name == part.name else f" of {used.name}"
             raise UserError(
-                f"the {SPLIT_WORD[new.split]} split of {part.name} now holds text from the run's "
-                f"earlier {SPLIT_WORD[used.split]} split{of_other_data}, and no text may be in "
-                f"both; {KEEP_THE_SPLITS}"
+                f"the {SPLIT_LABELS[new.split]} split of {part.name} now holds text from the "
+                f"run's earlier {SPLIT_LABELS[used.split]} split{of_other_data}, and no text may "
+                f"be in both; {CHANGED_SPLITS_REMEDY}"
             )
 
         is_edited = used.name == part.name and used.checksum != part.checksum
@@ -304,15 +308,18 @@ class SplitSeparator:
         cut_is_known = is_new_version and not part.dataset.keeps_documents_whole
         if was_trained_on and self.divides_training_data and is_edited and not cut_is_known:
             raise UserError(
-                f"{part.name} has changed since the checkpoint, so its {SPLIT_WORD[new.split]} "
+                f"{part.name} has changed since the checkpoint, so its {SPLIT_LABELS[new.split]} "
                 "split may hold text that the run has trained on. If all of it is new, give it a "
-                f"new name. Otherwise {KEEP_THE_SPLITS}"
+                f"new name. Otherwise {CHANGED_SPLITS_REMEDY}"
             )
 
     def _with_own_ranges(
         self, used_ranges: list[UsedRange], parts: list[AssignedPart], skipped: SkippedDigests
     ) -> list[UsedRange]:
-        """Add this job's ranges to `used_ranges`. One that is known only takes its current name."""
+        """Return `used_ranges` together with this job's ranges.
+
+        A range that is there already keeps its witnesses, and gets its dataset's current name.
+        """
         by_key = {used.key: used for used in used_ranges}
         for assigned in parts:
             key = assigned.key
@@ -321,7 +328,7 @@ class SplitSeparator:
             else:
                 digests = self._digests(assigned.part)
                 own_skipped = skipped.get(assigned.split, NO_DIGESTS)
-                witnesses = DigestText.write(_choose_witnesses(digests, len(parts), own_skipped))
+                witnesses = DigestText.encode(_choose_witnesses(digests, len(parts), own_skipped))
             by_key[key] = UsedRange.of(assigned.part.name, key, witnesses)
         return [by_key[key] for key in sorted(by_key)]
 
@@ -336,28 +343,28 @@ def _choose_witnesses(digests: np.ndarray, range_count: int, skipped: np.ndarray
     Half come from the range's two ends, since that is where a moved cut shows. The other half are
     spread over all of it.
     """
-    count = max(MIN_WITNESSES, WITNESSES // range_count)
+    count = max(MIN_WITNESSES_PER_RANGE, WITNESSES_PER_JOB // range_count)
     if len(digests) > count:
         spread = digests[np.linspace(0, len(digests) - 1, count // 2, dtype=np.int64)]
         digests = np.concatenate([digests[: count // 4], spread, digests[-(count // 4) :]])
     return np.unique(digests[(digests != 0) & ~is_among(digests, skipped)])
 
 
-def _too_little_own_text(
+def _too_little_own_text_error(
     split: str, parts: Sequence[DatasetPart], other: AssignedPart | None
-) -> _TooLittleOwnText:
+) -> _TooLittleOwnTextError:
     """Return the error for `parts` whose text is in `other`, or else in earlier training data."""
-    word = SPLIT_WORD[split]
+    word = SPLIT_LABELS[split]
     names = first_few([part.name for part in parts])
     if other and other.origin == names:
-        return _TooLittleOwnText(
-            f"the {word} split of {names} is also in other files of it, and too little of "
-            "it is not; name only one version of each text, or give --eval-iters 0"
+        return _TooLittleOwnTextError(
+            f"the {word} split of {names} is also in other files of it, so less than one sample "
+            "is left; name only one version of each text, or give --eval-iters 0"
         )
     holder = "the training data"
     if other:
-        holder = f"the {SPLIT_WORD[other.split]} data {other.part.name}"
-    return _TooLittleOwnText(
-        f"the {word} data {names} is also in {holder}, and too little of it is not; give "
+        holder = f"the {SPLIT_LABELS[other.split]} data {other.part.name}"
+    return _TooLittleOwnTextError(
+        f"the {word} data {names} is also in {holder}, so less than one sample is left; give "
         f"each split text of its own, or name no {word} data, or give --eval-iters 0"
     )

@@ -29,8 +29,14 @@ VERSION = 1
 # the number of document boundaries.
 HEADER = struct.Struct("<9sQBQQ")
 DTYPE_OF_CODE: dict[int, np.dtype] = {
-    code: np.dtype(name)
-    for code, name in enumerate(["u1", "i1", "<i2", "<i4", "<i8", "<f8", "<f4", "<u2"], start=1)
+    1: np.dtype("u1"),
+    2: np.dtype("i1"),
+    3: np.dtype("<i2"),
+    4: np.dtype("<i4"),
+    5: np.dtype("<i8"),
+    6: np.dtype("<f8"),
+    7: np.dtype("<f4"),
+    8: np.dtype("<u2"),
 }
 CODE_OF_DTYPE = {dtype: code for code, dtype in DTYPE_OF_CODE.items()}
 # Two marks may follow the index, in this order. Megatron does not look there.
@@ -80,10 +86,11 @@ class IndexedDataset:
     def __init__(self, prefix: str | Path) -> None:
         self.bin_path, self.idx_path = pair_paths(prefix)
         index = _map_file(self.idx_path)
+        # The two marks are optional, and are the last bytes of the index.
         marks = index[-len(EXACT_DOCUMENTS_MARK + WHOLE_DOCUMENTS_MARK) :]
         self.keeps_documents_whole = marks.endswith(WHOLE_DOCUMENTS_MARK)
         marks = marks.removesuffix(WHOLE_DOCUMENTS_MARK)
-        self.has_exact_documents = marks.endswith(EXACT_DOCUMENTS_MARK)
+        self.has_exact_documents_mark = marks.endswith(EXACT_DOCUMENTS_MARK)
         header = self._read_header(index)
         self.dtype = header.dtype
 
@@ -114,7 +121,7 @@ class IndexedDataset:
         if code not in DTYPE_OF_CODE:
             raise self._damage_error(f"its token type {code} is unknown")
         size = HEADER.size + (4 + 8) * sequence_count + 8 * boundary_count
-        if self.has_exact_documents:
+        if self.has_exact_documents_mark:
             size += len(EXACT_DOCUMENTS_MARK)
         if self.keeps_documents_whole:
             size += len(WHOLE_DOCUMENTS_MARK)
@@ -166,7 +173,10 @@ class IndexedDataset:
         return count
 
     def fingerprint(self) -> str:
-        """Return a digest of the tokens and their sequences, or of a spread if they are many."""
+        """Return a quick digest of the tokens and of where their sequences end.
+
+        Of a large dataset it reads only evenly spaced stretches, so it may miss a small edit.
+        """
         arrays = [self.tokens, self.lengths]
         if self.keeps_documents_whole:
             arrays.append(self.document_boundaries)
@@ -381,7 +391,11 @@ def open_partial(path: Path, sources: Sequence[Path] = ()) -> Iterator[IO[bytes]
 
 
 def publish(*files: IO[bytes]) -> None:
-    """Give files from `open_partial` their names, so that no new one ever pairs with an old one."""
+    """Give files from `open_partial` their final names.
+
+    The old versions of all but the first are removed beforehand. So even a kill cannot leave a new
+    .bin beside an old .idx.
+    """
     for file in files:
         file.flush()
         os.fsync(file.fileno())

@@ -25,9 +25,9 @@ PASSAGES_VERSION = 1
 MIN_DOCUMENT_TOKENS = 8
 MIN_STRETCH_TOKENS = 32
 MEAN_STRETCH_TOKENS = 64
-# A dataset is cut into passages in runs of about this many tokens.
-RUN_TOKENS = 1 << 18
-# The digests of a run are computed in blocks of this many tokens.
+# A dataset is cut into passages in chunks of about this many tokens.
+CHUNK_TOKENS = 1 << 18
+# The digests of a chunk are computed in blocks of this many tokens.
 BLOCK_TOKENS = 1 << 15
 # The digest of the tokens t1, t2, ... is (t1 + 1) * BASE + (t2 + 1) * BASE**2 + ..., modulo 2**64.
 # Adding 1 makes the token 0 count. The base is odd, so its powers can be divided out.
@@ -118,7 +118,10 @@ def is_among(digests: np.ndarray, known: np.ndarray) -> np.ndarray:
 
 
 def _has_plain_text(dataset: IndexedDataset) -> bool:
-    """Return whether some passages are stretches. Only such a dataset has this mark."""
+    """Return whether the dataset holds a file of plain text, whose passages are stretches.
+
+    Only such a file gives a document of several sequences, and so the mark that keeps them whole.
+    """
     return dataset.keeps_documents_whole
 
 
@@ -129,9 +132,9 @@ def _digest_dataset(dataset: IndexedDataset, eod: int | None) -> Arrays:
     digester = _Digester()
     checksum = hashlib.sha256()
     highest_token = 0
-    digests_by_run = [np.zeros(0, np.uint64)]
-    offsets_by_run = [np.zeros(0, np.int64)]
-    for sequences in _runs_of_sequences(dataset):
+    digests_by_chunk = [np.zeros(0, np.uint64)]
+    offsets_by_chunk = [np.zeros(0, np.int64)]
+    for sequences in _chunks_of_sequences(dataset):
         starts = dataset.byte_offsets[sequences.start : sequences.stop] // token_bytes
         first_token = starts[0]
         tokens = dataset.tokens[first_token : first_token + dataset.count_tokens(sequences)]
@@ -139,7 +142,7 @@ def _digest_dataset(dataset: IndexedDataset, eod: int | None) -> Arrays:
         is_document = np.ones(len(starts), bool)
         if _has_plain_text(dataset):
             starts, is_document = _cut_plain_text(dataset, sequences, tokens, starts)
-            offsets_by_run.append((first_token + starts) * token_bytes)
+            offsets_by_chunk.append((first_token + starts) * token_bytes)
         highest_token = int(tokens.max(initial=highest_token))
         digests = digester.digest(tokens, starts)
         checksum.update(digests.astype("<u8").tobytes())
@@ -152,25 +155,25 @@ def _digest_dataset(dataset: IndexedDataset, eod: int | None) -> Arrays:
             powers = np.uint64(BASE) ** lengths[lacks_eod].astype(np.uint64)
             digests[lacks_eod] += np.uint64(eod + 1) * powers
         min_lengths = np.where(is_document, MIN_DOCUMENT_TOKENS, MIN_STRETCH_TOKENS)
-        digests_by_run.append(np.where(lengths < min_lengths, 0, digests))
+        digests_by_chunk.append(np.where(lengths < min_lengths, 0, digests))
 
     checksum.update(dataset.lengths.data)
     checksum.update(dataset.document_boundaries.data)
     arrays: Arrays = {
         "checksum": np.frombuffer(checksum.digest()[:8], np.uint8),
         "highest_token": np.array([highest_token]),
-        "digests": np.concatenate(digests_by_run),
+        "digests": np.concatenate(digests_by_chunk),
     }
     if _has_plain_text(dataset):
-        arrays["byte_offsets"] = np.concatenate(offsets_by_run)
+        arrays["byte_offsets"] = np.concatenate(offsets_by_chunk)
     return arrays
 
 
-def _runs_of_sequences(dataset: IndexedDataset) -> Iterator[range]:
-    """Yield all sequences, in runs of about `RUN_TOKENS` tokens."""
+def _chunks_of_sequences(dataset: IndexedDataset) -> Iterator[range]:
+    """Yield all sequences, in chunks of about `CHUNK_TOKENS` tokens."""
     for first in range(0, len(dataset), CHUNK_ENTRIES):
         ends = dataset.lengths[first : first + CHUNK_ENTRIES].cumsum(dtype=np.int64)
-        cuts = first + 1 + np.flatnonzero(np.diff(ends // RUN_TOKENS))
+        cuts = first + 1 + np.flatnonzero(np.diff(ends // CHUNK_TOKENS))
         for start, stop in pairwise([first, *cuts, first + len(ends)]):
             yield range(start, stop)
 

@@ -165,9 +165,10 @@ def join_texts(texts: Sequence[TextSource]) -> TextSource:
 
 
 def blend_words(data: DataConfig) -> dict[str, tuple[str, ...]]:
-    """Return the paths and weights of --data-path, --train-data-path and so on, by flag.
+    """Return the "words" of each data flag, which are its paths and weights as they were written.
 
-    The words in one of Megatron's files of data arguments count as those of the flag it replaces.
+    A file that --data-args-path or --per-split-data-args-path names gives the words of the flags
+    that it replaces.
     """
     if data.data_args_path:
         text = read_settings_text(data.data_args_path, "--data-args-path")
@@ -254,7 +255,7 @@ def find_blends(data: DataConfig, log: Log, earlier_paths: Sequence[str] = ()) -
             )
         blend = Blend(tuple(groups), weights)
         if flag != "--data-path" and len(blend.sources) == 1:
-            # Megatron keeps a lone weight for --data-path only.
+            # As in Megatron, the weight of a single dataset counts only under --data-path.
             blend = replace(blend, weights=None)
         blends[flag] = blend
     raise_problems(problems)
@@ -309,7 +310,7 @@ def _has_either_file(prefix: str | Path) -> bool:
 
 
 def _without_indexes_of_named_bins(groups: list[SourceGroup]) -> list[SourceGroup]:
-    """Keep one of the two paths into which a shell expands PREFIX.*, since both name one pair."""
+    """Drop X.idx if X.bin is named too. A shell expands X.* to both, and they are one dataset."""
     bins = [group.path for group in groups if group.path.endswith(".bin")]
     indexes = {path.removesuffix(".bin") + ".idx" for path in bins}
     return [group for group in groups if group.path not in indexes]
@@ -320,8 +321,8 @@ def _without_held_out_files(
 ) -> list[SourceGroup]:
     """Return the training data without the files that the held-out flags name.
 
-    If that would leave nothing, or nothing for one weight, the files stay. `held_out.py` then deals
-    with the documents that are in two splits, once they are tokenized.
+    The files stay if no training data would be left, or if a path with a weight would be left
+    empty. `held_out.py` then deals with the documents that are in two splits.
     """
     for flag, blend in held_out.items():
         unwanted = _identities(_files_in(blend.groups), with_twins=True)
@@ -461,7 +462,7 @@ def has_exact_documents(source: Source, dataset: IndexedDataset, eod: int | None
     """
     if source.has_earlier_rules:
         return False
-    is_marked = dataset.has_exact_documents or dataset.keeps_documents_whole
+    is_marked = dataset.has_exact_documents_mark or dataset.keeps_documents_whole
     if isinstance(source, TextSource) or is_marked:
         return True
     return eod is None or not dataset.seems_to_hold(eod)

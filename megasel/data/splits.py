@@ -77,7 +77,7 @@ class SplitBuilder:
     datasets: Mapping[Source, IndexedDataset]
     eod: int | None
     earlier_run: EarlierRun | None
-    samples: SampleBuilder
+    sample_builder: SampleBuilder
     # This is the number of samples that each split needs, by its name.
     counts: Mapping[str, int]
     # This is the mix of the checkpoint that the job resumes from.
@@ -94,7 +94,7 @@ class SplitBuilder:
 
         training = None
         if "train" in by_split:
-            training = self._training(by_split["train"], to_come.start, history)
+            training = self._training_data(by_split["train"], to_come.start, history)
         valid = None
         valid_sets = {}
         if "valid" in by_split and self.data.multiple_validation_sets:
@@ -109,9 +109,14 @@ class SplitBuilder:
 
         if training is None:
             return Splits(None, valid, test, self._notices, valid_sets)
-        shares = training.shares(to_come)
         return Splits(
-            training.samples, valid, test, self._notices, valid_sets, shares, training.mix_at
+            train=training.samples,
+            valid=valid,
+            test=test,
+            notices=self._notices,
+            valid_sets=valid_sets,
+            shares=training.shares(to_come),
+            mix_at=training.mix_at,
         )
 
     # Choosing each split's data.
@@ -129,8 +134,9 @@ class SplitBuilder:
 
     def _separate_splits(self) -> tuple[dict[str, SplitData], History]:
         """Return the data of each split in use, without shared text, and the run's new history."""
-        cache = self.samples.cache
-        # Digesting a new dataset reads all of it. Ranks share that work if each starts elsewhere.
+        cache = self.sample_builder.cache
+        # Digesting a new dataset reads all of it. Each rank takes the datasets in another order,
+        # so the ranks share that work through the cache.
         shuffled = random.Random().sample(list(self.datasets.values()), len(self.datasets))
         passages = {dataset: Passages.of(dataset, cache, self.eod) for dataset in shuffled}
         by_split = {}
@@ -144,7 +150,7 @@ class SplitBuilder:
             cache,
             passages,
             self.saved,
-            self.samples.seq_length,
+            self.sample_builder.seq_length,
             divides_training_data=self._uses_split_flag and self._blend_of("train") is not None,
             is_earlier_run=any(source.has_earlier_rules for source in self.datasets),
             notify=self._notices.append,
@@ -198,12 +204,12 @@ class SplitBuilder:
         )
 
     def _holds_sample(self, part: DatasetPart) -> bool:
-        return part.token_count > self.samples.seq_length
+        return part.token_count > self.sample_builder.seq_length
 
     def _shortfall(self, split: str, part: DatasetPart) -> str:
         return (
             f"the {split} split of {part.name} has {part.token_count:,} tokens, but one sample "
-            f"takes {self.samples.seq_length + 1:,}"
+            f"takes {self.sample_builder.seq_length + 1:,}"
         )
 
     def _refuse_paths_without_a_sample(
@@ -254,10 +260,12 @@ class SplitBuilder:
 
     # Putting each split's samples in order.
 
-    def _training(self, split_data: SplitData, consumed: int, history: History) -> TrainingData:
+    def _training_data(
+        self, split_data: SplitData, consumed: int, history: History
+    ) -> TrainingData:
         with self._reporting_memory_errors("train"):
             training = build_training_data(
-                self.samples, split_data, self.counts["train"], consumed, self.saved, history
+                self.sample_builder, split_data, self.counts["train"], consumed, self.saved, history
             )
         if training.mix.repeats_its_order:
             self._note_repeating_order("train", split_data)
@@ -266,8 +274,8 @@ class SplitBuilder:
     def _held_out_samples(self, split: str, split_data: SplitData) -> Samples:
         with self._reporting_memory_errors(split):
             if split == "valid" and self.data.full_validation:
-                return self.samples.one_pass(split_data)
-            return self.samples.build(split_data, self.counts[split])
+                return self.sample_builder.one_pass(split_data)
+            return self.sample_builder.build(split_data, self.counts[split])
 
     def _validation_sets(self, split_data: SplitData) -> dict[str, Samples]:
         names = _validation_set_names(split_data.paths, self.data.validation_set_names)
@@ -290,7 +298,7 @@ class SplitBuilder:
         """Tell the user if a blend without weights runs out, and starts over in the same order."""
         if split_data.weights is not None or len(split_data.parts) < 2:
             return
-        seq_length = self.samples.seq_length
+        seq_length = self.sample_builder.seq_length
         one_pass = sum(count_samples(part.token_count, seq_length) for part in split_data.parts)
         if one_pass < self.counts[split]:
             self._notices.append(
@@ -302,8 +310,8 @@ class SplitBuilder:
 def _validation_set_names(paths: Sequence[str], given_names: Sequence[str]) -> Sequence[str]:
     """Return the names under which --multiple-validation-sets reports its losses.
 
-    By default a set is named by the last part of its path, so that its curve outlasts a move. If
-    those names are not distinct, the whole paths are used.
+    By default a set is named by the last part of its path, so that its loss keeps its name when the
+    data moves. If those names are not distinct, the whole paths are used.
     """
     if given_names and len(given_names) != len(paths):
         raise UserError(

@@ -155,7 +155,8 @@ def _in_imported_family(
 def _with_imported_window(model: ModelConfig, imported: ModelConfig) -> ModelConfig:
     """Give `model` the imported model's window, if it has none and no sequence reached it.
 
-    A run that began under checkpoint format 1 has no window, and limited its positions instead.
+    A run that began under checkpoint format 1 could not have a window. By default it kept its
+    positions within the window's size instead, which computes the same.
     """
     if imported.window_size is None or model.window_size is not None:
         return model

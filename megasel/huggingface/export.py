@@ -55,7 +55,7 @@ def choose_tokenizer(tokenizer_model: str | None, checkpoint: Checkpoint) -> Tok
     """Return the tokenizer that --tokenizer-model names, or else the checkpoint's."""
     given = load_tokenizer(TokenizerConfig(tokenizer_model=tokenizer_model))
     tokenizer = given or checkpoint.tokenizer()
-    if tokenizer_model and tokenizer.least_vocab_size > checkpoint.vocab_size:
+    if tokenizer_model and tokenizer.min_embeddings > checkpoint.vocab_size:
         raise UserError(
             f"--tokenizer-model {tokenizer_model} has {tokenizer.vocab_size} tokens, but "
             f"the model has {checkpoint.vocab_size}; give the tokenizer that wrote its data"

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megasel.config.textfile import read_settings_text
-from megasel.data.tokenizers.huggingface import require, summary
+from megasel.data.tokenizers.huggingface import import_hf_package, summarize_error
 from megasel.errors import UserError
 
 # The content of a file such as config.json.
@@ -86,7 +86,7 @@ def model_file(name: str, file: str) -> Path | None:
     if folder:
         path = folder / file
         return path if path.is_file() else None
-    hub = require("huggingface_hub", "--init-from-hf")
+    hub = import_hf_package("huggingface_hub", "--init-from-hf")
     cached = hub.try_to_load_from_cache(name, CONFIG_FILE)
     config_path = Path(cached) if isinstance(cached, str) else config_file(name)
     # The cache names a snapshot's folder after its commit.
@@ -96,7 +96,7 @@ def model_file(name: str, file: str) -> Path | None:
     return _download(name, file, commit)
 
 
-def weight_files(name: str, transformers_weights: object = None) -> list[Path]:
+def find_weight_files(name: str, transformers_weights: object = None) -> list[Path]:
     """Return the files that hold the model's weights.
 
     `transformers_weights` is the key of that name in config.json. It replaces the usual names.
@@ -199,8 +199,8 @@ def _download(name: str, file: str, revision: str | None = None) -> Path | None:
 
     transformers also fetches one file at a time, so a cache that it has filled works offline.
     """
-    hub = require("huggingface_hub", "--init-from-hf")
-    hub_errors = require("huggingface_hub.errors", "--init-from-hf")
+    hub = import_hf_package("huggingface_hub", "--init-from-hf")
+    hub_errors = import_hf_package("huggingface_hub.errors", "--init-from-hf")
     try:
         return Path(hub.hf_hub_download(name, file, revision=revision))
     except hub_errors.EntryNotFoundError:
@@ -208,5 +208,5 @@ def _download(name: str, file: str, revision: str | None = None) -> Path | None:
     except Exception as error:  # Its errors differ by version and by HTTP library.
         raise UserError(
             f"--init-from-hf {name} is no local folder, and the Hugging Face hub did not give its "
-            f"{file} ({summary(error)}); {_HUB_REMEDY}"
+            f"{file} ({summarize_error(error)}); {_HUB_REMEDY}"
         ) from None

@@ -12,7 +12,13 @@ from torch import Tensor
 from megasel.config.model import ModelConfig
 from megasel.data.messages import first_few
 from megasel.errors import UserError, raise_problems
-from megasel.huggingface.hub import CONFIG_FILE, config_file, model_file, read_object, weight_files
+from megasel.huggingface.hub import (
+    CONFIG_FILE,
+    config_file,
+    find_weight_files,
+    model_file,
+    read_object,
+)
 from megasel.huggingface.names import OUTPUT_TENSOR, Naming, StoredTensor, stored_tensors
 from megasel.huggingface.pretrained import family_of
 from megasel.huggingface.weight_files import DTYPE_NAMES, Block, FileTensor, tensors_in_files
@@ -41,16 +47,20 @@ def load_pretrained(
     family = family_of(config, name)
     expected = stored_tensors(family.naming, model, vocab_size)
     word_embeddings = expected[0]
-    files = weight_files(name, config.get("transformers_weights"))
+    files = find_weight_files(name, config.get("transformers_weights"))
     found = _tensors_by_standard_name(files, family.naming)
     tied_copy = _pop_tied_output(found, word_embeddings.name) if model.tied_embeddings else None
     used = _tensors_in_described_modules(found, family.naming, model)
     raise_problems(_mismatches(expected, used, name))
     unused = [tensor.name for key, tensor in found.items() if key not in used]
     if unused:
-        warn(f"as transformers does, import leaves out {first_few(unused)}: {CONFIG_FILE} has none")
+        warn(
+            f"as transformers does, import leaves out {first_few(unused)}, for which {CONFIG_FILE} "
+            "describes no module"
+        )
 
-    # This is 1 or -1 if only one of the files and the run has its gains centred on zero.
+    # Under --apply-layernorm-1p a norm stores its gain minus 1. If the files and the run differ in
+    # that, each gain is shifted by 1 or -1.
     gain_shift = int(family.flags.get("apply_layernorm_1p", False)) - int(model.apply_layernorm_1p)
     parts_by_weight: dict[str, list[StoredTensor]] = {}
     for stored in expected:
@@ -143,7 +153,7 @@ def _tensors_in_described_modules(
 def _mismatches(
     expected: list[StoredTensor], found: dict[str, FileTensor], name: str
 ) -> Iterator[str]:
-    """Refuse tensors that are missing, unexpected, quantized or of the wrong shape."""
+    """Yield a message for tensors that are missing, unexpected, quantized or of the wrong shape."""
     remedy = f"check that {CONFIG_FILE} and the weights belong together"
     missing = []
     quantized = []

@@ -108,8 +108,8 @@ def stop_tokens(checkpoint: Checkpoint, tokenizer: Tokenizer) -> list[int]:
     """Return the tokens at which the export stops. A chat model may also stop at a turn's end."""
     tokens = _token_settings(checkpoint, tokenizer)
     if checkpoint.origin is None:
-        # With bare ids the export may name no end token. Then the one counts that the document
-        # masks take, which is the last id.
+        # A run on bare ids may export no end token. Sampling then stops at the null tokenizer's,
+        # which is also the one at which the run's document masks cut.
         return _end_tokens(tokens.config) or _end_tokens({END_TOKEN_KEY: tokenizer.eod})
     in_generation_config = _end_tokens(tokens.generation or {})
     if in_generation_config:
@@ -123,11 +123,11 @@ def _token_settings(checkpoint: Checkpoint, tokenizer: Tokenizer) -> _TokenSetti
         # transformers cannot build a model whose pad token has no embedding.
         has_embedding = token is not None and token < checkpoint.vocab_size
         ids[key] = token if has_embedding else None
-    tokenizers_end = ids[END_TOKEN_KEY]
+    tokenizer_end = ids[END_TOKEN_KEY]
     if checkpoint.names_null_tokenizer and not tokenizer.files:
-        tokenizers_end = tokenizer.eod
+        tokenizer_end = tokenizer.eod
     # A --tokenizer-model may name another end token than the one that the model learned.
-    ends = [token for token in (checkpoint.end_token, tokenizers_end) if token is not None]
+    ends = [token for token in (checkpoint.end_token, tokenizer_end) if token is not None]
     ids = _with_end_tokens(ids | {END_TOKEN_KEY: None}, ends, tokenizer)
 
     origin = checkpoint.origin
@@ -173,7 +173,8 @@ def _with_end_tokens(config: JsonObject, ends: list[int], tokenizer: Tokenizer) 
     if set(ends) <= set(existing):
         return config
     if isinstance(tokenizer, HuggingFaceTokenizer):
-        # A file that lacks the real end token may hold a default id, which is ordinary text here.
+        # A file that lacks the real end token may hold its model class's default id instead. In
+        # this tokenizer that id is ordinary text, so only added tokens are kept.
         existing = [token for token in existing if token in tokenizer.added_ids]
     tokens = list(dict.fromkeys([*ends, *existing]))
     return config | {END_TOKEN_KEY: tokens if len(tokens) > 1 else tokens[0]}

@@ -88,7 +88,7 @@ class StoredTensor:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        """The shape that the tensor has in a file."""
+        """Return the shape that the tensor has in a file."""
         if self.columns is None:
             return (len(self.rows),)
         if self.transposed:
@@ -97,7 +97,7 @@ class StoredTensor:
 
     @property
     def is_gain(self) -> bool:
-        """Whether this is the weight of a norm."""
+        """Return whether this is the weight of a norm."""
         return self.weight.endswith("norm.weight")
 
 

@@ -51,13 +51,13 @@ def read_origin(config: Config, tokenizer: Tokenizer, warn: Callable[[str], None
     if text_part(origin["config"]) != origin["config"]:
         warn(f"only the language model of {name} is imported; an export will not read images")
 
-    models_tokenizer = tokenizer if tokenizer.files else None
+    model_tokenizer = tokenizer if tokenizer.files else None
     if config.given & _TOKENIZER_CHOICE_FIELDS and has_tokenizer(name):
         try:
-            models_tokenizer = HuggingFaceTokenizer.from_name(name)
+            model_tokenizer = HuggingFaceTokenizer.from_name(name)
         except UserError as error:
             warn(f"cannot check that this run's tokenizer is that of {name}: {error}")
-    origin["tokenizer"] = models_tokenizer.vocabulary_id() if models_tokenizer else None
+    origin["tokenizer"] = model_tokenizer.vocabulary_id() if model_tokenizer else None
     if not is_imported_tokenizer(origin, tokenizer):
         warn(
             f"this run's tokenizer has other tokens or another end token than that of {name}, "
@@ -82,7 +82,7 @@ def imported_model(origin: Origin) -> Pretrained:
 
 
 def _generation_problems(generation: JsonObject, source: str) -> Iterator[str]:
-    """Refuse wrong types among the keys of a generation_config.json that an export reads."""
+    """Yield a message for each value of the wrong type, among those that an export reads."""
     for key in (*SPECIAL_TOKEN_KEYS, *_LENGTH_KEYS):
         value = generation.get(key)
         if value is None:

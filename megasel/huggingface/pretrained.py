@@ -12,8 +12,14 @@ from megasel.config.flag import flags_of
 from megasel.config.model import LLAMA3_FIELDS, UNSCALED, YARN_FIELDS, ModelConfig
 from megasel.config.run import Config
 from megasel.config.training import PRETRAINED_LR
+from megasel.data.messages import log_nothing
 from megasel.data.sources import TextSource, find_blends, sources_in
-from megasel.data.tokenizers.huggingface import GPT2_FILES, MAIN_FILE, require, summary
+from megasel.data.tokenizers.huggingface import (
+    GPT2_FILES,
+    MAIN_FILE,
+    import_hf_package,
+    summarize_error,
+)
 from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
 from megasel.errors import UserError, raise_problems
 from megasel.huggingface.equivalence import Difference, describe_field, differences
@@ -72,7 +78,7 @@ def text_part(config: JsonObject) -> JsonObject:
 
 
 def language_model_keys(config: JsonObject) -> JsonObject:
-    """Return the keys of a config.json that describe the language model, less its precision."""
+    """Return the keys of a config.json that describe the language model, without its dtype."""
     keys = without_loader_keys(text_part(config))
     return {key: value for key, value in keys.items() if key not in ("dtype", "torch_dtype")}
 
@@ -97,7 +103,7 @@ def read_pretrained(config: JsonObject, source: str) -> Pretrained:
     if isinstance(layers, int):
         # This is checked early, because transformers builds a list with an entry for each layer.
         _converted_like_flags({"num_layers": layers}, source)
-    transformers = require("transformers", "--init-from-hf")
+    transformers = import_hf_package("transformers", "--init-from-hf")
     try:
         loaded = transformers.AutoConfig.for_model(**keys)
         if hasattr(loaded, "rope_parameters"):
@@ -110,7 +116,7 @@ def read_pretrained(config: JsonObject, source: str) -> Pretrained:
         except UnsupportedError as error:
             unsupported.append(str(error))
     except Exception as error:  # transformers raises nothing narrower.
-        raise UserError(f"{source} is not valid ({summary(error)}); mend it") from None
+        raise UserError(f"{source} is not valid ({summarize_error(error)}); mend it") from None
     raise_problems(
         f"{source} has {setting}, which megasel cannot reproduce; choose a model without it"
         for setting in unsupported
@@ -231,7 +237,7 @@ def _with_extended_context(model: ModelConfig, given: ModelFields) -> ModelConfi
 
 
 def _contradictions(allowed: ModelConfig, given: ModelFields, name: str) -> Iterator[str]:
-    """Refuse the `given` flags that would make the model compute something else than `allowed`."""
+    """Yield a message for each `given` flag that would make the model differ from `allowed`."""
     found = differences(replace(allowed, **given), allowed)
     # The padding index changes only gradients, so `differences` does not compare it.
     own_index = allowed.embedding_padding_idx
@@ -296,7 +302,7 @@ def check_text_has_tokenizer(config: Config) -> None:
 
 def _reads_text(data: DataConfig) -> bool:
     try:
-        sources = sources_in(find_blends(data, log=lambda _: None))
+        sources = sources_in(find_blends(data, log_nothing))
     except UserError:
         # The run reports this error itself, unless it resumes and reads the paths as it did before.
         return False

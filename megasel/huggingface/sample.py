@@ -15,7 +15,7 @@ import torch
 from megasel.checkpoint.reader import Checkpoint, open_checkpoint
 from megasel.config.commands import SampleConfig
 from megasel.data.tokenizers import Tokenizer
-from megasel.data.tokenizers.huggingface import require
+from megasel.data.tokenizers.huggingface import import_hf_package
 from megasel.errors import UserError
 from megasel.huggingface.architectures import choose_architecture
 from megasel.huggingface.export import choose_tokenizer, write_weights
@@ -28,9 +28,9 @@ _COMMAND = "megasel sample"
 
 def import_auto_model() -> Any:
     """Import and return transformers' `AutoModelForCausalLM`. The first call takes seconds."""
-    transformers = require("transformers", _COMMAND)
+    transformers = import_hf_package("transformers", _COMMAND)
     # Every model needs this module, which transformers would import only when it loads one.
-    require("transformers.modeling_utils", _COMMAND)
+    import_hf_package("transformers.modeling_utils", _COMMAND)
     transformers.logging.disable_progress_bar()
     return transformers.AutoModelForCausalLM
 
@@ -86,9 +86,10 @@ def _encode_prompt(text: str, tokenizer: Tokenizer, checkpoint: Checkpoint) -> l
 
 @contextmanager
 def _exported_model(checkpoint: Checkpoint, dtype_name: str | None) -> Iterator[Any]:
-    """Yield the checkpoint as a transformers model. Its files stay meanwhile, as it may map them.
+    """Yield the checkpoint as a transformers model, loaded from a temporary export.
 
-    Its config.json follows from the run's flags alone, so no imported file reaches transformers.
+    The export is removed only afterwards, because the model may have its files memory-mapped. Its
+    config.json follows from the run's flags alone, so no imported file reaches transformers.
     """
     architecture = choose_architecture(checkpoint.model, may_be_qwen2=True)
     dtype_name = dtype_name or default_dtype(checkpoint, architecture)
@@ -121,7 +122,7 @@ def _generate(
     sampling: dict[str, float] = {}
     if not flags.is_greedy:
         sampling = {"temperature": flags.temperature, "top_k": flags.top_k, "top_p": flags.top_p}
-    model.generation_config = require("transformers", _COMMAND).GenerationConfig(
+    model.generation_config = import_hf_package("transformers", _COMMAND).GenerationConfig(
         max_new_tokens=max_new_tokens,
         eos_token_id=end_tokens or None,
         pad_token_id=end_tokens[0] if end_tokens else None,

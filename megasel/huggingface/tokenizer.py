@@ -10,7 +10,6 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from megasel.data.tokenizers import Tokenizer
 from megasel.data.tokenizers.huggingface import (
@@ -18,7 +17,8 @@ from megasel.data.tokenizers.huggingface import (
     MAIN_FILE,
     SETTINGS_FILE,
     HuggingFaceTokenizer,
-    require,
+    import_hf_package,
+    token_text,
     tokenizer_class,
 )
 from megasel.data.tokenizers.sentencepiece import SentencePieceTokenizer
@@ -86,7 +86,7 @@ def export_tokenizer(
     texts = _special_token_texts(tokenizer)
     keys_to_update = ["eos_token"] if is_imported else ["eos_token", "bos_token"]
     for key in keys_to_update:
-        if _token_text(settings.get(key)) != texts.get(key):
+        if token_text(settings.get(key)) != texts.get(key):
             settings[key] = texts.get(key)
     files[MAIN_FILE] = json.dumps(document, ensure_ascii=False).encode()
     files[SETTINGS_FILE] = json.dumps(settings, indent=2).encode()
@@ -101,11 +101,6 @@ def _saved_settings(tokenizer: HuggingFaceTokenizer) -> JsonObject:
     return json.loads(tokenizer.files.get("special_tokens_map.json", "{}")) | tokenizer.settings
 
 
-def _token_text(token: Any) -> Any:
-    """Return the text of a token in the settings. Older files describe a token as an object."""
-    return token.get("content") if isinstance(token, dict) else token
-
-
 def _special_token_texts(tokenizer: Tokenizer) -> dict[str, str]:
     """Return the text of each special token that the tokenizer has, by keys such as `eos_token`."""
     settings: JsonObject = {}
@@ -116,7 +111,7 @@ def _special_token_texts(tokenizer: Tokenizer) -> dict[str, str]:
     vocabulary = tokenizer.vocabulary()
     texts = {}
     for key in _SPECIAL_TOKENS:
-        text = _token_text(settings.get(key))
+        text = token_text(settings.get(key))
         if text in vocabulary:
             texts[key] = text
     end_text = next((text for text, token in vocabulary.items() if token == tokenizer.eod), None)
@@ -284,7 +279,7 @@ def _correct_bpe(
     # With `ignore_merges`, the text between two user-defined symbols is first looked up whole. If
     # it spells a control symbol, it is split after the first token that merging would give.
     with_merges = document | {"model": model | {"ignore_merges": False}}
-    bpe = require("tokenizers").Tokenizer.from_str(json.dumps(with_merges)).model
+    bpe = import_hf_package("tokenizers").Tokenizer.from_str(json.dumps(with_merges)).model
     patterns = []
     for symbol in control_symbols:
         _, first_token_end = bpe.tokenize(symbol)[0].offsets

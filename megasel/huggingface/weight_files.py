@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megasel.data.tokenizers.huggingface import require
+from megasel.data.tokenizers.huggingface import import_hf_package
 from megasel.errors import UserError
 from megasel.huggingface.hub import INDEX_FILE
 from megasel.huggingface.names import StoredTensor
@@ -36,7 +36,7 @@ Block = tuple[slice, ...]
 
 # Reading
 
-_COPY_AGAIN = "copy or download it again (in a git clone, run git lfs pull)"
+_DAMAGE_REMEDY = "copy or download it again (in a git clone, run git lfs pull)"
 
 
 @dataclass(frozen=True)
@@ -85,13 +85,13 @@ def _read_from_safetensors(path: Path, name: str, block: Block) -> Tensor:
 
 @contextmanager
 def _open_safetensors(path: Path) -> Iterator[Any]:
-    safetensors = require("safetensors", "--init-from-hf")
+    safetensors = import_hf_package("safetensors", "--init-from-hf")
     try:
         with safetensors.safe_open(path, framework="pt") as file:
             yield file
     except (safetensors.SafetensorError, OSError) as error:
         raise UserError(
-            f"{path} is not a whole safetensors file ({error}); {_COPY_AGAIN}"
+            f"{path} is not a whole safetensors file ({error}); {_DAMAGE_REMEDY}"
         ) from None
 
 
@@ -99,7 +99,7 @@ def _load_pickle(path: Path) -> dict[str, Tensor]:
     """Return the tensors in a pytorch_model.bin, without running any code from it."""
     refusal = UserError(
         f"{path} is not a whole file of tensors alone, and megasel runs no code from a pickle; "
-        f"{_COPY_AGAIN}"
+        f"{_DAMAGE_REMEDY}"
     )
     try:
         # `weights_only` lets a pickle build tensors and plain containers, and call nothing else.
@@ -134,7 +134,7 @@ def write_shards(
     A larger tensor gets a file of its own. Only one tensor's values are in memory at a time.
     """
     by_name = {stored.name: stored for stored in tensors}
-    hub = require("huggingface_hub", "megasel export")
+    hub = import_hf_package("huggingface_hub", "megasel export")
     split = hub.split_state_dict_into_shards_factory(
         by_name,
         get_storage_size=lambda stored: _size_in_bytes(stored, dtype),

@@ -184,14 +184,14 @@ EDITS = {
 }
 
 
-@pytest.mark.parametrize("witnesses", [held_out.WITNESSES, 1])
+@pytest.mark.parametrize("witnesses", [held_out.WITNESSES_PER_JOB, 1])
 @pytest.mark.parametrize("new_name", ["corpus", "renamed"])
 @pytest.mark.parametrize("ending", [".jsonl", ""])
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_that_moves_rows_between_splits_is_refused(
     tmp_path, monkeypatch, edit, ending, new_name, witnesses
 ):
-    monkeypatch.setattr(held_out, "WITNESSES", witnesses)
+    monkeypatch.setattr(held_out, "WITNESSES_PER_JOB", witnesses)
     run, numbers = Run(tmp_path), list(EDITS[edit])
     run.job(write(tmp_path / f"corpus{ending}", range(400)))
     with pytest.raises(UserError, match="split"):
@@ -328,7 +328,7 @@ def test_one_changed_token_of_a_large_dataset_is_recognised(tmp_path):
 
 @pytest.mark.parametrize("seed", range(5))
 def test_digests_are_the_polynomial_of_each_passage(tmp_path, monkeypatch, seed):
-    monkeypatch.setattr(passages, "RUN_TOKENS", 50)
+    monkeypatch.setattr(passages, "CHUNK_TOKENS", 50)
     monkeypatch.setattr(passages, "BLOCK_TOKENS", 7)
     pick = np.random.default_rng(seed)
     documents = [pick.integers(3, size=pick.integers(30)).tolist() for _ in range(40)]

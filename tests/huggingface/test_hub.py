@@ -9,7 +9,7 @@ import huggingface_hub.utils
 import pytest
 
 from megasel.errors import UserError
-from megasel.huggingface.hub import weight_files
+from megasel.huggingface.hub import find_weight_files
 from megasel.runspec.command_line import parse_run
 from tests.ranks import ROOT
 
@@ -47,7 +47,7 @@ def test_weights_come_later_and_from_the_same_commit(hub, saved):
     assert not list(snapshot.glob("*.safetensors"))
 
     shards = sorted(file.name for file in saved("llama").glob("*.safetensors"))
-    assert weight_files("someone/tiny") == [snapshot / shard for shard in shards]
+    assert find_weight_files("someone/tiny") == [snapshot / shard for shard in shards]
     assert sorted(f.name for f in snapshot.iterdir() if f.suffix != ".json") == shards
     assert requests == [None] + [COMMIT] * (1 + len(shards))
 
@@ -59,9 +59,9 @@ def test_the_real_client_finds_a_cached_model_offline(saved, tmp_path):
     (model / "refs").mkdir()
     (model / "refs" / "main").write_text(COMMIT)
     program = (
-        "from megasel.huggingface.hub import config_file, model_file, weight_files; "
+        "from megasel.huggingface.hub import config_file, model_file, find_weight_files; "
         "assert model_file('someone/tiny', 'vocab.json') is None; "
-        "print(config_file('someone/tiny').parent, *weight_files('someone/tiny'))"
+        "print(config_file('someone/tiny').parent, *find_weight_files('someone/tiny'))"
     )
     environment = os.environ | {"HF_HUB_CACHE": str(tmp_path), "HF_HUB_OFFLINE": "1"}
     command = [sys.executable, "-c", program]
@@ -78,4 +78,4 @@ def test_a_missing_package_is_named(saved, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     with pytest.raises(UserError, match="--init-from-hf needs the package huggingface_hub"):
         parse_run(FLAGS, 1)
-    assert weight_files(str(saved("gpt2")))
+    assert find_weight_files(str(saved("gpt2")))

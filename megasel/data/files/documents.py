@@ -55,7 +55,8 @@ class Piece(NamedTuple):
     text: str
     starts_document: bool = True
     ends_document: bool = True
-    # Whether it comes from a file that is one document, which --split must be able to divide.
+    # Whether it comes from a plain text file that is one document. Such a document is stored as
+    # many sequences, so that --split can divide it.
     is_divisible: bool = False
 
 
@@ -215,7 +216,7 @@ class DocumentReader:
         try:
             return texts_of_record(record, self.keys)
         except BadRecord:
-            # A bare list may be the turns of a conversation. The message calls it by this name.
+            # A bare list may be the turns of a conversation, so it is given a name for the message.
             fields = record if isinstance(record, dict) else {"the outer list": record}
             if not all(isinstance(fields.get(key), str) for key in self.keys):
                 self._refuse_chat_data(path, chat_fields(fields))

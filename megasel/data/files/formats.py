@@ -54,7 +54,7 @@ class UnreadableFormat(NamedTuple):
     remedy: str
 
 
-GIVE_READABLE = "give text, JSON, CSV, TSV, Parquet or Arrow"
+OTHER_FORMAT_REMEDY = "give text, JSON, CSV, TSV, Parquet or Arrow"
 UNREADABLE_FORMATS = (
     UnreadableFormat(
         b"PK\x03\x04", "a zip archive or an office document", "unpack it, or save it as CSV or text"
@@ -66,9 +66,9 @@ UNREADABLE_FORMATS = (
     UnreadableFormat(PARQUET_MAGIC, "a Parquet file inside an archive", "unpack it"),
     UnreadableFormat(ARROW_FILE_MAGIC, "an Arrow file inside an archive", "unpack it"),
     UnreadableFormat(ARROW_STREAM_MAGIC, "an Arrow stream inside an archive", "unpack it"),
-    UnreadableFormat(b"%PDF-", "a PDF", GIVE_READABLE),
-    UnreadableFormat(b"SQLite format 3\0", "an SQLite database", GIVE_READABLE),
-    UnreadableFormat(b"MMIDIDX\0", "the index of tokenized data", GIVE_READABLE),
+    UnreadableFormat(b"%PDF-", "a PDF", OTHER_FORMAT_REMEDY),
+    UnreadableFormat(b"SQLite format 3\0", "an SQLite database", OTHER_FORMAT_REMEDY),
+    UnreadableFormat(b"MMIDIDX\0", "the index of tokenized data", OTHER_FORMAT_REMEDY),
     UnreadableFormat(
         b"version https://git-lfs", "a Git LFS pointer to the data", "fetch that with git lfs pull"
     ),

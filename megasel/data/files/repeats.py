@@ -31,7 +31,7 @@ Repeats = dict[Path, Path]
 
 
 def file_identities(path: Path, with_twins: bool = False) -> list[Hashable]:
-    """Return keys that a file shares with its links, and `with_twins` also with its twins."""
+    """Return keys that a file shares with its links. `with_twins` adds those of its twins."""
     identities: list[Hashable] = []
     with suppress(OSError):  # Whatever reads the file will say what is wrong with it.
         status = path.stat()
@@ -93,7 +93,7 @@ def without_repeats(reader: DocumentReader, log: Log) -> DocumentReader:
     kept = [file for file in files if file not in repeats]
     notes = [f"{path} is in {holder}" for path, holder in repeats.items()]
     if len(files) < len(reader.files):
-        notes.append("one is named again or linked")
+        notes.append("a file is named twice, or is a link to another")
     if notes:
         count = len(reader.files) - len(kept)
         log(f"left out {count} of the files as repeats ({first_few(notes, MAX_EXAMPLES)})")

@@ -39,7 +39,8 @@ def decode_text(path: Input, stream: IO[bytes]) -> Iterator[TextFile]:
         with decompressed(stream, str(path)) as plain:
             head, plain = peek(plain)
             encoding = json.detect_encoding(head)
-            # Either handler turns bad bytes into lone surrogates, which spoil only their line.
+            # Either handler turns bad bytes into lone surrogates. Decoding then goes on, and
+            # `is_unicode` finds the lines that had them.
             errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
             with io.TextIOWrapper(plain, encoding, errors, newline=None) as text:
                 yield TextFile(head, encoding, text)

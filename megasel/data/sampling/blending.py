@@ -32,9 +32,10 @@ class BlendOrder(ABC):
 
 @dataclass(frozen=True, eq=False)
 class MegatronBlendOrder(BlendOrder):
-    """The order that `build_blend` lists. After its last step it starts over, with equal draws."""
+    """The order that `build_blend` lists. After its last step it gives the same samples again."""
 
     dataset_count: int
+    # For each step, these give the dataset, and how many samples were drawn from that one before.
     datasets: np.ndarray
     draws: np.ndarray
 
@@ -99,7 +100,7 @@ class ProportionalBlendOrder(BlendOrder):
         return lower_counts + self._counts_between(middle, high, steps - lower_steps)
 
     def _steps_of_lower_half(self, low: int, middle: int, high: int, steps: int) -> int:
-        """Of `steps` for the datasets from `low` to `high`, return those below `middle`."""
+        """Return how many of the `steps` of datasets `low` to `high` go to those below `middle`."""
         lower_weight = self._weight_before[middle] - self._weight_before[low]
         total_weight = self._weight_before[high] - self._weight_before[low]
         # This rounds steps * lower_weight / total_weight exactly, in integers.

@@ -34,7 +34,7 @@ from megasel.data.sampling.samples import (
 
 # Megatron builds each dataset of a blend this much longer than its share, which can add an epoch.
 SURPLUS = 0.005
-# An order takes at least this much memory, for each epoch.
+# Building an order takes at least this much memory. The first two count once for each epoch.
 ORDER_BYTES_PER_SEQUENCE = 4
 ORDER_BYTES_PER_SAMPLE = 12
 BLEND_BYTES_PER_SAMPLE = 6
@@ -161,21 +161,23 @@ class SampleBuilder:
 
     def continued(self, part: DatasetPart, position: Position, count: int) -> Samples:
         """Return at least `count` samples of one dataset's series, from `position.before` on."""
-        later_from = position.later_from
+        later_epochs_start = position.later_epochs_start
         end = position.before + count
         megatron_order = None
         # The job reads on from `drawn`, so it needs no order that ends before that.
-        if later_from and min(position.drawn, end - 1) < later_from:
+        if later_epochs_start and min(position.drawn, end - 1) < later_epochs_start:
             epochs = Epochs(position.epochs, position.last_apart)
             megatron_order = self._in_megatron_order(part, epochs)
         later_epochs = None
-        if end > later_from:
-            epochs = count_epochs(part.token_count, self.seq_length, end - later_from)
+        if end > later_epochs_start:
+            epochs = count_epochs(part.token_count, self.seq_length, end - later_epochs_start)
             later_epochs = self._in_later_order(part, epochs.total, position.key)
         if megatron_order and not position.before and not later_epochs:
             return megatron_order
-        size = max(end, later_from) - position.before
-        return ContinuedSamples(size, position.before, later_from, megatron_order, later_epochs)
+        size = max(end, later_epochs_start) - position.before
+        return ContinuedSamples(
+            size, position.before, later_epochs_start, megatron_order, later_epochs
+        )
 
     def _in_megatron_order(self, part: DatasetPart, epochs: Epochs) -> PackedSamples:
         def build_order() -> SampleOrder:

@@ -27,7 +27,7 @@ class DatasetShare:
     """What one path of the training data contributes."""
 
     name: str
-    # It gives this fraction, and this number, of the samples that are still to come.
+    # Of the samples that the run has yet to read, the path gives this fraction and this number.
     share: float
     samples: int
     # It will have been read this many times when the run ends, counting earlier jobs too.
@@ -47,7 +47,7 @@ class TrainingData:
 
     # This is the mix at the job's first sample.
     mix: Mix
-    # They are numbered as in the whole run. Those before the job's first need not be readable.
+    # The samples are numbered as in the whole run. Those that earlier jobs read may be unreadable.
     samples: Samples
     paths: list[TrainingPath]
 
@@ -245,7 +245,7 @@ class MixChanges:
         # These datasets start again from their beginning. They are listed by the cause.
         self._restarted: dict[str, list[Position]] = defaultdict(list)
 
-        # A dataset may have several saved positions, of which the first was in force last.
+        # A dataset may have several saved positions. The most recent one comes first.
         latest = {position.contents: position for position in reversed(saved.all_positions)}
         saved_keys = {position.key for position in saved.positions}
         contents_in_use = {position.contents for position in mix.positions}
@@ -297,7 +297,7 @@ class MixChanges:
             yield "the run's length has changed; its datasets keep their order and position"
         old_shares = _describe_shares(self._saved)
         new_shares = _describe_shares(self._mix)
-        # If datasets only restart, the warnings have said all.
+        # If the only change is that some datasets restart, `warnings` has described it.
         if is_new_mix and not (self._restarted and old_shares == new_shares):
             datasets = "other datasets" if self._restarted else "datasets"
             yield (
@@ -320,7 +320,10 @@ class MixChanges:
             )
 
     def _has_uneven_group(self) -> bool:
-        """Return whether some group has datasets that were not read together, and so not alike."""
+        """Return whether some group's datasets may be at different points of an epoch.
+
+        They are level only if they all come from one group of the saved mix, or are all unread.
+        """
         saved_group_of: dict[OrderKey, int] = {}
         for number, group in enumerate(self._saved.groups):
             for position in group:

@@ -14,8 +14,8 @@ import numpy as np
 from megasel.data.indexed import CHUNK_ENTRIES, IndexedDataset
 
 ORDER_VERSION = 1
-# A last epoch of which less than this is used is shuffled apart from the others. Otherwise the run
-# would see some samples two times more than others.
+# If the run uses less than this share of its last epoch, that epoch is shuffled apart from the
+# others. Otherwise what stays unread would come from all epochs, and could be the same text twice.
 MIN_SHARE_OF_LAST_EPOCH = 0.8
 
 

@@ -35,8 +35,9 @@ class OrderKey(NamedTuple):
 class Position:
     """How far a run has read one dataset or shard."""
 
-    # Messages use the name, and say whether the dataset is the raw text of several paths.
+    # The name is the dataset's path, as the latest job gave it.
     name: str
+    # Whether the dataset is the raw text of several paths.
     is_joined: bool
     # This identifies the dataset. It is the dataset's fingerprint, followed by "-N" for the Nth
     # copy in one blend, and by ".CHECKSUM" after an edit that left the fingerprint as it was.
@@ -56,7 +57,7 @@ class Position:
     before: int = 0
     # This many were read in all.
     drawn: int = 0
-    # This covers all tokens, while a fingerprint covers only a spread. Format 2 has no checksum.
+    # This covers all tokens, while a fingerprint may skip some. Format 2 has no checksum.
     checksum: str | None = None
     # Whether a run that began before checkpoint format 3 trained on it. See earlier_runs.py.
     has_earlier_rules: bool = False
@@ -86,7 +87,7 @@ class Position:
         return self._samples_in(self.epochs)
 
     @property
-    def later_from(self) -> int:
+    def later_epochs_start(self) -> int:
         """Return the index in the series at which the later epochs start."""
         return self.passes * self.order_size
 
@@ -110,18 +111,18 @@ class DigestText:
     """Digests of passages in a form that JSON can hold: eight bytes each, in Base64."""
 
     @staticmethod
-    def write(digests: np.ndarray) -> str:
+    def encode(digests: np.ndarray) -> str:
         return base64.b64encode(digests.astype("<u8").tobytes()).decode()
 
     @staticmethod
-    def read(text: str) -> np.ndarray:
+    def decode(text: str) -> np.ndarray:
         return np.frombuffer(base64.b64decode(text, validate=True), "<u8")
 
     @classmethod
     def check(cls, text: str) -> None:
         """Raise `ValueError` for other text. `megasel.schema` calls this for annotated fields."""
         try:
-            cls.read(text)
+            cls.decode(text)
         except ValueError:
             raise ValueError("must be digests of eight bytes each, in Base64") from None
 
@@ -164,6 +165,7 @@ class UsedRange:
 class History:
     """What keeps a run's splits apart across its resumes. See held_out.py."""
 
+    # These are all ranges that any job of the run has given to a split.
     uses: list[UsedRange] = field(default_factory=list)
     # Each held-out split skips these passages, because a split before it has them.
     left_out: dict[str, Annotated[str, DigestText]] = field(default_factory=dict)

@@ -19,7 +19,8 @@ from megasel.data.sampling.order import SampleOrder
 
 # A fingerprint reads about this many samples.
 FINGERPRINT_PROBES = 256
-# This is 2**64 over the golden ratio. Its multiples spread evenly, and fall in step with no blend.
+# This is 2**64 over the golden ratio, and its multiples choose those samples. A fixed stride could
+# match the period of a blend, and then miss whole datasets.
 GOLDEN_STEP = 0x9E3779B97F4A7C15
 MOCK_MEAN_RUN_LENGTH = 8
 
@@ -37,7 +38,7 @@ class Sample(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Samples(ABC):
-    """A numbered collection of samples. Indexing gives a sample's tokens, and `sample` all of it.
+    """A numbered collection of samples. Indexing gives the tokens, and `sample` also the loss mask.
 
     Reading changes nothing, so any thread may read any sample.
     """
@@ -75,7 +76,7 @@ class Samples(ABC):
         return [count]
 
     def order_fingerprint(self, count: int) -> str:
-        """Return a digest of the first `count` samples' tokens, or of a spread if they are many."""
+        """Return a digest of the first `count` samples. If they are many, it reads only some."""
         count = min(count, len(self))
         if count <= FINGERPRINT_PROBES:
             probes = set(range(count))
@@ -144,10 +145,10 @@ class MockSamples(Samples):
     vocab_size: int
     seed: int
     # This is 0, 1 or 2, for training, validation or test.
-    split: int
+    split_index: int
 
     def _read(self, index: int) -> np.ndarray:
-        random = np.random.default_rng([self.seed, self.split, index])
+        random = np.random.default_rng([self.seed, self.split_index, index])
         break_draws, exponents = random.random((2, self.seq_length + 1))
         positions = np.arange(self.seq_length + 1, dtype=np.int64)
         starts_run = break_draws < 1 / MOCK_MEAN_RUN_LENGTH
@@ -222,15 +223,15 @@ class ContinuedSamples(ChosenSamples):
     # This many samples of the series were read before the current mix came into force.
     skipped: int
     # At this index of the series, the later epochs take over from Megatron's order.
-    later_from: int
+    later_epochs_start: int
     # Each of these is None if the job reads none of it.
     megatron_order: Samples | None
     later_epochs: Samples | None
 
     def _locate(self, index: int) -> tuple[Samples, int]:
         draw = self.skipped + index
-        if draw >= self.later_from and self.later_epochs:
-            return self.later_epochs, draw - self.later_from
+        if draw >= self.later_epochs_start and self.later_epochs:
+            return self.later_epochs, draw - self.later_epochs_start
         if self.megatron_order is None:
             raise IndexError(f"sample {index} was read before this job")
         return self.megatron_order, draw % len(self.megatron_order)

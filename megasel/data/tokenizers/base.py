@@ -38,7 +38,7 @@ class Tokenizer(ABC):
     files: dict[str, bytes]
 
     @property
-    def least_vocab_size(self) -> int:
+    def min_embeddings(self) -> int:
         """Return the fewest embeddings with which a model can still read its text."""
         return self.vocab_size
 

@@ -46,7 +46,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.eod = eod
         self.prefix = tuple(prefix)
         self.suffix = tuple(suffix)
-        library = require("tokenizers")
+        library = import_hf_package("tokenizers")
         self._tokenizer = library.Tokenizer.from_str(files[MAIN_FILE].decode("utf-8-sig"))
         # A file saved from fine-tuning may ask for both, which would cut or pad every document.
         self._tokenizer.no_truncation()
@@ -61,9 +61,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.pad_is_ambiguous = self.pad is not None and self.pad in other_special_ids
 
     def _token_for_role(self, role: str) -> int | None:
-        token = self.settings.get(f"{role}_token")
-        if isinstance(token, dict):  # Older files describe a token as an object.
-            token = token.get("content")
+        token = token_text(self.settings.get(f"{role}_token"))
         return self._tokenizer.token_to_id(token) if isinstance(token, str) else None
 
     @classmethod
@@ -72,7 +70,7 @@ class HuggingFaceTokenizer(Tokenizer):
 
         `settings` are passed on to `AutoTokenizer.from_pretrained`.
         """
-        transformers = require("transformers")
+        transformers = import_hf_package("transformers")
         path = Path(name)
         if path.is_file():
             source = str(path.parent)
@@ -92,12 +90,13 @@ class HuggingFaceTokenizer(Tokenizer):
             if not loaded.is_fast:
                 raise ValueError(f"{type(loaded).__name__} has no {MAIN_FILE}")
             if _end_token(loaded) is None:
-                _adopt_models_end_token(loaded, _model_config(source).get("eos_token_id"))
+                _adopt_configured_end_token(loaded, _model_config(source).get("eos_token_id"))
             return cls._from_transformers(loaded)
         except Exception as error:  # The libraries raise nothing narrower.
             raise UserError(
-                f"transformers cannot load the tokenizer {name} ({summary(error)}); give a whole "
-                f"{MAIN_FILE}, its folder, or a name on the hub (with HF_TOKEN if it is gated)"
+                f"transformers cannot load the tokenizer {name} ({summarize_error(error)}); give "
+                f"a whole {MAIN_FILE}, its folder, or a name on the hub (with HF_TOKEN if it is "
+                "gated)"
             ) from None
 
     @classmethod
@@ -124,7 +123,7 @@ class HuggingFaceTokenizer(Tokenizer):
     @classmethod
     def from_gpt2_files(cls, vocab_file: Path, merge_file: Path) -> Self:
         """Load the files of Megatron's GPT2BPETokenizer."""
-        library = require("tokenizers")
+        library = import_hf_package("tokenizers")
         with tempfile.TemporaryDirectory() as folder:
             # The library reads only UTF-8 without a byte-order mark, so it gets such copies.
             vocab_copy, merge_copy = (Path(folder, name) for name in GPT2_FILES)
@@ -146,8 +145,8 @@ class HuggingFaceTokenizer(Tokenizer):
         return type(self), (self.files, self.eod, self.prefix, self.suffix)
 
     @property
-    def least_vocab_size(self) -> int:
-        """Leave out added tokens such as <image>, which need embeddings only if text has them."""
+    def min_embeddings(self) -> int:
+        """Count no added token such as <image>, which needs an embedding only if a text has it."""
         ordinary_ids = set(self.vocabulary().values()) - self.added_ids
         return max([*ordinary_ids, *self.prefix, *self.suffix, self.eod or 0]) + 1
 
@@ -155,7 +154,7 @@ class HuggingFaceTokenizer(Tokenizer):
     def file_adds_tokens(self) -> bool:
         """Return whether tokenizer.json itself puts tokens around a text.
 
-        Runs with checkpoints of format 1 never let it do so.
+        A run that began under checkpoint format 1 has no `prefix` or `suffix` even then.
         """
         return bool(self._tokenizer.num_special_tokens_to_add(False))
 
@@ -171,12 +170,17 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._tokenizer.get_vocab()
 
 
+def token_text(token: Any) -> Any:
+    """Return the text of a token in the settings. Older files describe a token as an object."""
+    return token.get("content") if isinstance(token, dict) else token
+
+
 def tokenizer_class(name: object) -> type | None:
     """Return the class of transformers that a tokenizer_class setting names, if there is one.
 
     Raise `ValueError` if it names something that is no tokenizer.
     """
-    transformers = require("transformers")
+    transformers = import_hf_package("transformers")
     for spelling in (str(name).removesuffix("Fast"), str(name), f"{name}Fast"):
         found = getattr(transformers, spelling, None)
         if not found:
@@ -192,14 +196,14 @@ def _check_class(source: str) -> None:
 
     AutoTokenizer calls any class that the files name, even one that would fetch or run code.
     """
-    auto = require("transformers.models.auto.tokenization_auto")
+    auto = import_hf_package("transformers.models.auto.tokenization_auto")
     for settings in (auto.get_tokenizer_config(source), _model_config(source)):
         tokenizer_class(settings.get("tokenizer_class"))
 
 
 def _model_config(source: str) -> dict[str, Any]:
     try:
-        config, _ = require("transformers").PreTrainedConfig.get_config_dict(source)
+        config, _ = import_hf_package("transformers").PreTrainedConfig.get_config_dict(source)
     except OSError:
         return {}  # A tokenizer on its own has no config.json.
     return config
@@ -216,7 +220,7 @@ def _usual_end_token(library_tokenizer: Any) -> int | None:
     return next((token for token in ids if token is not None), None)
 
 
-def _adopt_models_end_token(loaded: Any, eos_token_id: object) -> None:
+def _adopt_configured_end_token(loaded: Any, eos_token_id: object) -> None:
     """Use the `eos_token_id` of the model's config.json, if that is a special token.
 
     Otherwise it is a mere default of the model's class, and stands for a piece of ordinary text.
@@ -230,12 +234,12 @@ def _adopt_models_end_token(loaded: Any, eos_token_id: object) -> None:
         loaded.eos_token = added.content
 
 
-def summary(error: Exception) -> str:
+def summarize_error(error: Exception) -> str:
     """Return a library's error message, on one line and cut short."""
     return textwrap.shorten(str(error), 240, placeholder=" ...") or type(error).__name__
 
 
-def require(module: str, needed_by: str = "this tokenizer") -> ModuleType:
+def import_hf_package(module: str, needed_by: str = "this tokenizer") -> ModuleType:
     """Import a package of the hf extra, or tell the user how to install it."""
     try:
         return importlib.import_module(module)

@@ -31,7 +31,7 @@ def load_tokenizer(config: TokenizerConfig) -> Tokenizer | None:
         return None
     if config.tokenizer_hf_no_include_special_tokens and (tokenizer.prefix or tokenizer.suffix):
         _remove_prefix_and_suffix(tokenizer)
-    if config.vocab_size and config.vocab_size < tokenizer.least_vocab_size:
+    if config.vocab_size and config.vocab_size < tokenizer.min_embeddings:
         raise UserError(
             f"--vocab-size {config.vocab_size} is less than the {tokenizer.vocab_size} tokens of "
             f"{config.tokenizer_model or config.vocab_file}; raise it or drop it. With "
@@ -69,7 +69,10 @@ def _implied_kind(path: Path) -> TokenizerKind:
 
 
 def _remove_prefix_and_suffix(tokenizer: Tokenizer) -> None:
-    """Remove them from the tokenizer's files too, so that an export encodes text as the run did."""
+    """Make the tokenizer add no tokens around a text.
+
+    Its files are changed too, so that an export encodes text as the run did.
+    """
     tokenizer.prefix = ()
     tokenizer.suffix = ()
     changes_by_file: dict[str, dict[str, Any]] = {
