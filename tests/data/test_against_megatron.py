@@ -203,7 +203,7 @@ def assert_same_blend(weights, size):
     np.testing.assert_array_equal(ours[1], draws)
 
 
-@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@settings(max_examples=40)
 @given(
     st.lists(st.integers(1, 9) | st.floats(1e-5, 1), min_size=1, max_size=12),
     st.integers(1, 6000),
@@ -216,7 +216,7 @@ def test_lanes_give_the_sequential_blend_across_blocks():
     assert_same_blend(np.random.default_rng(0).lognormal(0, 2, 100), 200_000)
 
 
-@settings(max_examples=200, deadline=None, derandomize=True, database=None)
+@settings(max_examples=200)
 @given(st.lists(st.integers(0, 999), min_size=1, max_size=3).filter(any), st.integers(0, 10**9))
 def test_split_cuts_where_megatron_does(shares, sequences):
     text = ",".join(map(str, shares))

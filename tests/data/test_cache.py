@@ -89,6 +89,7 @@ def test_kind_version_and_key_each_make_another_entry(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["file", "manifest.json"])
+@pytest.mark.quick
 def test_a_damaged_entry_is_built_again(tmp_path, name):
     entry = Cache(tmp_path, print).entry("x", 1, 0, fill)
     (entry / name).write_text("[")

@@ -13,8 +13,6 @@ from megasel.data.files.json_records import MAX_NESTING
 from megasel.data.files.listing import find_text_files
 from megasel.errors import UserError
 
-quick = settings(max_examples=100, deadline=None, derandomize=True, database=None)
-
 PARAGRAPHS = ["\nFirst café,\nsecond line.\n\n \n", "Ne\u2028xt 😀\x0c\x85.\n\n", "Last.\n"]
 TEXTS = ["café\r\nau lait", "one\u2028two\x85 😀", "", "last"]
 JSON_LINES = "".join(json.dumps({"id": 1, "text": t}, ensure_ascii=False) + "\n" for t in TEXTS)
@@ -42,6 +40,7 @@ def read(path, data, skip=False, text_documents="file"):
 
 
 @pytest.mark.parametrize("way", WAYS_TO_SAVE)
+@pytest.mark.quick
 def test_however_a_file_is_saved_it_reads_the_same(tmp_path, way):
     save = WAYS_TO_SAVE[way]
     book, text = tmp_path / "mon livre é.txt", "".join(PARAGRAPHS)
@@ -86,6 +85,7 @@ BAD_RECORDS = {
 
 
 @pytest.mark.parametrize("problem", BAD_RECORDS)
+@pytest.mark.quick
 def test_a_bad_line_is_named_or_skipped_and_counted(tmp_path, problem):
     data = b'{"text": "a"}\n\n' + BAD_RECORDS[problem] + b'\n{"text": "b"}\n'
     with pytest.raises(UserError, match=rf"data\.jsonl, line 3: {problem}.*--skip-bad-lines"):
@@ -137,7 +137,7 @@ def test_a_file_that_cannot_be_read_on_is_never_skipped(tmp_path, data, message)
         read(tmp_path / "data.jsonl", data, skip=True)
 
 
-@quick
+@settings(max_examples=100)
 @given(st.text(" \n\tab\u2028é", max_size=80))
 def test_paragraphs_lose_nothing_and_keep_to_the_limit(tmp_path_factory, text):
     with pytest.MonkeyPatch.context() as patch:
@@ -160,14 +160,14 @@ def test_text_without_blank_lines_is_still_divided(tmp_path, word):
     }
 
 
-@quick
+@settings(max_examples=100)
 @given(st.lists(st.text(), max_size=5), st.booleans(), st.sampled_from(sorted(WAYS_TO_SAVE)))
 def test_any_texts_survive_json_lines(tmp_path_factory, texts, escape, way):
     lines = "".join(json.dumps({"text": text}, ensure_ascii=escape) + "\n" for text in texts)
     assert read(tmp_path_factory.getbasetemp() / "any.jsonl", WAYS_TO_SAVE[way](lines))[0] == texts
 
 
-@quick
+@settings(max_examples=100)
 @given(st.lists(st.sampled_from([*BAD_RECORDS.values()][:-1]) | st.binary(max_size=12), max_size=5))
 def test_every_line_is_read_or_counted(tmp_path_factory, junk):
     junk = [b"?" + line.replace(b"\n", b"").replace(b"\r", b"") for line in junk]

@@ -70,6 +70,7 @@ def encode_as_bytes(monkeypatch):
 
 
 @pytest.mark.parametrize("run", RUNS)
+@pytest.mark.quick
 def test_earlier_paths_give_the_earlier_samples(tmp_path, monkeypatch, run):
     monkeypatch.chdir(tmp_path)
     encode_as_bytes(monkeypatch)

@@ -11,8 +11,6 @@ from megasel.config.data import (
 )
 from megasel.config.reading import read_config
 
-quick = settings(max_examples=200, deadline=None, derandomize=True, database=None)
-
 
 def problems_of(command):
     _, parsed = read_config(command.split())
@@ -75,7 +73,7 @@ def test_each_mistake_gets_one_message(command, problem):
     assert problem in message
 
 
-@quick
+@settings(max_examples=200)
 @given(st.text("0123456789.,/ -einfa", max_size=12))
 def test_a_split_is_three_usable_shares_or_refused(text):
     try:
@@ -87,7 +85,7 @@ def test_a_split_is_three_usable_shares_or_refused(text):
         assert min(shares) >= 0 < sum(shares)
 
 
-@quick
+@settings(max_examples=200)
 @given(st.lists(st.tuples(st.floats(1e-9, 1e9), st.text("ab /1.")), min_size=1))
 def test_weights_and_paths_come_back(pairs):
     weights, paths = zip(*((weight, f"./{path}") for weight, path in pairs), strict=True)

@@ -21,7 +21,7 @@ from megasel.errors import UserError
 from tests.data.helpers import random_documents, write_documents
 
 TEXTS = [f"Document number {n} tells of the river and the mill." for n in range(6)]
-PACKERS = {
+COMPRESSORS = {
     "gz": gzip.compress,
     "xz": lzma.compress,
     "bz2": bz2.compress,
@@ -54,7 +54,7 @@ def write(name, texts=TEXTS):
     elif path.suffix in (".csv", ".txt"):
         path.write_text("\n".join(["text"] * (path.suffix == ".csv") + texts))
     else:
-        path.write_bytes(PACKERS.get(path.suffix[1:], bytes)(lines(texts)))
+        path.write_bytes(COMPRESSORS.get(path.suffix[1:], bytes)(lines(texts)))
     return path
 
 
@@ -79,21 +79,22 @@ def listed(names, path="d", split="train"):
     return sorted(str(file.relative_to("d")) for file in found)
 
 
-@pytest.mark.parametrize("packer", PACKERS)
-def test_a_file_beside_its_packed_twin_is_read_once_and_whole(packer):
-    packed = write(f"a.jsonl.{packer}")
+@pytest.mark.parametrize("suffix", COMPRESSORS)
+def test_a_file_beside_its_compressed_twin_is_read_once_and_whole(suffix):
+    compressed = write(f"a.jsonl.{suffix}")
     assert documents() == TEXTS
     for size in (None, 100, 0):
         write("a.jsonl", lines(TEXTS)[:size])
-        assert documents() == documents(f"d/a.jsonl {packed}") == TEXTS
+        assert documents() == documents(f"d/a.jsonl {compressed}") == TEXTS
     write("a.jsonl", TEXTS[::-1])
     with pytest.raises(UserError, match=r"a\.jsonl and .* hold different data"):
         documents()
     write("a.jsonl")
-    packed.write_bytes(packed.read_bytes()[:-9])
+    compressed.write_bytes(compressed.read_bytes()[:-9])
     assert documents() == TEXTS
 
 
+@pytest.mark.quick
 def test_links_copies_and_other_formats_are_read_once():
     first = write("a.jsonl")
     write("z.jsonl", [TEXTS[0], "It only starts alike."])
@@ -138,16 +139,16 @@ def test_namesakes_with_different_documents_are_both_read():
     assert documents() == TEXTS
 
 
-SIDE_FILES = """README.txt readme.en.txt LICENSE.txt LICENSE-APACHE.txt SHA256SUMS.txt md5sum.txt
-checksums.json a.jsonl.sha256.txt metadata.json metadata.csv dataset-metadata.json state.json
-tokenizer.json vocab.txt merges.txt gpt2-vocab.json generation_config.json README.txt.gz
+METADATA_FILES = """README.txt readme.en.txt LICENSE.txt LICENSE-APACHE.txt SHA256SUMS.txt
+md5sum.txt checksums.json a.jsonl.sha256.txt metadata.json metadata.csv dataset-metadata.json
+state.json tokenizer.json vocab.txt merges.txt gpt2-vocab.json generation_config.json README.txt.gz
 hashes.txt sha256sum-train.txt README_v2.txt NOTES.txt TERMS.txt LICENSE_DATA.txt"""
 
 
 @pytest.mark.parametrize("ending", ["txt", "jsonl", "jsonl.gz", "csv", "parquet"])
 def test_what_describes_a_corpus_is_not_part_of_it(ending):
     corpus = [f"{name}.{ending}" for name in ("a", "lesson_b2", "licence_plates", "state_fair")]
-    assert listed(corpus + SIDE_FILES.split()) == listed([], "d/*") == corpus
+    assert listed(corpus + METADATA_FILES.split()) == listed([], "d/*") == corpus
 
 
 @pytest.mark.parametrize(
@@ -170,6 +171,7 @@ def test_what_describes_a_corpus_is_not_part_of_it(ending):
         ("test-0.jsonl test-1.jsonl", ""),
     ],
 )
+@pytest.mark.quick
 def test_files_named_as_held_out_are_not_trained_on(training, held_out):
     expected = sorted(training.split())
     assert listed([*expected, *held_out.split()]) == listed([], "d/**") == expected

@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from megasel.cli.main import main
 from megasel.config.data import TokenizerConfig
-from megasel.data import preprocess as pipeline
+from megasel.data import preprocess as preprocessing
 from megasel.data.files import streams
 from megasel.data.files.documents import DocumentReader
 from megasel.data.files.listing import find_text_files
@@ -27,13 +27,11 @@ from megasel.errors import UserError
 from tests.data.helpers import corpus_of, rows, sentences, splits_of, write_jsonl
 from tests.ranks import ROOT
 
-quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
-
 TEXTS = [*sentences(150), "", "two\r\nlines 😀"]
 JSON_LINES = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
 
 
-def packed(data):
+def zstd_compressed(data):
     """By pyarrow's copy of the library, not by the one that reads it."""
     return pa.compress(data, "zstd", asbytes=True)
 
@@ -46,7 +44,7 @@ def parquet(columns, **options):
 def read(path, data, skip=False, keys=("text",)):
     path.write_bytes(data)
     reader = DocumentReader([path], keys, skip)
-    return [piece.text for passage in reader.read() for piece in passage]
+    return [piece.text for pieces in reader.read() for piece in pieces]
 
 
 @pytest.fixture
@@ -87,7 +85,7 @@ def test_keys_name_the_columns_in_any_order(tmp_path):
     assert read(tmp_path / "x.parquet", data, keys=["title", "a.b"]) == ["3", "1", "4", "2"]
 
 
-@quick
+@settings(max_examples=60)
 @given(st.lists(st.none() | st.text(), max_size=150), st.integers(1, 100))
 def test_any_texts_survive_parquet(tmp_path_factory, texts, group):
     data = parquet({"text": pa.array(texts, pa.string())}, row_group_size=group)
@@ -161,11 +159,13 @@ def with_window(data, log):
 
 SKIPPABLE_FRAME = b"\x50\x2a\x4d\x18\4\0\0\0size"
 ZSTD_FILES = {
-    "one frame": packed(JSON_LINES),
-    "frames": b"".join(map(packed, [JSON_LINES[:3], b"", JSON_LINES[3:900], JSON_LINES[900:]])),
-    "pzstd": SKIPPABLE_FRAME + packed(JSON_LINES) + SKIPPABLE_FRAME,
+    "one frame": zstd_compressed(JSON_LINES),
+    "frames": b"".join(
+        map(zstd_compressed, [JSON_LINES[:3], b"", JSON_LINES[3:900], JSON_LINES[900:]])
+    ),
+    "pzstd": SKIPPABLE_FRAME + zstd_compressed(JSON_LINES) + SKIPPABLE_FRAME,
     "long window": with_window(JSON_LINES, 31),
-    "utf-16": packed(JSON_LINES.decode().encode("utf-16")),
+    "utf-16": zstd_compressed(JSON_LINES.decode().encode("utf-16")),
 }
 
 
@@ -174,15 +174,15 @@ def test_however_zstd_packs_a_file_it_reads_the_same(tmp_path, way):
     assert read(tmp_path / "x.jsonl.zst", ZSTD_FILES[way]) == TEXTS
 
 
-@quick
-@given(st.integers(4, len(packed(JSON_LINES)) - 1), st.booleans())
+@settings(max_examples=60)
+@given(st.integers(4, len(zstd_compressed(JSON_LINES)) - 1), st.booleans())
 def test_zstd_that_is_cut_off_anywhere_is_never_skipped(tmp_path_factory, size, is_second):
-    data = packed(JSON_LINES) * is_second + packed(JSON_LINES)[:size]
+    data = zstd_compressed(JSON_LINES) * is_second + zstd_compressed(JSON_LINES)[:size]
     with pytest.raises(UserError, match="Zstandard data is cut off or damaged"):
         read(tmp_path_factory.getbasetemp() / "cut.jsonl.zst", data, skip=True)
 
 
-@pytest.mark.parametrize("data", [b"", b"\x28\xb5", b"\xff" + packed(JSON_LINES)[1:]])
+@pytest.mark.parametrize("data", [b"", b"\x28\xb5", b"\xff" + zstd_compressed(JSON_LINES)[1:]])
 def test_zstd_without_its_header_is_never_skipped(tmp_path, data):
     with pytest.raises(UserError, match="Zstandard data is cut off or damaged"):
         read(tmp_path / "x.jsonl.zst", data, skip=True)
@@ -191,7 +191,7 @@ def test_zstd_without_its_header_is_never_skipped(tmp_path, data):
 @pytest.mark.parametrize("tail", [b"\x28", b"not a frame"])
 def test_what_follows_the_last_frame_is_not_dropped(tmp_path, tail):
     with pytest.raises(UserError, match="Zstandard data is cut off or damaged"):
-        read(tmp_path / "x.jsonl.zst", packed(JSON_LINES) + tail, skip=True)
+        read(tmp_path / "x.jsonl.zst", zstd_compressed(JSON_LINES) + tail, skip=True)
 
 
 def test_the_libraries_are_needed_only_for_their_formats(tmp_path, monkeypatch):
@@ -234,14 +234,20 @@ def preprocess(source, output, *flags):
 @pytest.mark.parametrize("trains", [False, True], ids=["given tokenizer", "trained tokenizer"])
 def test_preprocess_writes_the_same_from_every_input(tmp_path, sentencepiece_file, pipe_in, trains):
     flags = ["--vocab-size", 300] if trains else ["--tokenizer-model", sentencepiece_file]
-    files = {"a.jsonl": JSON_LINES, "b.zst": packed(JSON_LINES), "c": parquet({"text": TEXTS})}
+    files = {
+        "a.jsonl": JSON_LINES,
+        "b.zst": zstd_compressed(JSON_LINES),
+        "c": parquet({"text": TEXTS}),
+    }
     files["control.jsonl"] = JSON_LINES.partition(b"\n")[2]
     outputs = []
     for name, data in files.items():
         (tmp_path / name).write_bytes(data)
         outputs.append(preprocess(tmp_path / name, tmp_path / f"{name}.out", *flags))
     assert outputs[0] == outputs[1] == outputs[2] != outputs[3]
-    for number, data in enumerate([JSON_LINES, gzip.compress(JSON_LINES), packed(JSON_LINES)]):
+    for number, data in enumerate(
+        [JSON_LINES, gzip.compress(JSON_LINES), zstd_compressed(JSON_LINES)]
+    ):
         pipe_in(data)
         assert preprocess("-", tmp_path / str(number), *flags) == outputs[0]
     assert preprocess(pipe_in(JSON_LINES), tmp_path / "named", *flags) == outputs[0]
@@ -251,7 +257,7 @@ def test_with_a_tokenizer_a_pipe_is_not_copied(
     tmp_path, sentencepiece_file, pipe_in, monkeypatch, capsys
 ):
     monkeypatch.delattr(streams.Pipe, "copy_to")
-    monkeypatch.setattr(pipeline, "PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(preprocessing, "PROGRESS_SECONDS", 0)
     pipe_in(JSON_LINES)
     assert len(preprocess("-", tmp_path, "--tokenizer-model", sentencepiece_file)) == 2
     assert f"\n{len(TEXTS)} documents | " in capsys.readouterr().err
@@ -288,7 +294,7 @@ def test_training_reads_every_input_and_knows_a_pipe_by_its_content(tmp_path, pi
 
     said = []
     lines = write_jsonl(tmp_path / "a.jsonl", [{"body": text} for text in TEXTS]).read_bytes()
-    (tmp_path / "b.jsonl.zst").write_bytes(packed(lines))
+    (tmp_path / "b.jsonl.zst").write_bytes(zstd_compressed(lines))
     (tmp_path / "c.parquet").write_bytes(parquet({"body": TEXTS}))
     expected = samples(tmp_path / "a.jsonl")
     assert samples(tmp_path / "b.jsonl.zst") == samples(f"{tmp_path}/*.parquet") == expected

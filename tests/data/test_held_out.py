@@ -90,6 +90,7 @@ class Run:
 
 @pytest.mark.parametrize("train", ["train.jsonl", "train"])
 @pytest.mark.parametrize("valid", ["valid.jsonl", "valid"])
+@pytest.mark.quick
 def test_validation_skips_the_rows_that_training_has(tmp_path, train, valid):
     write(tmp_path / train, [*range(100), 203, 207, 219])
     made = Run(tmp_path).apart(train, write(tmp_path / valid, range(200, 220)))
@@ -109,7 +110,8 @@ def test_control_rows_that_differ_by_one_token_stay(tmp_path):
 def test_a_validation_set_that_training_holds_is_refused(tmp_path, ending):
     train = write(tmp_path / f"all{ending}", range(900))
     valid = write(tmp_path / f"tail{ending}", range(701, 900))
-    with pytest.raises(UserError, match=f"validation data {valid} is also in the training data"):
+    problem = f"validation data {valid} is also in the training data {train}, so less than one"
+    with pytest.raises(UserError, match=problem):
         Run(tmp_path).apart(train, valid)
 
 
@@ -342,6 +344,7 @@ def test_digests_are_the_polynomial_of_each_passage(tmp_path, monkeypatch, seed)
     assert Passages.of(dataset, Cache(tmp_path / "cache", print)).digests.tolist() == expected
 
 
+@pytest.mark.quick
 def test_what_checkpoints_store_of_a_dataset_stays_as_it_is(tmp_path):
     """Other digests would make every stored run's data look changed."""
     run = Run(tmp_path)

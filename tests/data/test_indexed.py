@@ -17,16 +17,15 @@ from tests.data.helpers import (
     write_documents,
 )
 
-quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
-
 
 @pytest.fixture
 def prefix(tmp_path):
     return write_documents(tmp_path / "données du web", random_documents(20))
 
 
-@quick
+@settings(max_examples=60)
 @given(st.lists(st.lists(st.lists(st.integers(0, 65535), max_size=5), max_size=3), max_size=6))
+@pytest.mark.quick
 def test_documents_survive_a_round_trip(tmp_path_factory, documents):
     prefix = write_documents(tmp_path_factory.mktemp("pair") / "data", documents)
     assert read_documents(prefix) == documents
@@ -56,7 +55,7 @@ def test_a_pair_from_different_runs_is_refused(tmp_path, prefix):
         IndexedDataset(prefix)
 
 
-@quick
+@settings(max_examples=60)
 @given(st.integers(0, HEADER.size + 12 * 6 - 1), st.integers(0, 7))
 def test_a_flipped_bit_in_the_header_lengths_or_offsets_is_refused(tmp_path_factory, byte, bit):
     folder = tmp_path_factory.mktemp("flip")
@@ -98,9 +97,10 @@ def test_tokens_beyond_4_gib_are_read(tmp_path):
     assert train.order.starts[-1].tolist() == [2, 2**30 - 2**16]
 
 
+@pytest.mark.quick
 def test_offsets_beyond_4_gib_are_written(tmp_path):
     with IndexedWriter(tmp_path / "big", np.uint16) as writer:
-        writer.tokens = 2**32
+        writer.token_count = 2**32
         writer.add([1, 2, 3], np.array([2, 1], np.int32), [2])
         writer.commit()
     offsets = struct.unpack_from("<2q", (tmp_path / "big.idx").read_bytes(), HEADER.size + 8)

@@ -169,6 +169,7 @@ def test_a_longer_run_keeps_the_order_that_it_began(folder, paths):
     assert (fresh.read[:70] == planned.read) == (paths == "a web")
 
 
+@pytest.mark.quick
 def test_a_changed_run_resumes_at_any_sample(folder):
     def changed():
         return Run(folder).job("1 a 1 web/[01]", 60, 25)
@@ -278,6 +279,7 @@ def test_raw_text_keeps_a_position_for_each_weighted_path_only(folder, tmp_path)
     assert "its files have no positions of their own" in joined.warnings
 
 
+@pytest.mark.quick
 def test_what_checkpoints_rely_on_stays_as_it_is(folder, tmp_path):
     """Another digest would lose every saved position, and another shuffle would reorder a run."""
     documents = [[list(range(k, k + 3))] for k in range(0, 30, 3)]
@@ -291,9 +293,9 @@ def test_what_checkpoints_rely_on_stays_as_it_is(folder, tmp_path):
 def test_a_blend_order_counts_what_it_draws(seed, monkeypatch):
     monkeypatch.setattr(blending, "LOOK_BACK_STEPS", 7)
     weights = [1, *np.random.default_rng(seed).integers(30, size=3 * seed).tolist()]
-    total, even = sum(weights), ProportionalBlendOrder(weights)
-    listed = MegatronBlendOrder(len(weights), *build_blend(normalized(weights), total))
-    for kind in (even, listed):
+    total, proportional = sum(weights), ProportionalBlendOrder(weights)
+    megatron = MegatronBlendOrder(len(weights), *build_blend(normalized(weights), total))
+    for kind in (proportional, megatron):
         counts = np.zeros(len(weights), int)
         for step in range(total):
             assert kind.counts(step) == counts.tolist()
@@ -302,12 +304,12 @@ def test_a_blend_order_counts_what_it_draws(seed, monkeypatch):
             assert draw == counts[dataset]
             counts[dataset] += 1
         assert kind.counts(3 * total) == (3 * counts).tolist()
-    assert even.counts(total) == weights
+    assert proportional.counts(total) == weights
 
 
 def test_a_proportional_order_needs_no_list_for_a_trillion_steps():
     weights = np.random.default_rng(0).integers(1, 10**9, 5000).tolist()
-    even, step = ProportionalBlendOrder(weights), 10**12
-    counts, (dataset, draw) = even.counts(step), even.at(step)
+    proportional, step = ProportionalBlendOrder(weights), 10**12
+    counts, (dataset, draw) = proportional.counts(step), proportional.at(step)
     assert (sum(counts), counts[dataset]) == (step, draw)
     assert counts == pytest.approx(step * np.array(normalized(weights)), abs=2)

@@ -17,7 +17,7 @@ import tokenizers
 from megasel.cli.main import main
 from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.config.reading import read_config
-from megasel.data import preprocess as pipeline
+from megasel.data import preprocess as preprocessing
 from megasel.data.indexed import IndexedWriter
 from tests.data.helpers import (
     corpus_of,
@@ -62,6 +62,7 @@ def contents(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
 
+@pytest.mark.quick
 def test_each_key_gets_the_libraries_tokens(tmp_path, sentencepiece_file, capsys):
     records = [{"text": text, "title": text[:5]} for text in [*sentences(20), ""]]
     source = write_jsonl(tmp_path / "data.jsonl", records)
@@ -84,8 +85,8 @@ def test_output_depends_on_neither_workers_nor_batches(
     book = write_book(tmp_path / "book.txt")
     flags = ["--tokenizer-model", sentencepiece_file if kind == "sentencepiece" else gpt2_folder]
     assert preprocess(book, tmp_path / "threads/x", *flags, "--append-eod") == 0
-    monkeypatch.setattr(pipeline, "BATCH_CHARS", 300)
-    monkeypatch.setattr(pipeline, "MIN_BYTES_FOR_WORKERS", 0)
+    monkeypatch.setattr(preprocessing, "BATCH_CHARS", 300)
+    monkeypatch.setattr(preprocessing, "MIN_BYTES_FOR_WORKERS", 0)
     for workers in (1, 3):
         output = tmp_path / str(workers)
         assert preprocess(book, output / "x", *flags, "--append-eod", "--workers", workers) == 0
@@ -95,10 +96,10 @@ def test_output_depends_on_neither_workers_nor_batches(
 def test_only_a_large_input_starts_workers(tmp_path, sentencepiece_file, monkeypatch):
     book = write_book(tmp_path / "book.txt")
     flags = ["--tokenizer-model", sentencepiece_file, "--workers", 1]
-    with patch.object(pipeline, "ProcessPoolExecutor", wraps=ProcessPoolExecutor) as pool:
+    with patch.object(preprocessing, "ProcessPoolExecutor", wraps=ProcessPoolExecutor) as pool:
         assert preprocess(book, tmp_path / "small", *flags) == 0
         assert pool.call_count == 0
-        monkeypatch.setattr(pipeline, "MIN_BYTES_FOR_WORKERS", book.stat().st_size)
+        monkeypatch.setattr(preprocessing, "MIN_BYTES_FOR_WORKERS", book.stat().st_size)
         assert preprocess(book, tmp_path / "large", *flags) == 0
         assert pool.call_count == 1
 
@@ -171,7 +172,7 @@ def test_all_flag_problems_come_at_once(capsys):
 def test_help_notices_and_progress(tmp_path, capsys, monkeypatch):
     assert main(["preprocess", "--help"]) == 0
     assert "--json-keys KEY" in capsys.readouterr().out
-    monkeypatch.setattr(pipeline, "PROGRESS_SECONDS", 0)
+    monkeypatch.setattr(preprocessing, "PROGRESS_SECONDS", 0)
     assert (
         preprocess(write_book(tmp_path / "a.txt"), tmp_path / "x", "--partitions", 4, *PARAGRAPHS)
         == 0
@@ -219,8 +220,8 @@ def test_memory_does_not_grow_with_the_input(tmp_path, monkeypatch, line):
         finally:
             tracemalloc.stop()
 
-    monkeypatch.setattr(pipeline, "BATCH_DOCUMENTS", 100)
-    monkeypatch.setattr(pipeline, "BATCH_CHARS", 500)
+    monkeypatch.setattr(preprocessing, "BATCH_DOCUMENTS", 100)
+    monkeypatch.setattr(preprocessing, "BATCH_CHARS", 500)
     monkeypatch.setattr("megasel.data.files.documents.PIECE_CHARS", 100)
     monkeypatch.setattr("shutil.COPY_BUFSIZE", 1024)
     small = peak(1000)
@@ -256,7 +257,7 @@ def test_a_new_tokenizer_strands_no_earlier_data(tmp_path, capsys):
 def test_the_index_says_when_end_tokens_do_not_show_the_documents(
     tmp_path, monkeypatch, texts, flags, is_marked, batch
 ):
-    monkeypatch.setattr(pipeline, "BATCH_DOCUMENTS", batch)
+    monkeypatch.setattr(preprocessing, "BATCH_DOCUMENTS", batch)
     source = write_jsonl(tmp_path / "a.jsonl", [{"text": text} for text in texts])
     assert preprocess(source, tmp_path / "x", *NULL, *flags) == 0
     assert (tmp_path / "x_text_document.idx").read_bytes().endswith(b"TRUEDOCS") == is_marked
@@ -264,7 +265,7 @@ def test_the_index_says_when_end_tokens_do_not_show_the_documents(
 
 @pytest.mark.parametrize(("start", "ending"), [("", b"\0WHOLEDOC"), ("100 ", b"TRUEDOCSWHOLEDOC")])
 def test_a_document_over_many_batches_is_marked_likewise(tmp_path, monkeypatch, start, ending):
-    monkeypatch.setattr(pipeline, "BATCH_DOCUMENTS", 1)
+    monkeypatch.setattr(preprocessing, "BATCH_DOCUMENTS", 1)
     (tmp_path / "a.txt").write_text(start + "1 2 3\n" * 9000)
     assert preprocess(tmp_path / "a.txt", tmp_path / "x", *NULL, "--append-eod") == 0
     assert (tmp_path / "x_text_document.idx").read_bytes().endswith(ending)

@@ -152,7 +152,7 @@ SCALARS = st.none() | st.booleans() | st.floats() | st.text("a1 ~\0", max_size=5
 ANY_JSON = SCALARS | st.lists(SCALARS | st.just([]), max_size=4)
 
 
-@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@settings(max_examples=100)
 @given(st.fixed_dictionaries({"train": ANY_JSON}, optional={"test": ANY_JSON}))
 def test_any_json_gives_blends_with_paths_or_is_refused(tmp_path_factory, blends):
     (path := tmp_path_factory.getbasetemp() / "any.json").write_text(json.dumps(blends))

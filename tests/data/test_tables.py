@@ -18,8 +18,6 @@ from megasel.data.files import json_records, tables
 from megasel.data.files.documents import DocumentReader
 from megasel.errors import UserError
 
-quick = settings(max_examples=60, deadline=None, derandomize=True, database=None)
-
 TEXTS = [
     "NA",
     "007",
@@ -35,7 +33,7 @@ ROWS = [{"id": str(n), "email": f"{n}@example.com", "text": text} for n, text in
 def read(path, data, skip=False, keys=("text",)):
     path.write_bytes(data.encode() if isinstance(data, str) else data)
     reader = DocumentReader([path], keys, skip)
-    return [piece.text for passage in reader.read() for piece in passage]
+    return [piece.text for pieces in reader.read() for piece in pieces]
 
 
 def table(rows=ROWS, **options):
@@ -90,11 +88,12 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
+@pytest.mark.quick
 def test_every_format_gives_the_texts_unchanged(tmp_path, name):
     assert read(tmp_path / name, FILES[name]) == TEXTS
 
 
-@quick
+@settings(max_examples=60)
 @given(
     st.lists(st.text('ab"\n\r\t,; \\é', max_size=6), min_size=1, max_size=5),
     st.sampled_from(",;\t"),
@@ -106,7 +105,7 @@ def test_any_texts_survive_a_table(tmp_path_factory, texts, delimiter, is_first)
     assert read(path, table(rows, delimiter=delimiter)) == texts
 
 
-@quick
+@settings(max_examples=60)
 @given(st.lists(st.text(), max_size=5), st.sampled_from([None, 1]), st.integers(1, 9))
 def test_any_texts_survive_an_array_read_in_any_blocks(tmp_path_factory, texts, indent, block):
     data = json.dumps([{"n": 123456, "text": text} for text in texts], indent=indent)
@@ -160,7 +159,9 @@ def test_a_record_over_the_limit_is_refused(tmp_path, monkeypatch):
     for module in (json_records, tables):
         monkeypatch.setattr(module, "MAX_LINE_CHARS", 100_000)
     with pytest.raises(UserError, match="a record of over 100,000 characters"):
-        read(tmp_path / "a.json", json.dumps(ROWS))
+        read(tmp_path / "a.json", json.dumps(ROWS), skip=True)
+    with pytest.raises(UserError, match="a line over the limit of 100,000 characters"):
+        read(tmp_path / "a.csv", table(), skip=True)
 
 
 @pytest.mark.parametrize("write", [table, json.dumps, lambda rows: arrow(rows, batch_rows=None)])

@@ -16,7 +16,7 @@ from megasel.config.data import TokenizerConfig
 from megasel.data.files.documents import DocumentReader
 from megasel.data.preprocess import write_datasets
 from megasel.data.tokenizers import load_saved_tokenizer, load_tokenizer
-from megasel.data.tokenizers import sentencepiece as training
+from megasel.data.tokenizers import sentencepiece as sentencepiece_module
 from megasel.errors import UserError
 from tests.data.helpers import read_documents, sentences, write_book, write_jsonl
 from tests.ranks import ROOT
@@ -25,7 +25,9 @@ TEXT = "  the café keeps\n\n\t数据 and 😀 "
 
 
 def trained_on(path, vocab_size=300):
-    return training.train_sentencepiece(DocumentReader([path], ["text"], False), vocab_size)
+    return sentencepiece_module.train_sentencepiece(
+        DocumentReader([path], ["text"], False), vocab_size
+    )
 
 
 def from_model(path, **flags):
@@ -100,7 +102,7 @@ def test_a_changed_or_newer_saved_tokenizer_is_refused(tmp_path, sentencepiece_f
 
 
 # SentencePiece spells a space as U+2581, so that one character comes back as a space.
-@settings(max_examples=150, deadline=None, derandomize=True, database=None)
+@settings(max_examples=150)
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\u2581")))
 @example(" <s> </s> <unk> <0x41> \r\n\0 ﬁ ")
 def test_a_trained_model_is_lossless(sentencepiece_file, text):
@@ -129,7 +131,7 @@ def test_training_is_deterministic_and_depends_on_the_text(tmp_path):
     ],
     ids=lambda text: ascii(text[:5]),
 )
-@pytest.mark.parametrize("vocab_size", [training.MIN_VOCAB_SIZE, 2000])
+@pytest.mark.parametrize("vocab_size", [sentencepiece_module.MIN_VOCAB_SIZE, 2000])
 def test_any_text_can_be_trained_on(tmp_path, text, vocab_size):
     (tmp_path / "odd.txt").write_text(text, "utf-8")
     tokenizer = trained_on(tmp_path / "odd.txt", vocab_size)
@@ -138,9 +140,9 @@ def test_any_text_can_be_trained_on(tmp_path, text, vocab_size):
 
 
 def test_training_sees_the_end_of_a_text_larger_than_its_sample(tmp_path, monkeypatch):
-    monkeypatch.setattr(training, "MIN_SAMPLE_CHARS", 2000)
-    monkeypatch.setattr(training, "SENTENCE_CHARS", 100)
-    monkeypatch.setattr(training, "SAMPLE_CHARS_PER_PIECE", 0)
+    monkeypatch.setattr(sentencepiece_module, "MIN_SAMPLE_CHARS", 2000)
+    monkeypatch.setattr(sentencepiece_module, "SENTENCE_CHARS", 100)
+    monkeypatch.setattr(sentencepiece_module, "SAMPLE_CHARS_PER_PIECE", 0)
     (tmp_path / "book.txt").write_text("first\n\n" * 3000 + "zulu\n\n" * 3000)
     assert len(trained_on(tmp_path / "book.txt").encode("zulu")) == 1
 
