@@ -43,8 +43,9 @@ GEMMA = (
 )
 OLMO = LLAMA + "--norm-placement post --qk-layernorm --qk-layernorm-scope projection "
 PACKED = " --reset-attention-mask --reset-position-ids --eod-mask-loss "
-# Mock data has these ids often. The second pads only under --allow-ambiguous-pad-tokens.
-EOD, PAD = 5, 9
+# Mock data has these ids often. PAD is masked only under --allow-ambiguous-pad-tokens.
+EOD = 5
+PAD = 9
 TP2 = " --tensor-model-parallel-size 2 "
 TP4 = " --tensor-model-parallel-size 4 "
 CP2 = " --context-parallel-size 2 "
@@ -65,6 +66,8 @@ SELECTIVE = " --recompute-granularity selective "
 
 @dataclass
 class Case:
+    """The flags of one trainer, and what a test changes about it."""
+
     flags: str
     # Each layer's plan, instead of what the flags would choose.
     layers: list | None = None
@@ -77,9 +80,11 @@ class Case:
 
 @dataclass
 class Steps:
+    """What a case's steps computed."""
+
     losses: list = field(default_factory=list)
     grad_norms: list = field(default_factory=list)
-    # Of the first step, and after the last.
+    # The gradients are those of the first step, and the weights those after the last.
     gradients: dict = field(default_factory=dict)
     weights: dict = field(default_factory=dict)
     activation_bytes: int = 0
@@ -124,8 +129,9 @@ def reader_for(trainer):
 def _with_trainers(function, cases):
     launch = detect_launch(os.environ)
     configs = [parse_config(words(case.flags), launch.world_size) for case in cases]
-    # Each group has threads that poll, and a few hundred of them would take most of the time.
-    results, meshes = [], {}
+    # Cases of one layout share a mesh, since the threads of hundreds of groups would slow them all.
+    meshes = {}
+    results = []
     with process_group(configs[0], launch) as device:
         for case, config in zip(cases, configs, strict=True):
             layout = (
@@ -144,7 +150,7 @@ def _with_trainers(function, cases):
 
 
 def with_trainers(ranks, function, cases, **options):
-    """`function(trainer, case)` for all cases in one launch. Results are [case][rank]."""
+    """Call `function(trainer, case)` for all cases in one launch. Results are [case][rank]."""
     cases = [Case(case) if isinstance(case, str) else case for case in cases]
     return list(zip(*on_ranks(ranks, _with_trainers, function, cases, **options), strict=True))
 
@@ -158,15 +164,17 @@ def pieces_of(trainer, tensor_of):
 
 
 def assemble(pieces):
-    """Whole tensors. Wherever several ranks hold an element, they must hold the same bits."""
-    whole, seen = {}, {}
+    """Return whole tensors. Ranks that hold the same element must hold the same bits."""
+    whole = {}
+    seen = {}
     for name, shape, offset, piece in pieces:
         whole.setdefault(name, torch.zeros(shape, dtype=piece.dtype))
         seen.setdefault(name, torch.zeros(shape, dtype=torch.bool))
         block = tuple(slice(at, at + size) for at, size in zip(offset, piece.shape, strict=True))
         again = seen[name][block]
         assert torch.equal(whole[name][block][again], piece[again]), f"copies of {name} differ"
-        whole[name][block], seen[name][block] = piece, True
+        whole[name][block] = piece
+        seen[name][block] = True
     assert all(mask.all() for mask in seen.values())
     return whole
 
@@ -187,7 +195,7 @@ def _take_steps(trainer, case):
 
 
 def take_steps(ranks, cases, **options):
-    """A `Steps` for each case."""
+    """Train each case on `ranks` ranks, and return its `Steps` with whole tensors."""
     merged = []
     for by_rank in with_trainers(ranks, _take_steps, cases, **options):
         first = by_rank[0]
@@ -200,6 +208,7 @@ def take_steps(ranks, cases, **options):
 
 
 def identical(one, other):
+    """Return whether two `Steps` have the same losses, gradients and weights, bit for bit."""
     tensors = [(one.gradients, other.gradients), (one.weights, other.weights)]
     return (one.losses, one.grad_norms) == (other.losses, other.grad_norms) and all(
         a.keys() == b.keys() and all(torch.equal(a[name], b[name]) for name in a)

@@ -29,6 +29,7 @@ def unbroken(tmp_path_factory):
     return train(RAMP + into(folder) + "--log-interval 3 --log-throughput")
 
 
+@pytest.mark.quick
 def test_a_ramp_is_a_run_resumed_at_each_of_its_sizes(unbroken, tmp_path):
     for size, last in [(2, 2), (4, 3), (6, 5)]:
         train(f"{SHAPE} {into(tmp_path)} --global-batch-size {size} --exit-interval {last}")
@@ -40,6 +41,7 @@ def test_a_ramp_is_a_run_resumed_at_each_of_its_sizes(unbroken, tmp_path):
     assert unbroken.column("valid_loss")[0] != valid[0]
 
 
+@pytest.mark.quick
 def test_the_logs_follow_the_size(unbroken):
     assert unbroken.column("batch_size") == SIZES
     rows = unbroken.metrics

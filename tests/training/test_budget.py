@@ -70,13 +70,13 @@ def test_a_tensor_held_from_the_first_optimizer_step_on(tmp_path):
     assert {point.value for point in events.Scalars("memory/budget-bytes")} == {BUDGET}
 
 
-def hold_and_trust_the_model():
+def hold_and_trust_the_prediction():
     hold(Optimizer, "step", 2 * MEBIBYTE, [1])
     MissedMemory.bytes = 0
 
 
-def test_without_the_charge_that_tensor_breaks_the_budget_and_is_reported():
-    run = pretrain(BUDGETED, prepare=hold_and_trust_the_model)
+def test_if_missed_memory_is_ignored_that_tensor_breaks_the_budget_and_is_reported():
+    run = pretrain(BUDGETED, prepare=hold_and_trust_the_prediction)
     assert peaks(run)[3] > 1.2 * BUDGET
     warnings = re.findall(r"warning: iteration 4 took .* over --memory-budget 7.0 MiB", run.output)
     assert len(warnings) == 2, "once when it happens, and once in the summary"
@@ -103,7 +103,7 @@ def test_a_job_that_exits_reports_the_plan_that_it_ran():
     assert "recomputation adds" in output
 
 
-def test_each_stage_is_charged_its_own():
+def test_each_stage_makes_room_only_for_its_own_missed_memory():
     flags = f"{FLAGS} {PP2} {SELECTIVE} --memory-budget {4 * MEBIBYTE}"
     prepare = partial(hold, Optimizer, "step", MEBIBYTE, [1], rank=1)
     run = pretrain(flags, 2, prepare=prepare)

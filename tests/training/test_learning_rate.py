@@ -129,6 +129,7 @@ def test_the_decoupled_rate_moves_the_word_tables_and_nothing_else():
             assert not torch.equal(weight, other.weights[name]), name
 
 
+@pytest.mark.quick
 def test_the_decoupled_rate_is_logged_and_ends_at_the_min_lr_by_default():
     run = train(f"{MOCK} --train-iters 4 --lr-decay-iters 3 --min-lr 1e-3 --decoupled-lr 0.04")
     assert run.column("decoupled_lr") == pytest.approx([0, 0.02, 0.04, 1e-3])
@@ -153,12 +154,14 @@ def test_a_run_that_ends_in_its_warm_up_is_told_so():
     assert "never reaches --lr" not in train(flags + "1").output
 
 
+@pytest.mark.quick
 def test_the_rate_has_not_run_out_while_the_word_tables_learn():
     flags = f"{RUN} --min-lr 0 --decoupled-lr 1e-3 --decoupled-min-lr "
     assert rate_of(parse_config((flags + "0").split())).has_run_out(200)
     assert not rate_of(parse_config((flags + "1e-4").split())).has_run_out(200)
 
 
+@pytest.mark.quick
 def test_the_loss_scale_halves_after_its_hysteresis_and_doubles_after_its_window():
     flags = "--fp16 --initial-loss-scale 8 --min-loss-scale 2 --loss-scale-window 2"
     precision = parse_config(flags.split()).precision

@@ -1,3 +1,5 @@
+"""Overflows, the memory that a rank holds, and running out of it."""
+
 import math
 import os
 from contextlib import closing
