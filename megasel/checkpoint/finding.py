@@ -1,4 +1,4 @@
-"""Choosing the checkpoint to load, which is the newest whose every byte is as it was written."""
+"""Choosing the checkpoint to load, which is the newest one whose files match their checksums."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,7 +26,7 @@ from megasel.checkpoint.storage import check_metadata
 from megasel.errors import UserError
 from megasel.parallel.mesh import Mesh
 
-# A message names at most so many damaged files, or so many iterations that could be loaded.
+# These limit how many damaged files, and how many iterations to choose from, a message names.
 MAX_NAMED_FILES = 5
 MAX_NAMED_ITERATIONS = 5
 
@@ -154,7 +154,7 @@ def _candidates_without_tracker(
         problem = f"{folder / TRACKER} names {checkpoint_path(folder, tracked)}, which is missing"
 
     if not saved:
-        # Megatron-LM has this name for converted weights. Reading them gives the right refusal.
+        # Megatron-LM keeps converted weights there. `read_manifest` will refuse them as Megatron's.
         if (folder / "release").is_dir():
             return [folder / "release"]
         raise UserError(

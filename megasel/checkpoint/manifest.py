@@ -139,7 +139,8 @@ class Manifest:
     # This describes the Hugging Face model that the weights came from: see huggingface/origin.py.
     origin: Annotated[dict[str, Any] | None, SavedOrigin | None] = None
     data_mix: Mix | None = None
-    # A run that began before format 3 goes on reading these training paths by the old rules.
+    # A run that began before format 3 goes on dividing these training paths into documents by
+    # the rules of its time: see `migrate._from_format_2`.
     earlier_paths: list[str] = field(default_factory=list)
     files: Annotated[dict[str, Checksum], dict[str, tuple[int, int]]] = field(default_factory=dict)
 
@@ -330,7 +331,7 @@ def _schedule_problems(progress: dict[str, Any], path: Path) -> Iterator[str]:
 
 
 def _mix_problems(mix: Mix, consumed_samples: int) -> Iterator[str]:
-    """Yield the problems of the position in the data, for a run that has consumed so much."""
+    """Yield the problems of the stored position in the data."""
     if not 0 <= mix.start <= consumed_samples:
         yield f"data_mix.start is {mix.start}, but the run has consumed {consumed_samples} samples"
     weights = [1.0] if mix.weights is None else mix.weights

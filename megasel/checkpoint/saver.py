@@ -38,7 +38,7 @@ class Snapshot:
     tokenizer: Tokenizer
     # Making the manifest reads from the dataset, so it is left to the leader, and to the
     # background thread if there is one.
-    describe: Callable[[], Manifest]
+    make_manifest: Callable[[], Manifest]
     # This is False while the run may be diverging, since older checkpoints may then be its only
     # good ones.
     may_prune: bool = True
@@ -50,26 +50,26 @@ class Saver:
     def __init__(
         self,
         root: Path,
-        start: int,
+        start_iteration: int,
         keep: int | None,
         staging: StagingBuffer | None,
         timeout: timedelta,
         say: Callable[[str], None],
         sources: Sequence[Path] = (),
     ) -> None:
-        """Prepare to save for a job that starts after iteration `start`.
+        """Prepare to save for a job that starts after `start_iteration`.
 
-        Checkpoints later than `start` are set aside once the first new one is on disk. Only the
-        newest `keep` are kept, if that is given. With `staging`, saves can run in the background.
+        Later checkpoints are set aside once the first new one is on disk. Only the newest `keep`
+        are kept, if that is given. With `staging`, saves can run in the background.
         Checkpoints are readable only by those who can read all the files in `sources`.
         """
         self._root = root
         self._keep = keep
         self._staging = staging
         self._say = say
-        self._reader_groups = groups_needed(folder.checkpoint_path(root, start), sources)
+        self._reader_groups = groups_needed(folder.checkpoint_path(root, start_iteration), sources)
         # This becomes None once the later checkpoints have been set aside.
-        self._rewind_to: int | None = start
+        self._rewind_to: int | None = start_iteration
         # Saving has a process group of its own, because collectives from two threads on one group
         # would cross and hang.
         self._group = dist.new_group(backend="gloo", timeout=timeout)
@@ -125,14 +125,16 @@ class Saver:
         start_time = time.perf_counter()
         checkpoint = folder.checkpoint_path(self._root, snapshot.iteration)
         partial = folder.partial_path(checkpoint)
-        # The collective in the second call makes the other ranks wait for the first to be done.
+        # No rank may write before the leader has restricted the folder. The check for non-finite
+        # values is a collective, so it makes the other ranks wait for that.
         self._restrict_access(partial)
         self._refuse_non_finite_values(snapshot, partial)
         problem = None
         try:
             checksums: dict[str, Checksum] = {}
-            for of_rank in self._all_gather(write_blocks(partial, snapshot.blocks, self._group)):
-                checksums |= of_rank
+            own_checksums = write_blocks(partial, snapshot.blocks, self._group)
+            for rank_checksums in self._all_gather(own_checksums):
+                checksums |= rank_checksums
             if self._is_leader:
                 _write_tokenizer_and_manifest(partial, snapshot, checksums)
                 self._set_aside_later_checkpoints()
@@ -154,7 +156,7 @@ class Saver:
             )
 
     def _restrict_access(self, partial: Path) -> None:
-        """Create the folder with the permissions that the run's sources call for."""
+        """Create the folder with the permissions that the run's source files call for."""
         if self._is_leader and self._reader_groups:
             # If the folder cannot be made, writing the blocks fails too, and reports it.
             with suppress(OSError):
@@ -220,4 +222,4 @@ def _write_tokenizer_and_manifest(
         tokenizer_folder.mkdir(exist_ok=True)
         checksums[f"{TOKENIZER_FOLDER}/{name}"] = write_file(tokenizer_folder / name, data)
         folder.sync_folder(tokenizer_folder)
-    write_manifest(partial, dataclasses.replace(snapshot.describe(), files=checksums))
+    write_manifest(partial, dataclasses.replace(snapshot.make_manifest(), files=checksums))

@@ -7,7 +7,9 @@ A job resolves its flags in two steps:
 2. `start.find_start` then verifies the checkpoint's files, and may fall back to an older
    checkpoint. `spec.resolve` turns the flags and that checkpoint into the `RunSpec`.
 
-`resume` holds the rules for what a run takes from its checkpoint, with `tokenizer` and
-`saved_schedule` beside it. `compatibility` and `schedule_checks` hold what is refused or warned of.
+`resume` holds the rules for what a run takes from its checkpoint. Those for the tokenizer are in
+`tokenizer`, and those for the pipeline schedule in `saved_schedule`. `compatibility` refuses or
+warns of changed flags, and `schedule_checks` does so for the learning rate.
+
 Nothing in this package writes a file.
 """

@@ -52,9 +52,9 @@ def _with_loaded_flags(config: Config, is_restart: bool) -> Config:
 
 @contextmanager
 def also_reporting_flag_problems(parsed: Parsed) -> Iterator[None]:
-    """Add the problems of single flags to any refusal in the block that looks for the model.
+    """If the block is refused, also report the flags that could not be parsed.
 
-    Without the model's shape the flags cannot be judged together, so no more can be reported.
+    The block finds the model's shape. Without that, the checks that combine flags cannot run.
     """
     try:
         yield

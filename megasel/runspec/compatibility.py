@@ -1,7 +1,7 @@
 """Comparing a command with the checkpoint that it loads.
 
-A change that would leave the weights without their meaning is refused. A change that only alters
-the numbers from here on is described, so that the job can warn of it.
+A change under which the loaded weights would be useless, such as another shape, is refused. A
+change that only alters the numbers from here on is described, so that the job can warn of it.
 """
 
 import dataclasses
@@ -21,9 +21,11 @@ from megasel.config.run import Config
 from megasel.config.training import LossConfig, OptimizerConfig
 from megasel.errors import UserError
 
-# These decide how many iterations and samples a run has.
-LENGTH_FIELDS = ("train_iters", "train_samples", "rampup_batch_size", "step_batch_size_schedule")
-# These change what the model computes, but leave the weights their meaning.
+RUN_LENGTH_FIELDS = ("train_iters", "train_samples")
+BATCH_GROWTH_FIELDS = ("rampup_batch_size", "step_batch_size_schedule")
+# Together these decide how many iterations and samples a run has.
+LENGTH_AND_GROWTH_FIELDS = (*RUN_LENGTH_FIELDS, *BATCH_GROWTH_FIELDS)
+# These change what the model computes, but the same weights still fit it.
 ADJUSTABLE_MODEL_FIELDS = (
     "seq_length",
     "hidden_dropout",
@@ -45,7 +47,8 @@ ADJUSTABLE_MODEL_FIELDS = (
     "embedding_padding_idx",
 )
 
-# Two Hugging Face models are compared by samples of these files, since every rank reads them.
+# Two Hugging Face models are compared by these files. Every rank does the comparison, so it reads
+# only samples of them.
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin")
 SAMPLES_PER_FILE = 64
 SAMPLE_BYTES = 1024
@@ -195,7 +198,7 @@ def run_changes(saved: Manifest, config: Config, ignored: Collection[str]) -> It
     """Yield a warning for each change in how a resumed run trains, except to `ignored` fields."""
     before = with_defaults(saved.flags)
     now = flags_as_stored(config)
-    names = [*field_names(OptimizerConfig), *field_names(LossConfig), *LENGTH_FIELDS]
+    names = [*field_names(OptimizerConfig), *field_names(LossConfig), *LENGTH_AND_GROWTH_FIELDS]
     yield from _changed_flags(before, now, [name for name in names if name not in ignored])
 
     if saved.dtype_name != config.precision.dtype_name:

@@ -28,7 +28,7 @@ class LearningRate:
     schedule: RateSchedule
 
     def at(self, trained_samples: int) -> float:
-        """Return the rate of the step that follows so many trained samples."""
+        """Return the rate of the step that follows `trained_samples`."""
         return self._rate(self.schedule.peak, self.schedule.floor, trained_samples)
 
     def decoupled_at(self, trained_samples: int) -> float | None:
@@ -76,9 +76,10 @@ def new_schedule(config: Config, start: ScheduleStart | None = None) -> RateSche
 def build_schedule(
     config: Config, start: ScheduleStart | None, counts_from: int | None
 ) -> RateSchedule:
-    """Return the schedule that the flags describe, with these two fields of `RateSchedule`.
+    """Return the schedule that the flags describe, which may have begun in an earlier job.
 
-    A resumed run passes the `start` and `counts_from` that its checkpoint stores.
+    `start` is where --new-lr-schedule began it, if that flag did. Its lengths in iterations are
+    counted from the sample `counts_from`, which is None if it began before checkpoint format 3.
     """
     if start and start.kind == "anneal":
         return _build_anneal(config, start)
@@ -97,9 +98,9 @@ def build_schedule(
         )
 
     if _decay_ends_at_an_iteration(config):
-        # The decay ends at that iteration even if earlier jobs had other batch sizes. Those may
-        # not shorten it to less than its two phases. As in Megatron, the phases may overlap if
-        # the flags themselves ask for that.
+        # The decay ends at that iteration even if earlier jobs had other batch sizes. Those must
+        # not make the schedule shorter than its warm-up plus WSD's final decay. As in Megatron,
+        # the two may overlap if the flags themselves ask for that.
         shifted_end = decay_end + _shift_by_earlier_batch_sizes(config, start)
         earliest_end = min(decay_end, math.ceil(warmup_end + wsd_samples))
         decay_end = max(shifted_end, earliest_end, 1)
@@ -152,15 +153,15 @@ class _SampleCounter:
     """Converts a schedule's lengths from iterations to samples, while the batch size may grow."""
 
     batch_sizes: BatchSizes
-    # The run had consumed so many samples when the schedule began.
+    # This is the number of samples that the run had consumed when the schedule began.
     first_sample: int
 
     def samples_in_first(self, iterations: int) -> int:
-        """Return the samples in so many iterations from the schedule's beginning."""
+        """Return the samples in the schedule's first `iterations`."""
         return self.batch_sizes.after(self.first_sample, iterations) - self.first_sample
 
     def samples_in_last(self, iterations: int, end: int) -> int:
-        """Return the samples in so many iterations before the schedule's sample `end`."""
+        """Return the samples in the last `iterations` before the schedule's sample `end`."""
         available = self._iterations_within(end)
         earlier = max(0, available - iterations)
         samples = self.samples_in_first(available) - self.samples_in_first(earlier)

@@ -8,7 +8,8 @@ docs/checkpoints.md has the table of rules. This module applies them, in four pa
 3. the learning-rate schedule that a resumed run follows;
 4. recognising the checkpoints that an earlier attempt of a restarted job has saved.
 
-Flags are named by their fields here. `Config.given` holds those that the command gave.
+Flags are named by their fields here. `Config.given` holds those that the command gave. `before`
+always holds the checkpoint's values, and `now` this job's.
 """
 
 import os
@@ -33,7 +34,13 @@ from megasel.config.schedules import (
 )
 from megasel.config.training import LossConfig, OptimizerConfig, PrecisionConfig, RunConfig
 from megasel.errors import UserError
-from megasel.runspec.compatibility import ADJUSTABLE_MODEL_FIELDS, check_shape, field_names
+from megasel.runspec.compatibility import (
+    ADJUSTABLE_MODEL_FIELDS,
+    BATCH_GROWTH_FIELDS,
+    RUN_LENGTH_FIELDS,
+    check_shape,
+    field_names,
+)
 from megasel.runspec.learning_rate import LearningRate, build_schedule, new_schedule
 from megasel.runspec.tokenizer import inherit_tokenizer_flags
 from megasel.schema import load
@@ -60,14 +67,18 @@ def inherit_flags(config: Config, checkpoint: SavedCheckpoint) -> Config:
     saved = checkpoint.manifest
     resumes = not config.checkpoint.finetune
     model = inherit_model(saved, config)
+    # An imported model brings its own shape, which must match the checkpoint's as it is.
     check_shape(checkpoint, config.model if config.run.init_from_hf is not None else model)
     tokenizer = inherit_tokenizer_flags(checkpoint, config)
 
-    before = vars(config.model) | vars(config.tokenizer)
-    after = vars(model) | vars(tokenizer)
-    inherited = [name for name in after if after[name] != before[name] and name not in config.given]
+    asked = vars(config.model) | vars(config.tokenizer)
+    filled = vars(model) | vars(tokenizer)
+    inherited = [
+        name for name in filled if filled[name] != asked[name] and name not in config.given
+    ]
 
     given = config.given
+    # A --tokenizer-type that only names the checkpoint's own tokenizer has been dropped.
     if not tokenizer.tokenizer_type:
         given -= {"tokenizer_type"}
     if resumes:
@@ -97,16 +108,18 @@ TRAINING_MODEL_FIELDS = {"hidden_dropout", "attention_dropout", "embedding_paddi
 def inherit_model(saved: Manifest, config: Config) -> ModelConfig:
     """Return the checkpoint's model, changed by the flags that the command gives."""
     saved_model = saved.model
-    own_fields = config.given | JOB_MODEL_FIELDS
-    own = {name: value for name, value in asdict(config.model).items() if name in own_fields}
-    if config.run.init_from_hf and _adjusts_model(saved_model, own):
-        return _imported_anew(saved_model, config.model, own)
+    override_fields = config.given | JOB_MODEL_FIELDS
+    overrides = {
+        name: value for name, value in asdict(config.model).items() if name in override_fields
+    }
+    if config.run.init_from_hf and _adjusts_model(saved_model, overrides):
+        return _imported_anew(saved_model, config.model, overrides)
 
-    model = replace(saved_model, **own)
+    model = replace(saved_model, **overrides)
     if len(model.rope_scalings) > 1:
         # The command's rotary scaling replaces the checkpoint's.
-        model = replace(model, **(UNSCALED | own))
-    if model.seq_length != saved_model.seq_length and "max_position_embeddings" not in own:
+        model = replace(model, **(UNSCALED | overrides))
+    if model.seq_length != saved_model.seq_length and "max_position_embeddings" not in overrides:
         # A longer sequence lifts the limit on positions. An imported model was trained up to its
         # limit, though, so there only the flag lifts it.
         lifts_limit = model.seq_length > saved_model.max_positions and not saved.origin
@@ -115,13 +128,17 @@ def inherit_model(saved: Manifest, config: Config) -> ModelConfig:
     return model
 
 
-def _adjusts_model(saved_model: ModelConfig, own: FlagValues) -> bool:
+def _adjusts_model(saved_model: ModelConfig, overrides: FlagValues) -> bool:
     """Return whether the command changes a setting such as the context length or its scaling."""
     adjustable = {*ADJUSTABLE_MODEL_FIELDS, "max_position_embeddings"} - TRAINING_MODEL_FIELDS
-    return any(own[name] != getattr(saved_model, name) for name in adjustable & own.keys())
+    return any(
+        overrides[name] != getattr(saved_model, name) for name in adjustable & overrides.keys()
+    )
 
 
-def _imported_anew(saved_model: ModelConfig, imported: ModelConfig, own: FlagValues) -> ModelConfig:
+def _imported_anew(
+    saved_model: ModelConfig, imported: ModelConfig, overrides: FlagValues
+) -> ModelConfig:
     """Return the model as --init-from-hf has adjusted it, with the run's own settings.
 
     Only the import knows how another length or scaling changes that model.
@@ -130,7 +147,7 @@ def _imported_anew(saved_model: ModelConfig, imported: ModelConfig, own: FlagVal
     if saved_model.no_bias_gelu_fusion:
         # Under format 1 the exact GELU needed no flag, so the command may lack it.
         kept["no_bias_gelu_fusion"] = True
-    return replace(imported, **{**kept, **own})
+    return replace(imported, **{**kept, **overrides})
 
 
 def _formerly_ignored_fields(saved: Manifest, model: ModelConfig) -> set[str]:
@@ -159,8 +176,6 @@ def _unused_model_values(model: ModelConfig) -> FlagValues:
 
 # 2. The run
 
-RUN_LENGTH_FIELDS = ("train_iters", "train_samples")
-BATCH_GROWTH_FIELDS = ("rampup_batch_size", "step_batch_size_schedule")
 DECAY_END_FIELDS = ("lr_decay_iters", "lr_decay_samples")
 WSD_LENGTH_FIELDS = ("lr_wsd_decay_iters", "lr_wsd_decay_samples")
 # Megatron's scheduler also holds the weight decay.
@@ -237,7 +252,7 @@ def with_saved_scheduler(saved: Manifest, config: Config) -> Config:
 
 
 def _saved_run_values(saved: Manifest, config: Config, resumes: bool) -> FlagValues:
-    """Return the checkpoint's flags, with the values that were in force where those differ."""
+    """Return the checkpoint's flags, with the batch size and --lr that its run really had."""
     values = parse_stored_flags(with_defaults(saved.flags))
 
     # The default batch size followed the number of ranks that the run had then. A schedule of
@@ -493,7 +508,8 @@ def _is_on_new_schedule(saved: Manifest, schedule: RateSchedule, config: Config)
 
 # 4. Restarted jobs
 
-# Where these are not given they are filled in, and two attempts may do that in different words.
+# Where the command leaves these out, megasel fills them in, and a restarted job may get other
+# values for the same thing. They are then not compared.
 FILLED_IN_FIELDS = {
     "tokenizer_type",
     "tokenizer_model",

@@ -31,7 +31,7 @@ LAYOUT_FIELDS = (
 
 
 @dataclass(frozen=True)
-class SavedSchedule:
+class SavedPipelineSchedule:
     """The choice as a checkpoint stores it."""
 
     schedule: ScheduleName
@@ -40,12 +40,12 @@ class SavedSchedule:
     world_size: int
 
 
-def schedule_to_save(spec: RunSpec, plan: Plan) -> dict[str, Any]:
+def pipeline_schedule_to_save(spec: RunSpec, plan: Plan) -> dict[str, Any]:
     """Return the entry for a checkpoint's `progress`, or nothing if `auto` chose nothing."""
     has_auto = any(spec.flags_to_save[name] == "auto" for name in AUTO_FIELDS)
     if not has_auto or len(plan.split) == 1:
         return {}
-    chosen = SavedSchedule(
+    chosen = SavedPipelineSchedule(
         schedule=cast(ScheduleName, plan.schedule),
         split=list(plan.split),
         world_size=spec.config.world_size,
@@ -53,13 +53,13 @@ def schedule_to_save(spec: RunSpec, plan: Plan) -> dict[str, Any]:
     return {PROGRESS_KEY: asdict(chosen)}
 
 
-def with_saved_schedule(spec: RunSpec) -> Config | None:
+def with_saved_pipeline_schedule(spec: RunSpec) -> Config | None:
     """Return the flags with the saved choice in place of `auto`, if the layout is the same."""
     checkpoint = spec.start.checkpoint
     if not (checkpoint and spec.start.resumes and PROGRESS_KEY in checkpoint.manifest.progress):
         return None
     stored = checkpoint.manifest.progress[PROGRESS_KEY]
-    chosen = load(SavedSchedule, stored, str(checkpoint.path / MANIFEST))
+    chosen = load(SavedPipelineSchedule, stored, str(checkpoint.path / MANIFEST))
 
     saved_flags = with_defaults(checkpoint.manifest.flags)
     has_same_flags = all(saved_flags[name] == spec.flags_to_save[name] for name in LAYOUT_FIELDS)

@@ -14,7 +14,7 @@ from megasel.config.flag import flag_name
 from megasel.config.run import Config
 from megasel.config.schedules import FIELDS_UNUSED_IN_ANNEAL, WARMUP_FIELDS, RateSchedule
 from megasel.errors import UserError, raise_problems
-from megasel.runspec.compatibility import LENGTH_FIELDS, describe_differences
+from megasel.runspec.compatibility import LENGTH_AND_GROWTH_FIELDS, describe_differences
 from megasel.runspec.learning_rate import LearningRate
 from megasel.runspec.resume import DECAY_END_FIELDS, saved_lr_schedule
 from megasel.runspec.spec import RunSpec
@@ -62,7 +62,7 @@ def ineffective_fields(spec: RunSpec) -> Sequence[str]:
 
 
 def _trained_samples_after(spec: RunSpec, iterations: int) -> int:
-    """Return the schedule's count of samples after so many iterations, if none is skipped."""
+    """Return the schedule's count of samples after `iterations` more, if none is skipped."""
     return spec.start.trained_samples + spec.samples_in_next(iterations)
 
 
@@ -87,7 +87,7 @@ def _check_rate_lasts(spec: RunSpec, rate: LearningRate, messages: Messages) -> 
         f"the learning rate is 0 from iteration {first_useless} to {config.train_iters}, since its "
         f"decay ends after {rate.schedule.decay_end} samples; {remedy}"
     )
-    # A run that planned such an end, and is only started again, may finish.
+    # A run that had planned this end from the start, and is merely resumed, only gets the warning.
     if saved and useful_iterations == 0 and _has_other_end(saved, config):
         raise UserError(f"{problem}. To train with frozen weights, give --lr 0")
     messages.warn(problem)
@@ -99,7 +99,7 @@ def _has_other_end(saved: Manifest, config: Config) -> bool:
         return True
     before = with_defaults(saved.flags)
     now = flags_as_stored(config)
-    names = (*LENGTH_FIELDS, *DECAY_END_FIELDS, "lr_decay_style", "min_lr")
+    names = (*LENGTH_AND_GROWTH_FIELDS, *DECAY_END_FIELDS, "lr_decay_style", "min_lr")
     return any(before[name] != now[name] for name in names)
 
 
@@ -136,7 +136,7 @@ def _refuse_ineffective_changes(spec: RunSpec, saved: Manifest, schedule: RateSc
 def _values_describing_anneal(
     schedule: RateSchedule, config: Config
 ) -> dict[str, list[float | None]]:
-    """Return, for each flag that an anneal does not read, the values that it follows anyway."""
+    """Return, for each flag that an anneal does not read, the values that agree with the anneal."""
     assert schedule.start is not None
     iterations = config.train_iters - schedule.start.iteration
     samples = schedule.decay_end
@@ -184,8 +184,8 @@ def _describe_change(
     decoupled_before = saved_rate.decoupled_at(saved.trained_samples)
     decoupled_now = rate.decoupled_at(trained_samples)
     if decoupled_before is not None or decoupled_now is not None:
-        both = f"{_rate_text(decoupled_before)}, and now {_rate_text(decoupled_now)}"
-        text += f" (the decoupled rate: {both})"
+        both_rates = f"{_rate_text(decoupled_before)}, and now {_rate_text(decoupled_now)}"
+        text += f" (the decoupled rate: {both_rates})"
 
     text += "; it "
     if rate.is_warming_up(trained_samples):

@@ -44,7 +44,7 @@ class RunSpec:
         return max(0, self.config.train_iters - self.start.iteration)
 
     def samples_in_next(self, iterations: int) -> int:
-        """Return the number of samples in the first so many iterations of this job."""
+        """Return the number of samples in this job's first `iterations`."""
         consumed = self.start.consumed_samples
         return self.config.batch_sizes.after(consumed, iterations) - consumed
 
@@ -76,6 +76,7 @@ def resolve(
             model=inherit_model(checkpoint.manifest, config),
             tokenizer=with_saved_files(checkpoint, config.tokenizer),
         )
+    # The run's end is counted on from the resume position, so that must not lie beyond the end.
     if start.resumed and not _has_reached_train_iters(start.resumed, config):
         config = with_resume_position(start.resumed, config)
 

@@ -130,7 +130,7 @@ def _resuming_from_save(flags: CheckpointConfig) -> CheckpointConfig:
 def _find_in_load(
     flags: CheckpointConfig, config: Config, mesh: Mesh, messages: Messages
 ) -> StartState:
-    """Return the start from the --load of `flags`, which after a restart are not `config`'s."""
+    """Return the start from `flags.load`. After a restart, `flags` replace `config.checkpoint`."""
     assert flags.load is not None
     folder = Path(flags.load)
     # As in Megatron, --ckpt-step 0 means the newest.
@@ -205,7 +205,7 @@ def _check_new_run_is_meant(folder: Path, config: Config) -> None:
 
     if saves_to_load_folder(flags):
         return
-    # These two are refused later, by messages that name a likelier remedy.
+    # Later checks have better messages for --skip-train, and for a --save that holds another run.
     if config.run.skip_train or (flags.save and iterations_in(Path(flags.save))):
         return
     # Without --save, an empty folder is taken for that of a run which has not saved yet.

@@ -84,7 +84,7 @@ def _with_special_tokens(
 
     if saved.tokenizer["prefix"] or saved.tokenizer["suffix"]:
         if leaves_them_out and not resumes:
-            # The flag acts on a tokenizer that is loaded from files, so those are named now.
+            # The flag only acts on a tokenizer that is loaded from files, so name the saved ones.
             return with_saved_files(checkpoint, flags)
         if leaves_them_out and not saved.may_have_had(NO_SPECIAL_TOKENS_FIELD):
             raise UserError(
@@ -144,7 +144,7 @@ def inherited_tokenizer(
         return None
 
     saved_tokenizer = _load_saved(checkpoint)
-    keeps = f"the run goes on with the tokenizer in {checkpoint.path}"
+    keeps_saved = f"the run goes on with the tokenizer in {checkpoint.path}"
     try:
         named_tokenizer = load_tokenizer(replace(flags, vocab_size=None))
     except UserError as error:
@@ -152,7 +152,7 @@ def inherited_tokenizer(
         original_names = {saved.flags["tokenizer_model"], saved.flags["init_from_hf"]} - {None}
         if flags.tokenizer_model not in original_names:
             raise
-        notice(f"{keeps}: {error}")
+        notice(f"{keeps_saved}: {error}")
         return saved_tokenizer
     assert named_tokenizer is not None
 
@@ -163,7 +163,9 @@ def inherited_tokenizer(
         return None
 
     if saved_tokenizer.describe() != named_tokenizer.describe():
-        notice(f"{keeps}, not with {flags.tokenizer_model or flags.vocab_file} as it loads today")
+        notice(
+            f"{keeps_saved}, not with {flags.tokenizer_model or flags.vocab_file} as it loads today"
+        )
     return saved_tokenizer
 
 

@@ -30,8 +30,8 @@ class Batch:
 
     # These are the samples' indices among all that the run consumes.
     samples: list[tuple[int, ...]]
-    # A microbatch has this many tokens that take a loss, and this many tokens in all. Both counts
-    # cover all context ranks.
+    # A microbatch has `unmasked_tokens` that take a loss, out of `microbatch_tokens` in all. Both
+    # counts cover all context ranks.
     unmasked_tokens: list[int]
     microbatch_tokens: int
     context_ranks: int
@@ -45,8 +45,8 @@ class Batch:
     document_offsets: Tensor
 
     @property
-    def counted_share(self) -> float:
-        """Return the share of the tokens that take a loss."""
+    def unmasked_share(self) -> float:
+        """Return the share of this rank's tokens that take a loss."""
         return sum(self.unmasked_tokens) / (len(self.samples) * self.microbatch_tokens)
 
     def map_tensors(self, move: Callable[[Tensor], Tensor]) -> "Batch":
@@ -70,6 +70,7 @@ class Batch:
         microbatches = []
         for number, samples in enumerate(self.samples):
             divisor = self.microbatch_tokens if per_token else max(1, self.unmasked_tokens[number])
+            # A middle stage has none of these, and the positions are there only if they are reset.
             tensors = dict(enumerate(self.tokens[:, number]))
             microbatches.append(
                 Microbatch(
@@ -109,8 +110,8 @@ class _ReadAhead(NamedTuple):
 class BatchReader:
     """Reads batches of `samples`, and raises any rank's failure to read on all ranks.
 
-    Telling each other of a failure costs the ranks a collective in each `read`. If the caller takes
-    a `poll` after each read, the news travels with that instead.
+    Telling each other of a failure costs the ranks a collective in each `read`. With a
+    `step_gather`, which the caller must take after each read, the failure travels with that.
 
     `sizes` replace the batch sizes of training. The samples from `masked_from` on take no loss.
     """
@@ -121,7 +122,7 @@ class BatchReader:
         packing: Packing,
         config: Config,
         mesh: Mesh,
-        poll: StepGather | None = None,
+        step_gather: StepGather | None = None,
         sizes: BatchSizes | None = None,
         masked_from: int | None = None,
     ) -> None:
@@ -136,11 +137,11 @@ class BatchReader:
         self._loss_flags = config.loss
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="megasel-reader")
         self._ahead: _ReadAhead | None = None
-        self._failures = poll.ask(self._read_ahead_has_failed) if poll else None
+        self._failures = step_gather.ask(self._read_ahead_has_failed) if step_gather else None
 
     @property
     def will_fail(self) -> bool:
-        """Return whether the latest poll found that some rank cannot read the next batch."""
+        """Return whether the latest gather found that some rank cannot read the next batch."""
         return self._failures is not None and self._failures.any_said_yes
 
     def read(self, first_sample: int) -> Batch:
@@ -148,6 +149,7 @@ class BatchReader:
         ahead = self._ahead
         if ahead and ahead.first_sample != first_sample:
             ahead = None
+        # If the gather has shown that every rank's read-ahead worked, no collective is needed.
         all_ranks_have_it = ahead is not None and self._failures is not None and not self.will_fail
         with nullcontext() if all_ranks_have_it else self._mesh.failing_together():
             batch = ahead.batch.result() if ahead else self._load(first_sample)
@@ -163,7 +165,7 @@ class BatchReader:
             self._ahead = _ReadAhead(first_sample, self._thread.submit(self._load, first_sample))
 
     def _read_ahead_has_failed(self) -> list[bool]:
-        """Answer the poll. This waits until the thread has finished."""
+        """Wait for the read-ahead, and return this rank's field for the step gather."""
         return [self._ahead is not None and self._ahead.batch.exception() is not None]
 
     def _load(self, first_sample: int) -> Batch:

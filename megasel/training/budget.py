@@ -114,7 +114,8 @@ class BudgetGuard:
         stages = self._gather(phase, memory)
         predicted_peaks = self._predicted_peaks
         for missed, stage, predicted in zip(self._missed, stages, predicted_peaks, strict=True):
-            # A peak that fits needs no room in the plan. What the phase leaves behind always does.
+            # The plan need not make room for a peak that fits. It must always make room for the
+            # memory that is still live after the phase.
             excess = stage.peak_bytes - predicted if self._is_tight(stage.peak_bytes) else 0
             missed.after(phase, stage.peak_bytes, excess, stage.live_bytes)
         self._note_if_tight(phase)
@@ -161,9 +162,9 @@ class BudgetGuard:
 
         # The tables are indexed [stage, replica, tensor rank].
         peaks = peak_by_rank.amax((1, 2)).tolist()
-        lives = live_by_rank.amax((1, 2)).tolist()
+        live_bytes = live_by_rank.amax((1, 2)).tolist()
         self._report_overrun(phase, peaks)
-        return [_MeasuredStage(peak, live) for peak, live in zip(peaks, lives, strict=True)]
+        return [_MeasuredStage(peak, live) for peak, live in zip(peaks, live_bytes, strict=True)]
 
     def _report_overrun(self, phase: str, peaks: list[int]) -> None:
         """Warn of a peak over the budget, unless it is hardly worse than one reported before."""

@@ -21,7 +21,7 @@ from megasel.errors import UserError
 from megasel.huggingface.origin import Origin
 from megasel.reporting.reporter import Reporter
 from megasel.runspec.compatibility import field_names
-from megasel.runspec.saved_schedule import schedule_to_save
+from megasel.runspec.saved_schedule import pipeline_schedule_to_save
 from megasel.training.data import OrderFingerprint, has_consumed_same_samples
 from megasel.training.setup import Run
 from megasel.training.trainer import Trainer
@@ -92,14 +92,18 @@ class Checkpoints:
             if mesh.is_leader:
                 _tidy(root)
 
-        iteration = run.trainer.progress.iteration
-        keep = flags.keep_last_checkpoints
-        timeout = timedelta(minutes=run.config.parallel.distributed_timeout_minutes)
-        sources = _source_files(run) if mesh.is_leader else []
-        self._saver = Saver(root, iteration, keep, staging, timeout, reporter.say, sources)
+        self._saver = Saver(
+            root,
+            start_iteration=run.trainer.progress.iteration,
+            keep=flags.keep_last_checkpoints,
+            staging=staging,
+            timeout=timedelta(minutes=run.config.parallel.distributed_timeout_minutes),
+            say=reporter.say,
+            sources=_source_files(run) if mesh.is_leader else [],
+        )
         # A run that goes back leaves the later checkpoints and logs in place until its first save.
         self._is_going_back = run.start.goes_back
-        self._has_failed = run.trainer.poll.ask(lambda: [self._saver.has_failed])
+        self._save_failures = run.trainer.step_gather.ask(lambda: [self._saver.has_failed])
 
     def blocks(self) -> list[Block]:
         """Return the parts of tensors that this rank writes."""
@@ -110,7 +114,7 @@ class Checkpoints:
     @property
     def is_due(self) -> bool:
         """Return whether there is a save to make now, or a failed one for `save` to report."""
-        if self._has_failed.any_said_yes:
+        if self._save_failures.any_said_yes:
             return True
         interval = self._run.config.checkpoint.save_interval
         return interval is not None and self._run.trainer.progress.iteration % interval == 0
@@ -127,12 +131,12 @@ class Checkpoints:
 
         # The counters are copied now, since the manifest may be made while training goes on.
         progress = dataclasses.asdict(run.trainer.progress)
-        progress |= schedule_to_save(run.spec, run.prediction.plan)
+        progress |= pipeline_schedule_to_save(run.spec, run.prediction.plan)
         snapshot = Snapshot(
             iteration=progress["iteration"],
             blocks=self.blocks(),
             tokenizer=run.data.corpus.tokenizer,
-            describe=partial(self._manifest, progress),
+            make_manifest=partial(self._manifest, progress),
             may_prune=may_prune,
         )
         self._saver.save(snapshot, in_background and not self._is_going_back)
@@ -192,7 +196,8 @@ class Checkpoints:
         """Return the position in each dataset, which mock data does not have."""
         data = self._run.data
         copied = self._copied_manifest(progress)
-        # The copy of a checkpoint without positions gains them if it did read this job's samples.
+        # A checkpoint without positions gains them in its copy, but only if its fingerprint shows
+        # that the run consumed the same samples as this job's flags give.
         if copied and not has_consumed_same_samples(copied, data.train):
             return copied.data_mix
         if data.splits.mix_at is None:

@@ -30,7 +30,7 @@ class RunData:
     corpus: Corpus
     splits: Splits
     packing: Packing
-    # This describes the Hugging Face model that the run began with, and that model's tokens.
+    # This describes the Hugging Face model that the run began with, if there was one.
     origin: Origin | None
 
     @property
@@ -51,7 +51,7 @@ class OrderFingerprint(NamedTuple):
         return cls(sample_count, samples.order_fingerprint(sample_count))
 
     def differs_from(self, samples: Samples) -> bool:
-        """Return whether `samples` are many enough to compare, and begin in another order."""
+        """Return whether there are enough `samples` to compare, and they have another order."""
         return self.sample_count <= len(samples) and not self.matches(samples)
 
     def matches(self, samples: Samples) -> bool:
@@ -76,10 +76,10 @@ def open_data(
         config.data,
         config.tokenizer,
         reporter.say,
-        start.text_documents,
-        tokenizer,
-        start.earlier_paths,
-        start.data_mix,
+        text_documents=start.text_documents,
+        loaded=tokenizer,
+        earlier_paths=start.earlier_paths,
+        saved=start.data_mix,
     )
 
     origin = checkpoint.manifest.origin if checkpoint else None

@@ -15,7 +15,7 @@ from megasel.reporting.console import FLOP_CONVENTION, microbatches_text
 from megasel.runspec.spec import RunSpec
 from megasel.tables import format_table
 
-# Up to about so many epochs, repeated text is nearly as good as new text.
+# Up to about this number of epochs, repeated text is nearly as good as new text.
 MANY_EPOCHS = 4
 SHARDING_BY_ZERO_STAGE = (
     "",

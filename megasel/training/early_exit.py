@@ -13,7 +13,7 @@ from typing import Any
 
 from megasel.config.checkpoint import ExitConfig
 from megasel.errors import UserError
-from megasel.parallel.step_gather import StepGather
+from megasel.parallel.step_gather import GatheredField, StepGather
 
 EXIT_SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 
@@ -31,6 +31,7 @@ class EarlyExit:
         self._previous_handlers: dict[int, Any] = {}
         # This is set if something outside the run ends the job, which should then be started again.
         self._is_interrupted = False
+        self._reasons: GatheredField | None = None
         if flags.exit_signal_handler:
             if threading.current_thread() is not threading.main_thread():
                 raise UserError("--exit-signal-handler works only if the main thread trains")
@@ -40,7 +41,7 @@ class EarlyExit:
     def _note_signal(self, number: int, _frame: object) -> None:
         self._received_signal = number
 
-    def share_reasons(self, poll: StepGather, is_leader: bool) -> None:
+    def share_reasons(self, step_gather: StepGather, is_leader: bool) -> None:
         """Send this rank's reasons to exit with every iteration's gather from now on."""
         file = self._flags.exit_on_file
         minutes = self._flags.exit_duration_in_mins
@@ -51,7 +52,7 @@ class EarlyExit:
             is_late = bool(minutes and time.monotonic() - self._started > 60 * minutes)
             return [self._received_signal, has_file, is_late]
 
-        self._reasons = poll.ask(own_reasons)
+        self._reasons = step_gather.ask(own_reasons)
 
     def reason(self, iteration: int) -> str | None:
         """Return why the job should exit after `iteration`, as of the latest gather, or None."""
@@ -66,16 +67,16 @@ class EarlyExit:
 
     def _interruption(self) -> str | None:
         """Return the signal, file or time limit that any rank has seen, or None."""
+        assert self._reasons is not None, "`share_reasons` must come first"
         assert self._reasons.answers is not None
         by_rank = self._reasons.answers.flatten(end_dim=-2)
-        highest_signal, has_file, is_late = by_rank.amax(0).tolist()
-        if highest_signal:
-            signal_by_rank = by_rank[:, 0]
-            rank = int(signal_by_rank.argmax())
-            return f"{signal.Signals(int(highest_signal)).name} on rank {rank}"
-        if has_file:
+        signals, has_file, is_late = by_rank.unbind(-1)
+        if signals.any():
+            rank = int(signals.argmax())
+            return f"{signal.Signals(int(signals[rank])).name} on rank {rank}"
+        if has_file.any():
             return f"{self._flags.exit_on_file} exists"
-        if is_late:
+        if is_late.any():
             return f"--exit-duration-in-mins {self._flags.exit_duration_in_mins:g}"
         return None
 

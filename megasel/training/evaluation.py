@@ -78,8 +78,8 @@ class Evaluator:
         if self._test_error:
             raise self._test_error
 
-    def test_again(self) -> None:
-        """Show the test loss of a run that was already complete before this job."""
+    def show_test_loss(self) -> None:
+        """Evaluate and show the test loss of a run that was already complete before this job."""
         check_final_losses(self._evaluate_and_show("test"))
 
     def _evaluate(self, kind: EvaluationKind) -> list[Evaluation]:
@@ -88,7 +88,7 @@ class Evaluator:
             return []
         earlier_evaluations = 0
         if kind != "test":
-            # By this count, a baseline at iteration 0 has the samples of the first validation.
+            # A baseline at iteration 0 gets 0 too, so it reads the first validation's samples.
             iteration = run.trainer.progress.iteration
             earlier_evaluations = max(0, iteration - 1) // run.config.run.eval_interval
         with self._guard.watching("evaluation"):
@@ -109,7 +109,7 @@ def has_data_for(run: Run, kind: EvaluationKind) -> bool:
 
 
 def evaluate(run: Run, kind: EvaluationKind, earlier_evaluations: int = 0) -> Evaluation:
-    """Evaluate the weights. As in Megatron, this reads on where earlier evaluations stopped."""
+    """Evaluate the weights. As in Megatron, this skips the samples of `earlier_evaluations`."""
     started = time.perf_counter()
     splits = run.data.splits
     samples = splits.test if kind == "test" else splits.valid

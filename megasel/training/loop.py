@@ -79,7 +79,7 @@ class TrainingJob:
     def run(self) -> None:
         """Open the outputs, train, and report how the job ended."""
         with ExitStack() as stack:
-            # The loop freezes the garbage collector's objects, and a calling script gets them back.
+            # Undo the loop's `gc.freeze`, so that a calling script's garbage is collected again.
             stack.callback(gc.unfreeze)
             if self._config.checkpoint.save:
                 root = Path(self._config.checkpoint.save)
@@ -93,16 +93,18 @@ class TrainingJob:
         """Train to the end of the run, or return the reason for exiting before it."""
         run = self._run
         progress = self._progress
-        poll = run.trainer.poll
+        step_gather = run.trainer.step_gather
         steps = MeasuredSteps(run.trainer, run.meter, run.data.corpus.vocab_size)
         traces = Traces(run, self._reporter)
-        self._early_exit.share_reasons(poll, self._mesh.is_leader)
+        self._early_exit.share_reasons(step_gather, self._mesh.is_leader)
 
         first_iteration = progress.iteration + 1
         if not self._is_complete:
             steps.add_evaluations(first_iteration, self._evaluator.baseline())
 
-        reader = BatchReader(run.data.train, run.data.packing, self._config, self._mesh, poll)
+        reader = BatchReader(
+            run.data.train, run.data.packing, self._config, self._mesh, step_gather
+        )
         with closing(reader):
             while not self._is_complete:
                 self._train_one_iteration(reader, steps, traces)
@@ -132,7 +134,7 @@ class TrainingJob:
         run = self._run
         has_new_plan = self._guard.before_iteration()
         if run.planner.resize(self._config.microbatches_in(run.trainer.batch_size)):
-            # Following the same plan again has the kept activations counted at the new size.
+            # The plan is the same, but the manager must count the kept bytes again for this batch.
             run.trainer.recompute.follow(run.prediction.plan)
         try:
             with traces.tracing(self._progress.iteration + 1):
@@ -154,15 +156,15 @@ class TrainingJob:
         return is_saving or may_be_last or is_printed or self._mesh.world.size == 1
 
     def _write_records(self, steps: MeasuredSteps, at_once: bool) -> None:
-        """Write the records that are complete, which `at_once` include the latest iteration's.
+        """Write the records that are complete. With `at_once`, write the latest iteration's too.
 
-        That takes two collectives: one for the measurements, and one for a failure to write.
-        Otherwise both travel with the next iteration's gather.
+        `at_once` costs two collectives: one for the measurements, and one for a failure to write.
+        Without it, both travel with the next iteration's gather.
         """
-        poll = self._run.trainer.poll
+        step_gather = self._run.trainer.step_gather
         if at_once:
-            poll.take()
-        with self._mesh.failing_together() if at_once else poll.failing_later():
+            step_gather.take()
+        with self._mesh.failing_together() if at_once else step_gather.failing_later():
             self._reporter.write(steps.take_records())
 
     def _exit_reason(self) -> str | None:
@@ -192,7 +194,7 @@ class TrainingJob:
         if self._is_complete:
             self._reporter.notice("the run is already complete; to train on, raise its length")
             self._copy_complete_run()
-            self._evaluator.test_again()
+            self._evaluator.show_test_loss()
         elif run.prediction.memory_budget:
             self._reporter.notice(
                 "this is the leanest plan; the fastest that fits follows after "

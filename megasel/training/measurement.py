@@ -1,7 +1,7 @@
 """Running an iteration under the clock and the memory meter, and collecting its record.
 
-A record needs the measurements of all ranks. Those travel with the next gather of `Trainer.poll`,
-so that measuring adds no collective. A record is therefore complete only after that gather, which
+A record needs the measurements of all ranks. Those travel with the trainer's next `StepGather`, so
+that measuring adds no collective. A record is therefore complete only after that gather, which
 normally belongs to the next iteration.
 """
 
@@ -26,7 +26,7 @@ from megasel.reporting.timelines import Timelines
 from megasel.training.batches import Batch
 from megasel.training.trainer import StepResult, Trainer
 
-# A count in fp32 is exact up to so many elements.
+# fp32 can count up to this number of elements exactly.
 ELEMENTS_PER_COUNT = 1 << 24
 
 
@@ -68,10 +68,10 @@ class MeasuredSteps:
         self.latest_loss = 0.0
 
         self._own_measurement = _RankMeasurement()
-        self._measurements = trainer.poll.ask(lambda: self._own_measurement)
+        self._measurements = trainer.step_gather.ask(lambda: self._own_measurement)
         self._statistics = _WeightStatistics(trainer)
 
-        # Both of these are by iteration, until its record is complete.
+        # These two are keyed by iteration, and hold an entry until its record is complete.
         self._pending: dict[int, _PendingRecord] = {}
         self._evaluations: dict[int, tuple[Evaluation, ...]] = {}
         self._complete_records: list[IterationRecord] = []
@@ -82,7 +82,10 @@ class MeasuredSteps:
     def step(
         self, batch: Batch, prediction: Prediction, has_new_plan: bool = False
     ) -> MemoryRecord:
-        """Train on the batch, and return this rank's memory. A budget always has it measured."""
+        """Train on the batch, and return this rank's memory, which is empty if not measured.
+
+        Under a memory budget, it is measured in every iteration.
+        """
         trainer = self._trainer
         meter = self._meter
         mesh = trainer.mesh
@@ -144,6 +147,7 @@ class MeasuredSteps:
         return records
 
     def _is_timeline_due(self, iteration: int) -> bool:
+        """Return whether to record memory and pipeline timelines in this iteration."""
         interval = self._trainer.config.logging.log_memory_interval
         return iteration in (2, self._first_typical_iteration) or iteration % interval == 0
 
@@ -255,7 +259,7 @@ class _WeightStatistics:
         self._flags = trainer.config.logging
         self._own_squared_norm = 0.0
         self._own_zeros = 0.0
-        self._shares = trainer.poll.ask(lambda: [self._own_squared_norm, self._own_zeros])
+        self._shares = trainer.step_gather.ask(lambda: [self._own_squared_norm, self._own_zeros])
 
     def step(self, batch: Batch) -> StepResult:
         """Take the trainer's step. As in Megatron, the norm is that of the updated weights."""

@@ -29,9 +29,13 @@ class Optimizer:
     """
 
     def __init__(
-        self, weights: Sequence[Weight], flags: OptimizerConfig, decouples: bool, apex: Apex | None
+        self,
+        weights: Sequence[Weight],
+        flags: OptimizerConfig,
+        has_decoupled_lr: bool,
+        apex: Apex | None,
     ) -> None:
-        """`decouples` says whether the word tables have a learning rate of their own."""
+        """With `has_decoupled_lr`, the word embeddings and the output layer have their own rate."""
         # These are allocated now, so that the first iteration takes as much memory as any other.
         self.moments: dict[str, dict[str, Tensor]] = {
             weight.name: {name: torch.zeros_like(weight.local) for name in MOMENTS}
@@ -48,7 +52,7 @@ class Optimizer:
         for weight, master in self._masters:
             settings = _GroupSettings(
                 weight_decay=flags.weight_decay if weight.spec.decays else 0.0,
-                has_decoupled_lr=decouples and weight.spec.role is Role.WORD_TABLE,
+                has_decoupled_lr=has_decoupled_lr and weight.spec.role is Role.WORD_TABLE,
             )
             masters_by_settings[settings].append(master)
         groups = [

@@ -22,7 +22,7 @@ from megasel.planning.job import make_planner, trace_model
 from megasel.planning.prediction import Prediction
 from megasel.recompute.profiler import ROUNDS
 from megasel.reporting.reporter import Reporter
-from megasel.runspec.saved_schedule import with_saved_schedule
+from megasel.runspec.saved_schedule import with_saved_pipeline_schedule
 from megasel.runspec.spec import RunSpec
 from megasel.search.advice import Advisor
 
@@ -50,7 +50,11 @@ class RunPlanner:
         launch: Launch,
         auto_config: Config | None = None,
     ) -> None:
-        """If `config` has a checkpoint's pipeline schedule, `auto_config` has `auto` for it."""
+        """Trace and time the model, and solve for a plan.
+
+        A resumed run may have its checkpoint's pipeline schedule in `config`, where the command had
+        `auto`. `auto_config` then holds the command's flags, whose limit on memory still applies.
+        """
         self.config = config
         self._mesh = mesh
         self._has_several_batch_sizes = len(config.microbatch_counts) > 1
@@ -114,17 +118,17 @@ def plan_run(
     spec: RunSpec, context: ModelContext, mesh: Mesh, launch: Launch, reporter: Reporter
 ) -> RunPlanner:
     """Plan the run. If it can, a resumed run keeps the pipeline schedule that `auto` chose."""
-    with_saved = with_saved_schedule(spec)
-    if with_saved and not (any(with_saved.problems()) or with_saved.batch_size_problems()):
+    saved_config = with_saved_pipeline_schedule(spec)
+    if saved_config and not (any(saved_config.problems()) or saved_config.batch_size_problems()):
         # The saved schedule may be refused, as under a lower budget that another one can meet.
         with suppress(UserError):
-            planner = RunPlanner(with_saved, context, mesh, launch, auto_config=spec.config)
+            planner = RunPlanner(saved_config, context, mesh, launch, auto_config=spec.config)
             chosen = planner.prediction.plan.pipeline_text
             reporter.say(f"pipeline: {chosen}, as auto chose before the checkpoint")
             return planner
 
     planner = RunPlanner(spec.config, context, mesh, launch)
-    if with_saved:
+    if saved_config:
         reporter.warn(
             "the checkpoint's pipeline schedule and split do not go with these flags or this "
             "budget, so auto chooses again; from here on the run may round differently"
@@ -170,7 +174,10 @@ def _with_op_times(
 
 
 def _with_transfer_time(mesh: Mesh, context: ModelContext) -> Rates:
-    """Measure a transfer between stages. If it were free, the most chunks would always win."""
+    """Return rates with the measured time of a transfer between stages.
+
+    If transfers were free, `auto` would always choose the schedule with the most chunks.
+    """
     seconds = transfer_seconds(mesh, context.hidden_shape, context.dtype)
     # On the CPU, a transfer also keeps the rank from computing.
     work_seconds = seconds if mesh.device.type == "cpu" else 0.0

@@ -29,8 +29,8 @@ class Progress:
     loss_scale: float = 1.0
     # This multiplies the loss scale of a run that began before format 3: see checkpoint/migrate.py.
     loss_scale_factor: int = 1
-    # A dynamic loss scale doubles after enough clean iterations in a row, and halves once no
-    # overflows are left.
+    # A dynamic loss scale doubles after --loss-scale-window iterations in a row without overflow.
+    # `overflows_left` counts down from --hysteresis, and from 0 on each overflow halves the scale.
     clean_iterations: int = 0
     overflows_left: int = 0
     skipped_in_a_row: int = 0

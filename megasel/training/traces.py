@@ -52,7 +52,7 @@ class Traces:
         problems = [problem for problem in mesh.gather(own_problem) if problem]
         if problems:
             self._reporter.warn(f"{problems[0]}; training goes on without this trace")
-        elif min(traced_ranks) < mesh.world.size:
+        elif min(traced_ranks) < mesh.world.size:  # --profile-ranks may name only absent ranks.
             self._reporter.say(f"traced iteration {iteration} to {folder}")
 
     def _attach(self, profiler: profile | None) -> None:

@@ -74,7 +74,7 @@ class Trainer:
         self.config = config
         self.mesh = mesh
         self.recompute = recompute
-        self.poll = StepGather(mesh)
+        self.step_gather = StepGather(mesh)
         self.progress = Progress.at_start(config.precision, lr_schedule)
 
         schedule_for = partial(pipeline_schedule, _with_planned_pipeline(config, recompute.plan))
@@ -97,14 +97,15 @@ class Trainer:
             self._tied_name = WORDS
         # Over all ranks, these hold every element of the model exactly once.
         self.owned = owned_weights(self.weights, mesh, config.optimizer_shards > 1, self._tied_name)
-        self._weights_with_partial_gradients = self._select_partial(partial_gradients)
+        self._weights_with_partial_gradients = self._select_partial_gradients(partial_gradients)
 
         if lr_schedule is not None:
             self.learning_rate = LearningRate(lr_schedule)
-            # The flags cannot tell this, since an anneal takes its rates from the checkpoint.
-            decouples = lr_schedule.decoupled_peak is not None
+            # This is read from the schedule and not from the flags, since an anneal takes its rates
+            # from the checkpoint.
+            has_decoupled_lr = lr_schedule.decoupled_peak is not None
             apex = context.kernels.apex
-            self.optimizer = Optimizer(self.weights, config.optimizer, decouples, apex)
+            self.optimizer = Optimizer(self.weights, config.optimizer, has_decoupled_lr, apex)
 
         self._stage = Stage(
             replicas,
@@ -129,7 +130,7 @@ class Trainer:
         chunk.allocate(self.mesh.device)
         return chunk, replica
 
-    def _select_partial(self, names: Collection[str]) -> list[Weight]:
+    def _select_partial_gradients(self, names: Collection[str]) -> list[Weight]:
         """Return the weights whose gradients must be summed over the tensor-parallel ranks."""
         # With sequence parallelism, every replicated weight sees only its rank's tokens.
         shards_sequence = self.config.parallel.shards_sequence
@@ -146,7 +147,7 @@ class Trainer:
         if pretrained is None:
             initialize(self.weights, self.config.model, self.recompute.tracker)
             return
-        vocab_size = self.chunks[self.mesh.pp.rank].context.vocab_size
+        vocab_size = next(iter(self.chunks.values())).context.vocab_size
         with self.mesh.failing_together():
             load_pretrained(self.weights, pretrained, self.config.model, vocab_size, warn)
 
@@ -181,13 +182,13 @@ class Trainer:
         complete_gradients(
             self.weights, self._weights_with_partial_gradients, self.mesh, self._tied_name
         )
-        square = squared_norm(self.owned)
+        own_squared_norm = squared_norm(self.owned)
 
         # These reads are the iteration's only wait for the device. Only one stage has a loss.
         own_loss = 0.0 if loss is None else loss.item()
-        own_unmasked_share = batch.counted_share if per_token else 1.0
-        gathered = self.poll.take([own_loss, square.item(), own_unmasked_share])
-        losses, squares, unmasked_shares = gathered.unbind(-1)
+        own_unmasked_share = batch.unmasked_share if per_token else 1.0
+        gathered = self.step_gather.take([own_loss, own_squared_norm.item(), own_unmasked_share])
+        losses, squared_norms, unmasked_shares = gathered.unbind(-1)
         self.recompute.finish_iteration(self.mesh)
 
         # A per-token loss was divided by the number of all tokens, because it is known only now
@@ -198,7 +199,7 @@ class Trainer:
             scale_in_place(gradients, 1 / unmasked_share)
 
         mean_loss = self._mean_over_replicas(losses)
-        grad_norm = squares.sum().sqrt().item()
+        grad_norm = squared_norms.sum().sqrt().item()
         return mean_loss / (scale * unmasked_share), grad_norm / (scale * unmasked_share)
 
     def update(self, loss: float, grad_norm: float) -> StepResult:
@@ -231,17 +232,17 @@ class Trainer:
     def evaluate(self, batches: Iterable[Batch]) -> float:
         """Return the mean loss over all unmasked tokens of the batches, without dropout."""
         batch_losses = []
-        batch_shares = []
+        batch_unmasked_shares = []
         self._rank_weights.refresh_copies()
         for batch in batches:
             loss = self._stage.evaluate(batch.microbatches(1.0, per_token=True))
             if loss is not None:
                 batch_losses.append(loss)
-            batch_shares.append(batch.counted_share)
+            batch_unmasked_shares.append(batch.unmasked_share)
         self._stage.finish_evaluation()
 
         own_loss = torch.stack(batch_losses).mean().item() if batch_losses else 0.0
-        gathered = self.mesh.gather_numbers([own_loss, statistics.fmean(batch_shares)])
+        gathered = self.mesh.gather_numbers([own_loss, statistics.fmean(batch_unmasked_shares)])
         losses, unmasked_shares = gathered.unbind(-1)
         return self._mean_over_replicas(losses) / (self._mean_over_replicas(unmasked_shares) or 1.0)
 
