@@ -32,7 +32,9 @@ def spec_of(flags):
 def test_a_stored_run_goes_on_with_the_samples_and_rates_that_it_had(name):
     """Each folder has the metrics of the whole run that saved its checkpoint."""
     spec = spec_of(f"--load {FORMATS / name}")
-    rows = read_metrics(FORMATS / name / "metrics.jsonl")[spec.start.iteration :]
+    # The metrics of v1 have only losses, but v2 is the same run in the next format.
+    recorded = "v2" if name == "v1" else name
+    rows = read_metrics(FORMATS / recorded / "metrics.jsonl")[spec.start.iteration :]
     assert spec.iterations_left == len(rows) > 0
     rate = LearningRate(spec.lr_schedule)
     for done, row in enumerate(rows):
