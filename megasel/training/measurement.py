@@ -8,7 +8,7 @@ normally belongs to the next iteration.
 import dataclasses
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ from megasel.costs.hardware import peak_flops_of
 from megasel.device.kernels import synchronize
 from megasel.device.memory import MemoryMeter, MemoryRecord
 from megasel.model.flops import flops_per_sample
+from megasel.model.gpt import GPTChunk
 from megasel.planning.prediction import Prediction
 from megasel.reporting.records import Evaluation, IterationRecord
 from megasel.reporting.timelines import Timelines
@@ -103,7 +104,7 @@ class MeasuredSteps:
             if has_timeline:
                 stack.enter_context(trainer.spans.recording(meter.sample))
             if has_timeline and mesh.device.type == "cuda":
-                stack.enter_context(self._sampling_each_layer())
+                stack.enter_context(sampling_each_layer(trainer.chunks.values(), meter.sample))
             started = time.perf_counter()
             result = self._statistics.step(batch)
             synchronize(mesh.device)
@@ -217,24 +218,26 @@ class MeasuredSteps:
         )
         self._complete_records.append(record)
 
-    @contextmanager
-    def _sampling_each_layer(self) -> Iterator[None]:
-        """Add a point to the memory timeline near the end of each layer, in both passes."""
 
-        def sample_in_backward(_gradient: Tensor) -> None:
-            self._meter.sample()
+@contextmanager
+def sampling_each_layer(chunks: Iterable[GPTChunk], sample: Callable[[], Any]) -> Iterator[None]:
+    """Call `sample` near the end of each layer, in both passes, for the memory timeline."""
 
-        def sample_in_forward(_module: nn.Module, _inputs: Any, output: Tensor) -> None:
-            self._meter.sample()
-            if output.requires_grad:
-                output.register_hook(sample_in_backward)
+    def sample_in_backward(_gradient: Tensor) -> None:
+        sample()
 
-        with ExitStack() as hooks:
-            for chunk in self._trainer.chunks.values():
-                for layer in chunk.layers.values():
-                    last_linear = layer.get_submodule("fc2")
-                    hooks.enter_context(last_linear.register_forward_hook(sample_in_forward))
-            yield
+    def sample_in_forward(_module: nn.Module, _inputs: Any, output: Tensor) -> None:
+        sample()
+        if output.requires_grad:
+            output.register_hook(sample_in_backward)
+
+    with ExitStack() as hooks:
+        for chunk in chunks:
+            for layer in chunk.layers.values():
+                # The MLP's inner state is still alive at `fc2`, but not every layer has one.
+                last_module = getattr(layer, "fc2", layer)
+                hooks.enter_context(last_module.register_forward_hook(sample_in_forward))
+        yield
 
 
 def _bytes_if_measured(sizes: list[float]) -> list[int] | None:
