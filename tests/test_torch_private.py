@@ -17,9 +17,11 @@ from megasel.device.memory import MemoryMeter, less_margin, usable_bytes
 from megasel.recompute.allocations import Allocations
 from tests.ranks import ROOT, on_ranks
 
-CPU, MEBIBYTE = torch.device("cpu"), 1 << 20
+CPU = torch.device("cpu")
+MEBIBYTE = 1 << 20
 
 
+@pytest.mark.quick
 def test_no_other_module_uses_a_private_torch_name():
     private = re.compile(r"\btorch(\.\w+)*\._[a-zA-Z]|from torch\S* import _")
     users = {p.name for p in (ROOT / "megasel").rglob("*.py") if private.search(p.read_text())}
@@ -245,6 +247,18 @@ def test_the_innermost_mode_is_the_last_that_was_entered():
     with Listener(), Listener() as inner:
         assert torch_private.innermost_mode() is inner
     assert torch_private.innermost_mode() is before
+
+
+@pytest.mark.quick
+def test_a_mode_is_made_the_outermost_from_inside_others_and_taken_out_again():
+    mode = Listener()
+    before = torch_private.active_modes()
+    with Listener() as outer, Listener() as inner:
+        for _ in range(2):
+            torch_private.set_outermost_mode(mode, True)
+            assert torch_private.active_modes() == [mode, *before, outer, inner]
+        torch_private.set_outermost_mode(mode, False)
+        assert torch_private.active_modes() == [*before, outer, inner]
 
 
 def test_the_outermost_mode_does_not_change_under_inference_mode():

@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import megasel
 from megasel.sizes import parse_size
-from tests.capture.models import both, family, family_loss, stack
+from tests.capture.models import both, counting_replays, family, family_loss, stack
 from tests.ranks import on_ranks
 
 # What a tight memory budget has beyond the smallest, for batches that are longer than the first.
@@ -46,7 +46,8 @@ class TrainingRun:
     def run(self, train):
         """`train(run)` returns what it logged and the model. Keeps no tensor of the run."""
         try:
-            self.logged, model = train(self)
+            with counting_replays() as self.replayed:
+                self.logged, model = train(self)
             self.report = str(self.handle)
             local = (getattr(each, "to_local", each.detach)() for each in model.parameters())
             self.weights = [
@@ -77,6 +78,7 @@ def check_both_budgets(train):
     for run in runs:
         assert run.logged == plain.logged, run.budget
         assert run.weights == plain.weights, run.budget
+        assert run.replayed, "nothing was recomputed"
         assert set(run.calls.values()) == {plain.calls["model"]}, "a block ran again"
         assert int(re.search(r"saved \((\d+)%\)", run.report)[1]) >= 20, run.report
         assert "first of its kind" not in run.report

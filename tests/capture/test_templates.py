@@ -144,7 +144,9 @@ def test_what_a_submodule_does_in_every_step_is_not_left_out(skipped, name):
         return nn.Sequential(nn.Linear(16, 256), *map(Branched, HABITS[name]))
 
     plain = train(branched(), stack_loss, None, 5)
-    assert train(branched(), stack_loss, {"activation_budget": 0.4}, 5) == plain
+    planned = train(branched(), stack_loss, {"activation_budget": 0.4}, 5)
+    assert planned == plain
+    assert planned.is_planned
     assert skipped
 
 

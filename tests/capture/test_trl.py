@@ -9,7 +9,7 @@ import pytest
 import tokenizers
 import transformers
 
-from tests.capture.models import family
+from tests.capture.models import counting_replays, family
 from tests.capture.test_ecosystem import (
     check_both_budgets,
     fresh_accelerate,  # noqa: F401
@@ -143,5 +143,7 @@ def test_the_lora_example(tmp_path, monkeypatch, capsys):
             handle.remove()
         return (tmp_path / budget / "adapter_model.safetensors").read_bytes()
 
-    assert adapter_under("auto") == adapter_under("none")
+    with counting_replays() as replayed:
+        assert adapter_under("auto") == adapter_under("none")
+    assert replayed, "the first step recomputes under any budget"
     assert "The measured peak is" in capsys.readouterr().out
