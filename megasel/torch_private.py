@@ -35,12 +35,24 @@ REPLICATE_METHOD = "_replicate_for_data_parallel"
 FP32_KERNELS = (("cuda", "matmul"), ("cuda", "conv"), ("mkldnn", "matmul"))
 
 
+# Tensors and their storages.
+
+
 def version_of(tensor: Tensor) -> int:
     """Return the counter that every in-place change advances. Inference tensors have none."""
     try:
         return tensor._version
     except RuntimeError:
         return 0
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """Return whether the tensor is a parameter, or a view of one."""
+    base = tensor._base
+    # Asking `isinstance` about a plain tensor would run Python.
+    return (type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)) or (
+        base is not None and type(base) is not Tensor and isinstance(base, nn.Parameter)
+    )
 
 
 def shard_of(tensor: DTensor) -> Tensor:
@@ -62,8 +74,13 @@ def with_shard(like: DTensor) -> Callable[[Tensor], DTensor]:
     return partial(DTensor, spec=like._spec, requires_grad=False)
 
 
+def tensors_sharing(storage: UntypedStorage) -> int:
+    """Return how many tensors hold this storage."""
+    return torch._C._storage_Use_Count(storage._cdata) - 1
+
+
 def watcher() -> Callable[[Tensor], Any]:
-    """Return a function that makes a storage `is_untouched`, until its address is asked for.
+    """Return a function that marks a tensor's storage, so that `is_untouched` shows later access.
 
     The storage becomes copy-on-write with no second owner, so nothing is ever copied or moved.
     torch's own kernels read it without ending that state. Triton, NumPy and C++ extensions ask for
@@ -71,19 +88,216 @@ def watcher() -> Callable[[Tensor], Any]:
     not allocate. It is hidden from the dispatch modes that are active now, but not from later ones.
     """
 
-    def hidden(tensor: Tensor) -> None:
+    def watch_without_modes(tensor: Tensor) -> None:
         with without_modes():
             torch._lazy_clone(tensor)
 
-    return hidden if torch._C._len_torch_dispatch_stack() else torch._lazy_clone
+    return watch_without_modes if torch._C._len_torch_dispatch_stack() else torch._lazy_clone
 
 
+# Whether nothing has asked for the storage's writable address since `watcher` marked it.
 is_untouched: Callable[[Tensor], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
-def tensors_sharing(storage: UntypedStorage) -> int:
-    """Return how many tensors hold this storage."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1
+@contextmanager
+def announcing_resizes(before: Callable[[UntypedStorage], None]) -> Iterator[None]:
+    """Call `before(storage)` ahead of each `storage.resize_`, which no dispatch mode sees.
+
+    Resizing a storage that `watcher` has marked breaks it for good. torch replaces its memory, but
+    still treats it as copy-on-write at the next write.
+    """
+
+    def resize_(storage: UntypedStorage, size: int) -> UntypedStorage:
+        before(storage)
+        return super(UntypedStorage, storage).resize_(size)
+
+    UntypedStorage.resize_ = resize_  # type: ignore[method-assign,assignment]
+    try:
+        yield
+    finally:
+        with suppress(AttributeError):  # Another thread may have been quicker.
+            del UntypedStorage.resize_
+
+
+def scale_in_place(tensors: Sequence[Tensor], factor: float) -> None:
+    """Multiply all `tensors` in a few kernel launches."""
+    torch._foreach_mul_(list(tensors), factor)
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """Assert `condition` without waiting for the device."""
+    torch._assert_async(condition, message)
+
+
+# Dispatch modes.
+
+
+class TransparentMode(TorchDispatchMode):
+    """A dispatch mode under which compiled functions, `torch.cond` and the like still work."""
+
+    supports_higher_order_operators = True
+
+    def __init_subclass__(cls) -> None:
+        """Keep the compiler out of the mode. torch's own wrapper for that costs time in each op."""
+        frames = torch._C._dynamo.eval_frame
+        never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, never)
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+
+def active_modes() -> list[TorchDispatchMode]:
+    """Return the active dispatch modes, from the outermost to the innermost."""
+    return list(map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack())))
+
+
+def innermost_mode() -> TorchDispatchMode | None:
+    """Return the dispatch mode that sees an op first, if there is any."""
+    count = torch._C._len_torch_dispatch_stack()
+    return torch._C._get_dispatch_stack_at(count - 1) if count else None
+
+
+def set_outermost_mode(mode: TorchDispatchMode, is_active: bool) -> None:
+    """Make `mode` the outermost dispatch mode, or deactivate it, even inside other modes' blocks.
+
+    Under inference mode this does nothing. Leaving inference mode puts the dispatcher's keys back
+    as they were, and they must agree with the modes.
+    """
+    if torch.is_inference_mode_enabled():
+        return
+    count = torch._C._len_torch_dispatch_stack()
+    innermost_first = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
+    if is_active:
+        torch._C._push_on_torch_dispatch_stack(mode)
+    for other in reversed(innermost_first):
+        if other is not mode:
+            torch._C._push_on_torch_dispatch_stack(other)
+
+
+@contextmanager
+def suspending_mode() -> Iterator[None]:
+    """Take the innermost dispatch mode away for a while."""
+    mode = torch._C._pop_torch_dispatch_stack(None)
+    try:
+        yield
+    finally:
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def without_modes() -> AbstractContextManager:
+    """Hide the ops under it from all dispatch modes."""
+    return torch._C._DisableTorchDispatch()
+
+
+def is_faking() -> bool:
+    """Return whether ops run on fake tensors, as when DTensor works out the shape of a result."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+# Operators, and the settings that they run under.
+
+
+def is_operator(func: Any) -> bool:
+    """Return whether `func` is an ordinary operator. `torch.cond` and the like are not."""
+    return isinstance(func, torch._ops.OpOverload)
+
+
+def kernel_of(operator: Any) -> Callable[..., Any]:
+    """Return the function behind one of torch's own operators, without the Python in between."""
+    return operator._op
+
+
+class SchemaArgument(NamedTuple):
+    """One argument in an operator's schema."""
+
+    name: str
+    is_written: bool
+
+
+def arguments_of(operator: Any) -> list[SchemaArgument]:
+    """Return the arguments that the operator's schema declares."""
+    arguments = []
+    for argument in operator._schema.arguments:
+        is_written = bool(argument.alias_info and argument.alias_info.is_write)
+        arguments.append(SchemaArgument(argument.name, is_written))
+    return arguments
+
+
+@cache
+def touches_data(operator: Any) -> bool:
+    """Return whether an ATen call reads or writes its tensors' elements."""
+    return not operator.is_view and not any(word in str(operator) for word in ("empty", "view"))
+
+
+def draws_random_numbers(operator: Any, args: Any, kwargs: Any) -> bool:
+    """Return whether an ATen call advances a generator. Attention does so only for its dropout."""
+    names = [argument.name for argument in arguments_of(operator)]
+    values = dict(zip(names, args, strict=False)) | kwargs
+    has_no_dropout = "dropout_p" in names and not values.get("dropout_p")
+    return torch.Tag.nondeterministic_seeded in operator.tags and not has_no_dropout
+
+
+def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
+    """Count one ATen call's FLOPs by torch's own formulas, which cover matmuls and attention."""
+    aten = torch.ops.aten
+    in_place = {aten.addmm_: aten.addmm, aten.baddbmm_: aten.baddbmm}
+    formula = flop_registry.get(in_place.get(operator.overloadpacket, operator.overloadpacket))
+    # Flash's backward takes the output's gradient and the output as further arguments.
+    is_backward = "backward" in str(operator)
+    if "flash_attention" in str(operator):
+        # torch 2.11's formula refuses grouped keys and values, which cost as much as whole ones.
+        query_at = 1 if is_backward else 0
+        query = args[query_at]
+        args = (*args[:query_at], query, query, query, *args[query_at + 3 :])
+    flops = formula(*args, **kwargs, out_val=result) if formula else 0
+    window = kwargs.get("window_size_left")
+    if window is not None:
+        longest_sequence = args[8 if is_backward else 5]  # The schemas call it `max_q`.
+        beyond_window = max(0, 1 - (window + 1) / longest_sequence)
+        flops *= 1 - beyond_window**2
+    return int(flops)
+
+
+class KernelSettings(NamedTuple):
+    """The switches that change what a matmul, a convolution or a factory function returns."""
+
+    default_dtype: torch.dtype
+    uses_mkldnn: bool
+    uses_cudnn: bool
+    # There is one for each of FP32_KERNELS.
+    precisions: tuple[str, ...]
+
+    @classmethod
+    def current(cls) -> "KernelSettings":
+        """Return the settings that are in force."""
+        precisions = tuple(starmap(torch._C._get_fp32_precision_getter, FP32_KERNELS))
+        uses_mkldnn = torch._C._get_mkldnn_enabled()
+        uses_cudnn = torch._C._get_cudnn_enabled()
+        return cls(torch.get_default_dtype(), uses_mkldnn, uses_cudnn, precisions)
+
+    def put_in_force(self) -> None:
+        """Change torch's global switches to these settings."""
+        torch.set_default_dtype(self.default_dtype)
+        torch._C._set_mkldnn_enabled(self.uses_mkldnn)
+        torch._C._set_cudnn_enabled(self.uses_cudnn)
+        current = self.current().precisions
+        for kernel, wanted, now in zip(FP32_KERNELS, self.precisions, current, strict=True):
+            if wanted != now:
+                torch._C._set_fp32_precision_setter(*kernel, wanted)
+
+
+def without_autocast() -> AbstractContextManager:
+    """Switch autocast off for every type of device."""
+    return torch._C._DisableAutocast()
+
+
+# Autograd.
 
 
 @contextmanager
@@ -106,60 +320,12 @@ def intercepting_functions(apply: Callable[..., Any]) -> Iterator[None]:
             del base.apply
 
 
-@contextmanager
-def announcing_resizes(before: Callable[[UntypedStorage], None]) -> Iterator[None]:
-    """Call `before(storage)` ahead of each `storage.resize_`, which no dispatch mode sees.
-
-    Resizing a watched storage breaks it for good: torch replaces its memory, and still takes it
-    for copy-on-write at the next write.
-    """
-
-    def resize_(storage: UntypedStorage, size: int) -> UntypedStorage:
-        before(storage)
-        return super(UntypedStorage, storage).resize_(size)
-
-    UntypedStorage.resize_ = resize_  # type: ignore[method-assign,assignment]
-    try:
-        yield
-    finally:
-        with suppress(AttributeError):  # Another thread may have been quicker.
-            del UntypedStorage.resize_
-
-
-def is_faking() -> bool:
-    """Return whether ops run on fake tensors, as when DTensor works out the shape of a result."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
-
-
-def without_modes() -> AbstractContextManager:
-    """Hide the ops under it from all dispatch modes."""
-    return torch._C._DisableTorchDispatch()
-
-
-def active_modes() -> list[TorchDispatchMode]:
-    return list(map(torch._C._get_dispatch_stack_at, range(torch._C._len_torch_dispatch_stack())))
-
-
-def innermost_mode() -> TorchDispatchMode | None:
-    count = torch._C._len_torch_dispatch_stack()
-    return torch._C._get_dispatch_stack_at(count - 1) if count else None
-
-
-@contextmanager
-def suspending_mode() -> Iterator[None]:
-    """Take the innermost dispatch mode away for a while."""
-    mode = torch._C._pop_torch_dispatch_stack(None)
-    try:
-        yield
-    finally:
-        torch._C._push_on_torch_dispatch_stack(mode)
-
-
 # The number that autograd will give to the next node that this thread makes.
 next_node_number: Callable[[], int] = torch._C._autograd._get_sequence_nr
 
 
 def node_number_of(node: Any) -> int:
+    """Return an autograd node's place in the order in which its thread made nodes."""
     return node._sequence_nr()
 
 
@@ -170,82 +336,22 @@ def is_output_of_saving_node(tensor: Tensor) -> bool:
 
 
 def lasting_node(tensor: Tensor) -> Any:
-    """Return a node that backward passes on its way from `tensor`, even if that is overwritten."""
+    """Return an autograd node that backward will run on its way from `tensor`.
+
+    A view's own node will not do, since a later in-place change replaces it.
+    """
     base = tensor._base
     return tensor.grad_fn if base is None or base.grad_fn is None else base.grad_fn
 
 
-def is_weight(tensor: Tensor) -> bool:
-    """Return whether it is a parameter, or a view of one."""
-    base = tensor._base
-    # Asking `isinstance` about a plain tensor would run Python.
-    return (type(tensor) is not Tensor and isinstance(tensor, nn.Parameter)) or (
-        base is not None and type(base) is not Tensor and isinstance(base, nn.Parameter)
-    )
+def has_saved_tensors_hooks() -> bool:
+    """Return whether hooks on saved tensors are active, as under checkpointing or offloading."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
-class KernelSettings(NamedTuple):
-    """The switches that change what a matmul, a convolution or a factory function returns."""
-
-    default_dtype: torch.dtype
-    uses_mkldnn: bool
-    uses_cudnn: bool
-    precisions: tuple[str, ...]
-
-    @classmethod
-    def current(cls) -> "KernelSettings":
-        precisions = tuple(starmap(torch._C._get_fp32_precision_getter, FP32_KERNELS))
-        enabled = torch._C._get_mkldnn_enabled(), torch._C._get_cudnn_enabled()
-        return cls(torch.get_default_dtype(), *enabled, precisions)
-
-    def put_in_force(self) -> None:
-        torch.set_default_dtype(self.default_dtype)
-        torch._C._set_mkldnn_enabled(self.uses_mkldnn)
-        torch._C._set_cudnn_enabled(self.uses_cudnn)
-        current = self.current().precisions
-        for kernel, wanted, now in zip(FP32_KERNELS, self.precisions, current, strict=True):
-            if wanted != now:
-                torch._C._set_fp32_precision_setter(*kernel, wanted)
-
-
-class TransparentMode(TorchDispatchMode):
-    """A dispatch mode under which compiled functions, `torch.cond` and the like run as ever."""
-
-    supports_higher_order_operators = True
-
-    def __init_subclass__(cls) -> None:
-        """Keep the compiler out of the mode. torch's own wrapper for that costs time in each op."""
-        frames = torch._C._dynamo.eval_frame
-        never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, never)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-
-def is_operator(func: Any) -> bool:
-    """Return False for what takes functions as arguments, such as `torch.cond`."""
-    return isinstance(func, torch._ops.OpOverload)
-
-
-def kernel_of(operator: Any) -> Callable[..., Any]:
-    """Return the function behind one of torch's own operators, without the Python in between."""
-    return operator._op
-
-
-def arguments_of(operator: Any) -> list[tuple[str, bool]]:
-    """Return each argument's name, and whether the operator's schema says that it is written to."""
-    schema = operator._schema
-    return [(a.name, bool(a.alias_info and a.alias_info.is_write)) for a in schema.arguments]
-
-
-def without_autocast() -> AbstractContextManager:
-    return torch._C._DisableAutocast()
+def is_in_functorch() -> bool:
+    """Return whether a transform of `torch.func` is running."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def backward_number() -> int:
@@ -254,177 +360,13 @@ def backward_number() -> int:
 
 
 def is_in_backward() -> bool:
+    """Return whether this thread is running a backward pass."""
     return backward_number() != -1
 
 
 def retains_graph() -> bool:
     """Return whether the running backward pass has `retain_graph`. It is true outside of any."""
     return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def is_in_functorch() -> bool:
-    """Return whether a transform of `torch.func` is running."""
-    return torch._C._are_functorch_transforms_active()
-
-
-def has_saved_tensors_hooks() -> bool:
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
-def is_compiled(module: nn.Module) -> bool:
-    return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
-
-
-def set_outermost_mode(mode: TorchDispatchMode, is_active: bool) -> None:
-    """Put `mode` under the active dispatch modes, or take it out, whatever `with` they are in.
-
-    Under inference mode nothing changes: leaving that puts the dispatcher's keys back as they were,
-    and they must agree with the modes.
-    """
-    if torch.is_inference_mode_enabled():
-        return
-    count = torch._C._len_torch_dispatch_stack()
-    others = [torch._C._pop_torch_dispatch_stack(None) for _ in range(count)]
-    for each in [mode] * is_active + [other for other in reversed(others) if other is not mode]:
-        torch._C._push_on_torch_dispatch_stack(each)
-
-
-def scale_in_place(tensors: Sequence[Tensor], factor: float) -> None:
-    """Multiply all `tensors` in a few kernel launches."""
-    torch._foreach_mul_(list(tensors), factor)
-
-
-def assert_on_device(condition: Tensor, message: str) -> None:
-    """Assert `condition` without waiting for the device."""
-    torch._assert_async(condition, message)
-
-
-def world_collectives() -> int:
-    """Return how many collectives this rank has started on the default group."""
-    world = dist.group.WORLD
-    return world._get_sequence_number_for_group() if world else 0  # type: ignore[attr-defined]
-
-
-def allocator_settings() -> str:
-    """Return what CUDA's allocator was last told, by PYTORCH_ALLOC_CONF or at run time."""
-    torch.cuda.init()
-    return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
-
-
-def set_allocator_settings(settings: str) -> None:
-    """Do what PYTORCH_ALLOC_CONF does, at any time. Some settings that are left out are reset."""
-    torch._C._accelerator_setAllocatorSettings(settings)
-
-
-def keep_gpu_busy(cycles: int) -> None:
-    """Queue a kernel that does nothing for `cycles` of the GPU's clock."""
-    torch.cuda._sleep(cycles)
-
-
-def compile_with_inductor(graph: GraphModule, examples: Sequence[Tensor]) -> Callable[..., Any]:
-    """Compile `graph` for inputs with exactly the shapes, strides and types of `examples`."""
-    import torch._inductor
-
-    # Choosing a reduction by timing it could make two ranks round a replicated tensor differently.
-    options: dict[str, Any] = {"deterministic": True, "size_asserts": False}
-    # By default a long formula, such as GeGLU's gradient, is split over an fp32 buffer.
-    options["realize_opcount_threshold"] = 100
-    # This pass would make constants on the device, though the kernel gets them inline anyway.
-    options["joint_graph_constant_folding"] = False
-    return torch._inductor.compile(graph, list(examples), options)
-
-
-def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
-    """Count one ATen call's FLOPs by torch's own formulas, which cover matmuls and attention."""
-    aten = torch.ops.aten
-    in_place = {aten.addmm_: aten.addmm, aten.baddbmm_: aten.baddbmm}
-    formula = flop_registry.get(in_place.get(operator.overloadpacket, operator.overloadpacket))
-    # Flash's backward takes the output's gradient and the output as further arguments.
-    is_backward = "backward" in str(operator)
-    if "flash_attention" in str(operator):
-        # torch 2.11's formula refuses grouped keys and values, which cost as much as whole ones.
-        query_at = 1 if is_backward else 0
-        query = args[query_at]
-        args = (*args[:query_at], query, query, query, *args[query_at + 3 :])
-    flops = formula(*args, **kwargs, out_val=result) if formula else 0
-    window = kwargs.get("window_size_left")
-    if window is not None:
-        longest_sequence = args[8 if is_backward else 5]
-        beyond_window = max(0, 1 - (window + 1) / longest_sequence)
-        flops *= 1 - beyond_window**2
-    return int(flops)
-
-
-@cache
-def touches_data(operator: Any) -> bool:
-    """Return whether an ATen call reads or writes its tensors' elements."""
-    return not operator.is_view and not any(word in str(operator) for word in ("empty", "view"))
-
-
-def draws_random_numbers(operator: Any, args: Any, kwargs: Any) -> bool:
-    """Return whether an ATen call advances a generator. Attention does so only for its dropout."""
-    names = [name for name, _ in arguments_of(operator)]
-    values = dict(zip(names, args, strict=False)) | kwargs
-    has_no_dropout = "dropout_p" in names and not values.get("dropout_p")
-    return torch.Tag.nondeterministic_seeded in operator.tags and not has_no_dropout
-
-
-def flash_attention_on_meta(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    """Allocate and save what the flash kernel would. SDPA takes its unfused path on meta."""
-    flash = torch.ops.aten._scaled_dot_product_flash_attention
-    return flash(query, key, value, is_causal=True)[0]
-
-
-@dataclass(frozen=True)
-class FlashAttention:
-    """Causal flash attention on [token, head, channel], within the runs between `offsets`.
-
-    torch's public `varlen_attn` has no dropout, and in 2.11 no grouped keys.
-    """
-
-    offsets: Tensor
-    longest: int
-    dropout: float
-    scale: float
-    window: int | None
-
-    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, list[Tensor]]:
-        """Return the context, and the state that `backward` needs."""
-        flash = torch.ops.aten._flash_attention_forward
-        context, *state, _ = flash(query, key, value, *self._positional, False, **self._named)
-        return context, state
-
-    def backward(
-        self, grad: Tensor, context: Tensor, q: Tensor, k: Tensor, v: Tensor, state: list[Tensor]
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the gradients of the queries, the keys and the values."""
-        flash = torch.ops.aten._flash_attention_backward
-        log_sums, *generator = state
-        return flash(grad, q, k, v, context, log_sums, *self._positional, *generator, **self._named)
-
-    @property
-    def _positional(self) -> tuple:
-        return self.offsets, self.offsets, self.longest, self.longest, self.dropout, True
-
-    @property
-    def _named(self) -> dict[str, Any]:
-        return {"scale": self.scale, "window_size_left": self.window, "window_size_right": 0}
-
-
-def join_fsdp_modules(root: FSDPModule) -> None:
-    """Give `root` and the modules in it their shared streams, as its first hooked call would."""
-    root._get_fsdp_state()._lazy_init()
-
-
-def start_reduction(module: FSDPModule) -> None:
-    """Reshard a module and start to reduce its gradients, as FSDP2 does after its backward pass."""
-    if group := module._get_fsdp_state()._fsdp_param_group:
-        group.post_backward()
-
-
-def finish_reductions(root: FSDPModule) -> None:
-    """Reduce the remaining gradients and wait for all, as FSDP2 does when backward ends."""
-    root._get_fsdp_state()._root_post_backward_final_callback()
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -444,6 +386,8 @@ class FinalCallbacks:
         weakref.finalize(self, self._wait_for, self._queued)
 
     def add(self, callback: Callable[[], None]) -> None:
+        """From inside a backward pass, have `callback` called at its end."""
+        # Only autograd holds this wrapper, so its end shows that autograd has let go.
         queued = partial(callback)
         self._queued[:] = [*(each for each in self._queued if each()), weakref.ref(queued)]
         after_backward(queued)
@@ -455,10 +399,123 @@ class FinalCallbacks:
             time.sleep(0.001)
 
 
+# The compiler and flash attention.
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Return whether the module comes from `torch.compile`, or has had `compile()` called."""
+    return hasattr(module, "_orig_mod") or module._compiled_call_impl is not None
+
+
+def compile_with_inductor(graph: GraphModule, examples: Sequence[Tensor]) -> Callable[..., Any]:
+    """Compile `graph` for inputs with exactly the shapes, strides and types of `examples`."""
+    import torch._inductor
+
+    # Choosing a reduction by timing it could make two ranks round a replicated tensor differently.
+    options: dict[str, Any] = {"deterministic": True, "size_asserts": False}
+    # By default a long formula, such as GeGLU's gradient, is split over an fp32 buffer.
+    options["realize_opcount_threshold"] = 100
+    # This pass would make constants on the device, though the kernel gets them inline anyway.
+    options["joint_graph_constant_folding"] = False
+    return torch._inductor.compile(graph, list(examples), options)
+
+
+def flash_attention_on_meta(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Allocate and save what the flash kernel would. SDPA takes its unfused path on meta."""
+    flash = torch.ops.aten._scaled_dot_product_flash_attention
+    return flash(query, key, value, is_causal=True)[0]
+
+
+@dataclass(frozen=True)
+class FlashAttention:
+    """Causal flash attention on [token, head, channel], within each of several sequences.
+
+    torch's public `varlen_attn` has no dropout, and in 2.11 no grouped keys.
+    """
+
+    # The first token of each sequence, followed by the number of tokens.
+    offsets: Tensor
+    # The length of the longest sequence.
+    longest: int
+    dropout: float
+    scale: float
+    # How many earlier tokens a query sees, or None for all.
+    window: int | None
+
+    def forward(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, list[Tensor]]:
+        """Return the context, and the state that `backward` needs."""
+        flash = torch.ops.aten._flash_attention_forward
+        context, *state, _ = flash(query, key, value, *self._positional, False, **self._named)
+        return context, state
+
+    def backward(
+        self,
+        grad: Tensor,
+        context: Tensor,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        state: list[Tensor],
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the gradients of the queries, the keys and the values."""
+        flash = torch.ops.aten._flash_attention_backward
+        log_sum_exp, *rng_state = state
+        tensors = (grad, query, key, value, context, log_sum_exp)
+        return flash(*tensors, *self._positional, *rng_state, **self._named)
+
+    @property
+    def _positional(self) -> tuple:
+        """The operators' `cum_seq_q`, `cum_seq_k`, `max_q`, `max_k`, `dropout_p`, `is_causal`."""
+        return self.offsets, self.offsets, self.longest, self.longest, self.dropout, True
+
+    @property
+    def _named(self) -> dict[str, Any]:
+        return {"scale": self.scale, "window_size_left": self.window, "window_size_right": 0}
+
+
+# Process groups, FSDP2 and Distributed Checkpoint.
+
+
+def world_collectives() -> int:
+    """Return how many collectives this rank has started on the default group."""
+    world = dist.group.WORLD
+    return world._get_sequence_number_for_group() if world else 0  # type: ignore[attr-defined]
+
+
+def join_fsdp_modules(root: FSDPModule) -> None:
+    """Give `root` and the modules in it their shared streams, as its first hooked call would."""
+    root._get_fsdp_state()._lazy_init()
+
+
+def start_reduction(module: FSDPModule) -> None:
+    """Reshard a module and start to reduce its gradients, as FSDP2 does after its backward pass."""
+    if group := module._get_fsdp_state()._fsdp_param_group:
+        group.post_backward()
+
+
+def finish_reductions(root: FSDPModule) -> None:
+    """Reduce the remaining gradients and wait for all, as FSDP2 does when backward ends."""
+    root._get_fsdp_state()._root_post_backward_final_callback()
+
+
 def place_in_checkpoint(metadata: Any, index: Any) -> tuple[str, int, int]:
     """Return the file in which Distributed Checkpoint stored a block, its offset and its length."""
     place = metadata.storage_data[index]
     return place.relative_path, place.offset, place.length
+
+
+# Allocators and timing.
+
+
+def allocator_settings() -> str:
+    """Return what CUDA's allocator was last told, by PYTORCH_ALLOC_CONF or at run time."""
+    torch.cuda.init()
+    return torch.cuda.memory._snapshot()["allocator_settings"]["PYTORCH_CUDA_ALLOC_CONF"]
+
+
+def set_allocator_settings(settings: str) -> None:
+    """Do what PYTORCH_ALLOC_CONF does, at any time. Some settings that are left out are reset."""
+    torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def count_cpu_allocations(enabled: bool) -> None:
@@ -499,3 +556,8 @@ def cpu_allocator_totals(
         if total is not None:
             totals.append((event.start_time_ns, total))
     totals.sort()
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    """Queue a kernel that does nothing for `cycles` of the GPU's clock."""
+    torch.cuda._sleep(cycles)

@@ -95,7 +95,7 @@ def _read_schema(func: Any) -> Operator:
     changes_storage = name in STORAGE_OPERATORS
     # A replay would make the host wait for the device. `index` has the tag only for boolean masks.
     depends_on_data = bool(DATA_DEPENDENT_TAGS.intersection(func.tags)) and name != "index"
-    argument_names = [argument for argument, _ in arguments_of(func)]
+    argument_names = [argument.name for argument in arguments_of(func)]
     has_dropout = is_aten and "dropout_p" in argument_names
     return Operator(
         name,
