@@ -18,11 +18,13 @@ class Apex:
     def adam(
         self, groups: list[dict[str, Any]], betas: tuple[float, float], eps: float
     ) -> torch.optim.Optimizer:
+        """Return apex's counterpart of AdamW for these parameter groups."""
         return self.optimizers.FusedAdam(
             groups, bias_correction=True, betas=betas, eps=eps, adam_w_mode=True
         )
 
     def norm(self, rms: bool, size: int, eps: float) -> nn.Module:
+        """Return apex's RMSNorm, or else its LayerNorm."""
         kind = self.normalization.FusedRMSNorm if rms else self.normalization.FusedLayerNorm
         # memory_efficient would change the rounding, and the planner saves that memory anyway.
         return kind(size, eps=eps, elementwise_affine=True, memory_efficient=False)

@@ -1,4 +1,4 @@
-"""When a device got to a point in its work. A GPU does so long after the host has queued it."""
+"""Telling when a device reaches a point in its work. A GPU lags behind the host that queues it."""
 
 import time
 from collections.abc import Callable
@@ -13,7 +13,7 @@ class Clock:
     """Tells the times of points in a device's work."""
 
     def __init__(self, device: torch.device) -> None:
-        """Make it while the device is idle, so that the device and the host agree on the start."""
+        """Start the clock. The device must be idle, so that it and the host agree on the start."""
         self._origin = _recorded_event() if device.type == "cuda" else None
         self._began = time.time()
 

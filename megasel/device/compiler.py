@@ -22,9 +22,9 @@ def eager(function: Kernel) -> Kernel:
 class Compiler:
     """Compiles a function once per shape, for all the layers that use it.
 
-    It is for the two halves of an autograd function, which autograd does not see through. Their
-    results depend on their arguments alone, so they need none of `torch.compile`'s guards, which
-    take longer than a small kernel.
+    It is for the forward and the backward pass of a custom autograd function, since the kernels
+    that it makes are not differentiable. Their results depend on their arguments alone, so they
+    need none of `torch.compile`'s guards, which take longer than a small kernel.
     """
 
     def __init__(self, backend: Backend = compile_with_inductor) -> None:

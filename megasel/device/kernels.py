@@ -51,6 +51,7 @@ class Kernels:
     def sdpa_backends(self, dtype: torch.dtype, dropout: float) -> list[SDPBackend]:
         """Return SDPA's backends with the best first, or none if the blocked kernel serves instead.
 
+        The blocked kernel is megasel's own attention, which takes one block of queries at a time.
         The math backend is never among them, since it would hold a score for every pair of tokens.
         """
         # CUDA has no fused float64 attention. On the CPU the blocked kernel is the faster one.
@@ -139,6 +140,7 @@ def choose_kernels(config: Config, device: torch.device) -> Kernels:
 
 
 def _require_triton() -> None:
+    """Refuse a node on which Triton cannot build kernels."""
     if importlib.util.find_spec("triton") is None:
         raise UserError("training on CUDA needs Triton, which comes with torch's Linux CUDA wheels")
     has_compiler = "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
@@ -167,7 +169,10 @@ def choose_device(backend: str | None, local_rank: int) -> torch.device:
 
 
 def configure_cuda(deterministic: bool) -> None:
-    """Set what CUDA reads when it starts, so call this first. The user's own values win."""
+    """Choose deterministic kernels if asked to. Call this before CUDA starts.
+
+    Environment variables that the user has set are left as they are.
+    """
     if deterministic:
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         os.environ.setdefault("NCCL_ALGO", "Ring")

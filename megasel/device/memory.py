@@ -1,4 +1,4 @@
-"""Live tensor bytes as the allocator sees them. Nothing here knows of the planner."""
+"""Measuring a device's memory as its allocator sees it, and finding how much a run may use."""
 
 import gc
 from collections.abc import Iterator
@@ -48,10 +48,12 @@ class MemoryMeter:
         self._clock = Clock(device)
         gc.collect()
         count_cpu_allocations(device.type == "cpu")
+        # The bytes that were live before the meter was made. `live_bytes` subtracts them.
         self._baseline = 0
         self._baseline = self.live_bytes()
 
     def close(self) -> None:
+        """Stop the CPU allocator's counting, which slows every allocation."""
         count_cpu_allocations(False)
 
     @property
@@ -146,7 +148,10 @@ def use_expandable_segments() -> None:
 
 
 def less_margin(free: int) -> int:
-    """Leave room for fragmentation, communication buffers and kernels that load late."""
+    """Return how many of the `free` bytes a run may use.
+
+    The rest is a margin for fragmentation, communication buffers and kernels that load late.
+    """
     margin = max(free // 12, 1 << 30)
     return free - min(margin, free // 2)
 

@@ -18,7 +18,8 @@ ELEMENTS_PER_PARTIAL_SUM = 64
 EXPONENTIAL_KERNELS = re.compile(r"aten\._?(gelu|silu|sigmoid|tanh|erf|exp|softmax)_?\.")
 # These touch only some rows of their first argument.
 INDEXING_KERNELS = re.compile(r"aten\.(embedding|index|index_put_|index_add_)\.")
-# In a long loop, one round that runs stands for this many, or for an eighth of all if that is more.
+# A trace runs only some rounds of a long loop. Each stands for this many rounds, or for an eighth
+# of the loop if that is more.
 ROUNDS_PER_SAMPLE = 31
 
 

@@ -24,7 +24,8 @@ UNCUTTABLE = 1 << 30
 SOURCE = 0
 SINK = 1
 FIRST_OP_NODE = 2
-# The maker of a value that no op can make again. As an index, it selects an array's last entry.
+# The maker of a value that no op can make again. As an index, it selects the last entry, so an
+# array by op gets one entry appended for it.
 NO_OP = -1
 
 

@@ -66,7 +66,7 @@ class Recipe(Generic[ValueT]):
     __slots__ = ("__weakref__", "inputs", "number", "results")
     # Recipes are numbered in the order of the forward pass.
     number: int
-    # The values that it reads.
+    # What it reads of stored values. The trainer's recipes hold their kept inputs separately.
     inputs: list[View[ValueT]]
     # Each value that it makes, with the position of that value's tensor among its results.
     results: list[tuple[int, weakref.ref[ValueT]]]
@@ -85,7 +85,8 @@ class Recipe(Generic[ValueT]):
 def recipes_to_replay(dropped: StoredValue[RecipeT]) -> Iterator[RecipeT]:
     """Yield the recipes that make a dropped value again, in the order in which they must run.
 
-    A recipe is forgotten once it is yielded, so its inputs can be freed before the next one runs.
+    The iterator lets go of each recipe that it yields, so that the recipe's inputs can be freed
+    before the next one runs.
     """
     last_to_first = _recipes_behind(dropped)
     while last_to_first:

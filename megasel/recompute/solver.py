@@ -26,7 +26,8 @@ from megasel.recompute.plan import LayerPlan
 HEADROOM = 0.02
 # HiGHS stops this close to the optimum. A limit on nodes, unlike one on time, is deterministic.
 MILP_OPTIONS = {"mip_rel_gap": 0.002, "node_limit": 2000}
-# With so few rows, branching finds a fast plan in a third of the time that these heuristics take.
+# The program has few constraints, so branching finds a fast plan in a third of the time that these
+# heuristics of HiGHS take.
 WITHOUT_HEURISTICS = {
     f"mip_heuristic_run_{name}": False
     for name in ("rins", "rens", "root_reduced_cost", "feasibility_jump")

@@ -39,6 +39,7 @@ def as_tuple(outputs: Outputs) -> tuple[Tensor, ...]:
 
 
 def changed_in_place(where: OpId | str) -> RuntimeError:
+    """Return the error for a saved tensor that was overwritten. `where` names who saved it."""
     return RuntimeError(f"{where}: a tensor that backward needs was changed in place")
 
 
@@ -54,6 +55,7 @@ class Kept:
         self.where = where
 
     def get(self) -> Tensor:
+        """Return the tensor, or raise RuntimeError if it has been changed in place."""
         # Hooks on saved tensors switch off autograd's own check.
         if version_of(self.tensor) != self.version:
             raise changed_in_place(self.where)
@@ -71,6 +73,7 @@ class Dropped(StoredValue["FunctionRecipe"]):
         self.version = version
 
     def get(self) -> Tensor:
+        """Return the tensor, after replaying all the ops that it takes to make it again."""
         if self.tensor is None:
             for recipe in recipes_to_replay(self):
                 recipe.replay()
@@ -120,8 +123,9 @@ class FunctionRecipe(Recipe[Dropped]):
         self.results = []
         self.op = op
         self.function = function
+        # All of the op's inputs, kept or dropped. `inputs` lists only the dropped ones.
         self.arguments = arguments
-        # For each argument. This decides which tensors the op saves.
+        # Whether each argument requires a gradient. This decides which tensors the op saves.
         self.requires_grad = requires_grad
 
     @property

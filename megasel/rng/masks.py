@@ -16,7 +16,7 @@ LEVELS = 1 << 16
 
 
 class Span(NamedTuple):
-    """`length` elements of the stream `key`, from position `start`."""
+    """A stretch of the stream `key`, which has `length` elements from position `start` on."""
 
     key: int
     start: int
@@ -69,9 +69,10 @@ def keep_mask(
 
 def spans_across(keys: Sequence[int], per_key: int, start: int, length: int) -> list[Span]:
     """Lay `per_key` elements of each stream end to end, and return the spans of a range of them."""
+    stop_index = -(-(start + length) // per_key)  # The division rounds up.
     spans = []
-    for index in range(start // per_key, -(-(start + length) // per_key)):
+    for index in range(start // per_key, stop_index):
         first = max(start - index * per_key, 0)
-        last = min(start + length - index * per_key, per_key)
-        spans.append(Span(keys[index], first, last - first))
+        stop = min(start + length - index * per_key, per_key)
+        spans.append(Span(keys[index], first, stop - first))
     return spans

@@ -12,8 +12,10 @@ from torch import Tensor
 NORMAL_BATCH = 1 << 20
 # The scratch space of each such value: its random bits, and a float64.
 SCRATCH_BYTES = 4 + 8
-# Between rows, drawing fewer values than this and dropping them is quicker than a jump.
+# If fewer values than this lie between two rows, drawing and discarding them beats a jump.
 SHORTEST_JUMP = 1 << 10
+# The values between rows take memory too, so at most this many are drawn at once.
+MOST_VALUES_PER_READ = 1 << 16
 
 
 class _NoSeed(ISeedSequence):
@@ -27,7 +29,10 @@ class _NoSeed(ISeedSequence):
 
 
 class BitStream:
-    """Reads any stretch of any key's stream. torch.Generator can neither seek nor take 128 bits."""
+    """Reads any stretch of any key's stream.
+
+    It uses NumPy, because a torch.Generator can neither seek nor take a 128-bit seed.
+    """
 
     def __init__(self) -> None:
         self._generator = np.random.PCG64DXSM(_NoSeed())  # type: ignore[arg-type]
@@ -50,7 +55,7 @@ class BitStream:
         """Fill row r of `out` with the 32-bit values from `start + r * stride` on."""
         rows, width = out.shape
         if stride - width < SHORTEST_JUMP:
-            step = max(1, (1 << 16) // stride)  # What is dropped takes memory too.
+            step = max(1, MOST_VALUES_PER_READ // stride)
             for row in range(0, rows, step):
                 count = min(step, rows - row)
                 bits = self.read(key, start + row * stride, count * stride, np.uint32)
@@ -68,7 +73,10 @@ class BitStream:
 
 
 def fill_normal(piece: Tensor, key: int, offset: tuple[int, ...], columns: int, std: float) -> None:
-    """Fill `piece`, the block at `offset` of a random matrix with `columns` columns."""
+    """Fill `piece` with its part of a matrix of normal values, which the stream `key` decides.
+
+    The whole matrix has `columns` columns, and the piece starts at the row and column in `offset`.
+    """
     stream = BitStream()
     first_row, first_column = offset
     rows, width = piece.shape

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 class RNGTracker:
     """Names each random stream by what it is for, and so holds no state.
 
-    An element's place in the unsharded tensor is its position in the stream. Ranks that
-    replicate a tensor therefore draw the same numbers and ranks that shard it their own part,
-    replay needs no snapshot, and a checkpoint no generator state.
+    An element's place in the unsharded tensor is its position in the stream. Ranks that replicate
+    a tensor therefore draw the same numbers, and ranks that shard it each draw their own part.
+    Neither a replay nor a checkpoint needs a generator's state.
     """
 
     seed: int

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 COUNTERS_PER_PROGRAM = 512
-# Short rows would leave most of a larger program idle.
+# An attention mask is filled row by row, and short rows would leave most of a larger program idle.
 COUNTERS_PER_ROW_PROGRAM = 128
 
 
@@ -94,8 +94,9 @@ def fill_spans(mask: Tensor, spans: Sequence[tuple[int, int, int]], threshold: i
 def fill_causal(
     mask: Tensor, keys: Sequence[Sequence[int]], first_head: int, block: int, threshold: int
 ) -> None:
-    """Fill [sample, head, query, key] up to the end of each block of queries.
+    """Fill an attention mask [sample, head, query, key], in blocks of `block` queries.
 
+    A block's rows are filled only up to its last query, since causal attention reads no more.
     `keys` has a stream for each block and sample, with the positions [head, query, key].
     """
     samples, heads, length, _ = mask.shape
@@ -118,7 +119,7 @@ def fill_causal(
 
 
 def _seed(key: int) -> int:
-    """Make a key fit int64. The top bit that is set makes Triton take every seed as 64 bits."""
+    """Return a seed that fits in int64. Bit 62 is set, so that Triton never takes it as int32."""
     return key % (1 << 62) + (1 << 62)
 
 

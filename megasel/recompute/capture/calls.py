@@ -41,7 +41,8 @@ class Block:
     ranking_key: RankingKey | None = None
     # Its calls in the latest recorded pass that reached backward. The report describes them.
     calls: list["Call"] = field(default_factory=list)
-    # Whether its latest call was like the previous call of its kind, and like the next one.
+    # Whether its latest call was like the previous call of its kind in that pass, and like the next
+    # one. Calls that are alike can share a template.
     is_like_previous: bool = False
     is_like_next: bool = False
 
@@ -69,7 +70,7 @@ class Call:
     # These are known once it has returned. A call that was not recorded has no ranking.
     has_returned: bool = False
     ranking: OpRanking | None = None
-    # What it could be made to keep when it returned.
+    # The bytes that each level would keep, as they were when the call returned.
     curve: TradeoffCurve = field(default_factory=TradeoffCurve)
     level: int = 0
     kept_bytes: float = 0
@@ -80,7 +81,7 @@ class Call:
     rebuilder: Rebuilder | None = None
 
     has_started_backward: bool = False
-    # The number of the backward pass that ended its pass.
+    # Autograd's number for the `backward` that ended this call's pass.
     backward_number: int = 0
 
     # The rest serves partial recording, which `templates` explains.

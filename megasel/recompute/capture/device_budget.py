@@ -63,7 +63,7 @@ class DeviceBudget:
         self.profiles = [*others, profile][-MOST_PROFILES:]
 
     def correct_profiles(self, used: Profile, excess: float, is_overrun: bool) -> None:
-        """Allow for a pass that took `excess` more than was forecast from the profile `used`.
+        """Raise the profile `used`, since a pass took `excess` more bytes than it forecast.
 
         No call's size has shown the reason. If the limit was exceeded, all profiles are raised.
         """
@@ -74,7 +74,7 @@ class DeviceBudget:
         ]
 
     def is_close_enough(self, forecast: Forecast) -> bool:
-        """Return whether the forecast's profile suits the running pass, which then needs none."""
+        """Return whether the forecast's profile fits so well that this pass need not add one."""
         if forecast.growth > 1 + TOLERANCE:
             return False
         if self.has_overrun:
@@ -114,7 +114,8 @@ class PassMeasurement:
         self.peak = 0
         # Whether the meter's peak is reset at every reading, so that the pass can become a profile.
         self.is_profiled = False
-        # As in a `Profile`. If the pass is not profiled, only the entry at its peak is right.
+        # This becomes `Profile.other_peaks`. If the pass is not profiled, only the entry at the
+        # pass's peak is right.
         self.other_peaks = [0.0]
         # Entry n is what the first n calls keep together. It covers the calls that have returned.
         self.kept_totals = [0.0]

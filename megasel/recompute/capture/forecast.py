@@ -22,7 +22,7 @@ class CallStats:
     """The sizes of a call, as one device sees them. A call on another device keeps nothing here."""
 
     block: Block
-    # These two are the `Call`'s.
+    # The `Call`'s size and shape.
     size: int
     shape: Sequence[int]
     # The other bytes when the call started.

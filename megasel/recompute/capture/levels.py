@@ -32,7 +32,7 @@ FIRST_TIMED_CALLS = 3
 FURTHER_TIMED_CALLS = 6
 # Ops with the same workload are timed only this often in a call, which keeps long loops quick.
 TIMINGS_PER_WORKLOAD = 2
-# The host takes this long to replay any op.
+# Replaying an op costs the host this much time, on top of the op's own.
 HOST_SECONDS = 1e-5
 
 
@@ -163,9 +163,10 @@ class OpRanker:
         self.latest_key: RankingKey | None = None
         self._call_count = 0
         self._timed_call_count = 0
-        # The keys for whose sake a call was timed. That call may have had another, as sizes change.
+        # The keys that lacked a ranking and so caused a call to be timed. That call may turn out to
+        # have another key, so each key gets only one attempt.
         self._attempted_keys: set[RankingKey] = set()
-        # The least that each workload has taken.
+        # The fastest rate at which each workload has been timed.
         self._seconds_per_byte: dict[Workload, float] = {}
 
     def decide_to_time(self, previous_key: RankingKey | None) -> bool:

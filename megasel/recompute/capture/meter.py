@@ -34,6 +34,8 @@ Instance = TypeVar("Instance")
 
 
 class Reading(NamedTuple):
+    """What a meter shows at one moment."""
+
     # The most that was live since the previous reading.
     peak_bytes: int
     live_bytes: int
@@ -169,6 +171,7 @@ def _bucket_bytes_of(ddp: DistributedDataParallel) -> int:
 
 
 def _heap_bytes() -> int:
+    """Return the bytes that the process has allocated with `malloc`."""
     heap = psutil.heap_info()
     return heap.heap_used + heap.mmap_used
 

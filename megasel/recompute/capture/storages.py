@@ -47,9 +47,11 @@ class StorageTracker:
         self.touched_in_function: list[UntypedStorage] | None = None
         self._is_audited = is_audited
         self._start_watch = watcher()
-        # The next three are keyed by the storage's id. The first has what unrecorded ops saved.
+        # By the storage's id: the bytes of each storage that unrecorded ops have saved.
         self.unrecorded_sizes: dict[int, int] = {}
+        # By the storage's id: the value that it holds now.
         self._current: dict[int, Value] = {}
+        # The storages of the block's arguments, by their id.
         self._arguments = {id(storage): storage for storage in storages_of(arguments.tensors)}
         # Each external value with the size that its storage had. FSDP2 may free it during the call.
         self._external_sizes: list[tuple[Value, int]] = []
@@ -69,7 +71,7 @@ class StorageTracker:
         return value if value is not None and value.storage() is storage else None
 
     def find_checked(self, tensor: Tensor, storage: UntypedStorage) -> Value | None:
-        """Do as `find`, but give the storage a new value if a foreign kernel has touched it."""
+        """Return what `find` does, but start a new value if a foreign kernel has touched it."""
         # This repeats `find`, to save a call for every input of every op.
         value = self._current.get(id(storage))
         if value is None or value.storage() is not storage:

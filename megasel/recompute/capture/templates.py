@@ -27,7 +27,8 @@ from megasel.recompute.capture.storages import storage_of
 from megasel.recompute.capture.values import Op, OpKey, SavedTensor
 from megasel.torch_private import innermost_mode, is_output_of_saving_node, suspending_mode
 
-# Skipping a whole submodule takes the host as long as skipping this many ops one by one.
+# A submodule with fewer ops than this is not skipped as a whole, since skipping its ops one by one
+# takes the host less time.
 FEWEST_OPS_TO_SKIP_SUBMODULE = 3
 
 

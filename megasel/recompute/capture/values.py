@@ -3,7 +3,8 @@
 A value is the content of a storage between two writes. Views are therefore free, and an in-place op
 makes a new value.
 
-Values, views and ops build on the classes in `recompute.replay`, which explains how they are freed.
+Values and ops build on the classes in `recompute.replay`, which explains how they are freed. A
+value's `recipe` is the `Op` that can make it again.
 """
 
 import random
@@ -55,13 +56,13 @@ class Value(StoredValue["Op"]):
     needed_from: int
 
     def __init__(
-        self, storage: UntypedStorage, size: int, tensor: Tensor | None, op: "Op | None"
+        self, storage: UntypedStorage, size: int, tensor: Tensor | None, recipe: "Op | None"
     ) -> None:
         self.storage = weakref.ref(storage)
         # The bytes that holding it costs. A weight costs nothing.
         self.size = size
         self.tensor = tensor
-        self.recipe = op
+        self.recipe = recipe
         self.version = 0
         # How often recorded ops have read it.
         self.read_count = 0
