@@ -61,8 +61,8 @@ _TRANSLATIONS = {old.rstrip("="): after_equals(new) for old, new in SPELLINGS.it
 RESPELLED_NAMES = tuple(_TRANSLATIONS)
 # The text after the `=` of every flag in the table.
 _LISTED_VALUES = after_equals(" ".join([*SPELLINGS, *(each.flags for each in IGNORED + REFUSED)]))
-# T5's flags, and the GPT's flags that must come with them. With T5's flag alone, Megatron would
-# stop, but megasel would take its default.
+# T5's flags, each with the GPT's flag that must come with it. If T5's flag alone were ignored,
+# megasel would silently train with its own default, where Megatron would stop.
 _DECODER_FLAGS = {"--decoder-num-layers": "--num-layers", "--decoder-seq-length": "--seq-length"}
 
 
@@ -185,7 +185,7 @@ def ignored_notice(names: Sequence[str]) -> str:
 
 def _has_harmless_value(refused: Argument) -> bool:
     """Return whether a refused flag asks for what megasel does anyway, as `--fim-rate 0` does."""
-    # Where the table lists no values, `false` is harmless: a config file turns a switch off so.
+    # Where the table lists no values, `false` is harmless, since it turns a switch off.
     harmless = (_LISTED_VALUES.get(refused.name) or "false").split("|")
     return _normalized(refused.words) in [_normalized([value]) for value in harmless]
 

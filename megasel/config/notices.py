@@ -112,8 +112,8 @@ def _model_notices(config: Config) -> Iterator[str]:
         yield from _no_effect(config, fields, without=needed)
     if model.num_query_groups != model.query_groups:
         yield from _no_effect(config, ["num_query_groups"], without="--group-query-attention")
-    # The flag changes the GELU only where the user gives it. If it comes from a checkpoint that
-    # has the exact GELU, the run began while megasel still ignored the flag.
+    # --use-te-activation-func changes the GELU only where the user gives it. If it comes from a
+    # checkpoint that has the exact GELU, the run began while megasel still ignored the flag.
     is_resumed = config.run.use_te_activation_func and "use_te_activation_func" not in config.given
     if is_resumed and model.exact_gelu:
         yield "this run keeps the exact GELU that it began with"

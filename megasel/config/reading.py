@@ -90,7 +90,7 @@ def _te_activation_changes_gelu(config: Config) -> bool:
 
 
 def _effective_arguments(arguments: list[Argument]) -> list[Argument]:
-    """Keep the last argument of each name, less a file's recompute flags that are cancelled."""
+    """Keep the last argument of each name, except for the cancelled recompute flags of a file."""
     last_by_name = {argument.name: argument for argument in arguments}
     on_command_line = {each.name: each.words for each in arguments if each.file is None}
     in_files = {each.name: each.words for each in arguments if each.file}

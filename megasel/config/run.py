@@ -13,7 +13,7 @@ from megasel.config.logs import LoggingConfig, ProfileConfig, WandbConfig
 from megasel.config.model import ModelConfig
 from megasel.config.parallel import SHARDINGS, ParallelConfig
 from megasel.config.recompute import RecomputeConfig
-from megasel.config.schedules import BatchSizes, BatchStep, RateSchedule
+from megasel.config.schedules import BatchSizes, BatchStep
 from megasel.config.training import (
     DEFAULT_TRAIN_ITERS,
     LossConfig,
@@ -74,8 +74,6 @@ class Config:
     # The part of `sample_offset` that does not move the end of the learning rate's decay. Only a
     # run that changed its batch size under checkpoint format 1 has such a part.
     unscheduled_samples: int = 0
-    # The learning rate's schedule, if it depends on the checkpoint as well as on the flags.
-    resumed_schedule: RateSchedule | None = None
 
     # The fields that count as set by the user. One flag may imply another, which is then added.
     # A checkpoint may show that the run has always ignored one, which is then removed.

@@ -16,16 +16,23 @@ from megasel.recompute.backward import WeightGradients
 
 @dataclass(frozen=True)
 class ModelContext:
-    """The model's shape, and the place of this rank and its kernels in the job."""
+    """The model's flags, this rank's place in the job, and the kernels that it runs.
+
+    Every module of the model takes one, under the name `context`. That name has nothing to do with
+    context parallelism, which is only the field `context_group`.
+    """
 
     model: ModelConfig
     vocab_size: int
     micro_batch_size: int
+    # The type that the model computes in.
     dtype: torch.dtype
     parallel: TensorParallel
     kernels: Kernels
     loss: LossConfig = field(default_factory=LossConfig)
+    # The context-parallel ranks, which divide each sample's positions among them.
     context_group: Group = field(default_factory=Group)
+    # The value of --mlp-chunks-for-training.
     mlp_pieces: int = 1
 
     @classmethod
@@ -37,7 +44,7 @@ class ModelContext:
         context_group: Group,
         kernels: Kernels,
     ) -> "ModelContext":
-        """Describe the model of `config`, for a rank in these tensor and context groups."""
+        """Return the `ModelContext` of a rank in these tensor- and context-parallel groups."""
         pad = config.model.embedding_padding_idx or 0
         if pad >= vocab_size:
             raise UserError(
@@ -65,13 +72,13 @@ class ModelContext:
 
     @property
     def held_positions(self) -> range:
-        """The positions of each sample that this context rank holds outside of attention."""
+        """The positions of each sample that this context-parallel rank holds outside attention."""
         length = self.model.seq_length // self.context_group.size
         return range(self.context_group.rank * length, (self.context_group.rank + 1) * length)
 
     @property
     def tokens(self) -> int:
-        """The number of a microbatch's tokens on this context rank."""
+        """The number of a microbatch's tokens on this context-parallel rank."""
         return self.micro_batch_size * len(self.held_positions)
 
     @property

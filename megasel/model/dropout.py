@@ -42,16 +42,18 @@ class HiddenDropout(Dropout):
     def draw(
         self, tape: Tape, name: str, batch: Microbatch, device: torch.device, training: bool
     ) -> list[Tensor]:
-        """Draw the mask in an op of its own. The list is empty if nothing is dropped."""
+        """Draw the mask in an op of its own, and return a list that holds it.
+
+        The list is empty if nothing is dropped, so a later op can take `*masks` as its last inputs.
+        """
         if not (training and self.rate):
             return []
         return [tape.op(name, partial(self._mask, tape.site(name, batch.samples), device))]
 
     def apply(self, tape: Tape, name: str, x: Tensor, batch: Microbatch, training: bool) -> Tensor:
         """Run dropout as the two ops `NAME.mask` and `NAME.dropout`, if anything is dropped."""
-        for mask in self.draw(tape, f"{name}.mask", batch, x.device, training):
-            x = tape.op(f"{name}.dropout", self, x, mask)
-        return x
+        masks = self.draw(tape, f"{name}.mask", batch, x.device, training)
+        return tape.op(f"{name}.dropout", self, x, *masks) if masks else x
 
     def add(
         self, bias: Tensor | None, residual: Tensor, x: Tensor, mask: Tensor | None = None

@@ -119,7 +119,9 @@ class GPTChunk(nn.Module):
         table = self.words if self.context.model.tied_embeddings else self.output
         hidden = tape.op("output.norm", self.final_norm, hidden)
         z_weight = self.context.loss.z_loss_weight
-        loss = partial(table.loss, labels=batch.labels, weight=batch.loss_weight, z_weight=z_weight)
+        loss = partial(
+            table.loss, labels=batch.labels, loss_weight=batch.loss_weight, z_weight=z_weight
+        )
         return tape.op("output.loss", loss, hidden)
 
     def allocate(self, device: torch.device) -> None:
@@ -133,7 +135,9 @@ class GPTChunk(nn.Module):
 def _setting_of(by_layer: tuple[bool, ...], index: int) -> bool:
     """Return one layer's setting.
 
-    If all layers have the same, this leaves the index unused. The planner notices that, and then
-    traces only one layer.
+    If all layers have the same setting, the index must stay unused. `megasel.costs.parts` tests
+    for that, and then checks and traces only one layer.
     """
-    return by_layer[index if len(set(by_layer)) > 1 else 0]
+    if len(set(by_layer)) == 1:
+        return by_layer[0]
+    return by_layer[index]

@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from megasel.model.attention.exchanges import ContextExchange, KeyValueSharing
+from megasel.model.attention.exchanges import ContextParallelExchange, KeyValueSharing
 from megasel.model.attention.ops import FusedAttention, UnfusedAttention
 from megasel.model.context import ModelContext
 from megasel.model.dropout import HiddenDropout
@@ -55,9 +55,10 @@ class ParallelTransformerLayer(nn.Module):
         self.rotary = rotary
         attention = FusedAttention if model.fused_attention else UnfusedAttention
         self.attention = attention(context, window)
-        self.exchange = ContextExchange(context) if context.context_group.size > 1 else None
+        is_context_parallel = context.context_group.size > 1
+        self.exchange = ContextParallelExchange(context) if is_context_parallel else None
         self.proj = RowParallelLinear(
-            model.qkv_widths[0],
+            model.qkv_widths.queries,
             width,
             context.parallel,
             context.kernels,
@@ -112,9 +113,9 @@ class ParallelTransformerLayer(nn.Module):
         if self.attn_post_norm:
             h = tape.op("attn.post_norm", partial(self._post_norm, self.attn_post_norm, bias), h)
             bias = None
-        mask = self.dropout.draw(tape, "attn.mask", batch, x.device, self.training)
-        x = tape.op("attn.residual", partial(self.dropout.add, bias), x, h, *mask)
-        del mask
+        masks = self.dropout.draw(tape, "attn.mask", batch, x.device, self.training)
+        x = tape.op("attn.residual", partial(self.dropout.add, bias), x, h, *masks)
+        del masks
 
         # The MLP.
         h = tape.op("mlp.norm", self.mlp_norm, x) if self.mlp_norm else x
@@ -129,8 +130,8 @@ class ParallelTransformerLayer(nn.Module):
         if self.mlp_post_norm:
             h = tape.op("mlp.post_norm", partial(self._post_norm, self.mlp_post_norm, bias), h)
             bias = None
-        mask = self.dropout.draw(tape, "mlp.mask", batch, x.device, self.training)
-        return tape.op("mlp.residual", partial(self.dropout.add, bias), x, h, *mask)
+        masks = self.dropout.draw(tape, "mlp.mask", batch, x.device, self.training)
+        return tape.op("mlp.residual", partial(self.dropout.add, bias), x, h, *masks)
 
     def _post_norm(self, norm: nn.Module, bias: Tensor | None, x: Tensor) -> Tensor:
         return norm(x if bias is None else self.dropout.add_bias(bias, x))

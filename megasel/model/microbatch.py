@@ -32,8 +32,8 @@ class Microbatch:
 
     # Each sample's index among all that the run consumes, which keys its dropout masks.
     samples: tuple[int, ...]
-    # This context rank's part of the samples, end to end. Middle stages may get neither. A
-    # negative label takes no loss.
+    # This context-parallel rank's part of the samples, end to end. On a middle pipeline stage,
+    # both may be None. A negative label takes no loss.
     tokens: Tensor | None
     labels: Tensor | None
     # The factor by which each token's loss is multiplied.

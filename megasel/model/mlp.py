@@ -16,11 +16,12 @@ from megasel.model.context import ModelContext
 from megasel.parallel.linear import ColumnParallelLinear, RowParallelLinear, bias_gradient
 
 # The last two are the same function. They differ in speed and in rounding.
-Function = Literal["silu", "exact_gelu", "tanh_gelu", "tanh_gelu_by_sigmoid"]
+Nonlinearity = Literal["silu", "exact_gelu", "tanh_gelu", "tanh_gelu_by_sigmoid"]
 
-# GELU's tanh form is x * (1 + tanh(u)) / 2 = x * sigmoid(2u), with 2u = LINEAR x + CUBIC x^3.
-LINEAR = math.sqrt(8 / math.pi)
-CUBIC = 0.044715 * LINEAR
+# GELU's tanh form is x * (1 + tanh(u)) / 2 = x * sigmoid(2u), where
+# 2u = GELU_LINEAR * x + GELU_CUBIC * x^3.
+GELU_LINEAR = math.sqrt(8 / math.pi)
+GELU_CUBIC = 0.044715 * GELU_LINEAR
 
 
 class Activation:
@@ -37,7 +38,7 @@ class Activation:
         return _Activation.apply(x, bias, self)
 
 
-def _choose_function(context: ModelContext) -> Function:
+def _choose_function(context: ModelContext) -> Nonlinearity:
     if context.model.swiglu:
         return "silu"
     if not context.model.tanh_gelu:
@@ -48,34 +49,36 @@ def _choose_function(context: ModelContext) -> Function:
     return "tanh_gelu"
 
 
-def _apply(x: Tensor, function: Function) -> Tensor:
+def _nonlinearity(x: Tensor, function: Nonlinearity) -> Tensor:
     if function == "silu":
         return F.silu(x)
     if function == "tanh_gelu_by_sigmoid":
         wide = x.to(torch.promote_types(x.dtype, torch.float32))
-        gate = torch.addcmul(wide.new_full((), LINEAR), wide, wide, value=CUBIC).mul_(wide)
+        gate = torch.addcmul(wide.new_full((), GELU_LINEAR), wide, wide, value=GELU_CUBIC).mul_(
+            wide
+        )
         return gate.sigmoid_().mul_(wide).to(x.dtype)
     return F.gelu(x, approximate="none" if function == "exact_gelu" else "tanh")
 
 
-def _times_derivative(grad: Tensor, x: Tensor, function: Function) -> Tensor:
+def _times_derivative(grad: Tensor, x: Tensor, function: Nonlinearity) -> Tensor:
     if function == "silu":
         return torch.ops.aten.silu_backward(grad, x)
     approximation = "none" if function == "exact_gelu" else "tanh"
     return torch.ops.aten.gelu_backward(grad, x, approximate=approximation)
 
 
-def _activate(x: Tensor, bias: Tensor | None, function: Function, is_gated: bool) -> Tensor:
+def _activate(x: Tensor, bias: Tensor | None, function: Nonlinearity, is_gated: bool) -> Tensor:
     if bias is not None:
         x = x + bias
     if not is_gated:
-        return _apply(x, function)
+        return _nonlinearity(x, function)
     gate, up = x.chunk(2, -1)
-    return _apply(gate, function).mul_(up)
+    return _nonlinearity(gate, function).mul_(up)
 
 
 def _activation_gradient(
-    grad: Tensor, x: Tensor, bias: Tensor | None, function: Function, is_gated: bool
+    grad: Tensor, x: Tensor, bias: Tensor | None, function: Nonlinearity, is_gated: bool
 ) -> Tensor:
     if bias is not None:
         x = x + bias
@@ -83,9 +86,10 @@ def _activation_gradient(
         return _times_derivative(grad, x, function)
     gate, up = x.chunk(2, -1)
     grad_gate = _times_derivative(grad * up, gate, function)
-    # Backward takes torch's own GELU, like the derivative. Stored runs' bits depend on that.
+    # Backward uses torch's tanh form even where forward used the sigmoid. Changing that would
+    # change how every such run rounds.
     by_torch = "tanh_gelu" if function == "tanh_gelu_by_sigmoid" else function
-    return torch.cat([grad_gate, _apply(gate, by_torch).mul_(grad)], -1)
+    return torch.cat([grad_gate, _nonlinearity(gate, by_torch).mul_(grad)], -1)
 
 
 class _Activation(torch.autograd.Function):
@@ -159,9 +163,9 @@ class _PiecewiseMLP(torch.autograd.Function):
             grad_inner = gathering.linear(fc2.weight.t())
             fc2.kernels.add_weight_gradient(fc2.weight, gathering.whole, inner.detach())
             del gathering
-            gradients = torch.autograd.grad(inner, (piece, *ctx.biases), grad_inner)
-            out.copy_(gradients[0])
-            if ctx.biases:
-                grad_bias = gradients[1] if grad_bias is None else grad_bias.add_(gradients[1])
-            del inner, grad_inner, gradients
+            grad_input, *grad_biases = torch.autograd.grad(inner, (piece, *ctx.biases), grad_inner)
+            out.copy_(grad_input)
+            if grad_biases:
+                grad_bias = grad_biases[0] if grad_bias is None else grad_bias.add_(grad_biases[0])
+            del inner, grad_inner, grad_input, grad_biases
         return grad_x, grad_bias, None

@@ -28,7 +28,7 @@ def make_norm(context: ModelContext) -> nn.Module:
     return Norm(context, model.hidden_size)
 
 
-class _WithGain(ShardedModule):
+class _NormWithGain(ShardedModule):
     """A norm's epsilon and its gain. Under --apply-layernorm-1p, the weight is the gain less 1."""
 
     def __init__(self, context: ModelContext, layout: Layout) -> None:
@@ -42,7 +42,7 @@ class _WithGain(ShardedModule):
         return self.weight + 1 if self.is_zero_centred else self.weight
 
 
-class Norm(_WithGain):
+class Norm(_NormWithGain):
     """LayerNorm or RMSNorm, as the model's flags say, over the last `size` channels."""
 
     def __init__(self, context: ModelContext, size: int) -> None:
@@ -98,7 +98,7 @@ class _RMSNorm(torch.autograd.Function):
         return grad_x, grad_gain, None
 
 
-class ShardedRMSNorm(_WithGain):
+class ShardedRMSNorm(_NormWithGain):
     """RMSNorm over `size` channels that tensor parallelism divides, along with their gains."""
 
     def __init__(self, context: ModelContext, size: int) -> None:

@@ -1,4 +1,4 @@
-"""Rotary positions, and the ways to stretch them over a longer context."""
+"""Rotary positions, and the ways to stretch them over longer sequences."""
 
 import math
 from functools import partial
@@ -19,9 +19,11 @@ def frequencies(model: ModelConfig, base: float | None, device: torch.device | s
     """
     pairs = torch.arange(model.rotary_size // 2, dtype=torch.float64, device=device)
     speeds = float(base or model.rotary_base) ** -(2 * pairs / model.rotary_size)
+    if base:
+        return speeds
     # Llama 3 and YaRN slow down the channels that turn seldom, leave the fast ones alone, and blend
     # in between. `slowed` is 1 for the former and 0 for the latter.
-    match None if base else model.rope_scalings:
+    match model.rope_scalings:
         case ["linear"]:
             return speeds / model.rotary_seq_len_interpolation_factor
         case ["llama3"]:
@@ -113,13 +115,13 @@ class Rotary(nn.Module):
         self.sin = torch.empty(0)
 
     def build_table(self, device: torch.device) -> None:
-        """Compute the cosines and sines of all positions that this rank can meet."""
+        """Compute the cosines and sines of all positions that can occur on this rank."""
         model = self.context.model
         # Computing on the CPU gives every device the same bits. A trace needs no values.
         speeds = frequencies(model, self.base, device if device.type == "meta" else "cpu")
         held = self.context.held_positions
         if self.context.loss.reset_position_ids:
-            # Positions start again in each document, so every context rank can meet any of them.
+            # Positions start again in each document, so any of them can occur on every rank.
             held = range(model.seq_length)
         positions = torch.arange(held.start, held.stop, dtype=speeds.dtype, device=speeds.device)
         angles = positions[:, None, None] * speeds
@@ -129,7 +131,7 @@ class Rotary(nn.Module):
         self.sin = angles.sin().mul_(amplitude).to(device, dtype)
 
     def rotate(self, positions: Tensor | None, qkv: Tensor, sign: int) -> Tensor:
-        rotated_heads = self.heads.heads + self.heads.kv_heads
+        rotated_heads = self.heads.query_heads + self.heads.kv_heads
         return self.kernel(qkv, self.cos, self.sin, positions, rotated_heads, self.heads.size, sign)
 
     def forward(self, qkv: Tensor, positions: Tensor | None) -> Tensor:

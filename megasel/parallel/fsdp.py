@@ -15,7 +15,8 @@ ZeRO 2, where they make the listed moves of its backward pass.
 
 A chunk consists of parts: its embedding if it has one, each of its layers, and its head if it has
 one. Moves are made at the boundaries between parts. Boundary `i` lies just before part `i`, so a
-chunk of `n` parts has the boundaries 0 to `n`. Forward passes them upwards, and backward downwards.
+chunk of `n` parts has the boundaries 0 to `n`. A forward pass crosses them from 0 to `n`, and a
+backward pass from `n` to 0.
 """
 
 import itertools
@@ -116,6 +117,7 @@ class Buckets:
         """The layers' buckets, in the model's order."""
         if not self.layer_elements:
             return []
+        # The first layer decides the size of all buckets, even if the layers differ.
         size = math.ceil(MIN_BUCKET_ELEMENTS / self.layer_elements[0])
         parts = self._layer_parts
         runs = (parts[first : first + size] for first in range(0, len(parts), size))

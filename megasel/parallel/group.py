@@ -93,7 +93,7 @@ class Group:
         def finish() -> Tensor:
             works.pop().wait()
             _wait_until_freed(lent)
-            # Only now, so that it is this thread that frees their memory, and not gloo's.
+            # They are dropped last, so that this thread frees their memory, and not gloo's.
             held.clear()
             return result
 

@@ -1,6 +1,9 @@
 """Joining the job's default process group, and explaining the failures of its network.
 
 On a cluster a rank's sockets also need enough open files, and an address that other nodes reach.
+
+torch's flight recorder needs no setting here. From torch 2.11 on, it records NCCL's latest
+collectives by default, and each rank writes its record to a file when a collective times out.
 """
 
 import ipaddress

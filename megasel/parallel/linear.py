@@ -3,6 +3,9 @@
 Backward adds to `weight.grad` itself, inside the matmul, and hands autograd nothing for it.
 Reading `ctx.saved_tensors` is what runs a recomputation, so backward first starts any collective
 that can do without them.
+
+In the names here, `own` has this rank's tokens and `whole` has all tokens. `part` has this rank's
+channels, and `partial` is this rank's term of a sum over the ranks.
 """
 
 from collections.abc import Sequence
@@ -42,11 +45,11 @@ class _ColumnLinear(torch.autograd.Function):
         linear = ctx.linear
         parallel = linear.parallel
         if parallel.group.size > 1 and not parallel.shards_sequence:
-            # Every rank has all tokens. The sum runs behind the recomputation of the input.
+            # Every rank has all tokens. The sum overlaps with the recomputation of the input.
             reducing = parallel.reduce(torch.mm(grad, weight))
             (whole,) = ctx.saved_tensors
         else:
-            # Each collective runs behind the matmul that does not need it.
+            # Each collective overlaps with the matmul that does not need it.
             gathering = parallel.gather(*ctx.saved_tensors)
             partial = torch.mm(grad, weight)
             whole = gathering()

@@ -1,6 +1,5 @@
 """The job's ranks as a (pipeline, data, context, tensor) grid, and how they agree on things."""
 
-# fmt: off
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -124,10 +123,10 @@ def build_mesh(config: Config, device: torch.device) -> Mesh:
     grid = torch.arange(world_size).view(stages, config.replicas, tensor_size)
     context_grid = grid.view(stages, config.dp, -1, tensor_size)
 
-    # Other ranks wait for these transfers, so their kernels go ahead of queued matmuls.
+    # Other ranks wait for these groups' transfers, so their kernels go ahead of queued matmuls.
     tensor = groups.along(grid, dim=2, high_priority=True)
     context = groups.along(context_grid, dim=2, high_priority=True)
-    # `Mesh.link` explains their number.
+    # `Mesh.link` explains why a pipeline needs this many groups.
     link_count = 6 if stages % 2 else 4
     links = tuple(groups.along(grid, dim=0, high_priority=True) for _ in range(link_count))
     pipeline = links[0]
@@ -138,7 +137,8 @@ def build_mesh(config: Config, device: torch.device) -> Mesh:
     replicas = Group()
     fsdp = None
     if config.uses_fsdp:
-        # The replicas either each hold all master weights, or all divide one set of them.
+        # Either each replica holds a copy of the master weights, or they all shard one set of
+        # them. One of these two groups therefore has a single rank.
         fsdp_grid = grid.view(stages, -1, config.optimizer_shards, tensor_size)
         copying = groups.along(fsdp_grid, dim=1)
         sharding = groups.along(fsdp_grid, dim=2, even_alone=True)

@@ -1,7 +1,7 @@
 """How tensor-parallel ranks share a microbatch's tokens, and the collectives on them.
 
 Activations have the shape [tokens, width]. The tokens are cut into pieces, so that one piece's
-collective runs behind another's matmul. With sequence parallelism, each rank holds its share of
+collective overlaps with another's matmul. With sequence parallelism, each rank holds its share of
 every piece between the layers.
 """
 

@@ -48,8 +48,10 @@ class VocabParallelTable(ShardedModule):
         """Look the tokens up. As in torch, the token `padding_idx` adds nothing to the gradient."""
         return _Lookup.apply(self.weight, tokens, self, padding_idx)
 
-    def loss(self, hidden: Tensor, labels: Tensor, weight: float, z_weight: float = 0) -> Tensor:
-        """Return `weight` times the summed cross-entropy of the tokens whose label is not negative.
+    def loss(
+        self, hidden: Tensor, labels: Tensor, loss_weight: float, z_weight: float = 0
+    ) -> Tensor:
+        """Return `loss_weight` times the summed cross-entropy. A negative label takes no loss.
 
         The gradient also has that of the z-loss, which is `z_weight` times the square of each
         token's log-normalizer. The table gets its gradient during this call, so backward must start
@@ -57,7 +59,7 @@ class VocabParallelTable(ShardedModule):
         """
         wants_gradients = torch.is_grad_enabled()
         return _SlicedLoss.apply(
-            hidden, self.weight, labels, weight, z_weight, self, wants_gradients
+            hidden, self.weight, labels, loss_weight, z_weight, self, wants_gradients
         )
 
     def locate(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,14 +109,14 @@ class VocabParallelTable(ShardedModule):
             probabilities = torch.stack([largest, label_logits]).sub_(log_normalizer).exp_()
             if z_weight:
                 probabilities *= 1 + 2 * z_weight * log_normalizer
-            of_largest, of_label = probabilities
+            largest_probability, label_probability = probabilities
             # The weights carry fp16's loss scale, so they must enter before anything is rounded.
-            factors = of_largest * token_weights
+            factors = largest_probability * token_weights
             largest_columns = largest[:, None].split(len(blocks[0]))
             factor_columns = factors[:, None].split(len(blocks[0]))
             for arguments in zip(blocks, largest_columns, factor_columns, strict=True):
                 self._write_softmax(*arguments)
-            label_gradients = (of_label - is_local.to(label_logits.dtype)) * token_weights
+            label_gradients = (label_probability - is_local.to(label_logits.dtype)) * token_weights
             logits[at_labels] = label_gradients.to(logits.dtype)
         return log_normalizer - labels_by_rank.sum(0)
 
@@ -130,7 +132,10 @@ def _softmax_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _write_softmax(logits: Tensor, largest: Tensor, factor: Tensor) -> tuple[()]:
-    """Write exp(logit - largest) * factor over what `_softmax_terms` has left in `logits`."""
+    """Write exp(logit - largest) * factor over what `_softmax_terms` has left in `logits`.
+
+    It returns an empty tuple, since `Kernels.fuse` needs a tensor or a tuple of them.
+    """
     if logits.dtype.itemsize == 2:
         logits.copy_(logits.float().sub_(largest).exp_().mul_(factor))
     else:
@@ -188,7 +193,7 @@ class _SlicedLoss(torch.autograd.Function):
         own: Tensor,
         matrix: Tensor,
         labels: Tensor,
-        weight: float,
+        loss_weight: float,
         z_weight: float,
         table: VocabParallelTable,
         wants_gradients: bool,
@@ -203,7 +208,7 @@ class _SlicedLoss(torch.autograd.Function):
         for start in table.kernels.rounds(starts):
             part = slice(start, start + per_slice)
             logits = F.linear(hidden[part], matrix)
-            token_weights = is_labelled[part] * weight if wants_gradients else None
+            token_weights = is_labelled[part] * loss_weight if wants_gradients else None
             losses = table.cross_entropy(
                 logits, rows[part], is_local[part], token_weights, z_weight
             )
@@ -215,10 +220,10 @@ class _SlicedLoss(torch.autograd.Function):
             del logits  # Otherwise two slices would be alive during the next matmul.
         if grad_hidden is not None:
             ctx.save_for_backward(table.parallel.reduce(grad_hidden)())
-        return slice_losses.sum() * weight
+        return slice_losses.sum() * loss_weight
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        assert_on_device(grad == 1, "scale the loss through its `weight`, not afterwards")
+        assert_on_device(grad == 1, "scale the loss through its `loss_weight`, not afterwards")
         (grad_hidden,) = ctx.saved_tensors
         return grad_hidden, None, None, None, None, None, None

@@ -165,12 +165,12 @@ class Schedule:
 
     # The complete lists of actions.
 
-    def actions(self, stage: int, early: IdleRecompute = NO_IDLE_RECOMPUTE) -> list[Action]:
+    def actions(self, stage: int, idle: IdleRecompute = NO_IDLE_RECOMPUTE) -> list[Action]:
         """Return the list that a stage runs: `orders[stage]`, with the RECOMPUTE actions added.
 
         It is built from the shortened schedule, so the repeated rounds are never simulated.
         """
-        order = self._with_idle_recomputation(stage, early)
+        order = self._with_idle_recomputation(stage, idle)
         if not self.repeats:
             return order
         steady = self._steady_round_in(order, stage)
@@ -239,12 +239,14 @@ class Schedule:
 
     def _with_eager_transfers(self, passes: Sequence[Action]) -> list[Action]:
         """Add transfers with all receives first, so that a pass waits only for its input."""
-        fed = {(kind, destination) for (kind, _), destination in self._destinations.items()}
+        needs_receive = {
+            (kind, destination) for (kind, _), destination in self._destinations.items()
+        }
         receives = []
         passes_and_sends = []
         for action in passes:
             kind, chunk, microbatch = action
-            if (kind, chunk) in fed:
+            if (kind, chunk) in needs_receive:
                 receives.append(Action(RECEIVE_OF[kind], chunk, microbatch))
             passes_and_sends.append(action)
             if (kind, chunk) in self._destinations:
@@ -262,7 +264,7 @@ class Schedule:
                 destinations[ActionKind.BACKWARD, chunk] = chunk - 1
         return destinations
 
-    def _with_idle_recomputation(self, stage: int, early: IdleRecompute) -> list[Action]:
+    def _with_idle_recomputation(self, stage: int, idle: IdleRecompute) -> list[Action]:
         """Return the stage's shortened list, with recomputation where it waits for a gradient.
 
         RECOMPUTE actions stand right before their backward pass. Its gradient is then already on
@@ -270,12 +272,12 @@ class Schedule:
         """
         shortened = self.shortened()
         order = shortened.orders[stage]
-        if early.microbatches != shortened.microbatches:
+        if idle.microbatches != shortened.microbatches:
             return order
         own_chunks = set(self.chunks_of(stage))
         layer_counts = {
             Action(ActionKind.BACKWARD, chunk, microbatch): layers
-            for chunk, microbatch, layers in early.passes
+            for chunk, microbatch, layers in idle.passes
             if chunk in own_chunks
         }
         actions = []
@@ -302,11 +304,11 @@ class Schedule:
         """Return this schedule without its repeated rounds."""
         return self._shortened if self.repeats else self
 
-    def repeated_passes(self, stage: int, early: IdleRecompute = NO_IDLE_RECOMPUTE) -> range:
+    def repeated_passes(self, stage: int, idle: IdleRecompute = NO_IDLE_RECOMPUTE) -> range:
         """Return the indices, among the stage's passes, that the shortened schedule leaves out."""
         if not self.repeats:
             return range(0)
-        passes = [action for action in self.shortened().actions(stage, early) if action.is_pass]
+        passes = [action for action in self.shortened().actions(stage, idle) if action.is_pass]
         steady = self._steady_round_in(passes, stage)
         return range(steady.start, steady.start + len(steady) * self.repeats)
 

@@ -89,8 +89,8 @@ class Stage:
             replica.release()
 
     def _run(self, microbatches: Sequence[Any], training: bool) -> Tensor | None:
-        early = self._recompute.plan.early if training else NO_IDLE_RECOMPUTE
-        program = self._program_for(len(microbatches), training, early)
+        idle = self._recompute.plan.early if training else NO_IDLE_RECOMPUTE
+        program = self._program_for(len(microbatches), training, idle)
         for replica in self._chunks.values():
             # `train` visits every module, so it is called only to change the mode.
             if replica.chunk.training != training:
@@ -195,9 +195,9 @@ def _make_program(
     stage: int,
     microbatches: int,
     training: bool,
-    early: IdleRecompute,
+    idle: IdleRecompute,
 ) -> _Program:
-    actions = schedule_for(microbatches).actions(stage, early)
+    actions = schedule_for(microbatches).actions(stage, idle)
     if not training:
         actions = [action for action in actions if action.kind in FORWARD_KINDS]
     recomputed_ahead = frozenset(

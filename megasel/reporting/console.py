@@ -22,8 +22,9 @@ FLOP_CONVENTION = (
     "square for the causal mask, and nothing that is recomputed"
 )
 # The forecast takes the median time of this many steps, which leaves out those that compile or
-# measure. It compares a batch size with another only once it has the smaller number of steps.
+# measure.
 RECENT_STEPS = 100
+# It compares the times at two batch sizes only once each size has had this many steps.
 MIN_STEPS_PER_BATCH_SIZE = 5
 
 

@@ -19,7 +19,7 @@ SITE = RandomSite(RNGTracker(0), (0, 1), 0, "attn.weights")
 
 
 def random_qkv(heads, dtype=torch.float32):
-    width = (heads.heads + 2 * heads.kv_heads) * heads.size
+    width = (heads.query_heads + 2 * heads.kv_heads) * heads.size
     generator = torch.Generator().manual_seed(0)
     return (
         torch.randn(heads.batch * heads.length, width, generator=generator)
@@ -50,7 +50,7 @@ def each_document_alone(qkv, heads, bounds, window):
     for start, stop in pairwise(bounds):
         by_head = qkv[start:stop].unflatten(1, (-1, heads.size)).transpose(0, 1)
         seen = torch.ones(stop - start, stop - start).tril().triu(-(window or stop)).bool()
-        parts = by_head.split([heads.heads, heads.kv_heads, heads.kv_heads])
+        parts = by_head.split([heads.query_heads, heads.kv_heads, heads.kv_heads])
         context = F.scaled_dot_product_attention(*parts, seen, scale=0.3, enable_gqa=True)
         contexts.append(context.transpose(0, 1).flatten(1))
     return torch.cat(contexts)

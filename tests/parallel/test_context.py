@@ -66,7 +66,7 @@ def test_no_plan_changes_a_bit_when_it_repeats_exchanges_and_pieces():
     assert not identical(control, plain)
 
 
-def test_pieces_leave_no_wide_activation_to_a_weight_gradient_that_is_put_off():
+def test_pieces_leave_no_wide_activation_to_a_weight_gradient_that_is_deferred():
     config = parse_config(words(f"{TINY} {PP2} {V} {PIECES}"), 2)
     deferral, tokens, width = trace_model(config, 101, "cpu").layers[0].deferral, 2 * 72, 32
     # Only attention's two matmuls wait: for QKV 1 + 3 widths, and for the projection 1 + 1.

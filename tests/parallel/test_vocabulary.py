@@ -35,7 +35,7 @@ def test_the_sliced_loss_is_cross_entropy(tokens, spread):
 
 def test_a_loss_that_is_scaled_afterwards_is_refused():
     table, hidden, labels = problem(200, 8, 4, 0.1)
-    with pytest.raises(RuntimeError, match="through its `weight`"):
+    with pytest.raises(RuntimeError, match="through its `loss_weight`"):
         (3 * table.loss(hidden, labels, 1)).backward()
 
 

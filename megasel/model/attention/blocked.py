@@ -35,7 +35,7 @@ class _Settings(NamedTuple):
     def by_batch(self) -> Iterator[tuple[slice, "_Settings"]]:
         """Yield the rows and the settings of each batch of samples that skip the same scores.
 
-        Samples with documents all differ, so each is then a batch of its own.
+        Under document masks each sample skips other scores, so each is a batch of its own.
         """
         heads = self.heads
         if self.visibility.documents is None:
@@ -53,9 +53,9 @@ class _BlockedAttention(torch.autograd.Function):
     def forward(ctx: Any, qkv: Tensor, settings: _Settings) -> Tensor:
         ctx.save_for_backward(qkv)
         ctx.settings = settings
-        output = qkv.new_empty(qkv.shape[0], settings.heads.heads * settings.heads.size)
-        for rows, own in settings.by_batch():
-            _Batch(_narrow(qkv, 0, rows), own).forward(_narrow(output, 0, rows))
+        output = qkv.new_empty(qkv.shape[0], settings.heads.query_heads * settings.heads.size)
+        for rows, batch_settings in settings.by_batch():
+            _Batch(_narrow(qkv, 0, rows), batch_settings).forward(_narrow(output, 0, rows))
         return output
 
     @staticmethod
@@ -63,8 +63,8 @@ class _BlockedAttention(torch.autograd.Function):
         (qkv,) = ctx.saved_tensors
         grad = grad.contiguous()
         grad_qkv = torch.empty_like(qkv)
-        for rows, own in ctx.settings.by_batch():
-            _Batch(_narrow(qkv, 0, rows), own).backward(
+        for rows, batch_settings in ctx.settings.by_batch():
+            _Batch(_narrow(qkv, 0, rows), batch_settings).backward(
                 _narrow(grad, 0, rows), _narrow(grad_qkv, 0, rows)
             )
         return grad_qkv, None
@@ -90,19 +90,20 @@ class _Batch:
         self.causal_bias = qkv.new_full((side, side), -torch.inf, dtype=self.dtype).triu_(1)
 
     def forward(self, output: Tensor) -> None:
-        """Write the context into `output`."""
+        """Write attention's result into `output`."""
         heads = self.heads
         output_by_head = self._by_head(output)
         for block in heads.query_blocks():
             seen = self._seen_keys(block)
+            # The queries get no name here, so that they are freed at once.
             weights = self._queries_and_weights(block, seen, _narrow(self.keys, 1, seen))[1]
             weights = self._drop(weights, block, seen)
-            context = torch.bmm(weights, _narrow(self.values, 1, seen))
+            attended = torch.bmm(weights, _narrow(self.values, 1, seen))
             if self.rate:
-                context.mul_(self.rate.scale)
-            context = context.view(heads.batch, heads.heads, -1, heads.size)
-            _narrow(output_by_head, 2, block).copy_(context)
-            del weights, context
+                attended.mul_(self.rate.scale)
+            attended = attended.view(heads.batch, heads.query_heads, -1, heads.size)
+            _narrow(output_by_head, 2, block).copy_(attended)
+            del weights, attended
 
     def backward(self, grad: Tensor, grad_qkv: Tensor) -> None:
         """Write the gradient of `qkv` into `grad_qkv`."""
@@ -117,17 +118,17 @@ class _Batch:
             values = _narrow(self.values, 1, seen)
             queries, weights = self._queries_and_weights(block, seen, keys)
             after_dropout = self._drop(weights, block, seen)
-            grad_context = self._stacked(_narrow(grad_by_head, 2, block))
+            grad_attended = self._stacked(_narrow(grad_by_head, 2, block))
             if self.rate:
-                grad_context.mul_(self.rate.scale)
-            _narrow(grad_values, 1, seen).baddbmm_(after_dropout.mT, grad_context)
+                grad_attended.mul_(self.rate.scale)
+            _narrow(grad_values, 1, seen).baddbmm_(after_dropout.mT, grad_attended)
             # Softmax's gradient is w * (g - sum(w * g)), where g already carries the dropout mask.
-            grad_scores = torch.bmm(grad_context, values.mT).mul_(after_dropout)
+            grad_scores = torch.bmm(grad_attended, values.mT).mul_(after_dropout)
             grad_scores.addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1)
             del weights, after_dropout
             _narrow(grad_keys, 1, seen).baddbmm_(grad_scores.mT, queries)
             grad_queries = torch.bmm(grad_scores, keys).mul_(heads.scale)
-            grad_queries = grad_queries.view(heads.batch, heads.heads, -1, heads.size)
+            grad_queries = grad_queries.view(heads.batch, heads.query_heads, -1, heads.size)
             _narrow(out_queries, 2, block).copy_(grad_queries)
             del grad_scores, grad_queries
         out_keys.copy_(grad_keys.view(out_keys.shape))
@@ -141,7 +142,7 @@ class _Batch:
     def _by_head(self, rows: Tensor) -> Tensor:
         """View [token, head x channel] as [batch, head, position, channel]."""
         heads = self.heads
-        return rows.view(heads.batch, heads.length, heads.heads, -1).transpose(1, 2)
+        return rows.view(heads.batch, heads.length, heads.query_heads, -1).transpose(1, 2)
 
     def _seen_keys(self, block: slice) -> slice:
         """Return the positions of the keys that any query of `block` sees."""

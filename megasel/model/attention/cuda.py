@@ -23,7 +23,7 @@ from megasel.rng.masks import DropoutRate
 from megasel.rng.tracker import RandomSite
 from megasel.torch_private import FlashAttention, flash_attention_on_meta
 
-# An H100 has this many. To be deterministic, flash's backward gives each a sum of its own.
+# The SMs of an H100. In deterministic mode, flash's backward gives each SM a sum of its own.
 MULTIPROCESSORS = 132
 # The variable-length kernel's backward pads its fp32 sums by this many tokens for each document.
 DOCUMENT_PADDING = 128
@@ -39,21 +39,21 @@ def sdpa_attention(
 ) -> Tensor:
     """Attend causally, with the first of `backends` that can."""
     queries, keys, values = heads.split(qkv)
-    is_grouped = heads.kv_heads != heads.heads
+    is_grouped = heads.kv_heads != heads.query_heads
     if is_grouped and qkv.dtype.itemsize > 2:
         # The memory-efficient kernel is the only one for fp32, and it takes no grouped queries.
         keys = keys.repeat_interleave(heads.queries_per_kv_head, 1)
         values = values.repeat_interleave(heads.queries_per_kv_head, 1)
         is_grouped = False
     if qkv.is_meta:
-        context = flash_attention_on_meta(queries, keys, values)
-        if context.grad_fn:
+        attended = flash_attention_on_meta(queries, keys, values)
+        if attended.grad_fn:
             scratch_bytes = backward_scratch_bytes(heads, qkv.dtype, deterministic, heads.batch)
-            context.grad_fn.register_hook(lambda *_: _show_scratch_to_the_planner(scratch_bytes))
-        return heads.merge(context)
+            attended.grad_fn.register_hook(lambda *_: _show_scratch_to_the_planner(scratch_bytes))
+        return heads.merge(attended)
     try:
         with sdpa_kernel(backends, set_priority=True), _seeding(qkv.device, heads, rate, site):
-            context = F.scaled_dot_product_attention(
+            attended = F.scaled_dot_product_attention(
                 queries,
                 keys,
                 values,
@@ -69,7 +69,7 @@ def sdpa_attention(
             f"this GPU has no fused attention for heads of size {heads.size} in {qkv.dtype}; "
             "change --kv-channels or the precision, or use --attention-backend unfused"
         ) from None
-    return heads.merge(context)
+    return heads.merge(attended)
 
 
 def varlen_attention(
@@ -106,7 +106,7 @@ class _FlashCall(NamedTuple):
 
 
 def _documents_per_call(heads: Heads) -> int:
-    """Return a limit under which the documents' padding takes no more than their tokens do."""
+    """Return the most documents in one call, so that their padding does not exceed the tokens."""
     return max(heads.batch, heads.tokens // DOCUMENT_PADDING)
 
 
@@ -115,9 +115,9 @@ def _flash_calls(
 ) -> Iterator[_FlashCall]:
     per_call = _documents_per_call(heads)
     for first in range(0, len(documents.bounds) - 1, per_call):
-        own = slice(first, first + per_call + 1)
-        bounds = documents.bounds[own]
-        offsets = documents.offsets[own]
+        in_call = slice(first, first + per_call + 1)
+        bounds = documents.bounds[in_call]
+        offsets = documents.offsets[in_call]
         if first:
             offsets = offsets - bounds[0]
         longest = max(stop - start for start, stop in pairwise(bounds))
@@ -135,16 +135,16 @@ class _VarlenAttention(torch.autograd.Function):
     def forward(
         ctx: Any, qkv: Tensor, heads: Heads, calls: list[_FlashCall], scratch_bytes: int
     ) -> Tensor:
-        """A trace allocates `scratch_bytes` in backward, in place of the kernel."""
-        contexts = []
+        """Make the `calls`. `scratch_bytes` is what a trace allocates for each in backward."""
+        attended_by_call = []
         states = []
         for call in calls:
-            context, state = call.kernel.forward(*_by_token(qkv[call.rows], heads))
-            contexts.append(context)
+            attended, state = call.kernel.forward(*_by_token(qkv[call.rows], heads))
+            attended_by_call.append(attended)
             states += state
         # A trace always allows for the copy that several calls need.
         needs_copy = len(calls) > 1 or qkv.is_meta
-        output = (torch.cat(contexts) if needs_copy else contexts[0]).flatten(1)
+        output = (torch.cat(attended_by_call) if needs_copy else attended_by_call[0]).flatten(1)
         ctx.save_for_backward(qkv, output, *states)
         ctx.heads = heads
         ctx.calls = calls
@@ -178,11 +178,11 @@ def backward_scratch_bytes(
     It sums the queries' gradient in fp32. With grouped queries, it also makes the gradients of the
     keys and values for each query head, before it sums them.
     """
-    fp32_sums = -(-MULTIPROCESSORS // (sequences * heads.heads)) if deterministic else 1
+    fp32_sums = -(-MULTIPROCESSORS // (sequences * heads.query_heads)) if deterministic else 1
     bytes_per_channel = 4 * fp32_sums * (heads.tokens + padding * sequences)
-    if heads.kv_heads != heads.heads:
+    if heads.kv_heads != heads.query_heads:
         bytes_per_channel += 2 * dtype.itemsize * heads.tokens
-    return heads.heads * heads.size * bytes_per_channel
+    return heads.query_heads * heads.size * bytes_per_channel
 
 
 def _show_scratch_to_the_planner(size: int) -> None:

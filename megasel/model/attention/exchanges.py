@@ -10,7 +10,7 @@ from megasel.model.context import ModelContext
 from megasel.parallel.group import Group
 
 
-class ContextExchange:
+class ContextParallelExchange:
     """Context parallelism as in DeepSpeed Ulysses: around attention, ranks trade tokens for heads.
 
     Attention then sees whole samples, so its kernels and masks are those of a single rank.
@@ -27,9 +27,9 @@ class ContextExchange:
         by_rank = _AllToAll.apply(self._by_rank(qkv), self.group)
         return by_rank.unflatten(1, (self.heads.batch, -1)).transpose(0, 1).flatten(0, 2)
 
-    def to_tokens(self, context: Tensor) -> Tensor:
-        """Trade back, for the output of attention."""
-        by_rank = context.unflatten(0, (self.heads.batch, self.group.size, -1)).transpose(0, 1)
+    def to_tokens(self, attended: Tensor) -> Tensor:
+        """Trade this rank's heads of attention's result for all heads of this rank's tokens."""
+        by_rank = attended.unflatten(0, (self.heads.batch, self.group.size, -1)).transpose(0, 1)
         return _AllToAll.apply(by_rank, self.group).permute(1, 2, 0, 3).flatten(2).flatten(0, 1)
 
     def _by_rank(self, qkv: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ class KeyValueSharing:
     def __init__(self, context: ModelContext) -> None:
         self.group = context.parallel.group
         self.ranks_per_head = self.group.size // context.model.query_groups
-        self.query_width = context.model.qkv_widths[0] // self.group.size
+        self.query_width = context.model.qkv_widths.queries // self.group.size
 
     def __call__(self, qkv: Tensor) -> Tensor:
         return _GatherKeyValueHead.apply(qkv, self)

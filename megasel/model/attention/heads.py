@@ -25,17 +25,18 @@ class Heads:
     its keys, and then its values.
     """
 
+    # The number of samples, and of tokens in each.
     batch: int
     length: int
     # The numbers of query heads and of key-value heads on this rank.
-    heads: int
+    query_heads: int
     kv_heads: int
     # The number of channels in a head.
     size: int
     # The index of this rank's first query head, among all of the model's.
     first_head: int
     softmax_scale: float | None = None
-    # See `Kernels.rounds`.
+    # The loop over blocks of queries goes through this function, so that a trace can shorten it.
     rounds: Callable[[range], Iterator[int]] = iter
 
     @classmethod
@@ -47,7 +48,7 @@ class Heads:
         return cls(
             batch=context.micro_batch_size,
             length=model.seq_length,
-            heads=heads,
+            query_heads=heads,
             kv_heads=max(1, model.query_groups // group.size),
             size=model.head_size,
             first_head=group.rank * heads,
@@ -63,10 +64,10 @@ class Heads:
         """
         projected = cls.of(context)
         group = context.context_group
-        heads = projected.heads // group.size
+        heads = projected.query_heads // group.size
         return replace(
             projected,
-            heads=heads,
+            query_heads=heads,
             kv_heads=lcm(projected.kv_heads, group.size) // group.size,
             first_head=projected.first_head + group.rank * heads,
         )
@@ -83,20 +84,20 @@ class Heads:
     @property
     def qkv_heads(self) -> list[int]:
         """The numbers of query, key and value heads in a row of `qkv`."""
-        return [self.heads, self.kv_heads, self.kv_heads]
+        return [self.query_heads, self.kv_heads, self.kv_heads]
 
     @property
     def queries_per_kv_head(self) -> int:
-        return self.heads // self.kv_heads
+        return self.query_heads // self.kv_heads
 
     def split(self, qkv: Tensor) -> list[Tensor]:
         """Return views of the queries, keys and values, each [batch, head, position, channel]."""
         by_head = qkv.view(self.batch, self.length, -1, self.size)
         return [part.transpose(1, 2) for part in by_head.split_with_sizes(self.qkv_heads, 2)]
 
-    def merge(self, context: Tensor) -> Tensor:
+    def merge(self, by_head: Tensor) -> Tensor:
         """Turn [batch, head, position, channel] into one row for each token."""
-        return context.transpose(1, 2).reshape(self.tokens, -1)
+        return by_head.transpose(1, 2).reshape(self.tokens, -1)
 
     def query_blocks(self) -> Iterator[slice]:
         """Yield the blocks of queries. Each attends to the keys before its `stop`."""
@@ -113,14 +114,14 @@ class Heads:
         queries = block.stop - block.start
         per_head = queries * block.stop
         spans = [
-            Span(key, start=self.first_head * per_head, length=self.heads * per_head)
+            Span(key, start=self.first_head * per_head, length=self.query_heads * per_head)
             for key in site.keys(block.start)
         ]
-        return keep_mask(spans, rate, device, (self.batch, self.heads, queries, block.stop))
+        return keep_mask(spans, rate, device, (self.batch, self.query_heads, queries, block.stop))
 
     def whole_mask(self, site: RandomSite, rate: DropoutRate, device: torch.device) -> Tensor:
         """Draw every block's dropout mask into one square for each head. The rest of it is 0."""
-        shape = (self.batch, self.heads, self.length, self.length)
+        shape = (self.batch, self.query_heads, self.length, self.length)
         mask = torch.zeros(shape, dtype=torch.uint8, device=device)
         if mask.is_cuda:
             from megasel.rng.triton_mask import fill_causal

@@ -49,7 +49,7 @@ class FusedAttention:
 
 
 class UnfusedAttention:
-    """Attention with the scores, the softmax, the dropout and the context as separate ops.
+    """Attention with the scores, the softmax, the dropout and the weighted sum as separate ops.
 
     The query heads that share a key-value head are stacked as further rows of queries, so that they
     use its keys without a copy.
@@ -71,7 +71,7 @@ class UnfusedAttention:
             mask = tape.op("attn.weights_mask", partial(self._mask, site, qkv.device))
             weights = tape.op("attn.dropout", self.dropout, weights, mask)
             del mask
-        return tape.op("attn.context", self._context, weights, qkv)
+        return tape.op("attn.context", self._weighted_values, weights, qkv)
 
     def _by_kv_head(self, qkv: Tensor) -> Tensor:
         """Return [batch x key-value head, row, channel]: the queries, keys and values in turn."""
@@ -90,13 +90,13 @@ class UnfusedAttention:
         heads = self.heads
         length = heads.length
         # Samples differ only in their documents. Without those, one bias serves them all.
-        copies = (heads.batch, heads.heads) if documents else (1, heads.queries_per_kv_head)
+        copies = (heads.batch, heads.query_heads) if documents else (1, heads.queries_per_kv_head)
         bias = like.new_full((*copies, length, length), -torch.inf).triu_(1)
         everything = slice(0, length)
-        for sample, own in enumerate(bias):
+        for sample, sample_bias in enumerate(bias):
             visibility = Visibility(self.window, documents, sample_start=sample * length)
             if visibility.is_limited:
-                own.masked_fill_(
+                sample_bias.masked_fill_(
                     visibility.too_early(everything, everything, like.device), -torch.inf
                 )
         return bias
@@ -110,8 +110,8 @@ class UnfusedAttention:
         mask = self.heads.whole_mask(site, self.dropout.rate, device)
         return mask.view(-1, self.query_rows, self.heads.length)
 
-    def _context(self, weights: Tensor, qkv: Tensor) -> Tensor:
+    def _weighted_values(self, weights: Tensor, qkv: Tensor) -> Tensor:
         heads = self.heads
         values = qkv[:, -heads.length :]
-        context = torch.bmm(weights, values)
-        return heads.merge(context.view(heads.batch, heads.heads, heads.length, heads.size))
+        attended = torch.bmm(weights, values)
+        return heads.merge(attended.view(heads.batch, heads.query_heads, heads.length, heads.size))
