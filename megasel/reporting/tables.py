@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from enum import Enum
 
 from megasel.planning.prediction import Prediction
-from megasel.recompute.graph import Graph, internals_of, output_of
+from megasel.recompute.graph import Graph, Op
 from megasel.recompute.plan import LayerPlan, equal_runs, range_text
 from megasel.recompute.tape.timing import Stall
 from megasel.sizes import format_size
@@ -34,25 +34,25 @@ def decisions(graph: Graph, recomputed: frozenset[str]) -> list[Decision]:
     """Return the decision for each op of a layer that recomputes the ops named in `recomputed`."""
     # Besides what backward reads, a layer keeps the inputs of the ops that it recomputes, and its
     # own output, which is the next layer's input.
-    also_kept = {output_of(len(graph.ops) - 1)}
+    also_kept = {graph.output}
     for op in graph.ops:
         if op.name in recomputed:
             also_kept.update(op.inputs)
 
     by_op = []
-    for index, op in enumerate(graph.ops):
+    for op in graph.ops:
         if op.name in recomputed:
             by_op.append(Decision.RECOMPUTED)
-        elif _is_read_by_backward(graph, index) or output_of(index) in also_kept:
+        elif _is_read_by_backward(graph, op) or not also_kept.isdisjoint(op.outputs):
             by_op.append(Decision.KEPT)
         else:
             by_op.append(Decision.NOT_NEEDED)
     return by_op
 
 
-def _is_read_by_backward(graph: Graph, index: int) -> bool:
-    """Return whether autograd saves the output of an op, or anything from inside it."""
-    return output_of(index) in graph.saved or internals_of(index) in graph.saved
+def _is_read_by_backward(graph: Graph, op: Op) -> bool:
+    """Return whether autograd saves any output of an op, or anything from inside it."""
+    return not graph.saved.isdisjoint(op.results)
 
 
 def plan_text(prediction: Prediction) -> str:
@@ -72,7 +72,7 @@ def op_tables(prediction: Prediction) -> str:
 
     tables = []
     for graph, layers in layers_by_graph.items():
-        which = f" (layers {layers_text(layers)})" if len(layers_by_graph) > 1 else ""
+        which = f" ({_name_layers(layers)})" if len(layers_by_graph) > 1 else ""
         title = f"Ops of one layer{which}, for one microbatch on one rank:"
         recomputed_by_layer = {layer: prediction.layers[layer].replayed for layer in layers}
         tables.append(f"{title}\n{_op_table(graph, recomputed_by_layer)}")
@@ -85,13 +85,12 @@ def _op_table(graph: Graph, recomputed_by_layer: Mapping[int, frozenset[str]]) -
     rows = [["op", "FLOPs", "time", "bytes", "time/MiB", "decision"]]
     for index, op in enumerate(graph.ops):
         is_ever_kept = any(plan[index] is Decision.KEPT for plan in decisions_by_plan)
-        decision = _text_if_not_recomputed(graph, index, is_ever_kept)
+        decision = _text_if_not_recomputed(graph, op, is_ever_kept)
         recomputing = [layer for layer, names in recomputed_by_layer.items() if op.name in names]
         if len(recomputing) == len(recomputed_by_layer):
             decision = "recompute"
         elif recomputing:
-            noun = "layers" if len(recomputing) > 1 else "layer"
-            decision = f"recompute in {noun} {layers_text(recomputing)}; elsewhere {decision}"
+            decision = f"recompute in {_name_layers(recomputing)}; elsewhere {decision}"
         size = op.output_bytes + op.internal_bytes
         microseconds_per_mib = op.seconds * 1e6 / size * 2**20
         rows.append(
@@ -107,11 +106,11 @@ def _op_table(graph: Graph, recomputed_by_layer: Mapping[int, frozenset[str]]) -
     return format_table(rows, left=(0, 5))
 
 
-def _text_if_not_recomputed(graph: Graph, index: int, is_ever_kept: bool) -> str:
+def _text_if_not_recomputed(graph: Graph, op: Op, is_ever_kept: bool) -> str:
     """Say what becomes of an op's results in the layers that do not recompute it."""
-    if index == len(graph.ops) - 1:
+    if op is graph.ops[-1]:
         return "save, as the next layer's input"
-    if _is_read_by_backward(graph, index):
+    if _is_read_by_backward(graph, op):
         return "save"
     if is_ever_kept:
         return "save if a recomputed op reads it"
@@ -144,7 +143,7 @@ def stage_table(prediction: Prediction) -> str:
 def recomputed_table(prediction: Prediction) -> str:
     """Return a table of the recomputed ops, with a row for consecutive layers of the same plan."""
     op_names = prediction.graphs.op_names
-    plans = [LayerPlan(layer.replayed) for layer in prediction.layers]
+    plans = [LayerPlan.of(layer.replayed) for layer in prediction.layers]
     rows = [["layers", "kept each", "recomputed"]]
     for layers, plan in equal_runs(plans):
         names = [name for name in op_names if name in plan.recompute]
@@ -162,6 +161,12 @@ def layers_text(layers: Sequence[int]) -> str:
         else:
             ranges.append(range(layer, layer + 1))
     return ",".join(map(range_text, ranges)) or "none"
+
+
+def _name_layers(layers: Sequence[int]) -> str:
+    """Return a phrase such as "layer 3" or "layers 0-3,8"."""
+    noun = "layers" if len(layers) > 1 else "layer"
+    return f"{noun} {layers_text(layers)}"
 
 
 def stall_text(stall: Stall) -> str:
