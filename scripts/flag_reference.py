@@ -14,8 +14,11 @@ INTRODUCTION = """\
 # Flags
 
 This page lists every flag, with the text that `--help` prints. A flag's name cannot be
-abbreviated. If a flag is repeated, the last one counts. For the flags of Megatron that are not
-listed here, see [Coming from Megatron-LM](megatron.md).
+abbreviated. For the flags of Megatron that are not listed here, see
+[Coming from Megatron-LM](megatron.md).
+
+If a flag is repeated, the last one counts, so `--data-path a --data-path b` trains on `b` alone.
+Give a list once, with all of its values. `megasel preprocess` refuses a repeated list.
 
 ## Config files
 
