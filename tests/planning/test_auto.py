@@ -105,7 +105,7 @@ def test_auto_leaves_out_what_cannot_run_and_refuses_only_what_none_can_meet(pla
     chosen = planner_for(AUTO + ZERO2, 4).predict()
     assert "zero-bubble cannot run with these flags; v cannot run" in chosen.choice
     planner = planner_for(AUTO + "--memory-budget 1")
-    smallest, _ = planner.smallest_budget()
+    smallest = planner.smallest_budget().bytes
     assert max(planner.within(smallest).predict().peak_bytes) <= smallest
     with pytest.raises(UserError, match="cannot be met"):
         planner.within(int(0.99 * smallest)).plan()
@@ -177,7 +177,7 @@ def test_a_wait_hides_recomputation_as_far_as_the_budget_allows(planner_for):
     assert max(within.peak_bytes) * (1 + HEADROOM) <= 8 << 30 < max(always.peak_bytes)
 
 
-def test_nothing_is_early_under_a_fixed_rule_or_without_the_weights(planner_for):
+def test_no_stage_recomputes_while_idle_under_a_fixed_rule_or_zero_3(planner_for):
     assert planner_for("--activation-budget 0.2" + ZERO2, 4).plan().early.passes
     assert not planner_for("--activation-budget 0.2" + ZERO3, 4).plan().early.passes
     assert not planner_for("--recompute-granularity full").plan().early.passes

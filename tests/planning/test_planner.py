@@ -12,6 +12,7 @@ from megasel.config.reading import parse_config
 from megasel.costs.hardware import KNOWN
 from megasel.costs.machine import UNTIMED, Machine, Rates
 from megasel.errors import UserError
+from megasel.pipeline.action import ActionKind
 from megasel.pipeline.schedule import Schedule
 from megasel.planning.job import make_planner, trace_model
 from megasel.recompute.costs import Peak
@@ -76,9 +77,14 @@ def test_a_shortened_schedule_predicts_what_the_whole_one_does(monkeypatch, layo
     short = planner_for(flags, 3, rates=rates)
     assert short.simulator.schedule.repeats == 16
     predicted = short.predict()
-    lists = (short.simulator.schedule.actions(stage, predicted.plan.early) for stage in range(3))
-    rs = Counter(action[1:] for own in lists for action in own if action.kind == "R")
-    early = IdleRecompute(60, tuple((*backward, count) for backward, count in rs.items()))
+    rebuilt_layers = Counter(
+        (action.chunk, action.microbatch)
+        for stage in range(3)
+        for action in short.simulator.schedule.actions(stage, predicted.plan.early)
+        if action.kind == ActionKind.RECOMPUTE
+    )
+    passes = tuple((*backward, layers) for backward, layers in rebuilt_layers.items())
+    early = IdleRecompute(60, passes)
     monkeypatch.setattr(Schedule, "repeats", 0)
     plan = dataclasses.replace(predicted.plan, early=early)
     whole = planner_for(flags, 3, rates=rates).predict(plan)

@@ -66,7 +66,7 @@ def test_the_ranking_is_that_of_planning_every_layout(target, budget):
     assert first.prediction.step_seconds <= best[0] * 1.02
 
 
-def test_so_it_is_for_a_tiny_model_whose_kernels_wait_for_the_host():
+def test_the_ranking_holds_for_a_tiny_model_whose_kernels_wait_for_the_host():
     start = start_of(f"{MODEL} --hidden-size 64 --seq-length 128 --vocab-size 512", 4)
     target = Target.of(start.config, 512, KNOWN["H100"], gpus_per_node=8)
     search = Search(start, target)
@@ -75,7 +75,7 @@ def test_so_it_is_for_a_tiny_model_whose_kernels_wait_for_the_host():
     assert search.progress.planned < len(complete(start)) / 3
 
 
-def test_where_ops_are_timed_only_the_layouts_in_front_are(monkeypatch):
+def test_only_the_layouts_in_front_have_their_ops_timed(monkeypatch):
     """These timings are twice what the rates say, and 30 us more for each op."""
     start = start_of(f"{MODEL} --global-batch-size 8", 4)
     target = replace(Target.of(start.config, 8192, KNOWN["A100"], gpus_per_node=8), times_ops=True)

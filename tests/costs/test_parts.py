@@ -1,4 +1,4 @@
-"""A trace's shortcuts change nothing: they are checked against running every call."""
+"""Tracing the model's parts. A trace's shortcuts are checked against running every call."""
 
 from contextlib import nullcontext
 
@@ -31,7 +31,7 @@ def summary(graphs):
     ("device", "flags"),
     [("cpu", "--seq-length 600"), ("cuda", "--bf16 --seq-length 512 --sequence-parallel")],
 )
-def test_they_give_the_whole_traces_sizes_and_work(monkeypatch, device, flags):
+def test_the_shortcuts_give_the_whole_traces_sizes_and_work(monkeypatch, device, flags):
     config = parse_config(words(f"{TINY} {flags} --tensor-model-parallel-size 2"), 2)
     quick = summary(job.trace_model(config, 101, device))
     monkeypatch.setattr(job, "MetaCache", nullcontext)
