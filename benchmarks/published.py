@@ -47,7 +47,7 @@ from megasel.planning.target import Target
 Run = Mapping[str, str]
 
 GPUS = {"a100-80": "A100", "a100-40": "A100-40GB", "h100": "H100"}
-# Its cluster was shared, and some runs took many times as long as their neighbours.
+# This source's cluster was shared, and some runs took many times as long as their neighbours.
 NOISY_SOURCE = "ultrascale"
 # The first FlashAttention is half as fast as megasel's kernels. Up to this share of a layer's
 # FLOPs, that hardly matters.
@@ -180,8 +180,8 @@ def error_of(run: Run, seconds: float) -> float:
     return seconds / measured_seconds(run) - 1
 
 
-def is_alike(run: Run) -> bool:
-    """Return whether the run's kernels are about as fast as megasel's. Memory plays no part."""
+def has_similar_kernels(run: Run) -> bool:
+    """Return whether the run's kernels are about as fast as megasel's."""
     length = int(run["seq"])
     mlp_matmuls = 3 if run["gated"] == "1" else 2
     linear_widths = 4 * int(run["hidden"]) + mlp_matmuls * int(run["ffn_hidden"])
@@ -191,7 +191,8 @@ def is_alike(run: Run) -> bool:
 
 
 def is_fitted(run: Run) -> bool:
-    return is_alike(run) and run["source"] != NOISY_SOURCE
+    """Return whether the constants are fitted to this run."""
+    return has_similar_kernels(run) and run["source"] != NOISY_SOURCE
 
 
 def costs_of(constants: FittedConstants) -> np.ndarray:
@@ -264,7 +265,7 @@ def errors_table(results: Sequence[Result]) -> str:
     """Tabulate the errors by source and by GPU."""
     groups = defaultdict(list)
     for each in results:
-        groups[each.run["source"], each.run["gpu"], not is_alike(each.run)].append(each)
+        groups[each.run["source"], each.run["gpu"], not has_similar_kernels(each.run)].append(each)
     rows: list[list] = [["Source", "GPU", "Fitted", "Alike", "Runs", "Mean error", "Worst", "Bias"]]
     rows[0] += ["Held out: mean", "Worst", "Bias"]
     for (source, gpu, differs), own in sorted(groups.items()):

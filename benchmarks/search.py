@@ -71,7 +71,7 @@ def ranking() -> str:
     """Measure the search's layouts, and its best layout for each other division of the ranks."""
     layouts = plan(f"{SMALL} --search", RANKS)["layouts"]
     listed = len(layouts)
-    found = {_sizes(layout["flags"]) for layout in layouts}
+    found = {_parallel_sizes(layout["flags"]) for layout in layouts}
     for tp, cp, pp in SIZES:
         if tp * cp * pp <= RANKS and (tp, cp, pp) not in found:
             fixed = " ".join(f"{flag} {n}" for flag, n in zip(FLAGS, (tp, cp, pp), strict=True))
@@ -81,7 +81,7 @@ def ranking() -> str:
     return f"The first {listed} are the search's, in its order.\n\n{table}"
 
 
-def _sizes(flags: list[str]) -> tuple[int, int, int]:
+def _parallel_sizes(flags: list[str]) -> tuple[int, int, int]:
     parallel = parse_config([*SMALL.split(), *flags], RANKS).parallel
     return parallel.tp, parallel.cp, parallel.pp
 

@@ -54,7 +54,7 @@ def compare(launch: Launch) -> str:
     budget, settings = budget_and_settings()
     runs = {}
     peaks = {}
-    seconds = {name: [] for name in settings}
+    seconds: dict[str, list[float]] = {name: [] for name in settings}
     with process_group(config_of(""), launch) as device:
         for name, flags in settings.items():
             with closing(MemoryMeter(device)) as meter, meter.record() as memory:

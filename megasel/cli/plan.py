@@ -1,4 +1,4 @@
-"""`megasel plan`, as far as reading the flags. `plan_answer.py` computes and prints the answer.
+"""Reading the flags of `megasel plan`. `plan_answer.py` then computes and prints the answer.
 
 A script is often planned far from the cluster that has its checkpoints and its tokenizer. So what
 is missing here does not stop the command, and neither does a flag that training would refuse only
@@ -31,8 +31,8 @@ from megasel.search.layouts import ParallelLayout
 
 USAGE = "megasel plan [TRAINING FLAGS] [--world-size N] [--hardware NAME] [--search] [--json]"
 DESCRIPTION = "Say what each stage will hold and how long a step will take, without training."
-# A tokenizer that is not at hand is guessed by its kind to be as large as GPT-2's or Llama 2's. Any
-# other kind is guessed to be as large as Llama 3's.
+# If a tokenizer is not on this machine, its size is guessed from its kind. These are the sizes of
+# GPT-2's and Llama 2's vocabularies. Any other kind is given Llama 3's.
 USUAL_VOCAB_SIZES = {"gpt2": 50257, "sentencepiece": 32000}
 LARGE_VOCAB_SIZE = 128256
 
@@ -53,7 +53,7 @@ def run(argv: Sequence[str]) -> None:
     hardware = find_hardware(flags.hardware) if flags.hardware else None
     wants_gpu = config.parallel.distributed_backend == "nccl"
     if wants_gpu:
-        # The default is nccl too wherever that can run, and it lets a machine without a GPU plan.
+        # Clear the flag, so that a machine without a GPU can plan. With a GPU, nccl is the default.
         config = replace(config, parallel=replace(config.parallel, distributed_backend=None))
 
     findings.vocabulary_source = _vocabulary_source(config, findings.has_checkpoint)
@@ -91,7 +91,7 @@ def _read_flags(argv: Sequence[str], findings: Findings) -> tuple[Config, PlanCo
 
 def _validated_for_search(config: Config, parsed: Parsed) -> Config:
     """Validate the flags in the layout that suits them best, since a search needs only one."""
-    closest = ParallelLayout.of(config).most_valid()
+    closest = ParallelLayout.of(config).closest_to_valid()
     try:
         return validated(closest.config, parsed)
     except UserError as error:

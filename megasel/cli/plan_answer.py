@@ -1,4 +1,4 @@
-"""The second half of `megasel plan`: with the flags read, plan or search, and print the answer."""
+"""Computing and printing the answer of `megasel plan`, once `plan.py` has read the flags."""
 
 import gc
 import json
@@ -103,7 +103,10 @@ def _rare_garbage_collection() -> Iterator[None]:
 
 @_rare_garbage_collection()
 def _search(config: Config, target: Target) -> tuple[DryRun, list[Ranked]]:
-    """Return the best layout's dry run, and the ranking. If none fits, the run is the leanest's."""
+    """Return the best layout's dry run, and the ranking.
+
+    If no layout fits, the ranking is empty and the dry run is that of the leanest layout.
+    """
     start = ParallelLayout.of(config, device_bytes=target.device_bytes)
     search = Search(start, target, ProgressLines(log))
     ranked = search.best(start.grids(), LAYOUTS_SHOWN)

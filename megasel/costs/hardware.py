@@ -17,11 +17,11 @@ ATTENTION_SHARE = 0.6
 # PCIe cards sit in all kinds of machines, so each is assumed to have a port of 25 Gbit/s.
 CARD_NETWORK_BANDWIDTH = 25e9 / 8
 # The CUDA context and NCCL's buffers take this much of a GPU's memory, outside torch's allocator.
-CONTEXT_BYTES = 1 << 30
+CUDA_CONTEXT_BYTES = 1 << 30
 
 
 class FittedConstants(NamedTuple):
-    """What the time model cannot read from a data sheet. They hold for every model and GPU."""
+    """The constants that no data sheet gives. They hold for every model and GPU."""
 
     # A training run's large matmuls reach this share of the FLOP/s of the best matmul shape.
     sustained: float
@@ -88,7 +88,7 @@ class Card(NamedTuple):
     multiprocessors: int
 
     def as_hardware(self) -> Hardware:
-        """Return the card with the default efficiency, since no published run gives a better."""
+        """Return the card with the default efficiency, since no published run has measured it."""
         return Hardware(
             self.name,
             memory_bytes=self.mebibytes << 20,
@@ -125,9 +125,10 @@ def known_hardware(constants: FittedConstants) -> dict[str, Hardware]:
 
     SXM and OAM parts have one network port each, as in DGX nodes.
 
-    The matmuls' shares of the peak are from Stas Bekman's Machine Learning Engineering: what the
-    best shape holds at the power limit, or on an A100 what it reaches at all. Attention's are
-    FlashAttention-2's (arXiv 2307.08691): 50% to 73% on an A100, and 335 TFLOP/s on an H100.
+    The matmuls' shares of the peak are from Stas Bekman's Machine Learning Engineering. They are
+    what the best shape sustains at the power limit, except for the A100's, which is its maximum.
+    Attention's shares are FlashAttention-2's (arXiv 2307.08691), which reaches 50% to 73% of the
+    peak on an A100, and 335 TFLOP/s on an H100.
     """
     a100 = Hardware(
         "A100",
@@ -212,7 +213,7 @@ def _normalized(name: str) -> str:
 
 
 KNOWN = known_hardware(FITTED)
-# One process cannot measure the links between GPUs, so an unknown GPU is given this one's.
+# One process cannot measure the links between GPUs, so an unknown GPU is assumed to have these.
 LIKE_UNKNOWN_GPU = KNOWN["A100"]
 ALIASES = {
     "A100 80GB": KNOWN["A100"],

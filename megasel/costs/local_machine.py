@@ -54,6 +54,7 @@ def measure_machine(
     weight = torch.randn(4 * PROBE_ELEMENTS if on_gpu else PROBE_ELEMENTS, device=device)
     gradient = torch.randn_like(weight)
     weight.grad = gradient
+    # The addition reads two tensors and writes one.
     memory_bandwidth = 3 * weight.nbytes / _fastest_time(lambda: weight.add_(gradient), device)
 
     adam = torch.optim.AdamW([weight], fused=True)
@@ -82,6 +83,7 @@ def measure_machine(
 
 
 def _fastest_time(work: Callable[[], object], device: torch.device) -> float:
+    """Run `work` several times, and return the seconds of the fastest."""
     seconds = []
     for _ in range(ROUNDS + 1):
         start = time.perf_counter()
@@ -103,7 +105,7 @@ class _GlooRound(NamedTuple):
 
 
 def _with_gloo_measured(machine: Machine, ranks: int) -> Machine:
-    """Return `machine` with what so many CPU ranks on one host cost each other."""
+    """Return `machine` with the speed of gloo between this many CPU ranks on one host."""
     ranks = min(ranks, MAX_PROBE_RANKS)
     rounds = _time_gloo(ranks)
     oversubscription = max(1.0, median(each.together / each.alone for each in rounds))

@@ -68,7 +68,7 @@ class Machine:
     # What the device takes to start and stop a kernel, and the host to queue one.
     kernel_seconds: float = 0.0
     host_seconds: float = 0.0
-    # A matmul takes as long as if it had so many more output elements.
+    # Multiprocessors idle as a matmul ends. That costs as much as this many more output elements.
     idle_outputs: float = 0.0
     # What a matmul takes to store one output element.
     storing_seconds: float = 0.0

@@ -6,7 +6,7 @@ gives their sizes and work, and timing them on the device gives their seconds.
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import NamedTuple, cast
 
 import torch
@@ -54,6 +54,16 @@ class ModelGraphs:
     partial_gradients: frozenset[str] = frozenset()
     # The ops whose measured time was replaced, because the machine stalled.
     stalls: tuple[Stall, ...] = ()
+
+    @property
+    def parts(self) -> tuple[Graph, ...]:
+        """The graph of every part, in the model's order."""
+        return self.embedding, *self.layers, self.head
+
+    @cached_property
+    def hidden_bytes(self) -> int:
+        """The size of the tensor between two chunks, wherever the layers are split."""
+        return max(layer.input_bytes for layer in self.layers)
 
     @property
     def distinct(self) -> dict[PartName, Graph]:

@@ -18,7 +18,7 @@ TIE = 1e-9
 DEFAULT_SCHEDULE = "1f1b"
 
 
-class _Choice(NamedTuple):
+class _ChosenPlan(NamedTuple):
     """The chosen plan, and the sentence that tells the user why it was chosen."""
 
     plan: Plan
@@ -37,7 +37,7 @@ class AutoPlanner(Planner):
     schedules: Mapping[str, Planner | str] = field(default_factory=dict)
 
     def behind(self, plan: Plan) -> Planner:
-        return next(planner for planner in self._planners.values() if planner.runs(plan))
+        return next(planner for planner in self._planners.values() if planner.can_run(plan))
 
     def predict(self, plan: Plan | None = None) -> Prediction:
         if plan:
@@ -48,17 +48,21 @@ class AutoPlanner(Planner):
     def plan(self) -> Plan:
         return self._choose().plan
 
-    def plan_for_kept(self, kept: Planner) -> Plan:
-        """Return the plan for a resumed run, within the memory that the first choice allowed."""
-        is_1f1b = kept.simulator.schedule == self.simulator.schedule
+    def plan_for_kept(self, saved: Planner) -> Plan:
+        """Return the plan for a resumed run, whose schedule and split are those of `saved`.
+
+        The run's first job could not exceed the peak of 1f1b if that stood in for a budget. The
+        same limit then holds again.
+        """
+        is_1f1b = saved.simulator.schedule == self.simulator.schedule
         if not is_1f1b and self._is_limited_by_1f1b and self.recompute.mode == "planner":
             with suppress(UserError):
                 default = self._planners[DEFAULT_SCHEDULE]
                 limit = _budget_needed(default, default.plan())
                 # Other timings may give 1f1b another peak, which must not undo the choice.
-                limit = max(limit, kept.smallest_budget().bytes)
-                return kept.within(limit).plan()
-        return kept.plan()
+                limit = max(limit, saved.smallest_budget().bytes)
+                return saved.within(limit).plan()
+        return saved.plan()
 
     def check_budgets(self) -> None:
         """Refuse a budget only if no schedule can meet it."""
@@ -94,12 +98,14 @@ class AutoPlanner(Planner):
         """
         return self.memory_budget is None and self.recompute.mode != "none"
 
-    def _choose(self) -> _Choice:
+    def _choose(self) -> _ChosenPlan:
         name = self._schedule_of_plan_file()
         if name is None:
             return self._choose_fastest()
         plan = self._planners[name].plan()
-        return _Choice(plan, f"{_chose(name, plan)}, since the plan file was made for {name}")
+        return _ChosenPlan(
+            plan, f"{_announcement(name, plan)}, since the plan file was made for {name}"
+        )
 
     def _schedule_of_plan_file(self) -> str | None:
         """Return the schedule that the plan file was made for, if it runs here and is not 1f1b.
@@ -118,11 +124,11 @@ class AutoPlanner(Planner):
                 # Only the number of stages tells interleaving from a deeper pipeline.
                 if interleaved_stages(path) == schedule.stages and saved.split == planner.split:
                     return name
-            elif not saved.split or planner.runs(saved):
+            elif not saved.split or planner.can_run(saved):
                 return name
         return None
 
-    def _choose_fastest(self) -> _Choice:
+    def _choose_fastest(self) -> _ChosenPlan:
         """Plan under each schedule that could win, and return the fastest plan that fits."""
         # What the user is told about each schedule: its step time, or why it has none.
         notes = {name: why if isinstance(why, str) else "" for name, why in self.schedules.items()}
@@ -164,10 +170,11 @@ class AutoPlanner(Planner):
             raise errors[0]
         times = "; ".join(f"{name} {note}" for name, note in notes.items())
         estimates = f"Estimated step, each with its own split and plan: {times}"
-        return _Choice(best_plan, f"{_chose(best_name, best_plan)}. {estimates}")
+        return _ChosenPlan(best_plan, f"{_announcement(best_name, best_plan)}. {estimates}")
 
 
-def _chose(name: str, plan: Plan) -> str:
+def _announcement(name: str, plan: Plan) -> str:
+    """Return the words with which every explanation begins."""
     return f"--pipeline-schedule auto chose {name}, with {plan.split_text}"
 
 

@@ -29,7 +29,7 @@ from megasel.recompute.work import Event
 
 # On Hopper, the forward and the backward thread each take 32 MiB for cuBLAS and 1 MiB for cuBLASLt.
 CUDA_WORKSPACE_BYTES = 66 << 20
-# For each of the flags that count an end of the model as a layer, the name of that end.
+# The part of the model that each --account-for-*-in-pipeline-split flag counts as a layer.
 ACCOUNTED_PARTS = dict(zip(ACCOUNT_FOR_FIELDS, ("embedding", "loss"), strict=True))
 
 
@@ -85,21 +85,21 @@ def rates_of(config: Config, machine: Machine) -> Rates:
 
 def weight_memory_of(config: Config, device_type: str) -> WeightMemory:
     """Return the memory model of the job's weights, gradients and optimizer state."""
-    master_bytes = master_dtype(config.precision).itemsize
+    master_itemsize = master_dtype(config.precision).itemsize
     return WeightMemory(
-        compute=compute_dtype(config.precision).itemsize,
-        master=master_bytes,
-        fsdp=config.uses_fsdp,
+        compute_itemsize=compute_dtype(config.precision).itemsize,
+        master_itemsize=master_itemsize,
+        uses_fsdp=config.uses_fsdp,
         ranks=config.replicas,
         shards=config.optimizer_shards,
         on_cpu=device_type == "cpu",
-        reduced=2 if config.reduces_in_bf16 else master_bytes,
+        reduce_itemsize=2 if config.reduces_in_bf16 else master_itemsize,
         policy=ZeroPolicy.for_stage(config.zero_stage, config.recompute.layers_per_replay),
     )
 
 
 def pipeline_schedule(config: Config, microbatches: int) -> Schedule:
-    """Return the schedule of an iteration with so many microbatches."""
+    """Return the schedule of an iteration with this number of microbatches."""
     schedule = Schedule.of(config.parallel, config.model.num_layers, microbatches)
     return replace(schedule, gathers_once=config.uses_fsdp and config.zero_stage < 2)
 
@@ -112,7 +112,7 @@ def make_planner(
     rates: Rates = UNTIMED,
     microbatches: int | None = None,
 ) -> Planner:
-    """Return a planner for all of the run's batch sizes, or only for so many `microbatches`."""
+    """Return a planner for all of the run's batch sizes, or for one number of `microbatches`."""
 
     def planner_for(config: Config, simulates_splits: bool) -> Planner:
         return Planner(

@@ -29,9 +29,9 @@ from megasel.recompute.graph import BackwardStep, Deferral, Graph
 from megasel.recompute.plan import LayerPlan
 from megasel.recompute.solver import Constraint, live_bytes
 
-# These passes take a microbatch through each part of their chunk. The others are single steps.
-THROUGH_THE_PARTS = (ActionKind.FORWARD, ActionKind.BACKWARD)
-# A constraint has these bytes at each part that its pass does not visit.
+# Only these passes take a microbatch through each part of their chunk.
+MICROBATCH_PASSES = (ActionKind.FORWARD, ActionKind.BACKWARD)
+# A constraint has this value at each part that its pass does not visit, so it never binds there.
 NOT_VISITED = -np.inf
 
 
@@ -67,10 +67,11 @@ class StageState(NamedTuple):
 
     @classmethod
     def of(cls, running: SimulatedAction, microbatches: int) -> "StageState":
-        """Return the state during a pass, in an iteration of so many microbatches."""
+        """Return the state during a pass, given the iteration's number of microbatches."""
         kind = running.action.kind
         own = running.own_chunk
-        # A chunk is not finished while its weight gradients or its reduction are still to come.
+        # A chunk is finished once it has run a backward pass for each microbatch. Its deferred
+        # weight gradients and its reduction count as further microbatches, until they have run.
         phases = tuple(
             Phase.after(in_flight + done, done, microbatches + deferred + is_unreduced)
             for in_flight, done, deferred, is_unreduced in zip(
@@ -131,6 +132,7 @@ class StageState(NamedTuple):
 
 
 def _added_at(counts: tuple[int, ...], index: int, change: int) -> tuple[int, ...]:
+    """Return `counts` with `change` added to the entry at `index`."""
     return (*counts[:index], counts[index] + change, *counts[index + 1 :])
 
 
@@ -150,7 +152,7 @@ def stage_states(schedule: Schedule) -> list[list[StageState]]:
 class StageMemory:
     """One stage's memory under any plan.
 
-    Methods that take `parts` want the chosen candidate for each of `graphs`.
+    Where a method takes `parts`, that is the chosen candidate for each of `graphs`.
     """
 
     # For each chunk, the graphs of its parts.
@@ -168,7 +170,7 @@ class StageMemory:
     # The size of a tied word table that two of its chunks hold. Only one copy has optimizer state.
     copied_elements: int = 0
     # Many states share the results in these two caches.
-    _idle_chunks_bytes: dict[tuple, int] = field(default_factory=dict, init=False)
+    _other_chunks_bytes: dict[tuple, int] = field(default_factory=dict, init=False)
     _weight_peaks: dict[WeightState, list] = field(default_factory=dict, init=False)
 
     @cached_property
@@ -187,13 +189,13 @@ class StageMemory:
     @cached_property
     def elements(self) -> int:
         """The number of weight elements, with FSDP2's padding."""
-        return sum(chunk.padded for chunk in self.weights)
+        return sum(chunk.padded_elements for chunk in self.weights)
 
     @cached_property
     def static_bytes(self) -> int:
         """The bytes of master weights and optimizer state."""
-        updated = self.memory.static(self.elements - self.copied_elements)
-        return updated + self.memory.masters(self.copied_elements)
+        updated = self.memory.static_bytes(self.elements - self.copied_elements)
+        return updated + self.memory.master_bytes(self.copied_elements)
 
     @cached_property
     def activation_constraints(self) -> list[Constraint]:
@@ -205,7 +207,7 @@ class StageMemory:
             in_flight_counts = {
                 state.in_flight
                 for state in self.states
-                if state.own_chunk == chunk and state.kind in THROUGH_THE_PARTS
+                if state.own_chunk == chunk and state.kind in MICROBATCH_PASSES
             }
             for in_flight in _maximal_rows(in_flight_counts):
                 by_part = in_flight[self._chunk_of_part] * is_layer
@@ -246,7 +248,7 @@ class StageMemory:
         """Return the live bytes during the wait for a pass, as a constraint on the first part."""
         own = state.own_chunk
         size = self._surrounding_bytes(state)
-        size += self.memory.resting(self.weights[own], state.phases[own])
+        size += self.memory.resting_bytes(self.weights[own], state.phases[own])
         # Until the pass starts, its own microbatch waits like the others.
         in_flight = np.array(state.in_flight)
         if state.kind == ActionKind.BACKWARD:
@@ -274,8 +276,8 @@ class StageMemory:
                 backward_bytes.append(part.live_bytes[Peak.BACKWARD] - part.kept_bytes)
             else:
                 vocabulary_bytes.append(max(part.live_bytes))
-        master_bytes = self.memory.masters(self.elements)
-        gathered_bytes, gradient_bytes = self.memory.fullest(self.weights)
+        master_bytes = self.memory.master_bytes(self.elements)
+        gathered_bytes, gradient_bytes = self.memory.most_gathered_and_gradient_bytes(self.weights)
         transfers = max(state.transfers for state in self.states)
         return {
             "weights": master_bytes + gathered_bytes,
@@ -304,13 +306,13 @@ class StageMemory:
     def _surrounding_bytes(self, state: StageState) -> int:
         """Return all bytes but the activations, and the running chunk's weights and gradients."""
         key = state.own_chunk, state.phases
-        if key not in self._idle_chunks_bytes:
-            self._idle_chunks_bytes[key] = sum(
-                self.memory.resting(self.weights[chunk], phase)
+        if key not in self._other_chunks_bytes:
+            self._other_chunks_bytes[key] = sum(
+                self.memory.resting_bytes(self.weights[chunk], phase)
                 for chunk, phase in enumerate(state.phases)
                 if chunk != state.own_chunk
             )
-        size = self.static_bytes + self.overhead_bytes + self._idle_chunks_bytes[key]
+        size = self.static_bytes + self.overhead_bytes + self._other_chunks_bytes[key]
         return size + state.transfers * self.hidden_bytes + self._deferred_bytes(state)
 
     def _deferred_bytes(self, state: StageState) -> int:
@@ -352,7 +354,7 @@ class StageMemory:
         held_by_earlier_parts = held.cumsum() - held
         held_by_later_parts = held.sum() - held.cumsum()
 
-        if state.kind in THROUGH_THE_PARTS:
+        if state.kind in MICROBATCH_PASSES:
             peaks = self.memory.peaks(
                 state.kind, weights, state.phase, state.is_last_reduction, self.hidden_bytes
             )
@@ -365,7 +367,7 @@ class StageMemory:
                     yield peak, sizes + held_by_later_parts
             return
 
-        size = self.memory.resting(weights, state.phase)
+        size = self.memory.resting_bytes(weights, state.phase)
         if state.kind == ActionKind.WEIGHT_GRAD:
             size += max(held_by_earlier_parts + [deferral.peak_bytes for deferral in deferrals])
         elif state.kind == ActionKind.GATHER:
@@ -484,7 +486,7 @@ class IdleRecomputeMemory:
 
     @cached_property
     def _rebuilt(self) -> list[_RebuiltLayer]:
-        """One entry for each part. Parts with the same graph and plan share theirs."""
+        """What rebuilding adds in each part. Parts with the same graph and plan share an entry."""
         pairs = list(zip(self.stage.graphs, self.parts, strict=True))
         distinct = {pair: _RebuiltLayer.of(*pair) for pair in set(pairs)}
         return [distinct[pair] for pair in pairs]
@@ -530,10 +532,10 @@ def _moment_after(passes: Sequence[Action], schedule: Schedule, stage: int) -> M
 
 
 def weight_bytes_at(moment: Moment, memory: WeightMemory, elements: Sequence[int]) -> int:
-    """Return the bytes of weights, gradients and optimizer state for chunks of so many elements."""
-    size = memory.static(sum(elements))
+    """Return the bytes of weights, gradients and optimizer state in chunks of these sizes."""
+    size = memory.static_bytes(sum(elements))
     for chunk, count in zip(moment, elements, strict=True):
-        size += memory.resting(_as_one_weight(count), chunk.phase)
+        size += memory.resting_bytes(_as_one_weight(count), chunk.phase)
     return size
 
 

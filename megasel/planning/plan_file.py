@@ -54,7 +54,7 @@ class PlanFile:
 def write_plan(
     path: str, plan: Plan, ops: Sequence[str], shape: Mapping[str, object], stages: int
 ) -> None:
-    """Write a plan that was made for the flag values in `shape`, on so many pipeline `stages`.
+    """Write a plan that was made for the flag values in `shape` and a pipeline of `stages`.
 
     `ops` are the names of all layers' ops, in the order in which to list them.
     """

@@ -26,7 +26,7 @@ from megasel.recompute.plan import LayerPlan, Plan, block_layers, uniform_layers
 from megasel.recompute.solver import HEADROOM, Constraint, Solver, share_of_limit
 from megasel.sizes import format_size, size_argument
 
-# Returns anything by which stages can be sorted.
+# A function that rates a stage. Its results can be anything that can be sorted.
 StageCost = Callable[[StageMemory], Any]
 
 
@@ -80,19 +80,19 @@ class Planner:
         """Return a planner for another memory budget, which shares this one's caches."""
         return replace(self, memory_budget=memory_budget)
 
-    def runs(self, plan: Plan) -> bool:
+    def can_run(self, plan: Plan) -> bool:
         """Return whether `plan` is for this planner's schedule, with as many chunks."""
         schedule = self.simulator.schedule
         return plan.schedule == schedule.name and len(plan.split) == schedule.last_chunk + 1
 
     def behind(self, plan: Plan) -> "Planner":
         """Return the planner for the schedule of `plan`. Only an `AutoPlanner` has several."""
-        assert self.runs(plan)
+        assert self.can_run(plan)
         return self
 
-    def plan_for_kept(self, kept: "Planner") -> Plan:
-        """Return the plan for a resumed run. `kept` has the schedule and split that it saved."""
-        return kept.plan()
+    def plan_for_kept(self, saved: "Planner") -> Plan:
+        """Return the plan for a resumed run, whose schedule and split are those of `saved`."""
+        return saved.plan()
 
     def plan(self) -> Plan:
         """Return the fastest plan that the flags allow.
@@ -144,9 +144,10 @@ class Planner:
         return min(plans, key=self.simulator.step_seconds)
 
     def refit(self, split: Split, missed: Sequence[float]) -> Plan:
-        """Return the fastest plan that leaves each stage room for its `missed` bytes.
+        """Return the fastest plan with this split that leaves each stage room for `missed`.
 
-        A stage that has no such room gets its leanest plan.
+        `missed` has the bytes that each stage holds beyond the prediction. A stage that cannot
+        leave so much room gets its leanest plan.
         """
         assert self.memory_budget is not None
         budgets = [self.memory_budget - size * (1 + HEADROOM) for size in missed]
@@ -155,7 +156,10 @@ class Planner:
         return self._with_idle_recompute(self._assemble(parts_by_stage, split), budgets)
 
     def least_seconds(self) -> float:
-        """Return a quick lower bound on the step time of `plan`: its busiest stage's work."""
+        """Return a quick lower bound on the step time of the plan that the flags ask for.
+
+        The bound is the busiest stage's work, or 0 where that cannot be found quickly.
+        """
         if self.split == "auto" or self.recompute.mode != "planner":
             return 0.0
 
@@ -204,6 +208,7 @@ class Planner:
         return read_plan(path, ops_by_layer, self.shape)
 
     def _plan_stage(self, stage: StageMemory) -> _StagePlan:
+        """Return the stage's fastest plan within the budgets, or else the closest to them."""
         if self.recompute.mode != "planner":
             plans = [plan for chunk in stage.chunks for plan in self._fixed_plans(chunk)]
             return _StagePlan(0, evaluate(stage.graphs, plans))
@@ -298,7 +303,10 @@ class Planner:
         return Plan(tuple(layers), split, schedule.name)
 
     def _with_idle_recompute(self, plan: Plan, budgets: Sequence[float]) -> Plan:
-        """Add idle recomputation within each stage's budget. At 0, its peak stays as it is."""
+        """Add idle recomputation within each stage's budget.
+
+        With a budget of 0, a stage gets only what does not raise its peak.
+        """
         if self._shards_weights or self.simulator.schedule.stages == 1:
             return plan
         limits = [budget / (1 + HEADROOM) for budget in budgets]
@@ -310,6 +318,7 @@ class Planner:
         return self.simulator.memory.policy.shards_weights
 
     def _check_activation_budget(self, fraction: float) -> None:
+        """Refuse an activation budget that some stage cannot meet."""
         split = self._default_split()
         smallest = 0.0
         for stage in self.simulator.stages(split):
@@ -319,6 +328,7 @@ class Planner:
         if smallest <= fraction:
             return
 
+        # Round up to four decimals, so that the user can give the printed figure.
         rounded_up = ceil(smallest * 1e4 + 1e-6) / 1e4
         message = (
             f"--activation-budget {fraction:g} cannot be met, since each layer must keep its "

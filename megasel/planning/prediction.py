@@ -35,7 +35,7 @@ class Prediction:
     passes: list[list[SimulatedAction]] = field(compare=False, repr=False)
     # For each chunk, the stage that holds it.
     chunk_stages: list[int]
-    # The prediction for the same split without recomputation, or None if this plan has none.
+    # The prediction for the same split without recomputation. It is None if this plan is just that.
     baseline: "Prediction | None" = None
     # The budget that the plan was chosen for, with `auto` resolved.
     memory_budget: int | None = None
@@ -83,6 +83,7 @@ class MissedMemory:
     """
 
     live_bytes: int = 0
+    # By how much the next peak is expected to exceed the prediction, without any leak.
     _excess: int = 0
     # By how much the live bytes grew in the last iteration, and in the one before it.
     _last_growth: int = 0

@@ -29,18 +29,13 @@ from megasel.recompute.graph import Graph
 from megasel.recompute.plan import IdleRecompute, LayerPlan, Plan
 from megasel.recompute.work import Collective
 
-# A number of layers for each backward pass, which is given as its chunk and its microbatch.
+# How many layers are recomputed ahead of each backward pass, by its chunk and its microbatch.
 LayersByPass = dict[tuple[int, int], int]
 
 
-def hidden_bytes(graphs: ModelGraphs) -> int:
-    """Return the size of the tensor between two chunks, wherever the layers are split."""
-    return max(layer.input_bytes for layer in graphs.layers)
-
-
 def update_seconds(rates: Rates, memory: WeightMemory, elements: float) -> float:
-    """Return the time of the optimizer's step on a stage with so many weight elements."""
-    return memory.masters(int(elements)) / rates.machine.update_bandwidth
+    """Return the time of the optimizer's step on a stage that has `elements` weights."""
+    return memory.master_bytes(int(elements)) / rates.machine.update_bandwidth
 
 
 class DataSeconds(NamedTuple):
@@ -75,8 +70,11 @@ class DataParallelTime:
     memory: WeightMemory
 
     def of_chunk(self, weights: ChunkWeights, forward: float, backward: float) -> DataSeconds:
-        """Return what is not hidden, if the chunk's passes can overlap so many seconds of it."""
-        if not self.memory.fsdp:
+        """Return what the chunk's traffic adds to its passes.
+
+        `forward` and `backward` are the seconds of computing that can overlap the traffic.
+        """
+        if not self.memory.uses_fsdp:
             return DataSeconds()
         gather, reduction = self._gather_and_reduction()
         gathering = self._exposed_seconds(weights, [gather], forward)
@@ -99,13 +97,13 @@ class DataParallelTime:
             gather_laps = 2 if memory.on_cpu else 1
             reduction_laps = gather_laps
         gather = _Traffic(
-            copied_bytes=memory.master / memory.shards + 3 * memory.compute,
-            sent_bytes=memory.compute,
+            copied_bytes=memory.master_itemsize / memory.shards + 3 * memory.compute_itemsize,
+            sent_bytes=memory.compute_itemsize,
             laps=gather_laps,
         )
         reduction = _Traffic(
-            copied_bytes=memory.master * (2 + 3 / memory.shards),
-            sent_bytes=memory.reduced,
+            copied_bytes=memory.master_itemsize * (2 + 3 / memory.shards),
+            sent_bytes=memory.reduce_itemsize,
             laps=reduction_laps,
         )
         return gather, reduction
@@ -118,7 +116,7 @@ class DataParallelTime:
         copied_bytes = sum(each.copied_bytes for each in traffic) * weights.elements
         copying = copied_bytes / rates.machine.memory_bandwidth
 
-        all_buckets = [weights.ends, *weights.buckets.values()]
+        all_buckets = [weights.root_bucket, *weights.layer_buckets.values()]
         buckets = sum(1 for shapes in all_buckets if any(map(prod, shapes)))
         bucket_elements = weights.elements / max(1, buckets)
         remote_share = 1 - 1 / self.memory.ranks
@@ -149,7 +147,7 @@ class PlannedChunk:
 
     @cached_property
     def backward_seconds(self) -> float:
-        """This includes recomputation, and the weight gradients even if they are deferred."""
+        """The backward pass, with recomputation, and with weight gradients even if deferred."""
         pairs = zip(self.graphs, self.parts, strict=True)
         return sum(graph.backward_seconds + part.seconds for graph, part in pairs)
 
@@ -260,7 +258,7 @@ class StepTime:
 
     @cached_property
     def _data_seconds(self) -> list[DataSeconds]:
-        """One entry for each chunk."""
+        """For each chunk, what gathers and reductions add to its passes."""
         data_parallel = DataParallelTime(self.rates, self.memory)
         seconds = []
         for index, chunk in enumerate(self.chunks):
@@ -296,7 +294,7 @@ class StepTime:
         end = max(ends)
         if self.is_tied and schedule.stage_of(schedule.last_chunk) != 0:
             # The first and the last stage exchange their gradients of the word table.
-            table_bytes = self.memory.masters(self.chunks[-1].weights.table)
+            table_bytes = self.memory.master_bytes(self.chunks[-1].weights.table_elements)
             both_done = max(ends[0], ends[-1])
             end = max(end, both_done + self.rates.transfer_seconds(table_bytes))
         if self.rates.oversubscription > 1:
@@ -346,7 +344,7 @@ class Simulator:
     _step_seconds: dict[Plan, float] = field(default_factory=dict, init=False)
 
     def stages(self, split: Sequence[int]) -> list[StageMemory]:
-        """Return each stage's memory model, if the chunks have so many layers.
+        """Return each stage's memory model, given the number of layers in each chunk.
 
         A stage with the same parts is the same object under every split, so it can key a cache.
         """
@@ -354,7 +352,7 @@ class Simulator:
         return [self._stage(index, ranges) for index in range(self.schedule.stages)]
 
     def predict(self, plan: Plan) -> Prediction:
-        """Return the prediction for `plan`, whose baseline is the same split without it."""
+        """Return the prediction for `plan`. Its baseline is the same split without recomputing."""
         plain = Plan((LayerPlan(),) * len(plan.layers), plan.split, self.schedule.name)
         if plan.split not in self._baselines:
             self._baselines[plan.split] = self._predict(plain)
@@ -365,7 +363,7 @@ class Simulator:
         if plan.early.passes:
             # Give the baseline's timelines the same steps, so that one picture can show both.
             pairs = zip(prediction.timelines, baseline.timelines, strict=True)
-            timelines = [replace(planned, parts=plain.parts) for planned, plain in pairs]
+            timelines = [replace(timeline, parts=other.parts) for timeline, other in pairs]
             baseline = replace(baseline, timelines=timelines)
         return replace(prediction, baseline=baseline)
 
@@ -506,7 +504,7 @@ class Simulator:
             parts = list(islice(candidates, len(graphs[chunk])))
             chunks.append(PlannedChunk(graphs[chunk], parts, weights[chunk]))
         return StepTime(
-            self.schedule, self.rates, self.memory, chunks, self._hidden_bytes, self.is_tied
+            self.schedule, self.rates, self.memory, chunks, self.graphs.hidden_bytes, self.is_tied
         )
 
     def _planned_stages(self, plan: Plan, step: StepTime) -> list[PlannedStage]:
@@ -532,15 +530,16 @@ class Simulator:
                 ChunkWeights.of(parts, has_embedding, has_head, self.is_tied, self.memory.shards)
             )
         has_both_ends_apart = len(chunks) > 1 and {0, schedule.last_chunk} <= set(chunks)
+        has_table_twice = self.is_tied and has_both_ends_apart
         stage = StageMemory(
             chunks=graphs,
             weights=weights,
             states=self._distinct_states[index],
             memory=self.memory,
-            hidden_bytes=self._hidden_bytes,
+            hidden_bytes=self.graphs.hidden_bytes,
             overhead_bytes=self.overhead_bytes,
             defers=schedule.defers(chunks[0]),
-            copied_elements=weights[-1].table if self.is_tied and has_both_ends_apart else 0,
+            copied_elements=weights[-1].table_elements if has_table_twice else 0,
         )
         self._stages[index, graphs] = stage
         return stage
@@ -555,10 +554,6 @@ class Simulator:
         if self.schedule.defers(chunk):
             return tuple(graph.deferring for graph in graphs)
         return graphs
-
-    @cached_property
-    def _hidden_bytes(self) -> int:
-        return hidden_bytes(self.graphs)
 
     @cached_property
     def _states_in_order(self) -> list[list[StageState]]:

@@ -14,7 +14,7 @@ from megasel.recompute.plan import LayerPlan, Plan
 Split = tuple[int, ...]
 # A number of layers for each stage. Only under the V schedule does this differ from the split.
 StageSizes = tuple[int, ...]
-# Returns a cost for each stage. The costs can be anything that can be sorted.
+# A function that returns a cost for each stage. A cost is anything that can be sorted.
 StageCosts = Callable[[StageSizes], list[Any]]
 
 # `shorten_step` simulates no more passes than this. Larger pipelines are left to `balance`.
@@ -70,6 +70,7 @@ def shorten_step(
     plain_layers = (LayerPlan(),) * len(simulator.graphs.layers)
     best = min(starts, key=step_seconds)
     pairs = list(permutations(range(len(best)), 2))
+    # A microbatch has at most three passes in a chunk: forward, backward and weight gradients.
     passes_per_step = 3 * len(best) * simulator.schedule.shortened().microbatches
     for _ in range(MAX_SIMULATED_PASSES // (passes_per_step * len(pairs))):
         goal = step_seconds(best) * (1 - MIN_GAIN)

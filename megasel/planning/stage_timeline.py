@@ -62,7 +62,8 @@ class StageTimeline:
         stage = self.stage
         no_buffers = replace(stage, hidden_bytes=0, overhead_bytes=0)
         nothing_deferred = replace(no_buffers, defers=False)
-        no_gathered_weights = replace(nothing_deferred, memory=replace(stage.memory, compute=0))
+        nothing_gathered = replace(stage.memory, compute_itemsize=0)
+        no_gathered_weights = replace(nothing_deferred, memory=nothing_gathered)
 
         total_table = self._total_table()
         kept_table = np.minimum(self._table_without_temporaries(no_buffers), total_table)
@@ -71,7 +72,7 @@ class StageTimeline:
         up_to_gathered = self._by_step(self._weights_table(nothing_deferred), total_table)
         up_to_gradients = self._by_step(self._weights_table(no_gathered_weights), total_table)
 
-        master_bytes = stage.memory.masters(stage.elements)
+        master_bytes = stage.memory.master_bytes(stage.elements)
         weights = master_bytes + up_to_gathered - up_to_gradients
         optimizer_state = np.full(len(total), stage.static_bytes - master_bytes)
         gradients = up_to_gradients - stage.static_bytes

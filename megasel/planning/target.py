@@ -6,7 +6,7 @@ from functools import cached_property
 import torch
 
 from megasel.config.run import Config
-from megasel.costs.hardware import CONTEXT_BYTES, Hardware, peak_flops_of
+from megasel.costs.hardware import CUDA_CONTEXT_BYTES, Hardware, peak_flops_of
 from megasel.costs.local_machine import (
     SteadyTimer,
     match_launcher_threads,
@@ -155,4 +155,4 @@ class Target:
 
 def _allocatable_bytes(memory_bytes: int) -> int:
     """Return what torch's allocator can have of a GPU's memory."""
-    return memory_bytes - min(CONTEXT_BYTES, memory_bytes // 2)
+    return memory_bytes - min(CUDA_CONTEXT_BYTES, memory_bytes // 2)

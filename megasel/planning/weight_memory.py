@@ -1,7 +1,7 @@
 """The memory of weights, gradients and optimizer state through an iteration.
 
 FSDP2's buffers are not on the tape, so no trace shows them. This module adds up the bytes of the
-moves that `megasel.parallel.fsdp` lists for each pass. The memory benchmark compares the result
+moves that `megasel.parallel.fsdp` lists for each pass. benchmarks/memory.py compares the result
 with the allocator's.
 
 A chunk's parts are its embedding if it has one, each of its layers, and its head if it has one.
@@ -39,7 +39,7 @@ class Phase(Enum):
 
     @classmethod
     def after(cls, forwards: int, backwards: int, microbatches: int) -> "Phase":
-        """Return the phase after so many forward and backward passes."""
+        """Return the phase after these numbers of forward and backward passes."""
         if backwards:
             return cls.FINISHED if backwards == microbatches else cls.HAS_GRADIENTS
         return cls.HAS_WEIGHTS if forwards else cls.IDLE
@@ -95,28 +95,28 @@ class ChunkWeights:
     @cached_property
     def elements(self) -> int:
         """The elements of all weights, which is also the size of their whole gradients."""
-        counted_twice = self.table if self.shares_table else 0
+        counted_twice = self.table_elements if self.shares_table else 0
         return sum(self.part_elements) - counted_twice
 
     @cached_property
-    def padded(self) -> int:
+    def padded_elements(self) -> int:
         """The elements of all weights with the padding that FSDP2 shards and gathers."""
         return count_elements(self.shapes_of(range(len(self.parts))), self.shards)
 
     @cached_property
-    def table(self) -> int:
+    def table_elements(self) -> int:
         """The elements of the head's word table, or 0 without a head."""
         return max(map(prod, self.parts[-1])) if self.has_head else 0
 
     @cached_property
-    def buckets(self) -> dict[int, list[Shape]]:
-        """The weights in each bucket of layers, by the bucket's first part."""
+    def layer_buckets(self) -> dict[int, list[Shape]]:
+        """The weights in each bucket of layers below ZeRO 2, by the bucket's first part."""
         layers = self.bucketed(ZeroPolicy()).layers
         return {bucket.parts[0]: self.shapes_of(bucket.parts) for bucket in layers}
 
     @cached_property
-    def ends(self) -> list[Shape]:
-        """The weights of the embedding and the head, which below ZeRO 2 form one more bucket."""
+    def root_bucket(self) -> list[Shape]:
+        """The weights of the embedding and the head, which form one more bucket below ZeRO 2."""
         root = self.bucketed(ZeroPolicy()).root
         return self.shapes_of(root.parts) if root else []
 
@@ -151,62 +151,64 @@ class WeightMemory:
     """What weights cost in bytes, under one precision and one kind of data parallelism."""
 
     # The bytes per element of the weights that compute.
-    compute: int
+    compute_itemsize: int
     # The bytes per element of the master weights, the gradients and each of Adam's moments.
-    master: int
+    master_itemsize: int
     # Whether FSDP2 holds the weights. Otherwise the master weights compute.
-    fsdp: bool
+    uses_fsdp: bool
     # The number of data-parallel ranks, and how many of them divide one set of master weights.
     ranks: int
     shards: int
     on_cpu: bool
     # The bytes per element of the gradients as they travel between data-parallel ranks.
-    reduced: int
+    reduce_itemsize: int
     policy: ZeroPolicy = field(default_factory=ZeroPolicy)
 
-    def masters(self, elements: int) -> int:
-        """Return the bytes of this rank's shard of so many master weights or gradients."""
-        return elements * self.master // self.shards
+    def master_bytes(self, elements: int) -> int:
+        """Return the size of this rank's shard of `elements` master weights or gradients."""
+        return elements * self.master_itemsize // self.shards
 
-    def static(self, elements: int) -> int:
+    def static_bytes(self, elements: int) -> int:
         """Return the bytes of the master weights and Adam's moments.
 
         They are always there, and the methods below return what comes on top of them.
         """
-        return (1 + ADAM_MOMENTS) * self.masters(elements)
+        return (1 + ADAM_MOMENTS) * self.master_bytes(elements)
 
-    def copies(self, elements: int) -> int:
-        """Return the bytes of so many gathered weights."""
-        return elements * self.compute if self.fsdp else 0
+    def gathered_bytes(self, elements: int) -> int:
+        """Return the size of FSDP2's gathered copies of `elements` weights."""
+        return elements * self.compute_itemsize if self.uses_fsdp else 0
 
-    def resting(self, chunk: ChunkWeights, phase: Phase) -> int:
-        """Return a chunk's bytes between its passes."""
+    def resting_bytes(self, chunk: ChunkWeights, phase: Phase) -> int:
+        """Return the bytes of a chunk's gathered weights and gradients between its passes."""
         if phase is Phase.IDLE:
             return 0
         if phase is Phase.FINISHED:
-            return self.masters(chunk.padded)
-        copies = 0 if self.policy.shards_weights else self.copies(chunk.padded)
+            return self.master_bytes(chunk.padded_elements)
+        copies = 0 if self.policy.shards_weights else self.gathered_bytes(chunk.padded_elements)
         if phase is Phase.HAS_WEIGHTS:
             return copies
         if self.policy.shards_gradients:
-            return copies + self.masters(chunk.padded)
-        return copies + chunk.elements * self.master
+            return copies + self.master_bytes(chunk.padded_elements)
+        return copies + chunk.elements * self.master_itemsize
 
-    def fullest(self, chunks: Sequence[ChunkWeights]) -> tuple[int, int]:
+    def most_gathered_and_gradient_bytes(self, chunks: Sequence[ChunkWeights]) -> tuple[int, int]:
         """Return the most bytes of gathered weights, and of gradients, in a stage's chunks."""
-        padded = sum(chunk.padded for chunk in chunks)
+        padded = sum(chunk.padded_elements for chunk in chunks)
         if not self.policy.shards_gradients:
-            return self.copies(padded), sum(chunk.elements for chunk in chunks) * self.master
+            gradient_bytes = sum(chunk.elements for chunk in chunks) * self.master_itemsize
+            return self.gathered_bytes(padded), gradient_bytes
         largest_bucket = max(
             count_elements(chunk.shapes_of(bucket.parts))
             for chunk in chunks
             for bucket in chunk.bucketed(self.policy).all
         )
         gathered = largest_bucket if self.policy.shards_weights else padded
-        return self.copies(gathered), self.masters(padded) + largest_bucket * self.master
+        gradient_bytes = self.master_bytes(padded) + largest_bucket * self.master_itemsize
+        return self.gathered_bytes(gathered), gradient_bytes
 
     def peaks(
-        self, kind: str, chunk: ChunkWeights, phase: Phase, is_last: bool, hidden_bytes: int
+        self, kind: ActionKind, chunk: ChunkWeights, phase: Phase, is_last: bool, hidden_bytes: int
     ) -> Iterator[tuple[Peak, Sequence[float]]]:
         """Yield each peak of a forward or backward pass, with the chunk's bytes at each part.
 
@@ -227,7 +229,8 @@ class WeightMemory:
         if self.policy.shards_gradients:
             # Backward makes its first moves while all activations are still kept, and so is the
             # gradient of the word table or of the chunk's output.
-            entry_peak += chunk.table * self.master if chunk.has_head else hidden_bytes
+            table_gradient = chunk.table_elements * self.master_itemsize
+            entry_peak += table_gradient if chunk.has_head else hidden_bytes
             earlier_parts = [-inf] * (len(chunk.parts) - 1)
             yield Peak.KEPT, [*earlier_parts, entry_peak]
         yield Peak.DONE, _with_inputs(sizes.at_input, chunk, hidden_bytes)
@@ -251,14 +254,14 @@ class WeightMemory:
         else:
             has_weights = not (phase is Phase.IDLE or self.policy.shards_weights)
             moves = chunk.bucketed(self.policy).forward_moves(has_weights)
-            tally = _Tally(self, chunk, live=self.resting(chunk, phase))
+            tally = _Tally(self, chunk, live=self.resting_bytes(chunk, phase))
             sizes = PassBytes(in_part=[], at_input=[])
             for part in range(len(chunk.parts)):
-                sizes.at_input.append(tally.make(moves[part]))
+                sizes.at_input.append(tally.apply(moves[part]))
                 sizes.in_part.append(tally.live)
         if self._allocates_gradients(is_first=phase is not Phase.HAS_GRADIENTS):
             # The loss computes its table's gradient in the forward pass already.
-            sizes.in_part[-1] += chunk.table * self.master
+            sizes.in_part[-1] += chunk.table_elements * self.master_itemsize
         return sizes
 
     def _gathering_for_the_iteration(self, chunk: ChunkWeights) -> PassBytes:
@@ -267,14 +270,15 @@ class WeightMemory:
         They are made before the pass in a job's first iteration and in a GATHER action, and else
         during it. So all copies count from the start.
         """
-        sizes = [self.resting(chunk, Phase.HAS_WEIGHTS)] * len(chunk.parts)
-        if self.shards > 1 and chunk.buckets:
+        sizes = [self.resting_bytes(chunk, Phase.HAS_WEIGHTS)] * len(chunk.parts)
+        if self.shards > 1 and chunk.layer_buckets:
             # Until the last bucket has arrived, another one is on its way. Its buffer takes the
             # place of its copies, but gloo stages it in a second one, and it is then copied out.
-            largest = max(count_elements(shapes, self.shards) for shapes in chunk.buckets.values())
-            last_bucket_start = max(chunk.buckets)
+            buckets = chunk.layer_buckets.values()
+            largest = max(count_elements(shapes, self.shards) for shapes in buckets)
+            last_bucket_start = max(chunk.layer_buckets)
             for part in range(last_bucket_start):
-                sizes[part] += self.copies(largest)
+                sizes[part] += self.gathered_bytes(largest)
         return PassBytes(in_part=sizes, at_input=sizes.copy())
 
     def _backward(
@@ -283,26 +287,27 @@ class WeightMemory:
         """Return the peak of the moves that a backward pass starts with, and its later bytes."""
         buckets = chunk.bucketed(self.policy)
         # Without FSDP2 nothing is freed or reduced at the end of an iteration.
-        moves = buckets.backward_moves(ends_iteration=is_last and self.fsdp)
-        live = self.resting(chunk, Phase.HAS_WEIGHTS if is_first else Phase.HAS_GRADIENTS)
+        moves = buckets.backward_moves(ends_iteration=is_last and self.uses_fsdp)
+        live = self.resting_bytes(chunk, Phase.HAS_WEIGHTS if is_first else Phase.HAS_GRADIENTS)
         if self.policy.shards_weights and buckets.root:
             # The forward pass has left the head's weights in place.
-            live += self.copies(count_elements(chunk.shapes_of(buckets.root.parts), self.shards))
+            root_shapes = chunk.shapes_of(buckets.root.parts)
+            live += self.gathered_bytes(count_elements(root_shapes, self.shards))
         has_shards = self.policy.shards_gradients and not is_first
         tally = _Tally(self, chunk, live, has_gradient_shards=has_shards)
         allocates = self._allocates_gradients(is_first)
 
-        entry_peak = tally.make(moves[-1])
+        entry_peak = tally.apply(moves[-1])
         in_part = []
         at_input = []
         for part in reversed(range(len(chunk.parts))):
             if allocates and part == 0 and chunk.shares_table:
                 # The head has allocated the table's gradient, which the embedding counts again.
-                tally.live -= chunk.table * self.master
+                tally.live -= chunk.table_elements * self.master_itemsize
             in_part.append(tally.live)
             if allocates:
-                tally.live += chunk.part_elements[part] * self.master
-            at_input.append(tally.make(moves[part]))
+                tally.live += chunk.part_elements[part] * self.master_itemsize
+            at_input.append(tally.apply(moves[part]))
         return entry_peak, PassBytes(in_part[::-1], at_input[::-1])
 
 
@@ -326,24 +331,25 @@ class _Tally:
     # A reduction's flat input buffer stays until the next reduction starts.
     flat_buffer: int = 0
 
-    def make(self, moves: Sequence[Move]) -> int:
+    def apply(self, moves: Sequence[Move]) -> int:
         """Count these moves, and return the peak on the way."""
         peak = self.live
         for move in moves:
-            peak = max(peak, self._make_one(move))
+            peak = max(peak, self._apply_one(move))
         return peak
 
-    def _make_one(self, move: Move) -> int:
+    def _apply_one(self, move: Move) -> int:
         memory = self.memory
         shapes = self.chunk.shapes_of(move.bucket.parts)
         padded = count_elements(shapes, memory.shards)
-        copies = memory.copies(padded)
+        copies = memory.gathered_bytes(padded)
         match move.kind:
             case MoveKind.START_GATHER:
                 # The gather's buffer is as large as the copies. To fill it, this rank's shard is
                 # first cast to the type that computes.
                 self.live += copies
-                cast_shard = copies // memory.shards if memory.compute < memory.master else 0
+                is_cast = memory.compute_itemsize < memory.master_itemsize
+                cast_shard = copies // memory.shards if is_cast else 0
                 return self.live + cast_shard
             case MoveKind.FINISH_GATHER:
                 # The weights are copied out of the buffer, which is then freed.
@@ -361,22 +367,24 @@ class _Tally:
 
         # First the gradients are copied into a flat buffer, which replaces the previous one.
         self.live -= self.flat_buffer
-        self.flat_buffer = padded * memory.master
+        self.flat_buffer = padded * memory.master_itemsize
         self.live += self.flat_buffer
         while_copying = self.live
         if is_sharded and memory.on_cpu:
             # The CPU fills it from padded copies of the gradients whose rows do not divide.
             uneven = [shape for shape in shapes if shape[0] % memory.shards]
-            while_copying += count_elements(uneven, memory.shards) * memory.master
+            while_copying += count_elements(uneven, memory.shards) * memory.master_itemsize
 
         # Then the whole gradients are freed, and the collective writes this rank's shard.
-        shard = memory.masters(padded)
-        self.live += shard - count_elements(shapes) * memory.master
-        narrowed = padded * memory.reduced if memory.reduced < memory.master else 0
+        shard = memory.master_bytes(padded)
+        self.live += shard - count_elements(shapes) * memory.master_itemsize
+        # With --grad-reduce-in-bf16, the collective works on a narrower copy of the flat buffer.
+        is_narrowed = memory.reduce_itemsize < memory.master_itemsize
+        narrowed = padded * memory.reduce_itemsize if is_narrowed else 0
         while_reducing = self.live + narrowed
         if is_sharded:
             # While it scatters, FSDP2 still holds the last of the whole gradients.
-            last_gradient = prod(shapes[-1]) * memory.master
+            last_gradient = prod(shapes[-1]) * memory.master_itemsize
             while_reducing += last_gradient + narrowed // memory.shards
 
         if self.has_gradient_shards:

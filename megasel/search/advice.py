@@ -21,7 +21,7 @@ from megasel.sizes import format_size, size_argument
 MIN_GAIN = 0.01
 # No further remedy is tried after this much processor time, so that a refusal stays quick.
 MAX_SECONDS = 4.0
-# In so many pieces, the MLP is no longer the peak of a layer.
+# With this many pieces, a layer no longer peaks in its MLP.
 MLP_PIECES = 8
 
 

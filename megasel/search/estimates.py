@@ -60,7 +60,8 @@ def least_seconds(config: Config, target: Target) -> float:
     flops = flops_per_sample(model, target.vocab_size) * config.run.micro_batch_size
     matmuls = flops / (rates.tp * rates.cp) / rates.machine.flops
 
-    # A layer has four all-reduces over its tensor ranks, or their halves.
+    # A layer has four all-reduces over its tensor ranks. Sequence parallelism splits each into a
+    # reduce-scatter and an all-gather, which send as much.
     count = 4 * model.num_layers
     sent = 2 * _microbatch_bytes(config, model.hidden_size) * (rates.tp - 1) // rates.tp
     all_reduce = Collective(TENSOR, sent, laps=2)
@@ -106,9 +107,9 @@ class Chunk(NamedTuple):
 
     layers: int
     elements: int
-    # All of its passes together.
+    # The forward pass, the backward pass and the weight gradients together.
     seconds: float
-    # Two of those passes. The backward pass takes the rest.
+    # The backward pass takes what these two leave of `seconds`.
     forward_seconds: float
     weight_grad_seconds: float
 
@@ -119,7 +120,7 @@ class LoadModel:
     def __init__(
         self, config: Config, traced: Config, parts: PartCosts, target: Target, overhead: float
     ) -> None:
-        """`parts` come from a trace of `traced`. Each layer takes `overhead` seconds more."""
+        """Model `config` with `parts` from a trace of `traced`, and `overhead` seconds a layer."""
         self.parts = parts
         self.rates = rates_of(config, target.machine)
         self.microbatches = config.microbatches
@@ -141,8 +142,9 @@ class LoadModel:
         # Room for a layer's backward pass, and for two tensors on their way between stages.
         self.working_bytes = self._scale * (parts.backward_bytes + 2 * parts.hidden_bytes)
 
-        # The data-parallel seconds of one weight element: if the plain passes overlap its traffic,
-        # and if passes of any length do. Recomputation takes it from the first towards the second.
+        # Find the data-parallel seconds of one weight element in two cases. In the first, passes
+        # without recomputation overlap its traffic. In the second, infinitely long passes do.
+        # Recomputation lengthens the passes, so the real figure lies between the two.
         data_parallel = DataParallelTime(self.rates, self._memory)
         forward = self.whole_model.forward_seconds
         plain = data_parallel.of_chunk(parts.weights, forward, self.whole_model.seconds - forward)
@@ -259,9 +261,10 @@ class Estimator:
         """Estimate `config` from the trace of `traced`, which may be another layout's.
 
         One trace thus serves many layouts. The bound stays a bound if `traced` has more tokens on
-        a rank and no context ranks, since neither makes a token dearer. It also does if `traced`
-        has fewer samples, since that makes no microbatch dearer. But where ops are timed on this
-        machine, another layout's trace has only calibrated seconds, which bound nothing.
+        a rank and no context ranks, since a token then takes no longer in the trace. It also does
+        if `traced` has fewer samples, since a microbatch then takes no longer. But where ops are
+        timed on this machine, another layout's trace has only calibrated seconds, and gives no
+        bound.
         """
         calibration = None
         if self._target.times_ops and traced is not config:
@@ -337,7 +340,8 @@ class Estimate:
             # In any schedule, the mean stage has about half of the warm-up's microbatches.
             in_flight = max(1, min(model.microbatches, schedule.stages) / 2)
             if detail == Detail.ANY_SCHEDULE:
-                return self._with_bubble(model.mean_stage(in_flight, False), self._least_bubble)
+                load = model.mean_stage(in_flight, defers=False)
+                return self._with_bubble(load, self._least_bubble)
             load = model.with_exposed_buckets(model.mean_stage(in_flight, self._defers), schedule)
             return self._with_bubble(load, self._bubble)
 
@@ -354,7 +358,8 @@ class Estimate:
 
     @property
     def _defers(self) -> bool:
-        """Whether the schedule defers weight gradients. None does so in the first chunk alone."""
+        """Whether the schedule defers any weight gradients."""
+        # Chunk 0 would not tell, since `zero-bubble` defers in every chunk but that one.
         return self._schedule.defers(1)
 
     @property
@@ -414,12 +419,12 @@ class Estimate:
         return loads
 
     def _simulate(self, slowdowns: Sequence[float]) -> float:
-        """Simulate a step in which each stage takes so many times as long as its bare passes.
+        """Simulate a step in which each stage's passes are stretched by its factor in `slowdowns`.
 
         All of the extra time, for recomputation and for traffic, goes to the backward passes.
         """
         schedule = self._schedule
-        seconds: dict[tuple[str, int], float] = {}
+        seconds: dict[tuple[ActionKind, int], float] = {}
         for index, chunk in enumerate(self._chunks):
             total = chunk.seconds * slowdowns[schedule.stage_of(index)]
             backward = total - chunk.forward_seconds - chunk.weight_grad_seconds
@@ -456,7 +461,7 @@ class Estimate:
         weights = self._model.parts.weights
         if has_head and weights.shares_table and schedule.stage_of(index) == 0:
             # The embedding is on the same stage, and has counted the tied word table.
-            return chunk._replace(elements=chunk.elements - weights.table)
+            return chunk._replace(elements=chunk.elements - weights.table_elements)
         return chunk
 
     def _balanced_split(self) -> Split:

@@ -30,8 +30,9 @@ SEARCHED = (TP, SEQUENCE_PARALLEL, CP, PP, MICRO_BATCH, SHARDING, SCHEDULE, SPLI
 ALWAYS_SHOWN = (TP, PP, MICRO_BATCH)
 # The sections of a `Config` that hold the fields which a layout sets.
 SECTIONS = ("parallel", "run", "recompute")
-# Most layouts have no more tokens on a rank than so many samples. A larger trace is slower to use.
-USUAL_SAMPLES = 16
+# Most layouts share a trace with this many samples. They have no more tokens on a rank than it has,
+# and a larger trace would be slower to use.
+SHARED_TRACE_SAMPLES = 16
 
 # Values of config fields, by the fields' names.
 Values = Mapping[str, Any]
@@ -63,8 +64,8 @@ class ParallelLayout:
     ) -> "ParallelLayout":
         """Return the layout that all others start from.
 
-        It pins the global batch size, and lets the planner recompute unless the flags say how to.
-        With `keeps_flags`, whatever the user gave stays fixed.
+        It pins the global batch size, and lets the planner choose the recomputation unless the
+        flags choose it. With `keeps_flags`, whatever the user gave stays fixed.
         """
         fixed: set[str] = set()
         if keeps_flags:
@@ -191,7 +192,7 @@ class ParallelLayout:
                     options.append({SCHEDULE: schedule} | division)
         return self._valid(options)
 
-    def most_valid(self) -> "ParallelLayout":
+    def closest_to_valid(self) -> "ParallelLayout":
         """Return the first grid without problems, or else the one with the fewest."""
         invalid = []
         for layout in self.grids():
@@ -207,8 +208,8 @@ class ParallelLayout:
         """
         config = self.config
         samples = config.global_batch_size
-        if config.run.micro_batch_size <= USUAL_SAMPLES * config.parallel.cp:
-            samples = min(samples, USUAL_SAMPLES)
+        if config.run.micro_batch_size <= SHARED_TRACE_SAMPLES * config.parallel.cp:
+            samples = min(samples, SHARED_TRACE_SAMPLES)
         return self._with({CP: 1, PP: 1, MICRO_BATCH: samples})
 
     def smaller_stand_in(self) -> "ParallelLayout":

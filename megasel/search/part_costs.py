@@ -16,7 +16,6 @@ from megasel.config.run import Config
 from megasel.costs.machine import Machine
 from megasel.costs.parts import ModelGraphs, PartName
 from megasel.model.rules import rule_plan
-from megasel.planning.simulator import hidden_bytes
 from megasel.planning.target import Target
 from megasel.planning.weight_memory import ChunkWeights
 from megasel.recompute.candidates import fast_candidates
@@ -33,7 +32,7 @@ class PartCosts:
     """One trace's seconds and bytes. The parts are the embedding, the layers and the loss."""
 
     def __init__(self, graphs: ModelGraphs, flags: RecomputeConfig, is_tied: bool) -> None:
-        parts = (graphs.embedding, *graphs.layers, graphs.head)
+        parts = graphs.parts
         layer_kinds = list(dict.fromkeys(graphs.layers))
         largest_layer = max(layer_kinds, key=lambda layer: sum(layer.weight_elements))
         self.weights = ChunkWeights.of(parts, has_embedding=True, has_head=True, is_tied=is_tied)
@@ -45,11 +44,12 @@ class PartCosts:
         self.elements = [0, *accumulate(self.weights.part_elements)]
         self.forward = _running_sums(part.forward_seconds for part in parts)
         self.backward = _running_sums(part.backward_seconds for part in parts)
-        # Where weight gradients are deferred: both halves of backward, and the deferred half.
+        # Under a schedule that defers weight gradients, the first list has all of backward, and the
+        # second has only what is deferred.
         self.deferring_backward = _running_sums(part.deferring.backward_seconds for part in parts)
         self.deferred = _running_sums(part.deferred_seconds for part in parts)
 
-        self.hidden_bytes = hidden_bytes(graphs)
+        self.hidden_bytes = graphs.hidden_bytes
         # The least that a layer holds for its deferred weight gradients.
         self.deferred_bytes = min(
             layer.deferral.held_bytes if layer.deferral else 0 for layer in layer_kinds
@@ -93,7 +93,7 @@ class _Option(NamedTuple):
 def _options(layer: Graph, flags: RecomputeConfig) -> list[_Option]:
     """Return options such that, under these flags, no plan does better than a mix of them."""
     if flags.mode == "planner":
-        candidates = fast_candidates(layer, [], False)
+        candidates = fast_candidates(layer, lean=[], peaks_matter=False)
         return [_Option(each.kept_bytes, each.seconds) for each in candidates]
     if flags.mode == "file":
         # Nothing is assumed about a plan file.
@@ -137,7 +137,7 @@ class Calibration(NamedTuple):
     With this, a search needs to time only its best layouts.
     """
 
-    # A microbatch takes so many times as long as the rates say.
+    # The ratio of a microbatch's real time to the time that the rates give.
     slowdown: float = 1.0
     # On top of that, it takes these seconds in each layer.
     layer_overhead: float = 0.0
@@ -190,5 +190,4 @@ def _time_microbatch(target: Target, config: Config, samples: int) -> _Microbatc
 
 
 def _total_seconds(graphs: ModelGraphs) -> float:
-    parts = (graphs.embedding, *graphs.layers, graphs.head)
-    return sum(part.forward_seconds + part.backward_seconds for part in parts)
+    return sum(part.forward_seconds + part.backward_seconds for part in graphs.parts)

@@ -33,12 +33,13 @@ from megasel.search.parameters import count_parameters
 # It does that this many times, divided by the model's layers. A count, unlike a time limit, always
 # gives the same answer.
 PATIENCE = 10_000
-# A trace takes as long as hundreds of refinements, so such layouts get PATIENCE / this many traces.
+# A trace takes as long as hundreds of refinements. Those layouts together get only
+# PATIENCE // PATIENCE_PER_TRACE traces.
 PATIENCE_PER_TRACE = 2_500
 # A layout is not traced if its estimate is this many times the step to beat. An estimate is too
 # high mainly by the recomputation that idle time hides, which is a third of a step at most.
 HOPELESS_RATIO = 1.4
-# A layer has at least so many kernels. If they take less time than the host needs to queue them,
+# A layer has at least this many kernels. If they take less time than the host needs to queue them,
 # then a smaller microbatch is no quicker.
 KERNELS_PER_LAYER = 30
 # An estimate counts as too slow only beyond this share.
@@ -46,10 +47,11 @@ ESTIMATE_ERROR = 0.01
 # A bound may be too high by this share, through rounding.
 BOUND_ERROR = 1e-9
 
-# `nearest_fit` tries nothing further after this much processor time, or beyond so many ranks.
+# `nearest_fit` tries nothing further after this much processor time, or beyond this many ranks.
 NEAREST_MAX_SECONDS = 20.0
 NEAREST_MAX_RANKS = 1 << 17
-# It plans so many layouts for each number of ranks. If all only seemed to fit, it is a close call.
+# It plans at most this many layouts for each number of ranks. If none of them fits, any layout that
+# does would be a close call, and more ranks are the better advice.
 NEAREST_MAX_PLANS = 8
 
 
@@ -195,7 +197,7 @@ class Search:
         layout = entry.layout
         detail = Detail(entry.detail + 1)
         if detail == Detail.FLAGS:
-            bound = self._trusted(least_seconds(layout.config, self.target), detail)
+            bound = self._certain_bound(least_seconds(layout.config, self.target), detail)
             for sharded in layout.shardings():
                 if self.target.fits(sharded.config, self._least_bytes(sharded)):
                     yield self._entry(sharded, detail, bound)
@@ -227,7 +229,7 @@ class Search:
     def _estimated(
         self, layout: ParallelLayout, estimate: Estimate, detail: Detail, earlier_bound: float
     ) -> _Entry:
-        bound = max(earlier_bound, self._trusted(estimate.lower_bound(detail), detail))
+        bound = max(earlier_bound, self._certain_bound(estimate.lower_bound(detail), detail))
         seconds = max(bound, estimate.seconds(detail))
         return _Entry(seconds, next(self._entry_numbers), bound, detail, layout, estimate)
 
@@ -235,7 +237,7 @@ class Search:
         """Return an entry that has no estimate yet, so that its bound orders it."""
         return _Entry(bound, next(self._entry_numbers), bound, detail, layout)
 
-    def _trusted(self, bound: float, detail: Detail) -> float:
+    def _certain_bound(self, bound: float, detail: Detail) -> float:
         """Return as much of a bound as is certain.
 
         Where ops are timed, a bound that is not from the layout's own timings can only show that
@@ -295,7 +297,8 @@ class Search:
         sequence_shards = parallel.cp * (parallel.tp if parallel.shards_sequence else 1)
         tokens = config.run.micro_batch_size * model.seq_length / sequence_shards
         inputs = model.num_layers / parallel.pp / config.recompute.layers_per_group
-        return weight_bytes + in_flight * inputs * tokens * model.hidden_size * memory.compute
+        input_elements = in_flight * inputs * tokens * model.hidden_size
+        return weight_bytes + input_elements * memory.compute_itemsize
 
     @cached_property
     def _parameters(self) -> int:
