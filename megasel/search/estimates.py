@@ -424,7 +424,7 @@ class Estimate:
         All of the extra time, for recomputation and for traffic, goes to the backward passes.
         """
         schedule = self._schedule
-        seconds: dict[tuple[ActionKind, int], float] = {}
+        seconds: dict[tuple[str, int], float] = {}
         for index, chunk in enumerate(self._chunks):
             total = chunk.seconds * slowdowns[schedule.stage_of(index)]
             backward = total - chunk.forward_seconds - chunk.weight_grad_seconds

@@ -153,6 +153,7 @@ def test_mistakes_in_the_hardware_are_named(plan, tmp_path):
         assert problem in message
 
 
+@pytest.mark.quick
 def test_the_manuals_worked_example(capsys):
     page = (ROOT / "docs" / "planner.md").read_text()
     command = page.split("```sh\nmegasel ")[1].split("```")[0].replace("\\", "")

@@ -66,6 +66,7 @@ def test_the_ranking_is_that_of_planning_every_layout(target, budget):
     assert first.prediction.step_seconds <= best[0] * 1.02
 
 
+@pytest.mark.quick
 def test_the_ranking_holds_for_a_tiny_model_whose_kernels_wait_for_the_host():
     start = start_of(f"{MODEL} --hidden-size 64 --seq-length 128 --vocab-size 512", 4)
     target = Target.of(start.config, 512, KNOWN["H100"], gpus_per_node=8)
