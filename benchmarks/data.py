@@ -21,7 +21,7 @@ import numpy as np
 
 from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.data.corpus import open_corpus
-from megasel.data.default_corpus import passages
+from megasel.data.default_corpus import default_documents
 from megasel.data.indexed import HEADER, MAGIC, VERSION, pair_paths
 
 DOCUMENTS = 10_000_000
@@ -117,7 +117,7 @@ def time_bare(encode: Encode, texts: list[str], batch_size: int) -> float:
 
 
 def preprocess_rows(folder: Path, scale: float, model: Path | None) -> Iterator[Row]:
-    pool = passages()
+    pool = default_documents()
     small, large = folder / "small.jsonl", folder / "large.jsonl"
     small_texts = write_text(small, int(SMALL_BYTES * scale), pool)
     large_texts = write_text(large, int(LARGE_BYTES * scale), pool)

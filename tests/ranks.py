@@ -164,3 +164,9 @@ def torchrun(ranks, *arguments, cwd, package=ROOT, timeout=TIMEOUT_SECONDS):
             with contextlib.suppress(ProcessLookupError):
                 process.terminate()
     return subprocess.CompletedProcess(command, process.returncode, output)
+
+
+def warnings_in(output):
+    """Return the lines that warn, apart from those that only a busy machine causes."""
+    lines = output.lower().splitlines()
+    return [line for line in lines if "warning" in line and "is the machine busy?" not in line]

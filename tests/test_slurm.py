@@ -9,7 +9,7 @@ import termios
 
 import pytest
 
-from megasel.data.default_corpus import passages
+from megasel.data.default_corpus import default_documents
 from tests.ranks import ROOT, pretrain
 from tests.slurm import reason_to_skip, running_cluster
 from tests.test_containers import in_apptainer
@@ -49,7 +49,7 @@ def cluster():
 def recipe(tmp_path_factory):
     folder = tmp_path_factory.mktemp("recipe")
     text = folder / "some text.txt"
-    text.write_text("\n\n".join(passages())[:40_000])
+    text.write_text("\n\n".join(default_documents())[:40_000])
     (folder / "my recipe.toml").write_text(f"{RECIPE}data-path = {json.dumps(str(text))}\n")
     return folder / "my recipe.toml"
 

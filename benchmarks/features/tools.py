@@ -7,14 +7,14 @@ from benchmarks.data import WORKERS, write_text
 from benchmarks.features.commands import megasel, run, script
 from benchmarks.features.sizes import Size
 from benchmarks.features.table import Row
-from megasel.data.default_corpus import passages
+from megasel.data.default_corpus import default_documents
 
 PROMPT, NEW_TOKENS = "17 4 256 99 3", 47
 TOKENIZER_TEXT_BYTES, TOKENIZER_PIECES = 300_000, 1_777
 
 
 def preprocess(size: Size, folder: Path) -> Iterator[Row]:
-    pool, sample, text = passages(), folder / "sample.jsonl", folder / "text.jsonl"
+    pool, sample, text = default_documents(), folder / "sample.jsonl", folder / "text.jsonl"
     write_text(sample, TOKENIZER_TEXT_BYTES, pool)
     write_text(text, size.text_bytes, pool)
     command = megasel("preprocess", "--output-prefix", folder / "data", "--workers", WORKERS)

@@ -35,22 +35,11 @@ Check = Callable[[SavedCheckpoint], None]
 
 
 def on_leader(mesh: Mesh | None, function: Callable[[], Value]) -> Value:
-    """Call `function` on the leader, and give every rank its result or its UserError.
+    """Call `function` on the leader, or directly in a command that has no mesh.
 
     Only one rank looks at the file system in this way, so all ranks act on the same view of it.
     """
-    if mesh is None:
-        return function()
-    outcome: Value | UserError | None = None
-    if mesh.is_leader:
-        try:
-            outcome = function()
-        except UserError as error:
-            outcome = error
-    outcome = mesh.broadcast(outcome)
-    if isinstance(outcome, UserError):
-        raise outcome
-    return outcome  # type: ignore[return-value]
+    return function() if mesh is None else mesh.on_leader(function)
 
 
 def find_checkpoint(

@@ -164,7 +164,9 @@ def _with_loaded_flags(config: Config, findings: Findings) -> Config:
     return replace(
         config,
         tokenizer=TokenizerConfig(vocab_size=saved_size),
-        inherited=tuple(name for name in config.inherited if name != "tokenizer_type"),
+        inherited_model_fields=tuple(
+            name for name in config.inherited_model_fields if name != "tokenizer_type"
+        ),
     )
 
 

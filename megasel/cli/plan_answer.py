@@ -65,7 +65,7 @@ def answer(
 
     remedy = ""
     if _needs_another_layout(run, flags):
-        nearest = nearest_fit(config, target, ProgressLines(log, is_prompt=False))
+        nearest = nearest_fit(config, target, ProgressLines(log, reports_at_once=False))
         clashes = _other_spellings(argv, nearest.layout.flags) if nearest else []
         document["nearest"] = nearest_json(nearest, clashes)
         remedy = nearest_text(run, nearest, clashes)
@@ -140,7 +140,7 @@ def _needs_another_layout(run: DryRun, flags: PlanConfig) -> bool:
     """Return whether the run does not fit, and more recomputation is no way out."""
     if run.fits(max(run.chosen.peak_bytes)) and not run.refusal:
         return False
-    return flags.search or run.advisor.smallest > run.available_bytes
+    return flags.search or run.advisor.smallest_budget > run.available_bytes
 
 
 def _other_spellings(argv: Sequence[str], flags: Sequence[str]) -> list[str]:

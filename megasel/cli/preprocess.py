@@ -2,7 +2,9 @@
 
 import dataclasses
 import glob
+import itertools
 import shlex
+import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -12,7 +14,6 @@ from megasel.config.commands import PREPROCESS_GROUPS, PreprocessConfig, parse_p
 from megasel.config.data import DEFAULT_TRAINED_VOCAB_SIZE, TokenizerConfig
 from megasel.config.flag import flags_of
 from megasel.config.parser import format_help, wants_help
-from megasel.config.textfile import set_aside
 from megasel.data.files.documents import DocumentReader
 from megasel.data.files.listing import find_text_files
 from megasel.data.files.repeats import without_repeats
@@ -122,7 +123,7 @@ def _write_model(tokenizer: Tokenizer, path: Path, sources: Sequence[Path]) -> N
     """Write the trained model. A different model at `path` is kept under another name."""
     (model,) = tokenizer.files.values()
     if _holds_another_model(path, tokenizer):
-        backup = set_aside(path)
+        backup = _back_up(path)
         restrict(backup, [path])
         print(f"kept the earlier {path} as {backup.name}, for data that it tokenized")
     with open_partial(path, sources) as file:
@@ -144,3 +145,11 @@ def _training_flags(prefix: Path, tokenizer: TokenizerConfig) -> str:
 def _as_flag_value(value: object) -> str:
     """Put ./ before a path that would otherwise be taken for a flag or a home folder."""
     return f"./{value}" if str(value).startswith(("-", "~")) else str(value)
+
+
+def _back_up(path: Path) -> Path:
+    """Copy a file that is about to be replaced to `NAME.1`, or the next free number."""
+    candidates = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
+    backup = next(candidate for candidate in candidates if not candidate.exists())
+    shutil.copy2(path, backup)
+    return backup

@@ -31,7 +31,7 @@ UNSCALED: dict[str, Any] = {
     "use_rope_scaling": False,
     "rotary_seq_len_interpolation_factor": 1.0,
 }
-# What the rotary flags need, as `ModelConfig.idle_flags` words it.
+# What the rotary flags need, as `ModelConfig.inactive_fields` words it.
 ROTARY_POSITIONS = "rotary positions"
 
 
@@ -443,7 +443,7 @@ class ModelConfig:
                     f"{self.num_layers}"
                 )
 
-    def idle_flags(self) -> Iterator[InactiveFields]:
+    def inactive_fields(self) -> Iterator[InactiveFields]:
         """Yield the fields that have no effect, because the model lacks the part that they tune."""
         if not self.rotary_size:
             rotary_fields = (

@@ -21,7 +21,7 @@ _NEUTRAL_VALUES = vars(ModelConfig()) | {"rope_scaling_factor": 1.0}
 
 def inactive_flag_problems(config: Config) -> Iterator[str]:
     """Refuse flags that describe a part which the model does not have."""
-    for fields, needed in config.model.idle_flags():
+    for fields, needed in config.model.inactive_fields():
         remedy = "--position-embedding-type rope" if needed == ROTARY_POSITIONS else needed
         for field in fields:
             if field not in config.given or field in _TOLERATED_FIELDS:
@@ -34,9 +34,9 @@ def inactive_flag_problems(config: Config) -> Iterator[str]:
 
 def flag_notices(config: Config) -> Iterator[str]:
     """Yield the notices about flags that a run prints when it starts."""
-    if config.inherited:
+    if config.inherited_model_fields:
         values = vars(config.model) | vars(config.tokenizer)
-        flags = " ".join(as_typed(field, values[field]) for field in config.inherited)
+        flags = " ".join(as_typed(field, values[field]) for field in config.inherited_model_fields)
         yield f"from the checkpoint: {flags}"
     if config.ignored_flags:
         yield megatron.ignored_notice(config.ignored_flags)
@@ -108,7 +108,7 @@ def _gradient_precision_notices(config: Config) -> Iterator[str]:
 
 def _model_notices(config: Config) -> Iterator[str]:
     model = config.model
-    for fields, needed in model.idle_flags():
+    for fields, needed in model.inactive_fields():
         yield from _no_effect(config, fields, without=needed)
     if model.num_query_groups != model.query_groups:
         yield from _no_effect(config, ["num_query_groups"], without="--group-query-attention")

@@ -81,9 +81,9 @@ class Config:
     # The fields that the command line and its config files set, without those adjustments.
     in_command: frozenset[str] = frozenset()
     # The model's and the tokenizer's fields whose defaults the checkpoint in --load has replaced.
-    inherited: tuple[str, ...] = ()
+    inherited_model_fields: tuple[str, ...] = ()
     # The other fields whose defaults that checkpoint has replaced.
-    kept: tuple[str, ...] = ()
+    inherited_run_fields: tuple[str, ...] = ()
     # The flags that were given and are ignored, by their names on the command line.
     ignored_flags: tuple[str, ...] = ()
 
@@ -137,7 +137,7 @@ class Config:
         unit = self._batch_size_unit
         # Any number of ranks may evaluate a checkpoint, so a size that comes from it is rounded up.
         size_fields = {"global_batch_size", "step_batch_size_schedule"}
-        rounds_up = self.run.skip_train and not size_fields.isdisjoint(self.kept)
+        rounds_up = self.run.skip_train and not size_fields.isdisjoint(self.inherited_run_fields)
         steps = []
         for threshold, size in self._requested_batch_steps():
             if self.run.decrease_batch_size_if_needed and size > unit:
@@ -235,7 +235,7 @@ class Config:
 
     def problems(self) -> Iterator[str]:
         """Yield every problem of the flags. Each says which of its flags a checkpoint filled in."""
-        from_checkpoint = [flag_name(name) for name in self.kept]
+        from_checkpoint = [flag_name(name) for name in self.inherited_run_fields]
         for problem in self._problems():
             mentioned = [name for name in from_checkpoint if name in problem.split()]
             if mentioned:

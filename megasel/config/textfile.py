@@ -1,9 +1,7 @@
 """Reading a user's small settings files, in whichever encoding an editor saved them."""
 
-import itertools
 import json
 import re
-import shutil
 import tomllib
 from pathlib import Path
 from typing import Any
@@ -54,11 +52,3 @@ def read_toml(path: str | Path, what: str) -> dict[str, Any]:
         raise UserError(message) from None
     except RecursionError:
         raise UserError(f"{what} {path} nests too deeply; it should be a flat list") from None
-
-
-def set_aside(path: Path) -> Path:
-    """Copy a file that is about to be replaced to `NAME.1`, or the next free number."""
-    candidates = (path.with_name(f"{path.name}.{number}") for number in itertools.count(1))
-    backup = next(candidate for candidate in candidates if not candidate.exists())
-    shutil.copy2(path, backup)
-    return backup

@@ -214,7 +214,7 @@ def _normalized(name: str) -> str:
 
 KNOWN = known_hardware(FITTED)
 # One process cannot measure the links between GPUs, so an unknown GPU is assumed to have these.
-LIKE_UNKNOWN_GPU = KNOWN["A100"]
+FALLBACK_GPU = KNOWN["A100"]
 ALIASES = {
     "A100 80GB": KNOWN["A100"],
     "H100 80GB": KNOWN["H100"],

@@ -14,14 +14,14 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from megasel.costs.hardware import LIKE_UNKNOWN_GPU, recognize
+from megasel.costs.hardware import FALLBACK_GPU, recognize
 from megasel.costs.machine import Machine, Rates
 from megasel.costs.parts import ModelGraphs, PartName, Timings, time_parts
 from megasel.device.kernels import synchronize
 from megasel.model.context import ModelContext
 from megasel.parallel.group import let_gloo_release
 from megasel.recompute.graph import Graph
-from megasel.recompute.profiler import ROUNDS, Stopwatch
+from megasel.recompute.stopwatch import ROUNDS, Stopwatch
 
 # Beyond these limits, a layer is not run. Its times then follow from the measured rates.
 MAX_TIMED_SECONDS = 15
@@ -67,7 +67,7 @@ def measure_machine(
     update_bandwidth = weight.nbytes / _fastest_time(update, device)
 
     if on_gpu:
-        hardware = recognize(device) or LIKE_UNKNOWN_GPU
+        hardware = recognize(device) or FALLBACK_GPU
         by_data_sheet = Machine.of(hardware, dtype.itemsize == 2, gpus_per_node)
         return replace(
             by_data_sheet,

@@ -26,7 +26,7 @@ from megasel.recompute.backward import WeightGradients
 from megasel.recompute.graph import Graph, PartKind
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import ONLY_KEEP, Plan
-from megasel.recompute.profiler import ROUNDS, Stopwatch
+from megasel.recompute.stopwatch import ROUNDS, Stopwatch
 from megasel.recompute.tape import Part, Tape
 from megasel.recompute.tape.checks import Call, checked_calls
 from megasel.recompute.tape.timing import Stall, time_ops, with_times, without_stalls

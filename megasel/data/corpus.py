@@ -99,13 +99,13 @@ class Corpus:
         train_samples: int,
         valid_samples: int,
         test_samples: int,
-        to_come: range | None = None,
+        remaining_samples: range | None = None,
         saved: Mix | None = None,
     ) -> Splits:
         """Return the splits, each with at least the samples asked for, or None if it is unused.
 
-        `to_come` are the training samples that the run has yet to read, by default all of them.
-        `saved` is the mix of the checkpoint that was written just before the first of those.
+        `remaining_samples` are the training samples that the run has yet to read, by default all of
+        them. `saved` is the mix of the checkpoint that was written just before the first of those.
         """
         counts = {"train": train_samples, "valid": valid_samples, "test": test_samples}
         if self.cache is None:
@@ -120,7 +120,9 @@ class Corpus:
             counts=counts,
             saved=saved,
         )
-        splits = builder.build(range(train_samples) if to_come is None else to_come)
+        splits = builder.build(
+            range(train_samples) if remaining_samples is None else remaining_samples
+        )
         self.cache.evict(self.data.data_cache_size or DEFAULT_CACHE_BYTES)
         return splits
 

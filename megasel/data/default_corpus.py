@@ -18,7 +18,7 @@ DEFAULT_CORPUS_VERSION = 1
 FILE_NAME = "python.jsonl"
 # The docstrings come from the standard library's top-level modules, and from these packages.
 PACKAGES = ("asyncio", "collections", "email", "http", "importlib", "json", "logging", "unittest")
-# Paragraphs are joined into a passage until it has this many characters.
+# Paragraphs are joined into a document until it has this many characters.
 PASSAGE_CHARS = 400
 # This finds nearly all docstrings, and is much faster than parsing the modules.
 DOCSTRING = re.compile(r'(?:\A|:\n +)r?"""(.*?)"""', re.DOTALL)
@@ -28,7 +28,7 @@ def default_source(cache: Cache) -> TextSource:
     """Write the corpus into the cache as JSON Lines, and return it as a source."""
 
     def build(folder: Path) -> None:
-        lines = [json.dumps({"text": passage}) + "\n" for passage in passages()]
+        lines = [json.dumps({"text": document}) + "\n" for document in default_documents()]
         if not lines:
             raise UserError("this Python ships no documentation to train on; give --data-path")
         (folder / FILE_NAME).write_text("".join(lines))
@@ -37,7 +37,7 @@ def default_source(cache: Cache) -> TextSource:
     return TextSource("Python's documentation", (folder / FILE_NAME,))
 
 
-def passages() -> list[str]:
+def default_documents() -> list[str]:
     """Return the corpus as documents of a few paragraphs each.
 
     No paragraph comes twice and the documents are shuffled, so any --split holds out a fair sample
@@ -46,18 +46,18 @@ def passages() -> list[str]:
     seen: set[str] = set()
     found = []
     for text in _documentation_texts():
-        passage = ""
+        document = ""
         for paragraph in text.strip().split("\n\n"):
             words = " ".join(paragraph.split())
             if words and words not in seen:
                 seen.add(words)
-                passage += paragraph + "\n\n"
-            if len(passage) >= PASSAGE_CHARS:
-                found.append(passage)
-                passage = ""
-        if passage:
-            found.append(passage)
-    return sorted(found, key=lambda passage: hashlib.sha256(passage.encode()).digest())
+                document += paragraph + "\n\n"
+            if len(document) >= PASSAGE_CHARS:
+                found.append(document)
+                document = ""
+        if document:
+            found.append(document)
+    return sorted(found, key=lambda document: hashlib.sha256(document.encode()).digest())
 
 
 def _documentation_texts() -> Iterator[str]:

@@ -84,8 +84,8 @@ class SplitBuilder:
     saved: Mix | None
     _notices: list[str] = field(default_factory=list, init=False)
 
-    def build(self, to_come: range) -> Splits:
-        """Return the splits of a run that has the training samples `to_come` yet to read."""
+    def build(self, remaining_samples: range) -> Splits:
+        """Return the splits of a run that has yet to read these training samples."""
         has_validation_files = self._blend_of("valid") is not None
         self._notices = _ineffective_flag_notices(
             self.data, self.counts["valid"], has_validation_files
@@ -94,7 +94,7 @@ class SplitBuilder:
 
         training = None
         if "train" in by_split:
-            training = self._training_data(by_split["train"], to_come.start, history)
+            training = self._training_data(by_split["train"], remaining_samples.start, history)
         valid = None
         valid_sets = {}
         if "valid" in by_split and self.data.multiple_validation_sets:
@@ -115,7 +115,7 @@ class SplitBuilder:
             test=test,
             notices=self._notices,
             valid_sets=valid_sets,
-            shares=training.shares(to_come),
+            shares=training.shares(remaining_samples),
             mix_at=training.mix_at,
         )
 

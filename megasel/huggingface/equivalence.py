@@ -64,7 +64,7 @@ def normal_form(model: ModelConfig) -> dict[str, Any]:
         values["softmax_scale"] = None
 
     left_out = set(NOT_COMPARED)
-    for inactive in model.idle_flags():
+    for inactive in model.inactive_fields():
         left_out.update(inactive.fields)
     if model.rotary_size:
         left_out.add("max_position_embeddings")  # Only learned positions have a fixed number.

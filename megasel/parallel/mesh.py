@@ -1,7 +1,7 @@
 """The job's ranks as a (pipeline, data, context, tensor) grid, and how they agree on things."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -88,6 +88,19 @@ class Mesh:
         elif self.world.rank in first_ranks:
             dist.send_object_list(values, 0, self.control)
         return values
+
+    def on_leader(self, work: Callable[[], Value]) -> Value:
+        """Do the work on the leader, and give every rank its result or its UserError."""
+        outcome: Any = None
+        if self.is_leader:
+            try:
+                outcome = work()
+            except UserError as error:
+                outcome = error
+        outcome = self.broadcast(outcome)
+        if isinstance(outcome, UserError):
+            raise outcome
+        return outcome
 
     def gather_numbers(self, numbers: list[float]) -> Tensor:
         """Return all ranks' `numbers` as float64, indexed [stage, replica, tensor rank, number]."""

@@ -23,12 +23,12 @@ class GatheredField:
     read: Callable[[], Sequence[float]]
     # All ranks' numbers from the latest gather, indexed [stage, replica, tensor rank, number].
     # It is None before the first.
-    answers: Tensor | None = None
+    by_rank: Tensor | None = None
 
     @property
-    def any_said_yes(self) -> bool:
+    def any_nonzero(self) -> bool:
         """Whether any rank had a number other than 0 in the latest gather."""
-        return self.answers is not None and bool(self.answers.any())
+        return self.by_rank is not None and bool(self.by_rank.any())
 
 
 class StepGather:
@@ -38,9 +38,9 @@ class StepGather:
         self._mesh = mesh
         self._fields: list[GatheredField] = []
         self._problem: str | None = None
-        self._has_problem = self.ask(lambda: [self._problem is not None])
+        self._has_problem = self.add_field(lambda: [self._problem is not None])
 
-    def ask(self, read: Callable[[], Sequence[float]]) -> GatheredField:
+    def add_field(self, read: Callable[[], Sequence[float]]) -> GatheredField:
         """Add a field to every gather from now on. `read` returns this rank's numbers for it."""
         field = GatheredField(read)
         self._fields.append(field)
@@ -54,9 +54,9 @@ class StepGather:
         sections = [numbers, *(field.read() for field in self._fields)]
         table = self._mesh.gather_numbers([number for section in sections for number in section])
         gathered_numbers, *by_field = table.split([len(section) for section in sections], dim=-1)
-        for field, answers in zip(self._fields, by_field, strict=True):
-            field.answers = answers
-        if self._has_problem.any_said_yes:
+        for field, by_rank in zip(self._fields, by_field, strict=True):
+            field.by_rank = by_rank
+        if self._has_problem.any_nonzero:
             raise_problems(problem for problem in self._mesh.gather(self._problem) if problem)
         return gathered_numbers
 

@@ -111,7 +111,7 @@ class Schedule:
         """Return whether its backward passes leave the weight gradients to WEIGHT_GRAD actions."""
         return False
 
-    def gathers_apart(self, chunk: int) -> bool:
+    def has_gather_action(self, chunk: int) -> bool:
         """Return whether the chunk has a GATHER action.
 
         Otherwise it gathers in its first forward pass. If every chunk did that, the waits would add
@@ -119,7 +119,7 @@ class Schedule:
         """
         return self.gathers_once and chunk > 0
 
-    def reduces_apart(self, chunk: int) -> bool:
+    def has_reduce_action(self, chunk: int) -> bool:
         """Return whether the chunk has a REDUCE action.
 
         Otherwise it reduces in its last backward pass. That would hold up the chunk before it, and
@@ -185,7 +185,7 @@ class Schedule:
         first_microbatch_gathers = {
             Action(ActionKind.FORWARD, chunk, 0): Action(ActionKind.GATHER, chunk, 0)
             for chunk in self._all_chunks
-            if self.gathers_apart(chunk)
+            if self.has_gather_action(chunk)
         }
         orders: list[list[Action]] = [[] for _ in range(self.stages)]
         for action in self._job_wide_order():
@@ -194,7 +194,7 @@ class Schedule:
                 order.append(first_microbatch_gathers[action])
             order.append(action)
         for chunk in self._all_chunks:
-            if self.reduces_apart(chunk):
+            if self.has_reduce_action(chunk):
                 reduction = Action(ActionKind.REDUCE, chunk, self.microbatches - 1)
                 orders[self.stage_of(chunk)].append(reduction)
         return orders

@@ -89,7 +89,7 @@ class Stage:
             replica.release()
 
     def _run(self, microbatches: Sequence[Any], training: bool) -> Tensor | None:
-        idle = self._recompute.plan.early if training else NO_IDLE_RECOMPUTE
+        idle = self._recompute.plan.idle_recompute if training else NO_IDLE_RECOMPUTE
         program = self._program_for(len(microbatches), training, idle)
         for replica in self._chunks.values():
             # `train` visits every module, so it is called only to change the mode.
@@ -156,7 +156,7 @@ class Stage:
             hidden = graph_input(take_input, self._mesh.device, hand_on_gradient)
 
         is_last = action.microbatch == len(microbatches) - 1
-        ends_iteration = training and is_last and not self._schedule.reduces_apart(action.chunk)
+        ends_iteration = training and is_last and not self._schedule.has_reduce_action(action.chunk)
         with ExitStack() as stack:
             if backward in program.recomputed_ahead:
                 self._recipes[backward] = stack.enter_context(self._recompute.noting_recipes())

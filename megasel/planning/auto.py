@@ -36,19 +36,19 @@ class AutoPlanner(Planner):
     # that says why it cannot run. This planner's budgets and solver replace those planners' own.
     schedules: Mapping[str, Planner | str] = field(default_factory=dict)
 
-    def behind(self, plan: Plan) -> Planner:
+    def planner_of(self, plan: Plan) -> Planner:
         return next(planner for planner in self._planners.values() if planner.can_run(plan))
 
     def predict(self, plan: Plan | None = None) -> Prediction:
         if plan:
-            return self.behind(plan).predict(plan)
+            return self.planner_of(plan).predict(plan)
         choice = self._choose()
-        return replace(self.predict(choice.plan), choice=choice.explanation)
+        return replace(self.predict(choice.plan), schedule_explanation=choice.explanation)
 
     def plan(self) -> Plan:
         return self._choose().plan
 
-    def plan_for_kept(self, saved: Planner) -> Plan:
+    def plan_with_saved_schedule(self, saved: Planner) -> Plan:
         """Return the plan for a resumed run, whose schedule and split are those of `saved`.
 
         The run's first job could not exceed the peak of 1f1b if that stood in for a budget. The

@@ -25,7 +25,7 @@ from megasel.pipeline.simulation import SimulatedAction, with_holdings
 from megasel.planning.weight_memory import ChunkWeights, Phase, WeightMemory
 from megasel.recompute.candidates import pareto_front
 from megasel.recompute.costs import Candidate, Peak, evaluate
-from megasel.recompute.graph import BackwardStep, Deferral, Graph
+from megasel.recompute.graph import BackwardStep, BytesByPass, Deferral, Graph
 from megasel.recompute.plan import LayerPlan
 from megasel.recompute.solver import Constraint, live_bytes
 
@@ -397,7 +397,10 @@ class _RebuiltLayer(NamedTuple):
     def of(cls, graph: Graph, planned: Candidate) -> "_RebuiltLayer":
         # Rebuilding a layer is like a backward pass that reads all saved values at once.
         reads_all = BackwardStep(
-            reads=tuple(graph.saved), start_bytes=(0, 0), peak_bytes=(0, 0), releases=()
+            reads=tuple(graph.saved),
+            start_bytes=BytesByPass(),
+            peak_bytes=BytesByPass(),
+            releases=(),
         )
         (rebuilding,) = evaluate([replace(graph, backward=(reads_all,))], [planned.plan])
         (plain,) = evaluate([graph], [LayerPlan()])

@@ -85,12 +85,12 @@ class Planner:
         schedule = self.simulator.schedule
         return plan.schedule == schedule.name and len(plan.split) == schedule.last_chunk + 1
 
-    def behind(self, plan: Plan) -> "Planner":
+    def planner_of(self, plan: Plan) -> "Planner":
         """Return the planner for the schedule of `plan`. Only an `AutoPlanner` has several."""
         assert self.can_run(plan)
         return self
 
-    def plan_for_kept(self, saved: "Planner") -> Plan:
+    def plan_with_saved_schedule(self, saved: "Planner") -> Plan:
         """Return the plan for a resumed run, whose schedule and split are those of `saved`."""
         return saved.plan()
 

@@ -40,10 +40,10 @@ class Prediction:
     # The budget that the plan was chosen for, with `auto` resolved.
     memory_budget: int | None = None
     # What `--pipeline-schedule auto` chose, and why.
-    choice: str | None = None
+    schedule_explanation: str | None = None
 
     @property
-    def early_shares(self) -> list[float]:
+    def idle_recompute_shares(self) -> list[float]:
         """For each stage, the share of its recomputation that it does while it would be idle."""
         shares = []
         for stage in range(len(self.passes)):
@@ -102,7 +102,7 @@ class MissedMemory:
         self._last_growth = live_bytes - self.live_bytes
         self._update(excess, live_bytes)
 
-    def after(self, phase: str, peak_bytes: int, excess: int, live_bytes: int) -> None:
+    def after_phase(self, phase: str, peak_bytes: int, excess: int, live_bytes: int) -> None:
         """Note a phase between iterations, such as evaluating or saving.
 
         A leaner plan may not lower such a phase's peak. So when the phase comes again, it is

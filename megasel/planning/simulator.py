@@ -26,7 +26,7 @@ from megasel.planning.stage_timeline import StageTimeline
 from megasel.planning.weight_memory import ChunkWeights, WeightMemory
 from megasel.recompute.costs import Candidate, evaluate
 from megasel.recompute.graph import Graph
-from megasel.recompute.plan import IdleRecompute, LayerPlan, Plan
+from megasel.recompute.plan import IdleRecompute, LayerPlan, Plan, PreparedPass
 from megasel.recompute.work import Collective
 
 # How many layers are recomputed ahead of each backward pass, by its chunk and its microbatch.
@@ -247,8 +247,12 @@ class StepTime:
         schedule = self.schedule
         seconds: dict[tuple, float] = {}
         for chunk, data in enumerate(self._data_seconds):
-            gathering = ActionKind.GATHER if schedule.gathers_apart(chunk) else ActionKind.FORWARD
-            reducing = ActionKind.REDUCE if schedule.reduces_apart(chunk) else ActionKind.BACKWARD
+            gathering = (
+                ActionKind.GATHER if schedule.has_gather_action(chunk) else ActionKind.FORWARD
+            )
+            reducing = (
+                ActionKind.REDUCE if schedule.has_reduce_action(chunk) else ActionKind.BACKWARD
+            )
             for microbatch in range(microbatches):
                 seconds[gathering, chunk, microbatch] = data.each_forward
                 seconds[reducing, chunk, microbatch] = data.each_backward
@@ -263,8 +267,8 @@ class StepTime:
         seconds = []
         for index, chunk in enumerate(self.chunks):
             # A gather or a reduction that is an action of its own overlaps no computing.
-            forward = 0 if self.schedule.gathers_apart(index) else chunk.forward_seconds
-            backward = 0 if self.schedule.reduces_apart(index) else chunk.backward_seconds
+            forward = 0 if self.schedule.has_gather_action(index) else chunk.forward_seconds
+            backward = 0 if self.schedule.has_reduce_action(index) else chunk.backward_seconds
             seconds.append(data_parallel.of_chunk(chunk.weights, forward, backward))
         return seconds
 
@@ -360,7 +364,7 @@ class Simulator:
         if plan.layers == plain.layers:
             return baseline
         prediction = self._predict(plan)
-        if plan.early.passes:
+        if plan.idle_recompute.passes:
             # Give the baseline's timelines the same steps, so that one picture can show both.
             pairs = zip(prediction.timelines, baseline.timelines, strict=True)
             timelines = [replace(timeline, parts=other.parts) for timeline, other in pairs]
@@ -371,7 +375,7 @@ class Simulator:
         """Return only the step time, which is quicker than a whole prediction."""
         if plan not in self._step_seconds:
             step = self._step_time(plan)
-            by_kind = step.by_kind(step.simulate(plan.early))
+            by_kind = step.by_kind(step.simulate(plan.idle_recompute))
             self._step_seconds[plan] = sum(by_kind.values())
         return self._step_seconds[plan]
 
@@ -407,7 +411,7 @@ class Simulator:
                 key = each.action.chunk, each.action.microbatch
                 if each.start < arrivals[key]:
                     useful[key] = each.rebuilt + 1
-        return replace(plan, early=self._idle_recompute(useful)) if useful else plan
+        return replace(plan, idle_recompute=self._idle_recompute(useful)) if useful else plan
 
     def _affordable_layers(
         self, index: int, stage: PlannedStage, step: StepTime, limit: float
@@ -432,7 +436,7 @@ class Simulator:
 
     def _idle_recompute(self, layers_by_pass: LayersByPass) -> IdleRecompute:
         passes = tuple(
-            (chunk, microbatch, layers)
+            PreparedPass(chunk, microbatch, layers)
             for (chunk, microbatch), layers in layers_by_pass.items()
             if layers
         )
@@ -443,7 +447,7 @@ class Simulator:
         schedule = self.schedule
         indices = range(schedule.stages)
         step = self._step_time(plan)
-        timing = step.simulate(plan.early)
+        timing = step.simulate(plan.idle_recompute)
         passes = with_holdings(timing, step.recompute_seconds)
         seconds_by_kind = step.by_kind(timing)
 
@@ -461,7 +465,7 @@ class Simulator:
                 stage=stage.memory,
                 parts=stage.parts,
                 passes=_with_recompute_states(self._states_in_order[index], rebuilt_layers),
-                repeated=schedule.repeated_passes(index, plan.early),
+                repeated=schedule.repeated_passes(index, plan.idle_recompute),
                 repeated_microbatches=schedule.repeats * schedule.stages,
             )
             timelines.append(timeline)

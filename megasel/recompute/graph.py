@@ -44,16 +44,6 @@ class Value:
     bytes: int = field(default=0, compare=False)
 
 
-def internals_of(op: int) -> Value:
-    """Return a key that finds the internals of the op with this index in a set of values."""
-    return Value(op, INTERNALS)
-
-
-def output_of(op: int) -> Value:
-    """Return a key that finds the first output of the op with this index in a set of values."""
-    return Value(op, 0)
-
-
 @dataclass(frozen=True)
 class Op:
     """One call of `tape.op`, which is the unit that a plan keeps or recomputes."""
@@ -84,19 +74,26 @@ class Op:
         return self.internals.bytes
 
 
+class BytesByPass(NamedTuple):
+    """A size that differs between an iteration's first backward pass and its later ones."""
+
+    # These passes add to the weights' gradients.
+    later: int = 0
+    # This pass allocates them.
+    first: int = 0
+
+
 @dataclass(frozen=True)
 class BackwardStep:
     """A stretch of the backward pass, which reads saved values, computes, and then releases some.
 
-    Its sizes are those of gradients and scratch space, which no plan changes. Each size is a pair.
-    The first number is for a pass that adds to the weights' gradients. The second is for the
-    iteration's first pass, which allocates them.
+    Its sizes are those of gradients and scratch space, which no plan changes.
     """
 
     reads: tuple[Value, ...]
     # What is live when the step starts, which is when the values that it reads are rebuilt.
-    start_bytes: tuple[int, int]
-    peak_bytes: tuple[int, int]
+    start_bytes: BytesByPass
+    peak_bytes: BytesByPass
     releases: tuple[Value, ...]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor, UntypedStorage, nn
 from megasel.errors import UserError, raise_problems
 from megasel.recompute.labels import ProfilerLabels
 from megasel.recompute.plan import Plan
-from megasel.recompute.profiler import Stopwatch
+from megasel.recompute.stopwatch import Stopwatch
 from megasel.recompute.store import ActivationStore, Dropped, FunctionRecipe, Observer, digest_of
 from megasel.recompute.tape import Tape
 from megasel.recompute.tape.planned import ObservedTape, PlannedTape

@@ -31,10 +31,9 @@ class LayerPlan:
     If a layer's last op is recomputed, the next layer does not keep its input but rebuilds it.
     """
 
-    def __init__(self, choices: Mapping[str, Choice] | frozenset[str] = frozenset()) -> None:
-        """Take the choices by op name, or a set of ops to recompute. Other ops are kept."""
-        if isinstance(choices, frozenset):
-            choices = dict.fromkeys(choices, Choice.RECOMPUTE)
+    def __init__(self, choices: Mapping[str, Choice] | None = None) -> None:
+        """Take the choices by op name. Other ops are kept."""
+        choices = choices or {}
         # Kept ops are left out, so that two plans with the same effect are equal.
         self.choices: Mapping[str, Choice] = {
             name: choice for name, choice in choices.items() if choice is not Choice.KEEP
@@ -64,15 +63,22 @@ class LayerPlan:
         return f"LayerPlan({self.choices})"
 
 
+class PreparedPass(NamedTuple):
+    """A backward pass for which some layers are rebuilt ahead of time."""
+
+    chunk: int
+    microbatch: int
+    # How many of the chunk's last layers are rebuilt before the pass.
+    layers: int
+
+
 class IdleRecompute(NamedTuple):
     """The recomputation that pipeline stages do ahead of time, while they wait for a gradient."""
 
     # The microbatch count of the shortened schedule that `passes` refers to. A schedule with any
     # other count recomputes nothing ahead of time.
     microbatches: int = 0
-    # One entry for each backward pass that is prepared: its chunk, its microbatch, and how many of
-    # the chunk's last layers are rebuilt before it.
-    passes: tuple[tuple[int, int, int], ...] = ()
+    passes: tuple[PreparedPass, ...] = ()
 
 
 NO_IDLE_RECOMPUTE = IdleRecompute()
@@ -87,7 +93,7 @@ class Plan:
     split: tuple[int, ...]
     # The name of the pipeline schedule.
     schedule: str = "1f1b"
-    early: IdleRecompute = NO_IDLE_RECOMPUTE
+    idle_recompute: IdleRecompute = NO_IDLE_RECOMPUTE
 
     @property
     def pipeline_text(self) -> str:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from megasel.config.flag import flag_name
 from megasel.config.recompute import RecomputeConfig
 from megasel.config.run import Config, config_groups
-from megasel.costs.hardware import LIKE_UNKNOWN_GPU, recognize
+from megasel.costs.hardware import FALLBACK_GPU, recognize
 from megasel.search.dry_run import DryRun
 from megasel.search.findings import Findings, Source, Unchosen
 from megasel.search.layouts import SEARCHED
@@ -150,7 +150,10 @@ class _Sources:
     def _is_from_checkpoint(self, fields: tuple[str, ...]) -> bool:
         """Return whether the checkpoint has decided a setting that the user did not give."""
         config = self.config
-        if any(name in config.inherited or name in config.kept for name in fields):
+        if any(
+            name in config.inherited_model_fields or name in config.inherited_run_fields
+            for name in fields
+        ):
             return True
         # A checkpoint also decides the model's settings, unless a new run imports the model.
         describes_model = fields[0] in vars(config.model)
@@ -180,7 +183,7 @@ def _bandwidths(run: DryRun) -> dict[str, Assumption]:
     if run.device_type != "cuda":
         return {}
     known = run.hardware or recognize(run.device)
-    hardware = known or LIKE_UNKNOWN_GPU
+    hardware = known or FALLBACK_GPU
     bandwidths = {}
     if run.config.world_size > 1:
         bandwidths["link_bandwidth"] = _bandwidth(

@@ -168,8 +168,8 @@ def report_text(run: DryRun, assumptions: dict[str, Assumption], findings: Findi
         MEMORY_LEGEND,
         f"A step on the busiest stage:\n{_time_table(chosen)}",
     ]
-    if chosen.choice:
-        sections.append(f"{chosen.choice}.")
+    if chosen.schedule_explanation:
+        sections.append(f"{chosen.schedule_explanation}.")
     sections += [
         f"Beside fixed settings:\n{_comparison_table(run)}",
         COMPARISON_LEGEND,
@@ -279,11 +279,11 @@ def _verdict(run: DryRun, findings: Findings) -> str:
     peak_bytes = max(run.chosen.peak_bytes)
     if not run.fits(peak_bytes):
         advisor = run.advisor
-        if advisor.smallest <= run.available_bytes:
-            return f"This run does not fit. {advisor.recomputation(peak_bytes)}."
+        if advisor.smallest_budget <= run.available_bytes:
+            return f"This run does not fit. {advisor.recomputation_text(peak_bytes)}."
         return (
             "This run does not fit, with any recomputation: its smallest budget is "
-            f"{size_argument(advisor.smallest)}. {advisor.other_flags()}."
+            f"{size_argument(advisor.smallest_budget)}. {advisor.remedies_text()}."
         )
     if findings.refusals:
         return f"The memory suffices, but training would stop: {'; '.join(findings.refusals)}."

@@ -28,11 +28,11 @@ RANKING_LEGEND = """\
 class ProgressLines:
     """A callback for a search, which says every few seconds how far it has come."""
 
-    def __init__(self, say: Callable[[str], None], is_prompt: bool = True) -> None:
-        """Unless `is_prompt`, the first line waits too, so that a quick search says nothing."""
+    def __init__(self, say: Callable[[str], None], reports_at_once: bool = True) -> None:
+        """Without `reports_at_once`, the first line waits too, so a quick search is silent."""
         self._say = say
         self._next_line_at = time.monotonic()
-        if not is_prompt:
+        if not reports_at_once:
             self._next_line_at += PROGRESS_SECONDS
 
     def __call__(self, progress: Progress) -> None:
@@ -75,7 +75,7 @@ def ranking_text(run: DryRun, ranked: Sequence[Ranked]) -> str:
         RANKING_LEGEND,
         f"  {expected_error(run.hardware).summary}",
     ]
-    kept = ranked[0].layout.kept
+    kept = ranked[0].layout.fixed_by_user
     if kept:
         lines.append(f"  Kept as given: {', '.join(map(flag_name, kept))}.")
     return "\n".join(lines)

@@ -120,10 +120,10 @@ def _text_if_not_recomputed(graph: Graph, op: Op, is_ever_kept: bool) -> str:
 def stage_table(prediction: Prediction) -> str:
     """Return a table of each pipeline stage's layers and memory."""
     baseline = prediction.baseline or prediction
-    early_shares = prediction.early_shares
-    shows_early_shares = any(early_shares)
+    idle_recompute_shares = prediction.idle_recompute_shares
+    shows_idle_shares = any(idle_recompute_shares)
     header = ["stage", "layers", "activations", "without recomputation", "predicted peak"]
-    if shows_early_shares:
+    if shows_idle_shares:
         header.append("recomputed while waiting")
     rows = [header]
     for stage, layers in enumerate(prediction.layer_indices):
@@ -134,8 +134,8 @@ def stage_table(prediction: Prediction) -> str:
             format_size(baseline.activation_bytes[stage]),
             format_size(prediction.peak_bytes[stage]),
         ]
-        if shows_early_shares:
-            row.append(f"{early_shares[stage]:.0%}")
+        if shows_idle_shares:
+            row.append(f"{idle_recompute_shares[stage]:.0%}")
         rows.append(row)
     return format_table(rows, left=(0, 1))
 

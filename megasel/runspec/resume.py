@@ -88,7 +88,7 @@ def inherit_flags(config: Config, checkpoint: SavedCheckpoint) -> Config:
         model=model,
         tokenizer=tokenizer,
         given=given,
-        inherited=tuple(inherited),
+        inherited_model_fields=tuple(inherited),
     )
 
 
@@ -168,7 +168,7 @@ def _formerly_ignored_fields(saved: Manifest, model: ModelConfig) -> set[str]:
 def _unused_model_values(model: ModelConfig) -> FlagValues:
     """Return the values of the flags that describe a part which the model does not have."""
     values = {}
-    for names, _condition in model.idle_flags():
+    for names, _condition in model.inactive_fields():
         for name in names:
             values[name] = getattr(model, name)
     return values
@@ -223,7 +223,7 @@ HELD_OUT_DATA_FIELDS = {"split", "valid_data_path", "test_data_path", "per_split
 def inherit_run_flags(saved: Manifest, config: Config, resumes: bool) -> Config:
     """Return the flags, with the checkpoint's values for the run's flags that are left out.
 
-    `Config.kept` gains the fields whose values change in this way.
+    `Config.inherited_run_fields` gains the fields whose values change in this way.
     """
     before = _saved_run_values(saved, config, resumes)
     names = _inheritable_fields(before, config, resumes)
@@ -236,11 +236,11 @@ def inherit_run_flags(saved: Manifest, config: Config, resumes: bool) -> Config:
         min_lr = values.get("min_lr", config.optimizer.min_lr)
         values["lr"] = max(values["lr"], min_lr)
 
-    kept = list(config.kept)
+    kept = list(config.inherited_run_fields)
     for name, value in _flag_values(config).items():
         if name in values and values[name] != value and name not in kept:
             kept.append(name)
-    return replace(_with_flag_values(config, values), kept=tuple(kept))
+    return replace(_with_flag_values(config, values), inherited_run_fields=tuple(kept))
 
 
 def with_saved_scheduler(saved: Manifest, config: Config) -> Config:
@@ -565,7 +565,7 @@ def _had_more_flags(saved: Manifest, config: Config, filled_in: set[str]) -> boo
     if GIVEN in saved.flags:
         return not config.in_command.issuperset(saved.flags[GIVEN])
     # Formats 1 and 2 gave a flag that was left out its default, so any other value was given.
-    inherited = set(config.kept) - filled_in
+    inherited = set(config.inherited_run_fields) - filled_in
     if config.checkpoint.keeps_schedule:
         inherited -= set(SCHEDULER_FIELDS)
     return bool(inherited)

@@ -69,8 +69,9 @@ def resolve(
     given = sorted(command.in_command - vars(command.exit).keys())
 
     if checkpoint:
-        if config.kept:
-            notice(f"as in the checkpoint's run: {_as_command_line(config.kept, in_force)}")
+        if config.inherited_run_fields:
+            inherited = _as_command_line(config.inherited_run_fields, in_force)
+            notice(f"as in the checkpoint's run: {inherited}")
         config = replace(
             config,
             model=inherit_model(checkpoint.manifest, config),

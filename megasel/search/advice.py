@@ -46,7 +46,7 @@ class Advisor:
         self._graphs = {_graphs_key(config): graphs} if graphs else {}
 
     @cached_property
-    def smallest(self) -> int:
+    def smallest_budget(self) -> int:
         """The smallest budget that any plan meets, without changing another flag."""
         return self._smallest_budget(self._config)
 
@@ -59,21 +59,21 @@ class Advisor:
             if time.thread_time() > deadline:
                 break
             budget = self._smallest_budget(remedy.config)
-            if budget < self.smallest * (1 - MIN_GAIN):
+            if budget < self.smallest_budget * (1 - MIN_GAIN):
                 budgets[remedy.flags] = budget
         return {flags: budgets[flags] for flags in sorted(budgets, key=budgets.__getitem__)}
 
-    def other_flags(self) -> str:
+    def remedies_text(self) -> str:
         """Return the sentence that lists the `remedies`."""
         if not self.remedies:
             return "No change of flags that was tried needs less; shrink the model or --seq-length"
         listed = [f"{flags} ({size_argument(size)})" for flags, size in self.remedies.items()]
         return f"What else would help, each with its smallest budget: {'; '.join(listed)}"
 
-    def recomputation(self, peak_bytes: int | None) -> str:
+    def recomputation_text(self, peak_bytes: int | None) -> str:
         """Return the sentence on what a budget can do. `peak_bytes` is the run's peak, if known."""
-        smallest = size_argument(self.smallest)
-        if peak_bytes is not None and self.smallest > peak_bytes * (1 - MIN_GAIN):
+        smallest = size_argument(self.smallest_budget)
+        if peak_bytes is not None and self.smallest_budget > peak_bytes * (1 - MIN_GAIN):
             return f"More recomputation would not help: the smallest budget is {smallest}"
 
         given = self._given_recompute
@@ -89,7 +89,7 @@ class Advisor:
 
     def after_out_of_memory(self, peak_bytes: int | None = None) -> str:
         """Return the advice for a run that has run out of memory."""
-        return f"{self.recomputation(peak_bytes)}. {self.other_flags()}"
+        return f"{self.recomputation_text(peak_bytes)}. {self.remedies_text()}"
 
     @contextmanager
     def on_refusal(self) -> Iterator[None]:
@@ -97,7 +97,7 @@ class Advisor:
         try:
             yield
         except MemoryBudgetError as error:
-            raise UserError(f"{error}. {self.other_flags()}") from None
+            raise UserError(f"{error}. {self.remedies_text()}") from None
 
     def _smallest_budget(self, config: Config) -> int:
         key = _graphs_key(config)

@@ -48,7 +48,7 @@ class DryRun:
         try:
             self.chosen = chosen or self._planner.predict()
         except MemoryBudgetError as error:
-            self.refusal = f"{error}. {self.advisor.other_flags()}"
+            self.refusal = f"{error}. {self.advisor.remedies_text()}"
             planner = self._memory_only_planner
             self.chosen = planner.within(planner.smallest_budget().bytes).predict()
 

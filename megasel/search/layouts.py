@@ -121,7 +121,7 @@ class ParallelLayout:
         return " ".join(typed).split()
 
     @property
-    def kept(self) -> list[str]:
+    def fixed_by_user(self) -> list[str]:
         """The fields that a search would set, if the user had not given them."""
         given = self.fixed & self.base.given
         return [name for name in (*SEARCHED, "use_distributed_optimizer") if name in given]

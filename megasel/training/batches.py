@@ -137,12 +137,12 @@ class BatchReader:
         self._loss_flags = config.loss
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="megasel-reader")
         self._ahead: _ReadAhead | None = None
-        self._failures = step_gather.ask(self._read_ahead_has_failed) if step_gather else None
+        self._failures = step_gather.add_field(self._read_ahead_has_failed) if step_gather else None
 
     @property
     def will_fail(self) -> bool:
         """Return whether the latest gather found that some rank cannot read the next batch."""
-        return self._failures is not None and self._failures.any_said_yes
+        return self._failures is not None and self._failures.any_nonzero
 
     def read(self, first_sample: int) -> Batch:
         """Return the global batch that starts at `first_sample`. Every rank must call this."""

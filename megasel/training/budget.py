@@ -117,7 +117,7 @@ class BudgetGuard:
             # The plan need not make room for a peak that fits. It must always make room for the
             # memory that is still live after the phase.
             excess = stage.peak_bytes - predicted if self._is_tight(stage.peak_bytes) else 0
-            missed.after(phase, stage.peak_bytes, excess, stage.live_bytes)
+            missed.after_phase(phase, stage.peak_bytes, excess, stage.live_bytes)
         self._note_if_tight(phase)
 
     @property
@@ -173,7 +173,7 @@ class BudgetGuard:
             return
         self._highest_reported_peak = peak
         # Only the leader prints, so only it spends time on advice.
-        advice = self._advisor.other_flags() if self._run.mesh.is_leader else ""
+        advice = self._advisor.remedies_text() if self._run.mesh.is_leader else ""
         self._reporter.warn_of_overrun(
             f"{phase} took {format_size(peak)} on stage {peaks.index(peak)}, "
             f"{peak / self._budget - 1:.1%} over --memory-budget {format_size(self._budget)}",

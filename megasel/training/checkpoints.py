@@ -103,7 +103,7 @@ class Checkpoints:
         )
         # A run that goes back leaves the later checkpoints and logs in place until its first save.
         self._is_going_back = run.start.goes_back
-        self._save_failures = run.trainer.step_gather.ask(lambda: [self._saver.has_failed])
+        self._save_failures = run.trainer.step_gather.add_field(lambda: [self._saver.has_failed])
 
     def blocks(self) -> list[Block]:
         """Return the parts of tensors that this rank writes."""
@@ -114,7 +114,7 @@ class Checkpoints:
     @property
     def is_due(self) -> bool:
         """Return whether there is a save to make now, or a failed one for `save` to report."""
-        if self._save_failures.any_said_yes:
+        if self._save_failures.any_nonzero:
             return True
         interval = self._run.config.checkpoint.save_interval
         return interval is not None and self._run.trainer.progress.iteration % interval == 0

@@ -96,7 +96,9 @@ def training_splits(spec: RunSpec, reporter: Reporter, corpus: Corpus) -> Splits
     """Return the splits for training, and report how they differ from those of a resumed run."""
     config = spec.config
     first_sample = spec.start.consumed_samples
-    to_come = range(first_sample, first_sample + spec.samples_in_next(spec.iterations_left))
+    remaining_samples = range(
+        first_sample, first_sample + spec.samples_in_next(spec.iterations_left)
+    )
     # The counts are Megatron's, since the order of the samples depends on them.
     splits = corpus.splits(
         seq_length=config.model.seq_length,
@@ -104,7 +106,7 @@ def training_splits(spec: RunSpec, reporter: Reporter, corpus: Corpus) -> Splits
         train_samples=config.train_samples,
         valid_samples=config.valid_samples,
         test_samples=config.run.eval_iters * config.global_batch_size,
-        to_come=to_come,
+        remaining_samples=remaining_samples,
         saved=spec.start.data_mix,
     )
     if splits.train is None:
@@ -118,12 +120,12 @@ def training_splits(spec: RunSpec, reporter: Reporter, corpus: Corpus) -> Splits
         if reporter.is_leader:
             _warn_of_new_order(saved, splits.train, reporter)
     elif saved and reporter.is_leader:
-        _report_mix_changes(saved, splits, to_come, reporter)
+        _report_mix_changes(saved, splits, remaining_samples, reporter)
     return splits
 
 
 def _report_mix_changes(
-    saved: Manifest, splits: Splits, to_come: range, reporter: Reporter
+    saved: Manifest, splits: Splits, remaining_samples: range, reporter: Reporter
 ) -> None:
     """Say which datasets have come, gone, changed their weights or must start afresh."""
     assert saved.data_mix is not None
@@ -132,8 +134,8 @@ def _report_mix_changes(
             "the data order has changed to mock data, so later checkpoints will not hold the "
             "positions of the run's datasets"
         )
-    elif to_come:
-        changes = MixChanges(saved.data_mix, splits.mix_at(to_come.start))
+    elif remaining_samples:
+        changes = MixChanges(saved.data_mix, splits.mix_at(remaining_samples.start))
         for warning in changes.warnings():
             reporter.warn(warning)
         for notice in changes.notices():

@@ -138,7 +138,7 @@ def checkpoints_line(config: Config) -> str:
     if not flags.save:
         when = "none, so the trained weights will not be kept; for that, give --save"
     elif not flags.save_interval:
-        when = f"in {flags.save}, only as the job ends; against a kill, give --save-interval"
+        when = f"in {flags.save}, only as the job ends; give --save-interval to survive a kill"
     else:
         when = f"in {flags.save}, every {flags.save_interval} iterations and as the job ends"
     return f"checkpoints: {when}"

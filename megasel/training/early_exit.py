@@ -52,7 +52,7 @@ class EarlyExit:
             is_late = bool(minutes and time.monotonic() - self._started > 60 * minutes)
             return [self._received_signal, has_file, is_late]
 
-        self._reasons = step_gather.ask(own_reasons)
+        self._reasons = step_gather.add_field(own_reasons)
 
     def reason(self, iteration: int) -> str | None:
         """Return why the job should exit after `iteration`, as of the latest gather, or None."""
@@ -68,8 +68,8 @@ class EarlyExit:
     def _interruption(self) -> str | None:
         """Return the signal, file or time limit that any rank has seen, or None."""
         assert self._reasons is not None, "`share_reasons` must come first"
-        assert self._reasons.answers is not None
-        by_rank = self._reasons.answers.flatten(end_dim=-2)
+        assert self._reasons.by_rank is not None
+        by_rank = self._reasons.by_rank.flatten(end_dim=-2)
         signals, has_file, is_late = by_rank.unbind(-1)
         if signals.any():
             rank = int(signals.argmax())

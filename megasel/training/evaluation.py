@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
-from megasel.checkpoint.finding import on_leader
 from megasel.config.schedules import BatchSizes
-from megasel.data.sampling.samples import ChosenSamples, OnePass, Samples
+from megasel.data.sampling.samples import IndirectSamples, OnePass, Samples
 from megasel.errors import UserError
 from megasel.reporting.records import Evaluation, EvaluationKind
 from megasel.reporting.reporter import Reporter
@@ -44,7 +43,7 @@ class Evaluator:
             return []
         # A job that goes on in the folder that it loads from adds to curves that have a start.
         save = run.config.checkpoint.save
-        if save and on_leader(run.mesh, lambda: run.start.loads_from(Path(save))):
+        if save and run.mesh.on_leader(lambda: run.start.loads_from(Path(save))):
             return []
         return self._evaluate_and_show("baseline")
 
@@ -154,7 +153,7 @@ def _mean_loss(run: Run, samples: Samples, earlier_evaluations: int) -> float:
 
 
 @dataclass(frozen=True, eq=False)
-class _PaddedSamples(ChosenSamples):
+class _PaddedSamples(IndirectSamples):
     """Samples whose last is repeated to fill a batch, since all microbatches need one shape."""
 
     samples: Samples

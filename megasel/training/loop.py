@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 
-from megasel.checkpoint.finding import on_leader
 from megasel.config.launch import Launch
 from megasel.config.run import Config
 from megasel.device.memory import MemoryMeter
@@ -206,7 +205,7 @@ class TrainingJob:
         save = self._config.checkpoint.save
         if not (self._checkpoints and save):
             return
-        if not on_leader(self._mesh, lambda: self._run.start.loads_from(Path(save))):
+        if not self._mesh.on_leader(lambda: self._run.start.loads_from(Path(save))):
             with self._guard.watching("saving"):
                 self._checkpoints.save(in_background=False)
 

@@ -69,7 +69,7 @@ class MeasuredSteps:
         self.latest_loss = 0.0
 
         self._own_measurement = _RankMeasurement()
-        self._measurements = trainer.step_gather.ask(lambda: self._own_measurement)
+        self._measurements = trainer.step_gather.add_field(lambda: self._own_measurement)
         self._statistics = _WeightStatistics(trainer)
 
         # These two are keyed by iteration, and hold an entry until its record is complete.
@@ -180,10 +180,10 @@ class MeasuredSteps:
 
     def _complete_record(self) -> None:
         """Complete the record whose measurements the latest gather brought, unless that is done."""
-        if self._measurements.answers is None:
+        if self._measurements.by_rank is None:
             return
         # Each figure becomes a list with the largest value among each pipeline stage's ranks.
-        columns = self._measurements.answers.amax((1, 2)).T.tolist()
+        columns = self._measurements.by_rank.amax((1, 2)).T.tolist()
         by_stage = dict(zip(_RankMeasurement._fields, columns, strict=True))
         iteration = int(by_stage["iteration"][0])
         pending = self._pending.pop(iteration, None)
@@ -262,7 +262,9 @@ class _WeightStatistics:
         self._flags = trainer.config.logging
         self._own_squared_norm = 0.0
         self._own_zeros = 0.0
-        self._shares = trainer.step_gather.ask(lambda: [self._own_squared_norm, self._own_zeros])
+        self._shares = trainer.step_gather.add_field(
+            lambda: [self._own_squared_norm, self._own_zeros]
+        )
 
     def step(self, batch: Batch) -> StepResult:
         """Take the trainer's step. As in Megatron, the norm is that of the updated weights."""
@@ -279,8 +281,8 @@ class _WeightStatistics:
 
     def totals(self) -> _WeightTotals:
         """Return the figures that the latest gather brought."""
-        assert self._shares.answers is not None
-        squared_norm, zeros = self._shares.answers.sum((0, 1, 2)).tolist()
+        assert self._shares.by_rank is not None
+        squared_norm, zeros = self._shares.by_rank.sum((0, 1, 2)).tolist()
         return _WeightTotals(
             params_norm=math.sqrt(squared_norm) if self._flags.log_params_norm else None,
             num_zeros=int(zeros) if self._flags.log_num_zeros_in_grad else None,

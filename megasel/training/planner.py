@@ -4,10 +4,9 @@ The ranks time the model's ops on their devices. The leader then solves for a pl
 it, so that all ranks follow the same one.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
 
 from megasel.config.launch import Launch
 from megasel.config.run import Config
@@ -20,7 +19,7 @@ from megasel.parallel.mesh import Mesh
 from megasel.pipeline.transfers import transfer_seconds
 from megasel.planning.job import make_planner, trace_model
 from megasel.planning.prediction import Prediction
-from megasel.recompute.profiler import ROUNDS
+from megasel.recompute.stopwatch import ROUNDS
 from megasel.reporting.reporter import Reporter
 from megasel.runspec.saved_schedule import with_saved_pipeline_schedule
 from megasel.runspec.spec import RunSpec
@@ -28,8 +27,6 @@ from megasel.search.advice import Advisor
 
 # Where op times are only printed, one round to warm up and one to time them are enough.
 REPORTING_ROUNDS = 2
-
-Result = TypeVar("Result")
 
 
 class RunPlanner:
@@ -62,7 +59,7 @@ class RunPlanner:
         device_type = mesh.device.type
 
         budget = _memory_budget(config, mesh, launch)
-        graphs = self._from_leader(
+        graphs = self._mesh.on_leader(
             lambda: _trace_and_check_budgets(config, context.vocab_size, device_type, budget)
         )
         graphs = _with_op_times(graphs, config, context, mesh)
@@ -76,11 +73,11 @@ class RunPlanner:
             if auto_config is None:
                 return planner.predict()
             auto_planner = make_planner(auto_config, graphs, device_type, budget, rates)
-            return planner.predict(auto_planner.plan_for_kept(planner))
+            return planner.predict(auto_planner.plan_with_saved_schedule(planner))
 
-        self.prediction: Prediction = self._from_leader(predict)
+        self.prediction: Prediction = self._mesh.on_leader(predict)
         self.current = self.prediction
-        self._planner = planner.behind(self.prediction.plan)
+        self._planner = planner.planner_of(self.prediction.plan)
         self._make_planner = partial(make_planner, config, graphs, device_type, rates=rates)
 
     def resize(self, microbatches: int) -> bool:
@@ -95,7 +92,7 @@ class RunPlanner:
         """Solve again, so that each stage leaves its `reserved_bytes` of the budget free."""
         planner = self._planner.within(budget)
         split = self.prediction.plan.split
-        self.prediction = self._from_leader(
+        self.prediction = self._mesh.on_leader(
             lambda: planner.predict(planner.refit(split, reserved_bytes))
         )
         self._predict_current()
@@ -105,13 +102,7 @@ class RunPlanner:
             self.current = self.prediction
             return
         planner = self._make_planner(self.prediction.memory_budget, microbatches=self._microbatches)
-        self.current = self._from_leader(lambda: planner.predict(self.prediction.plan))
-
-    def _from_leader(self, work: Callable[[], Result]) -> Result:
-        """Do the work on the leader, and give every rank its result or its UserError."""
-        with self._mesh.failing_together():
-            result: Any = work() if self._mesh.is_leader else None
-        return self._mesh.broadcast(result)
+        self.current = self._mesh.on_leader(lambda: planner.predict(self.prediction.plan))
 
 
 def plan_run(
@@ -133,8 +124,8 @@ def plan_run(
             "the checkpoint's pipeline schedule and split do not go with these flags or this "
             "budget, so auto chooses again; from here on the run may round differently"
         )
-    if planner.prediction.choice:
-        reporter.say(f"pipeline: {planner.prediction.choice}")
+    if planner.prediction.schedule_explanation:
+        reporter.say(f"pipeline: {planner.prediction.schedule_explanation}")
     return planner
 
 

@@ -16,7 +16,7 @@ from tests.checkpoint.runs import (
     train,
     train_each,
 )
-from tests.ranks import read_metrics
+from tests.ranks import read_metrics, warnings_in
 
 FORMATS = Path(__file__).parent / "formats"
 # Each folder is iteration 2 of these flags, saved at TP2, with the metrics of the whole run.
@@ -45,7 +45,7 @@ def test_it_resumes_as_the_run_that_wrote_it_went_on(version, tmp_path):
     run = shutil.copytree(FORMATS / f"v{version}", tmp_path / "run")
     expected = [row["loss"] for row in read_metrics(run / "metrics.jsonl")[2:]]
     resumed = train(f"{FLAGS} --load {run} --save {run}")
-    assert "warning" not in resumed.output
+    assert not warnings_in(resumed.output)
     assert resumed.column("loss") == pytest.approx(expected, abs=1e-4, rel=0)
     assert checkpoint(run, 5).exists()
     control = train(f"{FLAGS} --load {checkpoint(run, 2)} --no-load-optim")

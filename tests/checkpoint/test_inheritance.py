@@ -15,7 +15,7 @@ from megasel.errors import UserError
 from megasel.runspec.command_line import parse_run
 from megasel.runspec.resume import as_restarted
 from tests.checkpoint.runs import checkpoint, edit_manifest, into, refusal, train
-from tests.ranks import read_metrics, words
+from tests.ranks import read_metrics, warnings_in, words
 
 FORMATS = Path(__file__).parent / "formats"
 JOB = "--micro-batch-size 4 --eval-iters 0 --distributed-backend gloo "
@@ -33,7 +33,7 @@ def test_a_format_1_run_goes_on_without_its_models_flags():
     expected = [row["loss"] for row in read_metrics(old / "metrics.jsonl")[2:]]
     flags = f"{JOB} --mock-data --train-iters 5 --lr 0.05 --load {old} "
     resumed = train(flags + "--tokenizer-type Llama2Tokenizer")
-    assert "warning" not in resumed.output
+    assert not warnings_in(resumed.output)
     assert resumed.column("loss") == pytest.approx(expected, abs=1e-4, rel=0)
     assert "needs --tokenizer-model" in refusal(flags + "--tokenizer-type HuggingFaceTokenizer")
 

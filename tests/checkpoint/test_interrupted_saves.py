@@ -35,6 +35,7 @@ from tests.checkpoint.runs import (
     train,
     train_each,
 )
+from tests.ranks import warnings_in
 from tests.steps import SHARDED
 
 CHANGES = ("open", "os.mkdir", "os.rename", "os.remove", "os.rmdir")
@@ -85,7 +86,7 @@ def test_a_rank_is_killed_at_each_phase_of_a_save(tmp_path):
         assert (died.statuses[rank], died.statuses[1 - rank]) == (-signal.SIGKILL, 2), died.outputs
         assert "lost contact with another rank" in died.outputs[1 - rank]
         assert seen.output.startswith(f"the last is {expected}\n")
-    assert "warning" not in succeeded(last).output
+    assert not warnings_in(succeeded(last).output)
     assert_same_run(run, whole)
     kept_rows = set(run.glob("metrics.jsonl.*"))
     assert kept_rows
@@ -182,7 +183,7 @@ def test_a_full_disk_stops_every_rank_and_costs_nothing(tmp_path):
         expected = f"cannot save {checkpoint(run, 2)}: {os.strerror(errno.ENOSPC)}"
         assert message_of(each).startswith(expected)
     assert f"resumed from {checkpoint(run, 1)}" in succeeded(last).output
-    assert "warning" not in last.output
+    assert not warnings_in(last.output)
     assert_same_run(run, whole)
 
 

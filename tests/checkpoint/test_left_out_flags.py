@@ -18,7 +18,7 @@ from tests.checkpoint.runs import (
     train,
     train_each,
 )
-from tests.ranks import words
+from tests.ranks import warnings_in, words
 
 BARE = "--mock-data --distributed-backend gloo --make-vocab-size-divisible-by 16 "
 UNUSUAL = (
@@ -51,7 +51,7 @@ def test_a_resume_that_names_only_its_data_is_the_unbroken_run(unusual, tmp_path
     for more in ("--exit-interval 5", ""):
         output = train(BARE + into(run) + more).output
         assert "--rampup-batch-size 2 2 6" in output
-        assert "warning" not in output
+        assert not warnings_in(output)
     assert_same_run(run, unusual)
 
 

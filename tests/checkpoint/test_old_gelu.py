@@ -10,7 +10,7 @@ from megasel.cli.main import main
 from megasel.config.reading import parse_config
 from megasel.runspec.resume import as_restarted
 from tests.checkpoint.runs import checkpoint, train
-from tests.ranks import read_metrics
+from tests.ranks import read_metrics, warnings_in
 
 # megasel 0.1.0 wrote iteration 2 of these flags, and the metrics of the whole run.
 OLD = Path(__file__).parent / "formats" / "v1-biases"
@@ -26,7 +26,7 @@ def test_an_old_run_keeps_its_gelu_through_new_checkpoints_and_export(tmp_path):
     losses = [row["loss"] for row in read_metrics(OLD / "metrics.jsonl")]
     for iteration in (3, 4):
         resumed = train(f"{FLAGS} --load {run} --save {run} --exit-interval 1")
-        assert "warning" not in resumed.output
+        assert not warnings_in(resumed.output)
         assert resumed.column("loss") == pytest.approx([losses[iteration - 1]], rel=1e-10)
     for iteration in (2, 4):
         output = tmp_path / f"hf{iteration}"

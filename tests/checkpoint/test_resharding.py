@@ -15,6 +15,7 @@ from tests.checkpoint.runs import (
     train,
     train_each,
 )
+from tests.ranks import warnings_in
 from tests.steps import CP2, INTERLEAVED, LLAMA, PIECES, PP2, SHARDED, SP, TP2, TP4, ZERO2, ZERO3
 
 DEEP = MOCK + "--num-layers 4 --train-iters 5 "
@@ -63,7 +64,7 @@ def test_from_tp2_pp2_to_other_layouts_and_on_to_one_process(ranks, sources, tmp
         for (name, layout), folder in zip(cases, folders, strict=True)
     ]
     for (name, layout), folder, run in zip(cases, folders, train_each(ranks, jobs), strict=True):
-        assert "warning" not in succeeded(run).output
+        assert not warnings_in(succeeded(run).output)
         losses = run.column("loss") + train(f"{MODELS[name]} --load {folder}").column("loss")
         expected = pytest.approx(later_losses(sources[name]), abs=TOLERANCES[name], rel=0)
         assert losses == expected, (name, layout)

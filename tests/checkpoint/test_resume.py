@@ -24,6 +24,7 @@ from tests.checkpoint.runs import (
     train,
     train_each,
 )
+from tests.ranks import warnings_in
 from tests.steps import CP2, PP2, SELECTIVE, SP, TP2, ZERO3
 
 # The scale doubles after iteration 3, and then overflows twice and halves.
@@ -86,7 +87,7 @@ def test_stopped_past_an_epochs_end_and_resumed(first, second, epochs, unbroken_
     assert (len(stopped.metrics), saved(tmp_path)[-1]) == (4, 4)
     resumed = train(flags + second)
     assert f"resumed from {checkpoint(tmp_path, 4)} at iteration 4" in resumed.output
-    assert "warning" not in resumed.output
+    assert not warnings_in(resumed.output)
     assert len(resumed.column("valid_loss")) == 3
     assert_same_run(tmp_path, unbroken_epochs)
     assert curves(tmp_path) == curves(unbroken_epochs)

@@ -28,7 +28,7 @@ from tests.checkpoint.runs import (
     train,
 )
 from tests.checkpoint.test_inheritance import RESTARTED
-from tests.ranks import read_metrics, words
+from tests.ranks import read_metrics, warnings_in, words
 
 # MOCK warms up to 0.01 in 2 iterations and decays to 0 in 6 more. This is its fifth rate.
 FIFTH = 0.01 * 4 / 6
@@ -93,7 +93,7 @@ def test_the_same_command_and_a_later_resume_go_on_with_it(changed, tmp_path):
     for more in (new + "--exit-interval 7", later + "--exit-interval 9", ""):
         output = train(flags + more).output
         assert f"going on with the {kind} that began after iteration 4" in output
-        assert "warning" not in output
+        assert not warnings_in(output)
     assert_same_run(run, whole)
     assert rates_after(run, 10, f"{LONGER} {new}") == []
 
@@ -141,7 +141,7 @@ def test_the_checkpoints_schedule_overrules_the_flags_only_when_asked(unbroken, 
     other = "--lr 0.5 --lr-decay-style constant --weight-decay 0.5 "
     output = train(MOCK + into(run) + other + KEEP).output
     assert "schedule overrules --lr, --lr-decay-style, --weight-decay" in output
-    assert "warning" not in output
+    assert not warnings_in(output)
     assert_same_run(run, unbroken)
     assert "--new-lr-schedule instead" in refusal(MOCK + into(run) + KEEP + "--train-iters 9")
     anew = train(f"{MOCK} --load {run} {other} {KEEP} --finetune --exit-interval 3")

@@ -14,7 +14,7 @@ from megasel.checkpoint import claim
 from megasel.checkpoint.folder import TRACKER
 from megasel.checkpoint.manifest import read_manifest
 from megasel.checkpoint.reader import open_checkpoint
-from megasel.data.default_corpus import passages
+from megasel.data.default_corpus import default_documents
 from megasel.training.trainer import Trainer
 from tests.checkpoint.runs import (
     MOCK,
@@ -33,7 +33,7 @@ from tests.checkpoint.runs import (
     train,
     train_each,
 )
-from tests.ranks import pretrain
+from tests.ranks import pretrain, warnings_in
 
 
 @pytest.fixture
@@ -152,7 +152,7 @@ def test_finetune_warns_of_flags_that_change_what_the_weights_compute(unbroken):
 
 
 def test_weights_trained_on_bare_ids_get_no_new_tokenizer(tmp_path):
-    (tmp_path / "book.txt").write_text("\n\n".join(passages())[:20_000])
+    (tmp_path / "book.txt").write_text("\n\n".join(default_documents())[:20_000])
     flags = f"{SMALL} --vocab-size 300 --exit-interval 1 {into(tmp_path / 'run')}"
     train(f"{flags} --mock-data")
     assert "holds no tokenizer for this text" in refusal(f"{flags} --data-path {tmp_path}/book.txt")
@@ -210,7 +210,7 @@ def test_a_restarted_finetune_goes_on_with_its_own_work(variable, unbroken, tmp_
 
 
 def test_the_tokenizer_travels_with_the_checkpoint(tmp_path):
-    text, run = "\n\n".join(passages()), tmp_path / "run"
+    text, run = "\n\n".join(default_documents()), tmp_path / "run"
     (tmp_path / "first.txt").write_text(text[:20_000])
     (tmp_path / "second.txt").write_text(text[-20_000:])
     flags = f"{SMALL} --vocab-size 300 --exit-interval 1 --keep-last-checkpoints 1 "
@@ -218,7 +218,7 @@ def test_the_tokenizer_travels_with_the_checkpoint(tmp_path):
     train(first + into(run) + f"--data-cache-path {tmp_path}/cache")
     shutil.rmtree(tmp_path / "cache")
     tokenizer = open_checkpoint(run, pytest.fail).tokenizer()
-    assert "warning" not in train(first + into(run)).output
+    assert not warnings_in(train(first + into(run)).output)
     # Other text would train another tokenizer, with the same number of ids.
     assert f"new in the mix: {tmp_path}/second.txt" in train(second + into(run)).output
     assert open_checkpoint(run, pytest.fail).tokenizer().files == tokenizer.files

@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 from megasel.pretrain import main
-from tests.ranks import ROOT, launch, read_metrics, torchrun, words
+from tests.ranks import ROOT, launch, read_metrics, torchrun, warnings_in, words
 from tests.steps import SELECTIVE, TINY
 
 
@@ -36,7 +36,7 @@ def test_an_installed_wheel_learns_from_the_default_text(tmp_path):
     assert re.search(r"\(6\d% saved\)", done.stdout)
     folder = re.search(r"tensorboard --logdir (\S+)", done.stdout)[1]
     assert list((work / folder).glob("events.*"))
-    assert "warning" not in done.stdout.lower()
+    assert not warnings_in(done.stdout)
 
 
 def test_two_ranks_with_wrong_flags_give_one_message(tmp_path):

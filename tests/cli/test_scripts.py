@@ -11,7 +11,7 @@ from megasel.config.training import OptimizerConfig
 from megasel.errors import UserError
 from megasel.runspec.command_line import parse_run
 from tests.checkpoint.runs import assert_same_run, checkpoint, copy_run, into, refusal, train
-from tests.ranks import words
+from tests.ranks import warnings_in, words
 
 SHAPE = (
     "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 32 "
@@ -90,7 +90,7 @@ def test_a_run_resumes_exactly_with_the_model_from_its_checkpoint(unbroken, tmp_
     assert "--num-layers was 2 and is now 1" in refusal(JOB + into(run) + "--num-layers 1")
     output = train(JOB + into(run)).output
     assert "notice: from the checkpoint: --num-layers 2 --hidden-size 16 " in output
-    assert "warning" not in output
+    assert not warnings_in(output)
     assert_same_run(run, unbroken)
 
 

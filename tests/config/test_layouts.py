@@ -48,7 +48,9 @@ def test_only_an_evaluation_rounds_a_checkpoints_batch_size_up():
     flags = ["--micro-batch-size", "2", "--global-batch-size", "8"]
 
     def on_three_ranks(argv, kept):
-        return replace(parse_config(argv), world_size=3, kept=kept).global_batch_size
+        return replace(
+            parse_config(argv), world_size=3, inherited_run_fields=kept
+        ).global_batch_size
 
     assert on_three_ranks([*flags, "--skip-train"], kept=("global_batch_size",)) == 12
     assert on_three_ranks([*flags, "--skip-train"], kept=()) == 8

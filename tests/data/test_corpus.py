@@ -8,7 +8,7 @@ import pytest
 
 from megasel.config.data import DataConfig, TokenizerConfig
 from megasel.data.corpus import vocab_size_of
-from megasel.data.default_corpus import passages
+from megasel.data.default_corpus import default_documents
 from megasel.errors import UserError
 from tests.data.helpers import (
     corpus_of,
@@ -44,8 +44,8 @@ def test_the_default_corpus_has_a_fair_validation_split(tmp_path):
     corpus = corpus_of(tmp_path, tokenizer=TokenizerConfig())
     assert corpus.vocab_size == corpus.tokenizer.vocab_size == 2000
     assert vocab_size_of(DataConfig(), TokenizerConfig()) == 2000
-    assert texts_in(corpus) == passages()
-    assert len(set(passages())) == len(passages())
+    assert texts_in(corpus) == default_documents()
+    assert len(set(default_documents())) == len(default_documents())
     made = splits_of(corpus, train=1, valid=1, seq_length=128)
     assert len(made.valid) >= 50
     train, valid = counts_of(made.train, 2000) + 1, counts_of(made.valid, 2000)

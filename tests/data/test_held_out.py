@@ -62,11 +62,19 @@ class Run:
         cache = str(self.folder / "cache")
         data = DataConfig(paths, data_cache_path=cache, full_validation=True, **flags)
         corpus = open_corpus(data, NULL, print, earlier_paths=self.earlier_paths, saved=self.saved)
-        to_come = range(self.consumed, self.consumed + 10)
-        made = splits_of(corpus, to_come.stop, 1, test, 4, to_come=to_come, saved=self.saved)
+        remaining_samples = range(self.consumed, self.consumed + 10)
+        made = splits_of(
+            corpus,
+            remaining_samples.stop,
+            1,
+            test,
+            4,
+            remaining_samples=remaining_samples,
+            saved=self.saved,
+        )
         mix = made.mix_at(self.consumed)
         self.warnings = "\n".join(MixChanges(self.saved or mix, mix).warnings())
-        self.consumed = to_come.stop
+        self.consumed = remaining_samples.stop
         text = json.dumps(dataclasses.asdict(made.mix_at(self.consumed)))
         self.saved = load(Mix, json.loads(text), "the mix")
         return made
@@ -297,8 +305,8 @@ def test_format_2_data_that_moves_keeps_its_rules(tmp_path, paths):
     expected = [stays.job(*paths.format("d").split()) for _ in range(2)]
     for old, new, unmoved in zip("dm", "mn", expected, strict=True):
         (tmp_path / old).rename(new)
-        made, to_come = moves.job(*paths.format(new).split()), range(10, 20)
-        assert [made.train[k].tolist() for k in to_come] == rows(unmoved.train)[10:20]
+        made, remaining_samples = moves.job(*paths.format(new).split()), range(10, 20)
+        assert [made.train[k].tolist() for k in remaining_samples] == rows(unmoved.train)[10:20]
         assert rows(made.valid) == rows(unmoved.valid)
         assert made.train.document_ends(10) is None
 

@@ -57,7 +57,10 @@ class Run:
         """Read on to sample `until` of a run of `total`."""
         tokenizer = tokenizer or TokenizerConfig(vocab_size=10 * SPAN)
         corpus = corpus_of(self.folder, *paths.split(), split=split, tokenizer=tokenizer)
-        options = {"seq_length": LENGTH, "to_come": range(len(self.read), total)} | options
+        options = {
+            "seq_length": LENGTH,
+            "remaining_samples": range(len(self.read), total),
+        } | options
         self.splits = splits = splits_of(corpus, total, saved=self.saved, **options)
         mix = splits.mix_at(len(self.read))
         changes = MixChanges(self.saved or mix, mix)

@@ -160,7 +160,7 @@ def test_nccls_own_cause_reaches_the_user():
 def test_the_trace_counts_flash_attentions_scratch_space():
     def backward_peak(flags):
         graph = trace_model(parse_config(words(TINY + "--bf16 " + flags)), 101, "cuda").layers[0]
-        return max(step.peak_bytes[0] for step in graph.backward)
+        return max(step.peak_bytes.later for step in graph.backward)
 
     query_gradient_in_fp32 = 2 * 72 * 32 * 4
     assert backward_peak("--deterministic-mode") > backward_peak("") + 8 * query_gradient_in_fp32

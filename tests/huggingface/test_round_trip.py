@@ -23,7 +23,7 @@ from tests.huggingface.models import (
     save_random_model,
     tensors_in,
 )
-from tests.ranks import read_metrics
+from tests.ranks import read_metrics, warnings_in
 
 # `run` is iteration 2 of OLD_FLAGS, as the first release saved it, with the whole run's metrics.
 # transformers gives the model's tokenizer a start token and one more token; that release did not.
@@ -70,7 +70,7 @@ def test_everything_survives_a_resume_without_the_model(chat, tmp_path):
         "--untie-embeddings-and-output-weights --position-embedding-type rope "
         "--max-position-embeddings 48 --vocab-size 101"
     )
-    assert "warning" not in first.output + train(flags + shape).output
+    assert not warnings_in(first.output + train(flags + shape).output)
     assert export(run, output, "--dtype bfloat16") == 0
     assert settings_of(output) == settings_of(chat)
     assert settings_of(output)["tokenizer"][0] == TEMPLATES
@@ -82,7 +82,7 @@ def test_what_the_user_changed_is_exported_and_another_tokenizer_is_warned_of(ch
     other, run, output = tmp_path / "other", tmp_path / "run", tmp_path / "model"
     save_byte_level_tokenizer(other, 80, eos_token="<|end|>")
     flags = f"{RUN} --mock-data --train-iters 1 --init-from-hf {chat} "
-    assert "warning" not in train(flags + f"--tokenizer-model {chat / 'tokenizer.json'}").output
+    assert not warnings_in(train(flags + f"--tokenizer-model {chat / 'tokenizer.json'}").output)
     changed = train(flags + f"--tokenizer-model {other} --attention-dropout 0 --save {run}")
     assert f"other tokens or another end token than that of {chat}" in changed.output
     assert export(run, output, "--dtype float32") == 0
@@ -105,7 +105,7 @@ def test_an_old_run_keeps_its_ids_dropout_and_rate_also_once_saved_again(old, tm
     expected = read_metrics(root / "run" / "metrics.jsonl")[2:]
     flags += f"--save {root}/run "
     halves = [train(flags + "--exit-interval 4"), train(flags)]
-    assert all("warning" not in half.output for half in halves)
+    assert not any(warnings_in(half.output) for half in halves)
     for key in ("loss", "lr"):
         column = halves[0].column(key) + halves[1].column(key)
         assert column == pytest.approx([row[key] for row in expected], rel=1e-5)

@@ -10,14 +10,14 @@ from tests.steps import TINY, with_trainers
 def gather_twice(trainer, _case):
     rank = trainer.mesh.world.rank
     gather = StepGather(trainer.mesh)
-    pair = gather.ask(lambda: [10 + rank, 20 + rank])
-    flag = gather.ask(lambda: [rank == 1])
-    assert not flag.any_said_yes
+    pair = gather.add_field(lambda: [10 + rank, 20 + rank])
+    flag = gather.add_field(lambda: [rank == 1])
+    assert not flag.any_nonzero
 
     numbers = gather.take([rank])
     assert numbers.flatten().tolist() == [0, 1]
-    assert pair.answers.tolist() == [[[[10, 20]], [[11, 21]]]]
-    assert flag.any_said_yes
+    assert pair.by_rank.tolist() == [[[[10, 20]], [[11, 21]]]]
+    assert flag.any_nonzero
 
     with gather.failing_later():
         if rank == 1:

@@ -70,7 +70,7 @@ def rebuild_the_first_chunk_early(trainer):
     early = IdleRecompute(
         count, tuple((0, microbatch, plan.split[0]) for microbatch in range(count))
     )
-    trainer.recompute.follow(replace(plan, early=early))
+    trainer.recompute.follow(replace(plan, idle_recompute=early))
 
 
 def test_two_stages():

@@ -63,7 +63,7 @@ def test_auto_fits_and_is_never_slower_than_a_named_schedule(planner_for, seed):
     flags += f" --memory-budget {budget} "
     chosen = planner_for(flags + AUTO, ranks).predict()
     assert max(chosen.peak_bytes) * (1 + HEADROOM) <= budget
-    assert f"chose {chosen.plan.schedule}" in chosen.choice
+    assert f"chose {chosen.plan.schedule}" in chosen.schedule_explanation
     seconds = {}
     for named in named_schedules(layers, stages):
         with suppress(UserError):
@@ -103,7 +103,7 @@ def test_auto_takes_fewer_chunks_where_transfers_take_the_stages_time(planner_fo
 
 def test_auto_leaves_out_what_cannot_run_and_refuses_only_what_none_can_meet(planner_for):
     chosen = planner_for(AUTO + ZERO2, 4).predict()
-    assert "zero-bubble cannot run with these flags; v cannot run" in chosen.choice
+    assert "zero-bubble cannot run with these flags; v cannot run" in chosen.schedule_explanation
     planner = planner_for(AUTO + "--memory-budget 1")
     smallest = planner.smallest_budget().bytes
     assert max(planner.within(smallest).predict().peak_bytes) <= smallest
@@ -120,7 +120,7 @@ def test_without_a_budget_auto_takes_no_memory_back_from_recomputation(planner_f
 def test_a_resume_stays_within_the_memory_that_auto_allowed(planner_for):
     flags = "--activation-budget 0.8 --pipeline-layer-split 4,4"
     auto, kept = planner_for(flags + AUTO), planner_for(flags + V)
-    assert auto.plan_for_kept(kept) == auto.plan() != kept.plan()
+    assert auto.plan_with_saved_schedule(kept) == auto.plan() != kept.plan()
 
 
 def test_a_plan_file_loads_under_every_schedule_and_auto_takes_its_own(planner_for, tmp_path):
@@ -143,7 +143,7 @@ def test_auto_tells_an_interleaved_plan_file_from_that_of_a_deeper_pipeline(plan
         saved = planner_for(flags, ranks).predict()
         assert saved.plan.split == (2, 2, 2, 2)
         save_plan(config_of(flags, ranks), saved)
-        return planner_for(f"{AUTO} --recompute-plan {file}").predict().choice
+        return planner_for(f"{AUTO} --recompute-plan {file}").predict().schedule_explanation
 
     interleaved = "--num-virtual-stages-per-pipeline-rank 2"
     assert "the plan file was made for 1f1b x2" in choice_for_a_plan_made_with(interleaved, 2)
@@ -155,11 +155,13 @@ def test_hidden_recomputation_is_reported_as_such(planner_for):
         flags = f"--activation-budget 0.5 --global-batch-size {batch}"
         planner = planner_for(flags + " --pipeline-layer-split 1,7")
         plan = planner.plan()
-        plan = replace(plan, layers=(plan.layers[0], *[LayerPlan()] * 7), early=NO_IDLE_RECOMPUTE)
+        plan = replace(
+            plan, layers=(plan.layers[0], *[LayerPlan()] * 7), idle_recompute=NO_IDLE_RECOMPUTE
+        )
         return planner.predict(planner.simulator.with_idle_recompute(plan, [1 << 40] * 2))
 
     # The first stage has so little to do that it waits before each backward pass.
-    assert predict(96).early_shares == [1, 0]
+    assert predict(96).idle_recompute_shares == [1, 0]
     assert stage_table(prediction := predict(32)).splitlines()[2].endswith(" 100%")
     summary, sizes = Summary(), {"activation_bytes": [1, 1], "peak_bytes": None}
     summary.write(Mock(**sizes, tokens_per_second=1, step_seconds=1, recompute_seconds=None))
@@ -170,7 +172,7 @@ def test_hidden_recomputation_is_reported_as_such(planner_for):
 def test_a_wait_hides_recomputation_as_far_as_the_budget_allows(planner_for):
     planner = planner_for("--memory-budget 8GiB")
     plan = planner.plan()
-    late = replace(plan, early=NO_IDLE_RECOMPUTE)
+    late = replace(plan, idle_recompute=NO_IDLE_RECOMPUTE)
     unlimited = planner.simulator.with_idle_recompute(late, [1 << 40] * 2)
     never, within, always = map(planner.predict, (late, plan, unlimited))
     assert never.step_seconds > within.step_seconds >= always.step_seconds
@@ -178,9 +180,9 @@ def test_a_wait_hides_recomputation_as_far_as_the_budget_allows(planner_for):
 
 
 def test_no_stage_recomputes_while_idle_under_a_fixed_rule_or_zero_3(planner_for):
-    assert planner_for("--activation-budget 0.2" + ZERO2, 4).plan().early.passes
-    assert not planner_for("--activation-budget 0.2" + ZERO3, 4).plan().early.passes
-    assert not planner_for("--recompute-granularity full").plan().early.passes
+    assert planner_for("--activation-budget 0.2" + ZERO2, 4).plan().idle_recompute.passes
+    assert not planner_for("--activation-budget 0.2" + ZERO3, 4).plan().idle_recompute.passes
+    assert not planner_for("--recompute-granularity full").plan().idle_recompute.passes
 
 
 @pytest.mark.parametrize(

@@ -80,13 +80,13 @@ def test_a_shortened_schedule_predicts_what_the_whole_one_does(monkeypatch, layo
     rebuilt_layers = Counter(
         (action.chunk, action.microbatch)
         for stage in range(3)
-        for action in short.simulator.schedule.actions(stage, predicted.plan.early)
+        for action in short.simulator.schedule.actions(stage, predicted.plan.idle_recompute)
         if action.kind == ActionKind.RECOMPUTE
     )
     passes = tuple((*backward, layers) for backward, layers in rebuilt_layers.items())
     early = IdleRecompute(60, passes)
     monkeypatch.setattr(Schedule, "repeats", 0)
-    plan = dataclasses.replace(predicted.plan, early=early)
+    plan = dataclasses.replace(predicted.plan, idle_recompute=early)
     whole = planner_for(flags, 3, rates=rates).predict(plan)
     assert predicted.peak_bytes == whole.peak_bytes
     assert predicted.activation_bytes == whole.activation_bytes

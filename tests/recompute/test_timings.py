@@ -10,7 +10,7 @@ from torch import nn
 from megasel.config.reading import parse_config
 from megasel.model.norms import Norm
 from megasel.planning.job import make_planner, trace_model
-from megasel.recompute.profiler import Stopwatch
+from megasel.recompute.stopwatch import Stopwatch
 from megasel.recompute.tape import Part
 from megasel.recompute.tape.timing import time_ops, with_times, without_stalls
 from tests.ranks import pretrain, words

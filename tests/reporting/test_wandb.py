@@ -16,7 +16,7 @@ from megasel.config.reading import parse_config
 from megasel.reporting.records import Evaluation
 from megasel.reporting.wandb_run import WandbRun
 from tests.checkpoint.runs import MOCK, into, train
-from tests.ranks import words
+from tests.ranks import warnings_in, words
 from tests.reporting.records import make_record
 
 BLOCK, HEADER = 32768, struct.Struct("<IHB")
@@ -92,7 +92,7 @@ def test_a_resumed_job_stores_tensorboards_scalars_under_the_same_id(tmp_path):
     assert first.output.count("warning: Weights & Biases is off") == 1
     assert "install megasel's wandb extra" in first.output
     run_id = (folder / "wandb_run_id.txt").read_text().strip()
-    assert "warning" not in train(flags).output
+    assert not warnings_in(train(flags).output)
 
     (file,) = folder.glob("wandb/offline-run-*/*.wandb")
     records = list(records_in(file))

@@ -53,7 +53,7 @@ def test_each_remedy_gains_what_it_says_and_keeps_the_batch():
         *advisor.remedies
     }
     for remedy, size in advisor.remedies.items():
-        assert size == smallest_budget(f"{flags} {remedy}", 4) < advisor.smallest, remedy
+        assert size == smallest_budget(f"{flags} {remedy}", 4) < advisor.smallest_budget, remedy
     changes = dict(advice.valid_remedies(parse_config(ACTIVATIONS.split())))
     assert "--micro-batch-size 1 with --global-batch-size 16" in changes
     assert {changed.global_batch_size for changed in changes.values()} == {16}

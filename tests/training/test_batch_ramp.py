@@ -15,6 +15,7 @@ from tests.checkpoint.runs import (
     train,
     train_each,
 )
+from tests.ranks import warnings_in
 from tests.steps import INTERLEAVED, SHARDED, TINY
 
 SHAPE = MOCK + "--num-layers 4 --micro-batch-size 1 --fp64 --train-iters 5 --lr-decay-samples 40 "
@@ -63,7 +64,7 @@ def test_a_ramp_resumes_exactly_under_any_layout(unbroken, tmp_path):
     jobs += [f"{odd}/data --ckpt-step 3", f"{odd}/new --save {tmp_path}/new"]
     *runs, past, refused = train_each(2, jobs)
     for run in map(succeeded, runs):
-        assert "warning" not in run.output
+        assert not warnings_in(run.output)
     for name, run in (("pipeline", runs[0]), ("data", runs[3])):
         assert_same_run(tmp_path / name, tmp_path / f"{name}-unbroken")
         for key in ("loss", "grad_norm", "valid_loss"):

@@ -13,7 +13,7 @@ from megasel.planning.prediction import MissedMemory
 from megasel.training.checkpoints import Checkpoints
 from megasel.training.optimizer import Optimizer
 from megasel.training.trainer import Trainer
-from tests.ranks import pretrain
+from tests.ranks import pretrain, warnings_in
 from tests.steps import PP2, SELECTIVE, TINY
 
 MEBIBYTE = 1 << 20
@@ -57,7 +57,7 @@ def test_a_tensor_held_from_the_first_optimizer_step_on(tmp_path):
     assert min(peaks(run)[3:]) >= 0.9 * BUDGET
     assert run.column("loss") == plain_losses()
     assert "held beyond the prediction, by stage: 2.0 MiB" in run.output
-    assert "warning" not in run.output
+    assert not warnings_in(run.output)
 
     last = run.metrics[-1]
     assert last["activation_bytes"] > run.metrics[0]["activation_bytes"]

@@ -24,7 +24,7 @@ from tests.checkpoint.runs import (
 )
 from tests.data.helpers import write_documents
 from tests.huggingface.models import VOCAB, load_model, loss_of, save_random_model
-from tests.ranks import read_metrics
+from tests.ranks import read_metrics, warnings_in
 from tests.steps import PP2, SHARDED, TP2
 from tests.training.faults import damaged_test_data, no_baseline, no_optimizer
 
@@ -104,7 +104,7 @@ def test_skip_train_repeats_the_runs_losses_and_leaves_it_alone(data, run, tmp_p
     assert "metrics.jsonl stays as it is" in same_command.output
     assert " validation loss at iteration 5 on test set | " in same_command.output
     assert " validation-code loss at iteration 5 on validation set | " in same_command.output
-    assert "warning" not in same_command.output
+    assert not warnings_in(same_command.output)
 
     flags += f"--skip-train --metrics-file {tmp_path}/losses --tensorboard-dir {tmp_path}/curves "
     for suffix in ("bin", "idx"):

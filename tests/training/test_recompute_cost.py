@@ -9,7 +9,7 @@ from unittest.mock import call, patch
 import pytest
 import torch
 
-from megasel.recompute.profiler import Stopwatch
+from megasel.recompute.stopwatch import Stopwatch
 from megasel.recompute.store import FunctionRecipe
 from tests.checkpoint.runs import MOCK, train
 
@@ -27,7 +27,7 @@ def test_the_cost_is_that_of_the_replays_and_other_iterations_run_no_clock():
         stack = ExitStack()
         stack.enter_context(patch.object(FunctionRecipe, "run", run))
         clock = SimpleNamespace(perf_counter=lambda: time.time() + REPLAY_SECONDS * len(kinds))
-        for module in ("recompute.profiler", "training.measurement"):
+        for module in ("recompute.stopwatch", "training.measurement"):
             stack.enter_context(patch(f"megasel.{module}.time", clock))
         return stack
 
@@ -51,7 +51,7 @@ def test_on_cuda_a_lap_only_records_two_events():
         patch("torch.cuda.Event") as event,
         patch("torch.cuda.current_stream") as stream,
         patch("torch.cuda.synchronize") as synchronize,
-        patch("megasel.recompute.profiler.keep_gpu_busy") as keep_busy,
+        patch("megasel.recompute.stopwatch.keep_gpu_busy") as keep_busy,
     ):
         assert Stopwatch(torch.device("cuda"), head_start=False).time("replay", lambda: 7) == 7
     assert event.return_value.method_calls == 2 * [call.record(stream.return_value)]

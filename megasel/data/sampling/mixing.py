@@ -59,10 +59,14 @@ class TrainingData:
             groups.append([replace(each, drawn=each.before + next(draws)) for each in group])
         return replace(self.mix, groups=groups)
 
-    def shares(self, to_come: range) -> list[DatasetShare]:
-        """Return what each path contributes to the samples `to_come`."""
-        at_start = {position.key: position for position in self.mix_at(to_come.start).positions}
-        at_end = {position.key: position for position in self.mix_at(to_come.stop).positions}
+    def shares(self, remaining_samples: range) -> list[DatasetShare]:
+        """Return what each path contributes to the samples `remaining_samples`."""
+        at_start = {
+            position.key: position for position in self.mix_at(remaining_samples.start).positions
+        }
+        at_end = {
+            position.key: position for position in self.mix_at(remaining_samples.stop).positions
+        }
         # Epochs also count what was read under another sequence length, seed or split.
         tokens_read = Counter[str]()
         for position in (*at_end.values(), *self.mix.dropped):
@@ -72,7 +76,9 @@ class TrainingData:
             samples = sum(at_end[key].drawn - at_start[key].drawn for key in path.keys)
             epoch_tokens = sum(at_end[key].tokens for key in path.keys)
             epochs = sum(tokens_read[key.contents] for key in path.keys) / epoch_tokens
-            shares.append(DatasetShare(path.name, samples / max(1, len(to_come)), samples, epochs))
+            shares.append(
+                DatasetShare(path.name, samples / max(1, len(remaining_samples)), samples, epochs)
+            )
         return shares
 
 

@@ -158,7 +158,7 @@ class MockSamples(Samples):
 
 
 @dataclass(frozen=True, eq=False)
-class ChosenSamples(Samples):
+class IndirectSamples(Samples):
     """The base of all classes that pick each sample from other `Samples`."""
 
     @abstractmethod
@@ -180,7 +180,7 @@ class ChosenSamples(Samples):
 
 
 @dataclass(frozen=True, eq=False)
-class BlendedSamples(ChosenSamples):
+class BlendedSamples(IndirectSamples):
     """Samples that are drawn from several sources in turn. One that runs out starts over."""
 
     sources: Sequence[Samples]
@@ -199,7 +199,7 @@ class BlendedSamples(ChosenSamples):
 
 
 @dataclass(frozen=True, eq=False)
-class OnePass(ChosenSamples):
+class OnePass(IndirectSamples):
     """Every sample of each source once, for an evaluation that leaves nothing out."""
 
     sources: Sequence[Samples]
@@ -217,7 +217,7 @@ class OnePass(ChosenSamples):
 
 
 @dataclass(frozen=True, eq=False)
-class ContinuedSamples(ChosenSamples):
+class ContinuedSamples(IndirectSamples):
     """One dataset's endless series of samples, from a position on. See positions.py."""
 
     # This many samples of the series were read before the current mix came into force.
@@ -238,7 +238,7 @@ class ContinuedSamples(ChosenSamples):
 
 
 @dataclass(frozen=True, eq=False)
-class OffsetSamples(ChosenSamples):
+class OffsetSamples(IndirectSamples):
     """A blend that came into force at sample `start`, numbered as in the whole run."""
 
     start: int

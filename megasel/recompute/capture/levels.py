@@ -23,7 +23,7 @@ from megasel.recompute.capture.recorder import ModulePathRecorder, RecorderSetup
 from megasel.recompute.capture.recording import Recording
 from megasel.recompute.capture.values import Op, OpKey, Value
 from megasel.recompute.min_cut import NO_OP, Dataflow, Level, levels_of
-from megasel.recompute.profiler import Stopwatch
+from megasel.recompute.stopwatch import Stopwatch
 
 # How many calls of each kind of block are timed at the start. The fastest time of each op counts.
 FIRST_TIMED_CALLS = 3

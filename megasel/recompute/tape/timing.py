@@ -16,7 +16,7 @@ from torch.autograd.graph import get_gradient_edge
 
 from megasel.recompute.backward import graph_input
 from megasel.recompute.graph import Graph, Op
-from megasel.recompute.profiler import Stopwatch
+from megasel.recompute.stopwatch import Stopwatch
 from megasel.recompute.store import Outputs, as_tuple
 from megasel.recompute.tape import OutputsT, Part, Tape
 from megasel.rng.tracker import RNGTracker

@@ -19,7 +19,16 @@ from torch.autograd.graph import saved_tensors_hooks
 from megasel.errors import UserError
 from megasel.recompute.allocations import Allocations
 from megasel.recompute.backward import DeferredGradients, WeightGradients, graph_input, graph_output
-from megasel.recompute.graph import INTERNALS, NO_PRODUCER, BackwardStep, Deferral, Graph, Op, Value
+from megasel.recompute.graph import (
+    INTERNALS,
+    NO_PRODUCER,
+    BackwardStep,
+    BytesByPass,
+    Deferral,
+    Graph,
+    Op,
+    Value,
+)
 from megasel.recompute.plan import Choice
 from megasel.recompute.store import as_tuple
 from megasel.recompute.tape import OutputsT, Part, Tape
@@ -64,8 +73,8 @@ def _trace_both_passes(
     steps = [
         BackwardStep(
             reads=tuple(step.reads),
-            start_bytes=(step.start_bytes, first_step.start_bytes),
-            peak_bytes=(step.peak_bytes, first_step.peak_bytes),
+            start_bytes=BytesByPass(later=step.start_bytes, first=first_step.start_bytes),
+            peak_bytes=BytesByPass(later=step.peak_bytes, first=first_step.peak_bytes),
             releases=tuple(step.releases),
         )
         for step, first_step in zip(later.steps, first.steps, strict=True)
