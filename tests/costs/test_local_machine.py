@@ -16,7 +16,9 @@ from tests.steps import TINY
 
 def test_a_machine_that_slows_down_does_not_slow_the_layouts_timed_later(monkeypatch):
     def layer_seconds(target, micro_batch_size, tick):
-        monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=count(0, tick).__next__))
+        monkeypatch.setattr(
+            stopwatch, "time", SimpleNamespace(perf_counter=count(0, tick).__next__)
+        )
         config = parse_config(f"{TINY} --micro-batch-size {micro_batch_size}".split())
         return target.timed(config).layers[0].forward_seconds
 
