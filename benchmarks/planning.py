@@ -17,7 +17,7 @@ from megasel.config.reading import parse_config
 from megasel.config.run import Config
 from megasel.costs.hardware import KNOWN
 from megasel.costs.machine import Machine
-from megasel.device.memory import less_margin
+from megasel.device.memory import minus_safety_margin
 from megasel.planning.job import make_planner, rates_of, trace_model
 
 COMMON = "--mock-data --eval-iters 0 --distributed-backend gloo"
@@ -84,7 +84,7 @@ def resident() -> str:
 def start_job(config: Config) -> None:
     """Do all the planning that precedes iteration 1, with rates in the place of timed ops."""
     rates = rates_of(config, Machine.of(KNOWN["H100"], True, gpus_per_node=8))
-    budget = less_margin(KNOWN["H100"].memory_bytes)
+    budget = minus_safety_margin(KNOWN["H100"].memory_bytes)
     graphs = trace_model(config, config.tokenizer.vocab_size, "cuda")
     make_planner(config, graphs, "cuda", budget).check_budgets()
     timed = graphs.map(lambda _, graph: rates.estimate(graph, was_timed=False))

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
 
 from megasel import torch_private
-from megasel.device.memory import MemoryMeter, less_margin, usable_bytes
+from megasel.device.memory import MemoryMeter, minus_safety_margin, usable_bytes
 from megasel.recompute.allocations import Allocations
 from tests.ranks import ROOT, on_ranks
 
@@ -76,7 +76,7 @@ def test_the_meter_sees_old_tensors_brief_ones_and_other_threads():
 
 
 def test_auto_budgets_leave_a_margin_and_share_the_host():
-    assert less_margin(72 << 30) == 66 << 30
+    assert minus_safety_margin(72 << 30) == 66 << 30
     assert 0 < usable_bytes(CPU, 8) < usable_bytes(CPU, 1) / 4
 
 

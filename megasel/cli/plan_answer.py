@@ -82,7 +82,8 @@ def answer(
 def _warn_of_too_large_budget(config: Config, target: Target, flags: PlanConfig) -> None:
     budget = config.recompute.memory_budget
     if isinstance(budget, int) and budget > target.device_bytes:
-        remedy = "so the layouts are for auto" if flags.search else "so give auto"
+        remedy = "so the search uses" if flags.search else "so give"
+        remedy += " --memory-budget auto"
         size = format_size(target.device_bytes)
         log(f"warning: --memory-budget is more than the {size} that a rank can have, {remedy}")
 

@@ -15,7 +15,7 @@ from megasel.config.run import Config
 
 # Megatron's scripts give these even for learned positions, and Megatron ignores them then too.
 _TOLERATED_FIELDS = ("rotary_base", "rotary_percent")
-# The values that ask for nothing. They are the defaults, except for one whose default would scale.
+# The values that ask for nothing. They are the defaults, but for the rope scaling factor.
 _NEUTRAL_VALUES = vars(ModelConfig()) | {"rope_scaling_factor": 1.0}
 
 
@@ -94,7 +94,10 @@ def _recompute_notices(config: Config) -> Iterator[str]:
 def _batch_size_notices(config: Config) -> Iterator[str]:
     problems = config.batch_size_problems()
     if problems:
-        yield f"these flags can only resume a run that is past a batch size: {problems[-1]}"
+        yield (
+            "these flags cannot start a new run, and can only resume one that is past the batch "
+            f"size that fails: {problems[-1]}"
+        )
 
 
 def _gradient_precision_notices(config: Config) -> Iterator[str]:

@@ -19,7 +19,7 @@ from megasel.errors import raise_problems
 _GRANULARITY = "--recompute-granularity"
 _SELECTIVE_SWITCH = "--recompute-activations"
 _PLAN_FILE = "--recompute-plan"
-_RULES = frozenset({"--recompute-modules", "--recompute-policy"})
+_FIXED_POLICIES = frozenset({"--recompute-modules", "--recompute-policy"})
 _BUDGETS = frozenset({"--activation-budget", "--memory-budget"})
 # These recompute flags suit every mode, so the command line's mode never cancels them.
 _MODE_INDEPENDENT = frozenset({"--save-recompute-plan", "--recompute-verify"})
@@ -114,10 +114,10 @@ def _cancelled_file_flags(on_command_line: _WordsByFlag, in_files: _WordsByFlag)
     Without this, `--recompute-granularity full` would clash with a recipe's `--memory-budget`.
     """
     mode_flags = {flag.name for flag in flags_of(RecomputeConfig)} - _MODE_INDEPENDENT
-    typed_choices = {_GRANULARITY, _PLAN_FILE, *_RULES} & on_command_line.keys()
+    typed_choices = {_GRANULARITY, _PLAN_FILE, *_FIXED_POLICIES} & on_command_line.keys()
     if any(on_command_line[name] != in_files.get(name) for name in typed_choices):
-        if typed_choices <= _RULES:
-            # A rule works within the granularity that the file gives.
+        if typed_choices <= _FIXED_POLICIES:
+            # A fixed policy works within the granularity that the file gives.
             return mode_flags - {_GRANULARITY, _SELECTIVE_SWITCH}
         return mode_flags
     if _BUDGETS & on_command_line.keys():

@@ -19,7 +19,8 @@ CONTEXT = "context"
 DATA = "data"
 
 # As a matmul or attention ends, the mean multiprocessor idles for half of a tile's time.
-# This and CONTENTION were set on the published runs on 80 GB A100s, and stay fixed in the fit.
+# This and CONTENTION were set on the published runs on 80 GB A100s. They are not among the
+# `FittedConstants`, so a new calibration leaves them as they are.
 IDLE_OUTPUTS_PER_MULTIPROCESSOR = 128 * 128 / 2
 # Kernels and transfers reach this share of a data sheet's bandwidth.
 BANDWIDTH_EFFICIENCY = 0.8
@@ -111,8 +112,9 @@ class Machine:
     def seconds(self, launch: Launch) -> float:
         """Return a kernel's time, which is bound by its arithmetic or by memory.
 
-        A matmul stores each tile only after its arithmetic, which slows one with short sums. Each
-        block of fused attention loads, computes and stores in turn, which slows short sequences.
+        A matmul stores each tile only after its arithmetic, which slows one with a small inner
+        dimension. Each block of fused attention loads, computes and stores in turn, which slows
+        short sequences.
         """
         flops: float = launch.flops
         if launch.outputs:

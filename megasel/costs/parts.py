@@ -38,7 +38,7 @@ META = torch.device("meta")
 
 # "embedding", "head", or the index of a layer.
 PartName = str | int
-# For each part, the seconds of its ops by the names of their laps.
+# For each part, the seconds of its ops by the labels that the stopwatch has for them.
 Timings = dict[PartName, dict[str, float]]
 
 
@@ -202,7 +202,7 @@ def trace_parts(
 ) -> ModelGraphs:
     """Return the graphs of all parts, without times. Refuse an op or a weight that breaks a rule.
 
-    With `defers`, each layer's graph also gets its deferral.
+    With `defers`, each layer's graph also records the cost of deferring its weights' gradients.
     """
     context, gradients = with_deferrable_gradients(context)
     layers = _LayerTracer(context, allocations, gradients if defers else None).trace_all()

@@ -24,7 +24,7 @@ class EarlierRun:
 
     # This is the checkpoint's `earlier_paths`. It holds the values of the run's data flag, which
     # are paths and weights, or the path of a file that lists those.
-    saved_words: Sequence[str]
+    saved_data_args: Sequence[str]
     # The other fields belong to the job that resumes the run.
     data: DataConfig
     tokenizer: Tokenizer
@@ -34,14 +34,15 @@ class EarlierRun:
         """Return those of this job's training paths that hold the earlier run's data."""
         words_by_flag = blend_words(self.data)
         words = words_by_flag.get("--data-path") or words_by_flag.get("--train-data-path")
-        if not words or not self.saved_words:
+        if not words or not self.saved_data_args:
             return []
         paths, _ = parse_blend(words)
-        saved_paths = {os.path.realpath(word) for word in self.saved_words}
+        saved_paths = {os.path.realpath(word) for word in self.saved_data_args}
         unmoved = [path for path in paths if os.path.realpath(path) in saved_paths]
         if saved is None:
-            # Without a mix there are no fingerprints to go by. If the job takes its paths from the
-            # same file as the run did, they all count as the run's.
+            # The checkpoint stores no dataset positions, so there are no fingerprints to go by.
+            # If the job takes its paths from the same file as the run did, they all count as the
+            # run's.
             args_file = self.data.data_args_path or self.data.per_split_data_args_path
             if args_file and os.path.realpath(args_file) in saved_paths:
                 return list(paths)
@@ -65,7 +66,9 @@ class EarlierRun:
         datasets = []
         for position in saved.positions:
             if position.fingerprint not in named:
-                datasets += self._open(self.saved_words if position.is_joined else [position.name])
+                datasets += self._open(
+                    self.saved_data_args if position.is_joined else [position.name]
+                )
         return datasets
 
     def _moved_paths(

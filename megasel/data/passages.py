@@ -120,7 +120,7 @@ def is_among(digests: np.ndarray, known: np.ndarray) -> np.ndarray:
 def _has_plain_text(dataset: IndexedDataset) -> bool:
     """Return whether the dataset holds a file of plain text, whose passages are stretches.
 
-    Only such a file gives a document of several sequences, and so the mark that keeps them whole.
+    Only such a file gives a document of several sequences, and only then is this flag set.
     """
     return dataset.keeps_documents_whole
 

@@ -20,9 +20,10 @@ WRITABLE_BY_OTHERS = stat.S_IWGRP | stat.S_IWOTH
 
 
 def give_node_its_own_caches() -> None:
-    """Set the caches' variables, except those that the user has set.
+    """Point Inductor and Triton at folders that only this node uses.
 
-    Nodes would race on one cache in a shared home or temporary folder.
+    Nodes would race on one cache in a shared home or temporary folder. The user's own choices of
+    folders stay. Unless one of them is Triton's, its cache goes into a subfolder for this node.
     """
     chosen = os.environ.get("TORCHINDUCTOR_CACHE_DIR")
     # Importing torch's compiler writes the default into the variable, so being set means nothing.

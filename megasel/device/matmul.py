@@ -5,8 +5,8 @@ from torch import Tensor
 
 # Eager ops widen a large tensor in this many blocks, so that no whole fp32 copy of it exists.
 WIDENED_BLOCKS = 8
-# A matmul on fewer columns than this would be slow.
-MIN_BLOCK_COLUMNS = 256
+# A matmul on fewer rows than this would be slow.
+MIN_BLOCK_ROWS = 256
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -41,7 +41,7 @@ def _add_with_widened_operands(total: Tensor, grad: Tensor, inputs: Tensor, beta
 
     A product of two 16-bit numbers is exact in fp32, so widening the operands gives the same sums.
     """
-    rows = max(MIN_BLOCK_COLUMNS, -(-len(total) // WIDENED_BLOCKS))
+    rows = max(MIN_BLOCK_ROWS, -(-len(total) // WIDENED_BLOCKS))
     if rows >= len(total):  # Splitting takes the host longer than a small matmul.
         total.addmm_(grad.float().t(), inputs, beta=beta)
         return

@@ -147,7 +147,7 @@ def use_expandable_segments() -> None:
         torch.cuda.empty_cache()
 
 
-def less_margin(free: int) -> int:
+def minus_safety_margin(free: int) -> int:
     """Return how many of the `free` bytes a run may use.
 
     The rest is a margin for fragmentation, communication buffers and kernels that load late.
@@ -160,9 +160,9 @@ def usable_bytes(device: torch.device, ranks_on_host: int) -> int:
     """Return what `--memory-budget auto` means for one rank."""
     if device.type == "cuda":
         free, _total = torch.cuda.mem_get_info(device)
-        return less_margin(free + torch.cuda.memory_reserved(device))
+        return minus_safety_margin(free + torch.cuda.memory_reserved(device))
     available = min([psutil.virtual_memory().available, *_cgroup_limits()])
-    return less_margin(available // ranks_on_host)
+    return minus_safety_margin(available // ranks_on_host)
 
 
 def _cgroup_limits() -> Iterator[int]:

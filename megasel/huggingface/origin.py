@@ -61,7 +61,8 @@ def read_origin(config: Config, tokenizer: Tokenizer, warn: Callable[[str], None
     if not is_imported_tokenizer(origin, tokenizer):
         warn(
             f"this run's tokenizer has other tokens or another end token than that of {name}, "
-            "whose weights know only their own; to use the model's, drop the tokenizer's flags"
+            "whose weights were trained with its own tokenizer; to use that one, drop "
+            " the tokenizer's flags"
         )
     return origin
 

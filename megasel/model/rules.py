@@ -8,7 +8,8 @@ from megasel.recompute.plan import LayerPlan
 NORMS = ("attn.norm", "mlp.norm")
 # The ops that each of Megatron's --recompute-modules stands for.
 MODULES = {
-    # Megatron keeps the block's inputs and its output, so with fused attention nothing is left.
+    # Megatron keeps attention's inputs and output. Fused attention is a single op, so it has
+    # nothing in between to recompute.
     "core_attn": ("attn.scores", "attn.softmax", "attn.weights_mask", "attn.dropout"),
     "mlp": ("mlp.fc1", "mlp.act"),
     "layernorm": NORMS,

@@ -5,7 +5,8 @@ the building block gives the ticks of the first microbatch's passes. Each later 
 one period after the one before it.
 
 The block leaves gaps at the start and the end of an iteration. To close them, each stage runs at
-each tick the ready pass that the block has first. No chunk holds more than it does in the block.
+each tick the ready pass that comes earliest in the building block. No chunk holds more than it does
+in the block.
 """
 
 from typing import NamedTuple
@@ -28,7 +29,7 @@ class _Slot(NamedTuple):
 
     kind: ActionKind
     chunk: int
-    # When the first microbatch does.
+    # The tick at which the first microbatch runs this pass.
     tick: int
 
 

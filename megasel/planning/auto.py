@@ -51,8 +51,8 @@ class AutoPlanner(Planner):
     def plan_with_saved_schedule(self, saved: Planner) -> Plan:
         """Return the plan for a resumed run, whose schedule and split are those of `saved`.
 
-        The run's first job could not exceed the peak of 1f1b if that stood in for a budget. The
-        same limit then holds again.
+        Without --memory-budget, the run's first job was limited to the peak of 1f1b. The same
+        limit then holds again.
         """
         is_1f1b = saved.simulator.schedule == self.simulator.schedule
         if not is_1f1b and self._is_limited_by_1f1b and self.recompute.mode == "planner":

@@ -18,8 +18,8 @@ from megasel.recompute.solver import Constraint, live_bytes
 
 KINDS = ("weights", "optimizer state", "gradients", "kept activations", "temporaries")
 # The tables in this module have a column for each part, and this many rows for each distinct state:
-# one for the wait before its pass, and one for each of the pass's peaks. The last row is repeated
-# for a pass with fewer peaks.
+# one for the wait before its pass, and one for each moment at which `StageMemory.during` says that
+# the pass may peak. The last row is repeated for a pass with fewer such moments.
 ROWS_PER_STATE = 4
 
 Row = TypeVar("Row")
@@ -27,10 +27,11 @@ Row = TypeVar("Row")
 
 @dataclass(frozen=True, eq=False)
 class StageTimeline:
-    """An iteration as a series of steps, each with the most that is live during it.
+    """An iteration as a series of intervals, each with the most that is live during it.
 
-    Each pass has a step for the wait before it. A forward or backward pass then has a step for each
-    part of its chunk, and any other pass has one step. A last step lasts until the iteration ends.
+    Each pass has an interval for the wait before it. A forward or backward pass then has one for
+    each part of its chunk, and any other pass has a single one. A last interval lasts until the
+    iteration ends.
     """
 
     stage: StageMemory
@@ -49,12 +50,12 @@ class StageTimeline:
         return max([int(self.stage.peak_bytes(self.parts)), *peaks])
 
     def total_bytes(self) -> NDArray:
-        """Return the live bytes in each step."""
+        """Return the live bytes in each interval."""
         total = self._total_table()
-        return self._by_step(total, total)
+        return self._by_interval(total, total)
 
     def bytes_by_kind(self) -> NDArray:
-        """Return the live bytes as [step, kind], with the kinds in the order of KINDS.
+        """Return the live bytes as [interval, kind], with the kinds in the order of KINDS.
 
         The memory model gives only totals. So this takes one kind after another out of the model,
         and each kind's bytes are the difference that this makes.
@@ -67,10 +68,10 @@ class StageTimeline:
 
         total_table = self._total_table()
         kept_table = np.minimum(self._table_without_temporaries(no_buffers), total_table)
-        total = self._by_step(total_table, total_table)
-        up_to_kept = self._by_step(kept_table, total_table)
-        up_to_gathered = self._by_step(self._weights_table(nothing_deferred), total_table)
-        up_to_gradients = self._by_step(self._weights_table(no_gathered_weights), total_table)
+        total = self._by_interval(total_table, total_table)
+        up_to_kept = self._by_interval(kept_table, total_table)
+        up_to_gathered = self._by_interval(self._weights_table(nothing_deferred), total_table)
+        up_to_gradients = self._by_interval(self._weights_table(no_gathered_weights), total_table)
 
         master_bytes = stage.memory.master_bytes(stage.elements)
         weights = master_bytes + up_to_gathered - up_to_gradients
@@ -80,8 +81,8 @@ class StageTimeline:
         temporaries = total - up_to_kept
         return np.column_stack([weights, optimizer_state, gradients, kept, temporaries])
 
-    def step_times(self, starts: Sequence[float], ends: Sequence[float]) -> NDArray:
-        """Return when each step begins, given when each pass started and ended."""
+    def interval_starts(self, starts: Sequence[float], ends: Sequence[float]) -> NDArray:
+        """Return when each interval begins, given when each pass started and ended."""
         fractions = {state: self._fractions_of_pass(state) for state in self._state_numbers}
         times = [np.zeros(1)]
         for state, start, end in zip(self.passes, starts, ends, strict=True):
@@ -89,7 +90,7 @@ class StageTimeline:
         return np.concatenate(times)
 
     def _fractions_of_pass(self, state: StageState) -> NDArray:
-        """Return 0, and then the share of a pass's time that is over after each of its steps."""
+        """Return 0, and then the share of a pass's time that is over after each interval."""
         graphs = self.stage.graphs
         visited = self._visited_parts(state)
         if state.kind == ActionKind.FORWARD:
@@ -101,7 +102,7 @@ class StageTimeline:
         return np.append(0, np.cumsum(seconds) / np.sum(seconds))
 
     def _visited_parts(self, state: StageState) -> list[int]:
-        """Return the part that each step of a pass is in."""
+        """Return the part that each interval of a pass is in."""
         parts = self.stage.parts_of(state.own_chunk)
         if state.kind == ActionKind.FORWARD:
             return parts
@@ -149,20 +150,22 @@ class StageTimeline:
         """Return the live bytes without any activations."""
         return np.array([constraint.other_bytes for constraint in self._constraints(stage)])
 
-    def _by_step(self, table: NDArray, total_table: NDArray) -> NDArray:
-        """Return each step's entry of `table`, at the peak where `total_table` is the highest."""
+    def _by_interval(self, table: NDArray, total_table: NDArray) -> NDArray:
+        """Return each interval's entry of `table`, at the highest peak of `total_table`."""
         shape = (len(self._state_numbers), ROWS_PER_STATE, len(self.parts))
         sizes = table.reshape(shape)
         waiting = sizes[:, 0, 0]
         highest_peak = total_table.reshape(shape)[:, 1:].argmax(axis=1, keepdims=True)
         running = np.take_along_axis(sizes[:, 1:], highest_peak, axis=1)[:, 0]
 
-        steps_by_state = {
+        intervals_by_state = {
             state: np.append(waiting[number], running[number, self._visited_parts(state)])
             for state, number in self._state_numbers.items()
         }
-        last_step = steps_by_state[self._finished][:1]
-        return np.concatenate([*(steps_by_state[state] for state in self.passes), last_step])
+        last_interval = intervals_by_state[self._finished][:1]
+        return np.concatenate(
+            [*(intervals_by_state[state] for state in self.passes), last_interval]
+        )
 
 
 def _padded(rows: list[Row]) -> list[Row]:

@@ -17,7 +17,7 @@ from megasel.costs.machine import Machine
 from megasel.costs.parts import ModelGraphs
 from megasel.device.compiler_caches import give_node_its_own_caches
 from megasel.device.kernels import choose_device, choose_kernels, compute_dtype
-from megasel.device.memory import less_margin, usable_bytes
+from megasel.device.memory import minus_safety_margin, usable_bytes
 from megasel.model.context import ModelContext
 from megasel.parallel.group import StandInGroup
 from megasel.planning.job import make_planner, rates_of, trace_key, trace_model
@@ -59,7 +59,7 @@ class Target:
             hardware=hardware,
             device=torch.device("cuda"),
             machine=Machine.of(hardware, config.precision.mixed, gpus_per_node),
-            usable_bytes=less_margin(device_bytes),
+            usable_bytes=minus_safety_margin(device_bytes),
             device_bytes=device_bytes,
             peak_flops=hardware.flops,
         )

@@ -17,8 +17,9 @@ from megasel.recompute.graph import NO_PRODUCER, Graph, Value
 from megasel.recompute.plan import Choice
 
 # The effort is limited by counts and not by the clock, so a graph always gets the same candidates.
-# After each op, the dynamic program keeps at most this many cuts, and this many plans in all.
-MAX_CUTS = 256
+# After each op, the dynamic program keeps at most this many sets of needed values, and this many
+# plans in all.
+MAX_NEEDED_SETS = 256
 MAX_PARTIAL_PLANS = 4096
 SEARCH_ROUNDS = 8
 # A round of the local search simulates about this many ops, summed over the plans that it tries.
@@ -32,7 +33,7 @@ TIE_BREAK_SECONDS = 1e-15
 
 Item = TypeVar("Item")
 # The earlier values that backward, or a later op that is recomputed, will read.
-Cut = frozenset[Value]
+NeededValues = frozenset[Value]
 
 
 class _PartialPlan(NamedTuple):
@@ -96,19 +97,21 @@ def _may_recompute(graph: Graph) -> NDArray:
 def _fastest_by_kept_bytes(graph: Graph) -> list[_PartialPlan]:
     """Return the fastest plan for each number of kept bytes, by dynamic programming.
 
-    The ops are decided from the last to the first. Partial plans with the same cut have the same
-    choices left, so only the best of them can win. This is exact unless one of the limits is
+    The ops are decided from the last to the first. Partial plans that need the same values have the
+    same choices left, so only the best of them can win. This is exact unless one of the limits is
     reached, and few values cross any point of a transformer layer.
     """
     may_recompute = _may_recompute(graph)
-    plans_by_cut: dict[Cut, list[_PartialPlan]] = {graph.saved: [_PartialPlan(0, 0.0, ())]}
+    plans_by_needed: dict[NeededValues, list[_PartialPlan]] = {
+        graph.saved: [_PartialPlan(0, 0.0, ())]
+    }
     for index, op in reversed(list(enumerate(graph.ops))):
         results = frozenset(op.results)
         inputs = frozenset(op.inputs)
-        extended: dict[Cut, list[_PartialPlan]] = defaultdict(list)
-        for cut, plans in plans_by_cut.items():
-            needed_bytes = _total_bytes(cut & results)
-            earlier = cut - results
+        extended: dict[NeededValues, list[_PartialPlan]] = defaultdict(list)
+        for needed, plans in plans_by_needed.items():
+            needed_bytes = _total_bytes(needed & results)
+            earlier = needed - results
             if not needed_bytes:
                 extended[earlier] += plans
                 continue
@@ -121,15 +124,16 @@ def _fastest_by_kept_bytes(graph: Graph) -> list[_PartialPlan]:
                     _PartialPlan(kept_bytes, seconds + op.seconds, (*recomputed, index))
                     for kept_bytes, seconds, recomputed in plans
                 ]
-        cuts = _evenly_spaced(sorted(extended, key=_total_bytes), MAX_CUTS)
-        plans_per_cut = MAX_PARTIAL_PLANS // len(cuts)
-        plans_by_cut = {
-            cut: _evenly_spaced(_undominated_plans(extended[cut]), plans_per_cut) for cut in cuts
+        needed_sets = _evenly_spaced(sorted(extended, key=_total_bytes), MAX_NEEDED_SETS)
+        plans_per_set = MAX_PARTIAL_PLANS // len(needed_sets)
+        plans_by_needed = {
+            needed: _evenly_spaced(_undominated_plans(extended[needed]), plans_per_set)
+            for needed in needed_sets
         }
-    return [plan for plans in plans_by_cut.values() for plan in plans]
+    return [plan for plans in plans_by_needed.values() for plan in plans]
 
 
-def _total_bytes(values: Cut) -> int:
+def _total_bytes(values: NeededValues) -> int:
     return sum([value.bytes for value in values])
 
 

@@ -6,10 +6,11 @@ to make way for the new records, but they are never deleted. There are two cases
 Usually the later records are those of a job that was killed after its last checkpoint. They are
 moved to another file when this job writes its first record.
 
-If the job goes back from later checkpoints, the later records belong to work that is still stored,
-and must stay for as long as it does. Replacing them then takes two phases. The new records first
-go to a waiting file. When the job has saved a checkpoint of its own, `take_over` moves the later
-records away and puts the new ones in their place.
+A job may also resume from an older checkpoint while newer ones exist, which is called going back.
+The later records then belong to work that is still stored, and must stay for as long as it does.
+Replacing them takes two phases. The new records first go to a waiting file. When the job has saved
+a checkpoint of its own, `take_over` moves the later records away and puts the new ones in their
+place.
 """
 
 import itertools

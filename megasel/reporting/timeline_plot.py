@@ -284,15 +284,17 @@ def _draw_memory(
     """Draw a stage's predicted stack, its `baseline` without recomputation, and its total."""
     # Each predicted pass is stretched to the time in which that pass really ran.
     spans = timeline.spans[: len(predicted.passes)]
-    step_times = predicted.step_times([span.start for span in spans], [span.end for span in spans])
+    interval_starts = predicted.interval_starts(
+        [span.start for span in spans], [span.end for span in spans]
+    )
     end = timeline.seconds[-1]
 
     bytes_by_kind = predicted.bytes_by_kind()
-    times, steps = _fullest_step_by_pixel(step_times, bytes_by_kind.sum(1), end)
+    times, steps = _fullest_step_by_pixel(interval_starts, bytes_by_kind.sum(1), end)
     axes.stackplot(times, bytes_by_kind[steps].T, colors=KIND_COLOURS, step="post", linewidth=0)
     if baseline:
         totals = baseline.total_bytes()
-        times, steps = _fullest_step_by_pixel(step_times, totals, end)
+        times, steps = _fullest_step_by_pixel(interval_starts, totals, end)
         axes.plot(times, totals[steps], drawstyle="steps-post", **BASELINE_STYLE)
     axes.plot(timeline.seconds, timeline.live_bytes, drawstyle="steps-post", **TOTAL_STYLE)
     if predicted.repeated:

@@ -129,7 +129,9 @@ def predicted_timelines(prediction: Prediction) -> list[Timeline]:
     timelines = []
     for passes, memory in zip(prediction.passes, prediction.timelines, strict=True):
         spans = [Span(each.action.kind, each.start, each.end) for each in passes]
-        seconds = memory.step_times([span.start for span in spans], [span.end for span in spans])
+        seconds = memory.interval_starts(
+            [span.start for span in spans], [span.end for span in spans]
+        )
         live_bytes = memory.total_bytes()
         timelines.append(
             Timeline(

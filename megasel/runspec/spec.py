@@ -34,7 +34,7 @@ class RunSpec:
     # The run's checkpoints store these flags, as the user gave them or the run inherited them.
     flags_to_save: dict[str, Any]
     # These are the tokenizer's flags before they were pointed at the checkpoint's files.
-    named_tokenizer: TokenizerConfig
+    tokenizer_as_given: TokenizerConfig
     # The command gave these flags, but --use-checkpoint-opt-param-scheduler has replaced them.
     overruled_fields: tuple[str, ...]
 
@@ -50,23 +50,25 @@ class RunSpec:
 
 
 def resolve(
-    command: Config, start: StartState, notice: Callable[[str], None] = lambda _text: None
+    given_config: Config, start: StartState, notice: Callable[[str], None] = lambda _text: None
 ) -> RunSpec:
-    """Return the run that the flags `command` describe, when it begins at `start`.
+    """Return the run that `given_config` describes, when it begins at `start`.
 
     This reads and writes no file, and needs no other rank. `notice` is told which flags come from
     the checkpoint, before any refusal that they may cause.
     """
     checkpoint = start.checkpoint
-    config = command
+    config = given_config
     if checkpoint:
         config = _with_saved_run(checkpoint.manifest, config, start.resumes)
 
-    asked = flags_as_stored(command)
+    asked = flags_as_stored(given_config)
     in_force = flags_as_stored(config)
-    overruled = [name for name in asked if name in command.given and asked[name] != in_force[name]]
+    overruled = [
+        name for name in asked if name in given_config.given and asked[name] != in_force[name]
+    ]
     # The exit flags concern only one job, so a restarted job need not repeat them.
-    given = sorted(command.in_command - vars(command.exit).keys())
+    given = sorted(given_config.in_command - vars(given_config.exit).keys())
 
     if checkpoint:
         if config.inherited_run_fields:
@@ -86,7 +88,7 @@ def resolve(
         start=start,
         lr_schedule=_lr_schedule(config, start),
         flags_to_save=in_force | {GIVEN: given},
-        named_tokenizer=command.tokenizer,
+        tokenizer_as_given=given_config.tokenizer,
         overruled_fields=tuple(overruled),
     )
 

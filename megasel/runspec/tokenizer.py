@@ -146,7 +146,7 @@ def inherited_tokenizer(
     saved_tokenizer = _load_saved(checkpoint)
     keeps_saved = f"the run goes on with the tokenizer in {checkpoint.path}"
     try:
-        named_tokenizer = load_tokenizer(replace(flags, vocab_size=None))
+        tokenizer_as_given = load_tokenizer(replace(flags, vocab_size=None))
     except UserError as error:
         # The files that the run began with may be gone by now.
         original_names = {saved.flags["tokenizer_model"], saved.flags["init_from_hf"]} - {None}
@@ -154,15 +154,15 @@ def inherited_tokenizer(
             raise
         notice(f"{keeps_saved}: {error}")
         return saved_tokenizer
-    assert named_tokenizer is not None
+    assert tokenizer_as_given is not None
 
     # In both of these cases `check_vocabulary` goes on to compare the two byte for byte.
-    if saved_tokenizer.kind == named_tokenizer.kind == "sentencepiece":
+    if saved_tokenizer.kind == tokenizer_as_given.kind == "sentencepiece":
         return None
-    if not saved_tokenizer.vocabulary().items() <= named_tokenizer.vocabulary().items():
+    if not saved_tokenizer.vocabulary().items() <= tokenizer_as_given.vocabulary().items():
         return None
 
-    if saved_tokenizer.describe() != named_tokenizer.describe():
+    if saved_tokenizer.describe() != tokenizer_as_given.describe():
         notice(
             f"{keeps_saved}, not with {flags.tokenizer_model or flags.vocab_file} as it loads today"
         )

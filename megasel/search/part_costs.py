@@ -132,7 +132,7 @@ def _is_below_line(middle: _Option, left: _Option, right: _Option) -> bool:
 
 
 class Calibration(NamedTuple):
-    """How ops timed on this machine compare with its rates.
+    """How ops timed on this machine compare with the analytic time model.
 
     With this, a search needs to time only its best layouts.
     """
@@ -160,7 +160,7 @@ class _MicrobatchSeconds(NamedTuple):
     """The seconds of one microbatch in the whole model."""
 
     timed: float
-    by_rates: float
+    modelled: float
 
 
 def calibrate(target: Target, config: Config) -> Calibration:
@@ -168,13 +168,13 @@ def calibrate(target: Target, config: Config) -> Calibration:
     fewer = _time_microbatch(target, config, FEWER_SAMPLES)
     if fewer is None:
         return Calibration()
-    without_overhead = Calibration(fewer.timed / fewer.by_rates)
+    without_overhead = Calibration(fewer.timed / fewer.modelled)
     more = _time_microbatch(target, config, MORE_SAMPLES)
-    if more is None or more.by_rates <= fewer.by_rates:
+    if more is None or more.modelled <= fewer.modelled:
         return without_overhead
     # The rates are those of large kernels, which no op beats.
-    slowdown = max(1.0, (more.timed - fewer.timed) / (more.by_rates - fewer.by_rates))
-    overhead = fewer.timed - slowdown * fewer.by_rates
+    slowdown = max(1.0, (more.timed - fewer.timed) / (more.modelled - fewer.modelled))
+    overhead = fewer.timed - slowdown * fewer.modelled
     if overhead < 0:
         return without_overhead
     return Calibration(slowdown, overhead / config.model.num_layers)
@@ -185,8 +185,8 @@ def _time_microbatch(target: Target, config: Config, samples: int) -> _Microbatc
     timed = target.timed(config)
     if timed is None:
         return None
-    by_rates = Calibration().as_if_timed(target.traced(config), target.machine)
-    return _MicrobatchSeconds(_total_seconds(timed), _total_seconds(by_rates))
+    modelled = Calibration().as_if_timed(target.traced(config), target.machine)
+    return _MicrobatchSeconds(_total_seconds(timed), _total_seconds(modelled))
 
 
 def _total_seconds(graphs: ModelGraphs) -> float:

@@ -188,7 +188,7 @@ class BudgetGuard:
         if run.prediction.plan == plan_before:
             return False
         sizes = ", ".join(format_size(missed.bytes) for missed in self._missed)
-        self._reporter.notice(f"{reason}; held beyond the prediction, by stage: {sizes}")
+        self._reporter.notice(f"{reason}; memory above the prediction, by stage: {sizes}")
         with run.mesh.failing_together():
             self._reporter.change_plan(run.prediction, run.trainer.progress.iteration)
         return True

@@ -70,7 +70,7 @@ def open_data(
 
     tokenizer = None
     if checkpoint:
-        flags = spec.named_tokenizer
+        flags = spec.tokenizer_as_given
         tokenizer = inherited_tokenizer(checkpoint, flags, start.resumes, reporter.notice)
     corpus = open_corpus(
         config.data,

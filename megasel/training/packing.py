@@ -48,7 +48,7 @@ class Packing:
             if corpus.has_exact_documents(source):
                 consequence = "end where its index says"
             else:
-                consequence = "are not kept apart, as before"
+                consequence = "are not separated by attention masks or positions"
             yield (
                 f"the documents of {source.name} do not end in the end-of-document token "
                 f"{self.eod}, so they {consequence}; if the data has another end token, give its "

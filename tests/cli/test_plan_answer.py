@@ -16,7 +16,7 @@ from megasel.config.flag import flags_of
 from megasel.config.reading import parse_config
 from megasel.config.run import config_groups
 from megasel.costs.hardware import KNOWN
-from megasel.device.memory import less_margin
+from megasel.device.memory import minus_safety_margin
 from megasel.reporting.search_report import command_text
 from megasel.search.layouts import ParallelLayout
 from tests.checkpoint.runs import MOCK, train
@@ -141,7 +141,7 @@ def test_the_cuda_context_is_not_promised_to_the_model(plan):
     memory = KNOWN["H100"].memory_bytes
     assert plan(SMALL + f"--memory-budget {memory}")[0]["available_bytes"] == memory - 2**30
     # Training's `auto` starts from what is free once the context is there.
-    assert plan(SMALL)[0]["available_bytes"] == less_margin(memory - 2**30)
+    assert plan(SMALL)[0]["available_bytes"] == minus_safety_margin(memory - 2**30)
 
 
 def test_a_budget_cannot_give_this_machine_more_memory(capsys):

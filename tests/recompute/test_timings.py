@@ -2,6 +2,7 @@
 
 import random
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -113,3 +114,14 @@ def test_backward_is_timed_through_every_output_that_has_a_gradient():
     laps = {name: len(seconds) for name, seconds in stopwatch.laps().items()}
     assert laps == {"split": 2, "join": 2, "split backward": 1, "join backward": 1}
     assert sorted(reached) == ["first", "second"]
+
+
+def test_an_op_is_timed_on_the_indices_that_it_really_gets():
+    def run(tape, x):
+        index = tape.op("index", lambda x: torch.zeros_like(x, dtype=torch.int64), x)
+        return tape.op("gather", lambda x, index: x.gather(1, index), x, index)
+
+    part = SimpleNamespace(module=torch.nn.Module(), run=run, new_input=lambda: torch.ones(4, 1))
+    stopwatch = Stopwatch(torch.device("cpu"))
+    time_ops(part, stopwatch)
+    assert set(stopwatch.laps()) == {"index", "gather", "gather backward"}

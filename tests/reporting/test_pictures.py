@@ -50,7 +50,7 @@ def test_every_pass_is_measured_where_it_is_predicted(drawn, stage):
     assert list(kinds) == [each.kind for each in predicted.passes] + ["optimizer"]
     assert (predicted.repeated_microbatches, len(predicted.passes)) == (2, 16)
     assert measured.cut_seconds > 0
-    times = predicted.step_times(starts[:-1], ends[:-1])
+    times = predicted.interval_starts(starts[:-1], ends[:-1])
 
     def by_span(seconds, sizes):
         spans = zip(starts[:-1], ends[:-1], strict=True)

@@ -50,13 +50,14 @@ def peaks(run, stage=0):
     return [row["peak_bytes"][stage] for row in run.metrics]
 
 
+@pytest.mark.quick
 def test_a_tensor_held_from_the_first_optimizer_step_on(tmp_path):
     flags = f"{BUDGETED} --save-recompute-plan {tmp_path}/plan.json --tensorboard-dir {tmp_path}"
     run = pretrain(flags, prepare=partial(hold, Optimizer, "step", 2 * MEBIBYTE, [1]))
     assert max(peaks(run)) <= BUDGET
     assert min(peaks(run)[3:]) >= 0.9 * BUDGET
     assert run.column("loss") == plain_losses()
-    assert "held beyond the prediction, by stage: 2.0 MiB" in run.output
+    assert "memory above the prediction, by stage: 2.0 MiB" in run.output
     assert not warnings_in(run.output)
 
     last = run.metrics[-1]

@@ -158,7 +158,7 @@ def _repeated_twins(twins: Sequence[Path]) -> Repeats:
 
 
 def _longer_twin(one: Path, other: Path) -> Path:
-    """Return the twin with more data, and refuse twins of which neither starts the other."""
+    """Return the twin with more data, and refuse twins if neither is a prefix of the other."""
     with closing(_BlockReader(one)) as first, closing(_BlockReader(other)) as second:
         while True:
             first_block = first.read()
@@ -257,7 +257,7 @@ def _find_continued_files(reader: DocumentReader, files: dict[bytes, Path]) -> d
             if shorter is None or shorter == path:
                 continue
             if format_suffix(shorter) != format_suffix(path):
-                # The rest may be in further shards of that format, which nothing else would show.
+                # Other shards in the shorter file's format could repeat the rest undetected.
                 raise _two_formats_error(shorter, path)
             continued_by[shorter] = path
     return continued_by

@@ -79,7 +79,7 @@ def input_suffix(file: Input) -> str:
 
 
 def paths_of(inputs: Iterable[Input]) -> list[Path]:
-    """Return a path for each input, from which to learn who may read it."""
+    """Return a path for each input, with which to check its read permissions."""
     paths = []
     for file in inputs:
         if isinstance(file, Path):

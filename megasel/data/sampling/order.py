@@ -15,7 +15,8 @@ from megasel.data.indexed import CHUNK_ENTRIES, IndexedDataset
 
 ORDER_VERSION = 1
 # If the run uses less than this share of its last epoch, that epoch is shuffled apart from the
-# others. Otherwise what stays unread would come from all epochs, and could be the same text twice.
+# others. Otherwise the unread samples would come from all epochs, so some text could be skipped in
+# several of them.
 MIN_SHARE_OF_LAST_EPOCH = 0.8
 
 

@@ -51,7 +51,8 @@ class Position:
     # Megatron's order has this many epochs, of which the last may be shuffled apart.
     epochs: int = 1
     last_apart: bool = False
-    # That order is read this many times. It is 0 for a dataset that joined the run later.
+    # That order is read this many times, which is more than once if the run outlasted it. It is 0
+    # for a dataset that joined the run later.
     passes: int = 0
     # This many samples were read before the current mix came into force.
     before: int = 0

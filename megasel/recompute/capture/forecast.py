@@ -112,7 +112,7 @@ class Forecast(NamedTuple):
     """An upper bound for the running pass, made from one profile.
 
     Whatever the measured pass allocated is taken to grow as much as any call has grown, and nothing
-    is taken to shrink. Sizes that keep coming get a profile of their own.
+    is taken to shrink. Input sizes that recur get a profile of their own.
     """
 
     profile: Profile

@@ -5,7 +5,8 @@ which says at which level each op may be replayed: the cheapest ops per freed by
 ranking applied to any one call gives that call's `TradeoffCurve`, from which a budget picks a
 level.
 
-A ranking that does not suit a call can cost time, but it cannot change a gradient or hide a byte.
+A ranking that does not suit a call can cost time, but it cannot change a gradient or make the count
+of kept bytes wrong.
 """
 
 import heapq

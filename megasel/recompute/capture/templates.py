@@ -4,6 +4,9 @@ Recording an op takes the host longer than running it, and most levels replay fe
 in a pass is recorded in full, and becomes the *template* of the later calls that are like it. Those
 are recorded in part: they skip the ops and submodules that the template shows to be of no use. What
 the skipped parts save is counted and kept, so a call that differs from its template is still right.
+
+A foreign kernel *touches* a value when it asks for the address of the value's storage. A value is
+*watched* if megasel would notice that, as `storages` explains.
 """
 
 from collections import Counter, defaultdict
@@ -94,11 +97,11 @@ class CallTemplate:
         for op, path in reversed(recorder.paths.items()):
             operator = op.operator
             replayed_from = replay_levels.get(op, NEVER)
-            # An op that may disturb other values is recorded at every level.
-            may_disturb = (
+            # An op that may change or touch other values is recorded at every level.
+            may_affect_others = (
                 not operator.is_builtin or operator.writes or operator in touching_operators
             )
-            recorded_from = 0 if may_disturb else replayed_from
+            recorded_from = 0 if may_affect_others else replayed_from
             for view in op.inputs:
                 maker = view.value.recipe
                 read_from[maker] = min(recorded_from, read_from.get(maker, NEVER))

@@ -1,8 +1,8 @@
 """Timing a part's ops on the real device, and correcting the times that a busy machine spoiled.
 
 Ops are timed one at a time, so that timing needs little memory. A stall of the machine only ever
-adds time. So each op's time bounds that of the other ops that do the same kind of work, and a time
-far above its bound is replaced.
+adds time. So another op's time, scaled by the ratio of their work, is an upper bound on what an op
+should take. A time far above that bound is replaced.
 """
 
 from collections.abc import Callable, Mapping
@@ -51,7 +51,8 @@ class _Call(NamedTuple):
 
     name: str
     function: Callable[..., Outputs]
-    # Meta tensors with the shapes and types of its inputs.
+    # Its integer inputs, since made-up indices could be out of range. The other inputs are meta
+    # tensors, which have only a shape and a type.
     inputs: list[Tensor]
 
 
@@ -64,7 +65,7 @@ class _TimingTape(Tape):
         self.calls: list[_Call] = []
 
     def op(self, name: str, function: Callable[..., OutputsT], *inputs: Tensor) -> OutputsT:
-        self.calls.append(_Call(name, function, [tensor.to("meta") for tensor in inputs]))
+        self.calls.append(_Call(name, function, [_without_bulk(tensor) for tensor in inputs]))
         leaves = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs]
         result = self._stopwatch.time(name, partial(function, *leaves))
         detached = tuple(output.detach() for output in as_tuple(result))
@@ -77,7 +78,7 @@ def _time_alone(call: _Call, stopwatch: Stopwatch) -> None:
     During backward only what the op saved is live, so this needs no more memory than training does.
     """
     device = stopwatch.device
-    inputs = [graph_input(partial(_made_up, meta, device), device) for meta in call.inputs]
+    inputs = [graph_input(partial(_made_up, noted, device), device) for noted in call.inputs]
     outputs = as_tuple(stopwatch.time(call.name, partial(call.function, *inputs)))
     edges = [get_gradient_edge(output) for output in outputs if output.requires_grad]
     metas = [output.detach().to("meta") for output in outputs if output.requires_grad]
@@ -87,10 +88,17 @@ def _time_alone(call: _Call, stopwatch: Stopwatch) -> None:
         stopwatch.time(backward_lap(call.name), partial(torch.autograd.backward, edges, gradients))
 
 
-def _made_up(meta: Tensor, device: torch.device) -> Tensor:
-    """Return a tensor like `meta` on `device`, with values that take an ordinary time."""
-    tensor = torch.empty_like(meta, device=device)
-    return tensor.uniform_(-1, 1) if meta.is_floating_point() else tensor.fill_(1)
+def _without_bulk(tensor: Tensor) -> Tensor:
+    """Return indices as they are, and a meta tensor in place of any other tensor."""
+    return tensor if tensor.dtype in (torch.int32, torch.int64) else tensor.to("meta")
+
+
+def _made_up(noted: Tensor, device: torch.device) -> Tensor:
+    """Return an input for one that a `_Call` has noted, with values that take an ordinary time."""
+    if not noted.is_meta:
+        return noted
+    tensor = torch.empty_like(noted, device=device)
+    return tensor.uniform_(-1, 1) if noted.is_floating_point() else tensor.fill_(1)
 
 
 def with_times(graph: Graph, seconds: Mapping[str, float]) -> Graph:
@@ -132,7 +140,7 @@ class _Workload(NamedTuple):
         )
 
     def multiple_of(self, other: "_Workload") -> float | None:
-        """Return how often `other` must be repeated to cover this, or None if it never does."""
+        """Return the factor by which `other` must grow to do this much work, if any factor does."""
         multiple = 1.0
         for own_amount, other_amount in zip(self, other, strict=True):
             if not own_amount:
@@ -172,7 +180,7 @@ def without_stalls(
 def _expected_seconds(
     workload: _Workload, workloads: Mapping[str, _Workload], seconds: Mapping[str, float]
 ) -> float:
-    """Return the least time that any op takes when it is repeated until it covers `workload`."""
+    """Return the least of the ops' times, each scaled up to at least the work of `workload`."""
     bounds = []
     for name, other in workloads.items():
         multiple = workload.multiple_of(other)
