@@ -17,7 +17,7 @@ def no_optimizer():
 
 def damaged_test_data():
     def read(samples, index, original=MockSamples._read):
-        if samples.split == 2:
+        if samples.split_index == 2:
             raise UserError("a test sample is damaged")
         return original(samples, index)
 
