@@ -23,6 +23,7 @@ def selective_recompute(
     memory_budget: int | str | None = None,
     blocks: "type[nn.Module] | Iterable[nn.Module] | None" = None,
     verify: bool = False,
+    exact: bool = True,
 ) -> "SelectiveRecompute":
     """Make `model` use less memory, by recomputing its cheapest activations during backward.
 
@@ -39,6 +40,8 @@ def selective_recompute(
         blocks: The modules to plan for, or their class. The default is the model's layers.
         verify: Whether to compare every recomputed tensor with the one from the forward pass. This
             is slow on a GPU.
+        exact: With False, megasel may also work through the tokens in slices, in the output layer
+            and in parts such as the MLPs. That saves more, and changes the order of some sums.
 
     Returns:
         A handle. Printing it shows what is recomputed, the bytes saved and the time that it costs,
@@ -47,4 +50,4 @@ def selective_recompute(
     # This import is late because it loads torch, which takes seconds.
     from megasel.recompute.capture.handle import SelectiveRecompute
 
-    return SelectiveRecompute(model, activation_budget, memory_budget, blocks, verify)
+    return SelectiveRecompute(model, activation_budget, memory_budget, blocks, verify, exact)

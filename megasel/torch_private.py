@@ -69,6 +69,29 @@ def local_tensor(tensor: Tensor) -> Tensor | None:
     return tensor if is_plain and torch._C._has_storage(tensor) else None
 
 
+def tensor_without_data(kind: type, layout: Tensor, device: torch.device) -> Any:
+    """Return a tensor of a subclass, with the shape, strides and type of `layout`."""
+    return Tensor._make_wrapper_subclass(
+        kind,
+        layout.shape,
+        layout.stride(),
+        layout.storage_offset(),
+        dtype=layout.dtype,
+        device=device,
+    )
+
+
+def attach_storage(wrapper: Tensor, real: Tensor) -> None:
+    """Let C++ code find the elements of `real` in a result of `tensor_without_data`."""
+    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
+        wrapper.set_(real.untyped_storage(), real.storage_offset(), real.shape, real.stride())
+
+
+def without_subclass_functions() -> AbstractContextManager:
+    """Keep the calls under it from reaching any tensor's `__torch_function__`."""
+    return torch._C.DisableTorchFunctionSubclass()
+
+
 def with_shard(like: DTensor) -> Callable[[Tensor], DTensor]:
     """Return a function that wraps another shard as `like` wraps its own."""
     return partial(DTensor, spec=like._spec, requires_grad=False)

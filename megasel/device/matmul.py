@@ -7,6 +7,18 @@ from torch import Tensor
 WIDENED_BLOCKS = 8
 # A matmul on fewer rows than this would be slow.
 MIN_BLOCK_ROWS = 256
+# A loss may hold the logits of one slice of the tokens at a time. Thinner slices than
+# MIN_SLICE_TOKENS would leave the matmuls waiting for memory, and thicker ones than
+# MAX_SLICE_TOKENS would be no faster.
+SLICES = 8
+MIN_SLICE_TOKENS = 128
+MAX_SLICE_TOKENS = {"cuda": 2048, "cpu": 512}
+
+
+def slice_tokens(tokens: int, device_type: str) -> int:
+    """Return how many of the tokens go through a matmul at once, when they go in slices."""
+    per_slice = max(MIN_SLICE_TOKENS, -(-tokens // SLICES))
+    return min(per_slice, MAX_SLICE_TOKENS[device_type])
 
 
 def widened(tensor: Tensor) -> Tensor:
@@ -22,12 +34,15 @@ def widen_gradients(module: torch.nn.Module) -> None:
 
 def add_weight_gradient(weight: Tensor, grad: Tensor, inputs: Tensor) -> None:
     """Do `weight.grad += grad.T @ inputs`, without a 16-bit product to write, read and add."""
-    # With a beta of 0, addmm ignores what a new gradient's memory holds.
-    beta = 1
+    is_first = weight.grad is None
     if weight.grad is None:
         weight.grad = torch.empty_like(weight, dtype=weight.grad_dtype)
-        beta = 0
-    total = weight.grad
+    add_product(weight.grad, grad, inputs, is_first)
+
+
+def add_product(total: Tensor, grad: Tensor, inputs: Tensor, is_first: bool) -> None:
+    """Do `total += grad.T @ inputs`. The first product ignores what the memory of `total` holds."""
+    beta = 0 if is_first else 1
     if total.dtype == grad.dtype:
         total.addmm_(grad.t(), inputs, beta=beta)
     elif total.is_cuda:

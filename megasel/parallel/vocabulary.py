@@ -10,17 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megasel.device.kernels import Kernels
-from megasel.device.matmul import WIDENED_BLOCKS, widened
+from megasel.device.matmul import WIDENED_BLOCKS, slice_tokens, widened
 from megasel.parallel.layout import Init, Layout, Role, ShardedModule, WeightSpec
 from megasel.parallel.tokens import TensorParallel
 from megasel.torch_private import assert_on_device
-
-# The loss holds the logits of one slice of the tokens at a time. Thinner slices than
-# MIN_SLICE_TOKENS would leave the matmuls waiting for memory, and thicker ones than
-# MAX_SLICE_TOKENS would be no faster.
-LOSS_SLICES = 8
-MIN_SLICE_TOKENS = 128
-MAX_SLICE_TOKENS = {"cuda": 2048, "cpu": 512}
 
 
 class VocabParallelTable(ShardedModule):
@@ -69,11 +62,6 @@ class VocabParallelTable(ShardedModule):
         """
         rows = tokens - self.first_row
         return rows % self.rows, (rows >= 0) & (rows < self.rows)
-
-    def slice_tokens(self, tokens: int) -> int:
-        """Return how many of the tokens have their logits computed at once."""
-        per_slice = max(MIN_SLICE_TOKENS, -(-tokens // LOSS_SLICES))
-        return min(per_slice, MAX_SLICE_TOKENS[self.kernels.device_type])
 
     def cross_entropy(
         self,
@@ -202,7 +190,7 @@ class _SlicedLoss(torch.autograd.Function):
         rows, is_local = table.locate(labels)
         is_labelled = (labels >= 0).to(torch.promote_types(own.dtype, torch.float32))
         grad_hidden = torch.empty_like(hidden) if wants_gradients else None
-        per_slice = table.slice_tokens(len(hidden))
+        per_slice = slice_tokens(len(hidden), table.kernels.device_type)
         starts = range(0, len(hidden), per_slice)
         slice_losses = is_labelled.new_empty(len(starts))
         for start in table.kernels.rounds(starts):

@@ -2,6 +2,7 @@
 
 import math
 from itertools import accumulate
+from typing import Any
 
 from megasel.recompute.capture.calls import Budget, Call
 from megasel.recompute.capture.levels import OpRanker, TradeoffCurve, divide_budget
@@ -54,7 +55,7 @@ class ActivationBudget(Budget):
             call.partial_level = expected.level_within(self._allowance(expected.plain_bytes))
         return True
 
-    def after_call(self, call: Call, recording: Recording) -> None:
+    def after_call(self, call: Call, recording: Recording, output: Any) -> None:
         curve = call.current_curve(stays_open=False)
         call.curve = curve
         self._compare_with_previous(call)

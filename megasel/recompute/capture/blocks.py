@@ -43,9 +43,27 @@ def choose_blocks(model: nn.Module, blocks: BlockChoice) -> dict[nn.Module, str]
 def find_output_layer(model: nn.Module, blocks: Iterable[nn.Module]) -> nn.Linear | None:
     """Return the widest linear layer outside of the blocks, among those that widen their input."""
     inside = {module for block in blocks for module in block.modules()}
-    layers = [each for each in model.modules() if type(each) is nn.Linear and each not in inside]
+    layers = [
+        each for each in model.modules() if isinstance(each, nn.Linear) and each not in inside
+    ]
     widening = [layer for layer in layers if layer.out_features > layer.in_features]
     return max(widening, key=lambda layer: layer.out_features, default=None)
+
+
+def find_outer_modules(model: nn.Module, planned: Iterable[nn.Module]) -> dict[nn.Module, str]:
+    """Return the largest modules that have nothing in common with the `planned` ones, by name.
+
+    These are embeddings, stems and final norms. A single layer of torch's is left out, since it
+    saves only its input.
+    """
+    inside = {module for each in planned for module in each.modules()}
+    outer: dict[nn.Module, str] = {}
+    for name, module in model.named_modules():
+        members = set(module.modules())
+        if name and inside.isdisjoint(members) and _could_be_block(module):
+            outer[module] = name
+            inside |= members
+    return outer
 
 
 def _find_layers(module: nn.Module) -> list[nn.Module]:

@@ -11,6 +11,8 @@ from torch import Tensor, UntypedStorage, nn
 
 from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.audit import Audit
+from megasel.recompute.capture.head.layer import HeadCall
+from megasel.recompute.capture.inputs import starts_segment
 from megasel.recompute.capture.levels import (
     OpRanker,
     OpRanking,
@@ -23,7 +25,8 @@ from megasel.recompute.capture.recorder import ModulePathRecorder, Recorder, Rec
 from megasel.recompute.capture.recording import Recording
 from megasel.recompute.capture.storages import BlockArguments, StorageTracker, storage_of
 from megasel.recompute.capture.templates import CallTemplate, PartialRecorder
-from megasel.recompute.capture.values import Rebuilder
+from megasel.recompute.capture.tokenwise import TokenwiseParts
+from megasel.recompute.capture.values import Rebuilder, Value
 from megasel.torch_private import FinalCallbacks, backward_number, lasting_node, local_tensor
 
 
@@ -35,6 +38,10 @@ class Block:
     # Blocks of one kind share this. The output layer has None, since only its size is of interest.
     ranker: OpRanker | None
     verifies: bool = False
+    # The number of blocks in its model. It is 0 for a module outside of them, such as a final norm.
+    model_depth: int = 0
+    # Whether its input has been seen to change in a hidden way after the previous block made it.
+    must_keep_input: bool = False
     audit: Audit = field(default_factory=Audit)
     # The ranking and the ranking key of its previous call.
     ranking: OpRanking | None = None
@@ -66,6 +73,11 @@ class Call:
     size: int
     # The shape of its first tensor argument.
     shape: Sequence[int]
+    # Only a call of the output layer has this.
+    head: HeadCall | None = None
+    # With `exact=False`, a block has these. The budget says whether they run in slices.
+    tokenwise_parts: TokenwiseParts | None = None
+    slices_tokens: bool = False
 
     # These are known once it has returned. A call that was not recorded has no ranking.
     has_returned: bool = False
@@ -79,6 +91,15 @@ class Call:
     recording: weakref.ref[Recording] | None = None
     # This outlives the recording, and knows what backward has rebuilt.
     rebuilder: Rebuilder | None = None
+
+    # At most how much more it would have needed without `slices_tokens`.
+    saved_by_slices: int = 0
+
+    # How many calls in a row, up to this one, have got their input from the call before.
+    chain_position: int = 0
+    # The bytes of its input if that can be dropped. This is known once the next call starts.
+    droppable_bytes: int = 0
+    dropped_input: weakref.ref[Value] | None = None
 
     has_started_backward: bool = False
     # Autograd's number for the `backward` that ended this call's pass.
@@ -111,7 +132,13 @@ class Call:
         # A call with a template has that call's ranking, so that their levels mean the same.
         ranking = self.ranking or block.ranking or ranker.latest_ranking
         recorder = self._new_recorder(module, arguments, ranking)
-        output, recording = recorder.run(forward)
+        if self.slices_tokens and self.tokenwise_parts:
+            output, recording = recorder.run(partial(self.tokenwise_parts.run, forward))
+            self.saved_by_slices = self.tokenwise_parts.saved_bytes
+        else:
+            output, recording = recorder.run(forward)
+        # The block lists its calls, and must not keep its submodules alive.
+        self.tokenwise_parts = None
         if not isinstance(recorder, PartialRecorder):
             self.template = None
             self.partial_level = None
@@ -159,6 +186,39 @@ class Call:
     def keep_minimum(self) -> None:
         """Drop all that can be dropped from a recording that has stayed open."""
         self.keep_at_most(0, self.current_curve(stays_open=True))
+
+    def follow(self, previous: "Call", recording: Recording) -> None:
+        """Let this call rebuild its input from `previous`, if that is where it came from."""
+        earlier = previous.recording() if previous.recording else None
+        output = earlier.output if earlier else None
+        value = recording.input_from(output) if output else None
+        if output is None or value is None or value.tensor is None or not output.has_its_weights:
+            return
+        if output.checksum is not None and not output.checksum.matches(value.tensor):
+            self.block.must_keep_input = True
+        if self.block.must_keep_input or previous.device != self.device:
+            return
+        self.chain_position = previous.chain_position + 1
+        if not starts_segment(self.chain_position, self.block.model_depth):
+            recording.link_input(value, output.recipe)
+
+    def find_droppable_bytes(self) -> None:
+        """Set `droppable_bytes`, now that the model has gone on to its next call."""
+        recording = self.recording() if self.recording else None
+        self.droppable_bytes = recording.droppable_input_bytes() if recording else 0
+
+    def drop_input(self) -> None:
+        """Free the call's input until backward, if it can be."""
+        recording = self.recording() if self.recording and self.droppable_bytes else None
+        value = recording.drop_input() if recording else None
+        if value is not None:
+            self.dropped_input = weakref.ref(value)
+
+    @property
+    def missing_input_bytes(self) -> int:
+        """The bytes of its input while that is dropped. `kept_bytes` counts them all the same."""
+        value = self.dropped_input() if self.dropped_input else None
+        return value.size if value is not None and value.tensor is None else 0
 
     def _new_recorder(
         self, module: nn.Module, arguments: BlockArguments, ranking: OpRanking | None
@@ -218,7 +278,7 @@ class Budget:
         """Prepare for the call, which is the last of `calls`, and return whether to record it."""
         return True
 
-    def after_call(self, call: Call, recording: Recording) -> None:
+    def after_call(self, call: Call, recording: Recording, output: Any) -> None:
         """Make the call drop what does not fit."""
 
     def enter_backward(self, call: Call) -> None:
@@ -266,7 +326,7 @@ class Budget:
         call.has_returned = True
         call.recording = weakref.ref(recording)
         call.rebuilder = recording.rebuilder
-        self.after_call(call, recording)
+        self.after_call(call, recording, output)
 
         nodes = [lasting_node(tensor) for tensor in tensors_in(output) if tensor.grad_fn]
         for node in nodes:

@@ -7,15 +7,16 @@ gets a new `DevicePass`, which plans it, and a new `PassMeasurement`, which foll
 
 import math
 import warnings
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
 import torch
 
 from megasel.recompute.capture.calls import Call
-from megasel.recompute.capture.forecast import CallStats, Forecast, Profile, peak_of
-from megasel.recompute.capture.levels import TradeoffCurve, divide_budget
+from megasel.recompute.capture.forecast import CallStats, Forecast, Profile
+from megasel.recompute.capture.levels import TradeoffCurve
 from megasel.recompute.capture.meter import CpuMeter, CudaMeter
+from megasel.recompute.capture.plans import CallOptions, fastest_plan, lowest_peak
 from megasel.recompute.solver import HEADROOM
 from megasel.sizes import format_size, size_argument
 from megasel.torch_private import retains_graph
@@ -103,6 +104,15 @@ def _budget_for(peak: float) -> str:
     return size_argument(math.ceil(peak * (1 + HEADROOM)))
 
 
+def _lowest_peak_of(profile: Profile, as_if_inexact: bool) -> float:
+    """Return the lowest peak that a plan could give the measured pass."""
+    options = []
+    for call in profile.calls:
+        may_slice = as_if_inexact or bool(call.head and call.head.may_be_sliced)
+        options.append(CallOptions.like(call, growth=1, is_sliced=may_slice))
+    return lowest_peak(options, profile.other_peaks)
+
+
 class PassMeasurement:
     """Follows the memory of one pass on one device, and splits it into kept and other bytes."""
 
@@ -123,14 +133,27 @@ class PassMeasurement:
         self._holding_count = 0
         # The calls whose backward pass has begun to free what they kept.
         self._freed: set[Call] = set()
+        self._calls_without_input: list[Call] = []
 
     def start_call(self, call: Call) -> None:
         """Note a call that is about to run."""
         if not self.calls:
             self._meter.start_pass(self._budget.limit)
-        other_bytes = self.read_meter() - self.kept_totals[-1]
+        elif self.calls[-1].device == self._budget.device:
+            self.stats[-1].droppable_bytes = self.calls[-1].droppable_bytes
+        other_bytes = self.read_meter() - self.kept_totals[-1] + self._missing_input_bytes()
         self.calls.append(call)
-        self.stats.append(CallStats(call.block, call.size, call.shape, other_bytes))
+        head = call.head if call.device == self._budget.device else None
+        self.stats.append(CallStats(call.block, call.size, call.shape, other_bytes, head=head))
+
+    def drop_input(self, call: Call) -> None:
+        """Make a call drop its input, if that is on this device and can be dropped."""
+        if call.device != self._budget.device or call.dropped_input:
+            return
+        call.drop_input()
+        if call.dropped_input:
+            self._calls_without_input.append(call)
+            self.recount_kept()
 
     def finish_call(self) -> None:
         """Note that the latest call has returned, and has dropped what it had to."""
@@ -156,7 +179,7 @@ class PassMeasurement:
         self.peak = max(self.peak, peak)
         self._budget.measured_peak = max(self._budget.measured_peak, peak)
         holding = self._holding_count
-        other_bytes = peak - self.kept_totals[holding]
+        other_bytes = peak - self.kept_totals[holding] + self._missing_input_bytes()
         if len(self._freed) > len(self.calls) - holding:
             # Of several forward passes, an earlier one has had its backward pass first.
             freed_early = self._freed.intersection(self.calls[:holding])
@@ -179,6 +202,11 @@ class PassMeasurement:
         """Return whether backward has reached the call's tensors, or its graph is gone."""
         return call in self._freed or call.is_abandoned
 
+    def _missing_input_bytes(self) -> int:
+        """Return the bytes that `kept_totals` counts, but that are not in memory at the moment."""
+        calls = self._calls_without_input
+        return sum(call.missing_input_bytes for call in calls if call not in self._freed)
+
 
 class DevicePass:
     """Plans one pass on one device, and plans it again whenever it outgrows its forecast."""
@@ -194,6 +222,9 @@ class DevicePass:
         self._forecast: Forecast | None = None
         # By the index in the forecast's profile: what the calls up to there may keep together.
         self._allowances: dict[int, float] = {}
+        # The indices in the forecast's profile of the calls that are to drop their inputs.
+        self._drops_input: set[int] = set()
+        self._slices_logits = False
         # Whether there was no forecast at some point, so that every call keeps the least it can.
         self.keeps_minimum = False
         # The profile that this pass has added. A further backward pass replaces it.
@@ -205,17 +236,40 @@ class DevicePass:
             return False
         return self._forecast.plain_peak <= AMPLE_MEMORY_SHARE * self.budget.limit
 
+    def start_call(self, call: Call) -> None:
+        """Note a call that is about to run. The one before it can now drop its input."""
+        measurement = self._measurement
+        measurement.start_call(call)
+        if len(measurement.calls) > 1:
+            is_planned = self._forecast and self._forecast.indices[-1] in self._drops_input
+            if is_planned or self.keeps_minimum:
+                measurement.drop_input(measurement.calls[-2])
+
+    def needs_sliced_tokens(self) -> bool:
+        """Return whether the pass might not fit unless its blocks run in slices.
+
+        This is decided at the first call, since such blocks have other ops and need other profiles.
+        """
+        for forecast in self._possible_forecasts(self.budget.profiles):
+            growth = max(1, forecast.growth)
+            added = [growth * call.saved_by_slices for call in forecast.measured_calls]
+            peaks = list(map(sum, zip(forecast.other_peaks, [*added, 0], strict=True)))
+            options = self._options_under(forecast)
+            if lowest_peak(options, peaks, drops_inputs=False) <= self._planned_limit:
+                return False
+        return True
+
     def before_call(self, call: Call) -> None:
         """Make a new plan, unless the call is the one that the forecast expects."""
-        self._measurement.start_call(call)
         forecast = self._forecast
-        if forecast is not None:
-            index = forecast.profile.find_call(call.block, after=forecast.indices[-1])
-            if index is not None:
-                forecast.indices.append(index)
-                if self._matches_forecast(forecast):
-                    return
-        self._plan()
+        index = forecast.profile.find_call(call.block, forecast.indices[-1]) if forecast else None
+        if forecast and index is not None:
+            forecast.indices.append(index)
+        if not (forecast and index is not None and self._matches_forecast(forecast)):
+            self._plan()
+        if call.head and call.head.may_be_sliced and call.device == self.budget.device:
+            call.head.is_sliced = self._slices_logits or self.keeps_minimum
+            call.head.is_timed = self._measurement.is_profiled
 
     def after_call(self, call: Call) -> None:
         """Make the call keep what the plan allows, or make a new plan if it was not as forecast."""
@@ -229,6 +283,7 @@ class DevicePass:
             call.curve = TradeoffCurve(plain_bytes, [plain_bytes])
             call.kept_bytes = plain_bytes
         measurement.stats[-1].curve = call.curve if is_here else TradeoffCurve()
+        measurement.stats[-1].saved_by_slices = call.saved_by_slices if is_here else 0
 
         if forecast and not self._matches_forecast(forecast):
             self._plan()
@@ -261,7 +316,10 @@ class DevicePass:
         if not stats:
             return
         other_peaks = list(measurement.other_peaks)
-        profile = Profile(stats, other_peaks, self._missing_gradient_bytes, budget.retains_graph)
+        slices_tokens = measurement.calls[0].slices_tokens
+        profile = Profile(
+            stats, other_peaks, self._missing_gradient_bytes, budget.retains_graph, slices_tokens
+        )
         if is_fully_recorded:
             self._refuse_if_nothing_fits(profile, live_bytes, optimizer_bytes)
         is_overrun = measurement.peak > budget.limit
@@ -290,7 +348,9 @@ class DevicePass:
 
     def _plan(self) -> None:
         """Choose a forecast for the calls so far, and make the pass fit the limit under it."""
-        forecasts = self._possible_forecasts()
+        slices_tokens = self._measurement.calls[0].slices_tokens
+        profiles = [profile for profile in self.budget.profiles if profile.suits(slices_tokens)]
+        forecasts = self._possible_forecasts(profiles)
         if self.keeps_minimum or not forecasts:
             self._keep_minimum()
             return
@@ -300,10 +360,10 @@ class DevicePass:
             self._measurement.start_profiling()
         self._fit_to(self._forecast)
 
-    def _possible_forecasts(self) -> list[Forecast]:
-        """Return a forecast from each profile that has the calls so far."""
+    def _possible_forecasts(self, profiles: list[Profile]) -> list[Forecast]:
+        """Return a forecast from each of these profiles that has the calls so far."""
         forecasts = []
-        for profile in self.budget.profiles:
+        for profile in profiles:
             forecast = profile.forecast(self._measurement.stats, self._missing_gradient_bytes)
             if forecast is not None:
                 forecasts.append(forecast)
@@ -311,36 +371,57 @@ class DevicePass:
             return [each for each in forecasts if each.profile.retains_graph] or forecasts
         return forecasts
 
+    @property
+    def _planned_limit(self) -> float:
+        return self.budget.limit / (1 + HEADROOM)
+
+    def _options_under(self, forecast: Forecast) -> list[CallOptions]:
+        """Return what each call can still save, from the first call to the forecast's last."""
+        growth = max(1, forecast.growth)
+        calls = self._measurement.calls
+        options = []
+        for call, measured in zip_longest(calls, forecast.measured_calls):
+            if call is None or not call.has_returned:
+                is_open = measured.head and measured.head.may_be_sliced
+                options.append(CallOptions.like(measured, growth, None if is_open else False))
+            elif call.device != self.budget.device:
+                options.append(CallOptions(TradeoffCurve()))
+            else:
+                like = CallOptions.like(measured, growth, bool(call.head and call.head.is_sliced))
+                # Only the next call shows whether the latest one can drop its input.
+                is_latest = call is calls[-1]
+                own = like._replace(
+                    curve=call.current_curve(stays_open=True),
+                    droppable_bytes=like.droppable_bytes if is_latest else call.droppable_bytes,
+                    has_dropped_input=call.dropped_input is not None,
+                )
+                options.append(own)
+        return options
+
     def _fit_to(self, forecast: Forecast) -> None:
         """Make the calls that have returned drop enough, and set the allowances of the others."""
-        device = self.budget.device
+        options = self._options_under(forecast)
+        plan = fastest_plan(options, forecast.other_peaks, self._planned_limit)
         calls = self._measurement.calls
         returned = [call for call in calls if call.has_returned]
-        curves = [
-            call.current_curve(stays_open=True) if call.device == device else TradeoffCurve()
-            for call in returned
-        ]
-        # The calls that are still to return start at this index of the profile.
-        next_index = forecast.indices[-1] + (1 if calls[-1].has_returned else 0)
-        curves += forecast.curves_from(next_index)
-        other_peaks = forecast.other_peaks
-        # Entry n is what the first n calls may keep together.
-        limits = [self.budget.limit / (1 + HEADROOM) - peak for peak in other_peaks]
-        kept = divide_budget(curves, limits[1:])
-        # Where the earlier calls cannot make room for a call's backward pass, only it can.
-        for index, kept_before in enumerate(accumulate(kept[:-1], initial=0)):
-            if kept_before > limits[index]:
-                kept[index] = curves[index].least_bytes
-        for call, curve, allowance in zip(returned, curves, kept, strict=False):
-            if call.device == device:
-                call.keep_at_most(allowance, curve)
+        for index, call in enumerate(returned):
+            if call.device == self.budget.device:
+                call.keep_at_most(plan.kept_bytes[index], options[index].curve)
+            if plan.drops_input[index]:
+                self._measurement.drop_input(call)
 
         # No allowance exceeds a later limit, even if the forecast does not fit. Such a forecast may
         # be too high, and the calls must not fill the difference.
+        limits = [self._planned_limit - peak for peak in plan.other_peaks]
         lowest_limits_ahead = list(accumulate(reversed(limits[1:]), min))[::-1]
-        allowances = list(map(min, accumulate(kept), lowest_limits_ahead))
-        self._allowances = dict(enumerate(allowances[len(returned) :], start=next_index))
-        self.budget.predicted_peak = peak_of(other_peaks, kept)
+        allowances = list(map(min, accumulate(plan.kept_bytes), lowest_limits_ahead))
+        # From the latest call on, the plan's calls are consecutive ones of the profile.
+        latest = len(calls) - 1
+        self._allowances = dict(enumerate(allowances[latest:], start=forecast.indices[-1]))
+        drops = enumerate(plan.drops_input[latest:], start=forecast.indices[-1])
+        self._drops_input = {index for index, drops_input in drops if drops_input}
+        self._slices_logits = plan.slices_logits
+        self.budget.predicted_peak = plan.peak
         self._measurement.recount_kept()
 
     def _keep_minimum(self) -> None:
@@ -352,6 +433,7 @@ class DevicePass:
             for call in self._measurement.calls:
                 if call.has_returned and call.device == self.budget.device:
                     call.keep_minimum()
+                    self._measurement.drop_input(call)
             self._measurement.recount_kept()
 
     def _refuse_if_nothing_fits(
@@ -360,7 +442,7 @@ class DevicePass:
         """Raise ValueError if no plan would fit both this pass and the optimizer's step."""
         measurement = self._measurement
         least_kept = [curve.least_bytes for curve in profile.curves]
-        pass_peak = min(measurement.peak, peak_of(profile.other_peaks, least_kept))
+        pass_peak = min(measurement.peak, _lowest_peak_of(profile, as_if_inexact=False))
         pass_peak += optimizer_bytes.new_state
         # Calls that still hold their tensors could have kept this much less under a tighter plan.
         avoidable_bytes = 0.0
@@ -378,6 +460,13 @@ class DevicePass:
         accumulation_peak = pass_peak + self._missing_gradient_bytes
         if accumulation_peak > smallest_peak * (1 + HEADROOM):
             remedy += f", and gradient accumulation up to {_budget_for(accumulation_peak)}"
+        inexact_peak = _lowest_peak_of(profile, as_if_inexact=True) + optimizer_bytes.new_state
+        inexact_peak = max(inexact_peak, optimizer_peak)
+        if inexact_peak * (1 + HEADROOM) < smallest_peak:
+            remedy = (
+                "With exact=False, which changes the order of some sums, "
+                f"{_budget_for(inexact_peak)} will do, and less may. {remedy}"
+            )
         raise self.budget.refusal(smallest_peak, remedy)
 
     def _allow_for_other_plans(self, profile: Profile) -> None:

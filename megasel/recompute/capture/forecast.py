@@ -2,7 +2,8 @@
 
 The live bytes have two parts. The *kept* bytes are what the calls hold for backward, and a plan
 controls them. The *other* bytes are everything else: weights, gradients, optimizer state, logits
-and temporaries. A `Profile` has the other bytes of a measured pass, and a `Forecast` scales them to
+and temporaries. A dropped input counts as kept, so that a profile serves plans that drop other
+inputs. A `Profile` has the other bytes of a measured pass, and a `Forecast` scales them to
 the pass that is running.
 """
 
@@ -14,6 +15,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from megasel.recompute.capture.calls import Block
+from megasel.recompute.capture.head.layer import HeadCall
 from megasel.recompute.capture.levels import TradeoffCurve
 
 
@@ -29,6 +31,10 @@ class CallStats:
     other_bytes: float
     # This is None until the call has returned.
     curve: TradeoffCurve | None = None
+    # These are the `Call`'s, if it is on this device.
+    head: HeadCall | None = None
+    droppable_bytes: int = 0
+    saved_by_slices: int = 0
 
     def growth_over(self, measured: "CallStats") -> float:
         """Return by what factor this call is larger than `measured`, as far as that is known."""
@@ -55,6 +61,8 @@ class Profile:
     missing_gradient_bytes: int
     # Whether one of its backward passes had `retain_graph`.
     retains_graph: bool
+    # Whether its blocks were told to run their tokenwise parts in slices.
+    slices_tokens: bool
 
     @cached_property
     def curves(self) -> list[TradeoffCurve]:
@@ -62,8 +70,17 @@ class Profile:
 
     @cached_property
     def plain_peak(self) -> float:
-        """The peak that the pass would have if no call dropped anything."""
-        return peak_of(self.other_peaks, [curve.kept_bytes[0] for curve in self.curves])
+        """The most that the pass would take if no call dropped anything, and with whole logits."""
+        heads = [call.head for call in self.calls if call.head]
+        logit_bytes = sum(head.logit_bytes for head in heads if head.is_sliced)
+        kept_bytes = [curve.kept_bytes[0] for curve in self.curves]
+        return peak_of(self.other_peaks, kept_bytes) + logit_bytes
+
+    def suits(self, slices_tokens: bool) -> bool:
+        """Return whether it can forecast a pass whose blocks do or do not run in slices."""
+        if slices_tokens:
+            return self.slices_tokens
+        return not any(call.saved_by_slices for call in self.calls)
 
     def raised_by(self, excess: float) -> "Profile":
         """Return the profile with `excess` more other bytes throughout."""
@@ -150,6 +167,12 @@ class Forecast(NamedTuple):
             self.scale(measured[index], power=2 if index in self.unseen_indices else 1)
             for index in indices
         ]
+
+    @property
+    def measured_calls(self) -> list[CallStats]:
+        """The profile's calls that stand for the calls so far, and for those still to come."""
+        calls = self.profile.calls
+        return [*(calls[index] for index in self.indices), *calls[self.indices[-1] + 1 :]]
 
     def curves_from(self, index: int) -> list[TradeoffCurve]:
         """Return the predicted curves of the profile's calls from this index on."""

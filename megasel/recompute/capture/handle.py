@@ -8,17 +8,25 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.nn.parameter import is_lazy
 
 from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.activation_budget import ActivationBudget
-from megasel.recompute.capture.blocks import BlockChoice, choose_blocks, find_output_layer
+from megasel.recompute.capture.blocks import (
+    BlockChoice,
+    choose_blocks,
+    find_outer_modules,
+    find_output_layer,
+)
 from megasel.recompute.capture.calls import Block, Call
+from megasel.recompute.capture.head.layer import HeadCall, run_output_layer
 from megasel.recompute.capture.levels import OpRanker
 from megasel.recompute.capture.memory_budget import MemoryBudget, Size
 from megasel.recompute.capture.meter import bytes_of, remove_orphaned_modes
 from megasel.recompute.capture.overrides import CheckpointingTakeover, EntryHook, Override
 from megasel.recompute.capture.report import format_report
+from megasel.recompute.capture.tokenwise import TokenwiseParts
 from megasel.sizes import DEFAULT_ACTIVATION_BUDGET, parse_size
 from megasel.torch_private import (
     REPLICATE_METHOD,
@@ -41,29 +49,39 @@ class SelectiveRecompute:
         memory_budget: int | str | None,
         blocks: BlockChoice,
         verify: bool,
+        exact: bool,
     ) -> None:
         # All checks come first, so that a refused model stays as it was.
         if not isinstance(model, nn.Module):
             raise TypeError(f"the model must be a torch.nn.Module, not a {type(model).__name__}")
         size = _parse_memory_budget(activation_budget, memory_budget)
         share = _parse_activation_budget(activation_budget)
+        if not isinstance(exact, bool):
+            raise TypeError(f"exact must be True or False, not {exact!r}")
         block_names = _usable_blocks(model, blocks)
 
         remove_orphaned_modes()
         self._model = model
         self._budget = (
-            ActivationBudget(share) if size is None else MemoryBudget.for_model(model, size)
+            ActivationBudget(share) if size is None else MemoryBudget.for_model(model, size, exact)
         )
+        self._is_exact = exact
         self._blocks: list[Block] = []
+        # The latest call of the output layer, for the report.
+        self._head: HeadCall | None = None
         self._takeover = CheckpointingTakeover()
         # The modules on which transformers may turn its checkpointing on.
         self._checkpointable: list[nn.Module] = []
         # All that `remove` has to undo.
         self._changes: list[Override | EntryHook] = []
-        self._override_blocks(block_names, verify)
+        self._override_blocks(block_names, verify, model_depth=len(block_names))
         self._hook_enclosing_modules(block_names)
-        if size is not None:
-            self._override_output_layer(block_names)
+        output_layer = find_output_layer(model, block_names)
+        if output_layer is not None:
+            self._override_output_layer(output_layer)
+        if size is not None and blocks is None:
+            planned = [*block_names, *filter(None, [output_layer])]
+            self._override_blocks(find_outer_modules(model, planned), verify, model_depth=0)
 
     def remove(self) -> None:
         """Give the model its own forward methods back, and its own checkpointing."""
@@ -74,7 +92,7 @@ class SelectiveRecompute:
             self._budget.remove_model(self._model)
 
     def __str__(self) -> str:
-        return format_report(self._budget, self._blocks) if self._changes else REMOVED
+        return format_report(self._budget, self._blocks, self._head) if self._changes else REMOVED
 
     __repr__ = __str__
 
@@ -82,16 +100,19 @@ class SelectiveRecompute:
         """Become a string when copied or pickled, since a copy of the model is a plain model."""
         return str, (REMOVED,)
 
-    def _override_blocks(self, block_names: dict[nn.Module, str], verify: bool) -> None:
+    def _override_blocks(
+        self, block_names: dict[nn.Module, str], verify: bool, model_depth: int
+    ) -> None:
         """Send the forward calls of every block through `_call_block`."""
         rankers_by_kind = defaultdict[tuple, OpRanker](OpRanker)
         for module, name in block_names.items():
-            block = Block(name, rankers_by_kind[_kind_of(module)], verify)
+            block = Block(name, rankers_by_kind[_kind_of(module)], verify, model_depth)
             self._blocks.append(block)
             checkpointable = _checkpointable_in(module)
             self._checkpointable += checkpointable
             # Overriding `forward` puts megasel inside the block's hooks, DDP's and FSDP2's too.
-            forward = partial(self._call_block, block, module, checkpointable)
+            parts = None if self._is_exact else TokenwiseParts(module)
+            forward = partial(self._call_block, block, module, checkpointable, parts)
             self._changes.append(Override(module, "forward", forward))
             self._changes.append(Override(module, REPLICATE_METHOD, _refuse_data_parallel))
 
@@ -102,13 +123,12 @@ class SelectiveRecompute:
                 self._checkpointable.append(module)
                 self._changes.append(EntryHook(module, self._enter_model))
 
-    def _override_output_layer(self, block_names: dict[nn.Module, str]) -> None:
-        """Send the output layer's calls through `_call_output_layer`, if there is such a layer."""
-        layer = find_output_layer(self._model, block_names)
-        if layer is not None:
-            block = Block("the output layer", ranker=None)
-            forward = partial(self._call_output_layer, block, layer)
-            self._changes.append(Override(layer, "forward", forward))
+    def _override_output_layer(self, layer: nn.Linear) -> None:
+        """Send the output layer's calls through `_call_output_layer`."""
+        block = Block("the output layer", ranker=None)
+        owners = [module for module in self._model.modules() if layer in module.modules()]
+        forward = partial(self._call_output_layer, block, layer, owners)
+        self._changes.append(Override(layer, "forward", forward))
 
     def _enter_model(self) -> None:
         """Prepare for a forward pass of a module that contains blocks."""
@@ -123,6 +143,7 @@ class SelectiveRecompute:
         block: Block,
         module: nn.Module,
         checkpointable: list[nn.Module],
+        tokenwise_parts: TokenwiseParts | None,
         original: Callable,
         /,
         *args: Any,
@@ -137,29 +158,50 @@ class SelectiveRecompute:
         if not torch.is_grad_enabled():
             self._budget.pause()
             return original(*args, **kwargs)
+        if not block.model_depth and (has_saved_tensors_hooks() or is_in_backward()):
+            # The user checkpoints a module outside of the blocks, which is no reason to refuse.
+            return original(*args, **kwargs)
         _refuse_transforms_and_checkpointing(block)
         self._takeover.apply(checkpointable)
         tensors = list(tensors_in([args, kwargs]))
         is_first_call = block.ranking_key is None
-        if is_first_call and isinstance(self._budget, MemoryBudget):
+        if is_first_call and block.model_depth and isinstance(self._budget, MemoryBudget):
             _refuse_several_gpus(block, module)
         # The largest argument counts, since it may be a mask that grows with the length squared.
         size = max(map(bytes_of, tensors), default=0)
         call = Call(block, _device_of(module, tensors), size, _first_shape(tensors))
+        call.tokenwise_parts = tokenwise_parts
         return self._budget.run(call, module, partial(original, *args, **kwargs), tensors)
 
+    @torch.compiler.disable
     def _call_output_layer(
-        self, block: Block, module: nn.Linear, original: Callable, /, *args: Any, **kwargs: Any
+        self,
+        block: Block,
+        module: nn.Linear,
+        owners: list[nn.Module],
+        original: Callable,
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        """Tell the budget the size of the logits, while the blocks can still make room for them."""
+        """Return lazy logits. A memory budget learns their size while it can still make room."""
         forward = partial(original, *args, **kwargs)
         tensors = list(tensors_in([args, kwargs]))
-        if torch.compiler.is_compiling() or self._budget.is_in_block:
+        if self._budget.is_in_block or not torch.is_grad_enabled():
             return forward()
-        if not torch.is_grad_enabled() or is_in_backward() or not tensors:
+        if is_in_backward() or not tensors:
+            return forward()
+        self._head = HeadCall(
+            may_be_sliced=not self._is_exact,
+            has_sharded_weight=any(isinstance(owner, FSDPModule) for owner in owners),
+        )
+        forward = partial(run_output_layer, forward, module.out_features, self._head)
+        if isinstance(self._budget, ActivationBudget):
+            self._head.is_sliced = self._head.may_be_sliced
             return forward()
         logit_bytes = bytes_of(tensors[0]) * module.out_features // module.in_features
-        call = Call(block, _device_of(module, tensors), logit_bytes, _first_shape(tensors))
+        device = _device_of(module, tensors)
+        call = Call(block, device, logit_bytes, _first_shape(tensors), self._head)
         return self._budget.run(call, module, forward, arguments=())
 
 

@@ -256,6 +256,12 @@ class TradeoffCurve(NamedTuple):
         allowance = max(allowance, self.least_bytes)
         return next(level for level, kept in enumerate(self.kept_bytes) if kept <= allowance)
 
+    def seconds_within(self, allowance: float) -> float:
+        """Return the time that the replays take at the first level that fits in `allowance`."""
+        sizes = pairwise(self.kept_bytes[: self.level_within(allowance) + 1])
+        steps = zip(sizes, self.prices[1:], strict=False)
+        return sum(price * max(0, before - after) for (before, after), price in steps)
+
     def scaled(self, factor: float) -> "TradeoffCurve":
         """Return the curve of a call that is `factor` times as large."""
         kept_bytes = [kept * factor for kept in self.kept_bytes]

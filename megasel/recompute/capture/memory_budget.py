@@ -17,6 +17,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from megasel.device.memory import usable_bytes, use_expandable_segments
+from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.calls import Budget, Call
 from megasel.recompute.capture.device_budget import DeviceBudget, DevicePass, OptimizerBytes
 from megasel.recompute.capture.meter import CpuMeter, CudaMeter, bytes_of, instances_of
@@ -54,7 +55,8 @@ class MemoryBudget(Budget):
         self.size = size
         # Each of the models' GPUs, or else the CPU.
         self.devices: dict[torch.device, DeviceBudget] = {}
-        self._models = weakref.WeakSet[nn.Module]()
+        # The models, each with its choice of `exact`.
+        self._models = weakref.WeakKeyDictionary[nn.Module, bool]()
         self._cpu_meter: CpuMeter | None = None
         # The models' optimizers, each with the hook that runs after its step.
         self._optimizers = weakref.WeakKeyDictionary[Optimizer, RemovableHandle]()
@@ -66,22 +68,23 @@ class MemoryBudget(Budget):
         # The rest describes the current pass.
         self._device_passes: list[DevicePass] = []
         self._trained_weights = 0
+        self._slices_tokens = False
         self._is_fully_recorded = True
 
     @classmethod
-    def for_model(cls, model: nn.Module, size: Size) -> "MemoryBudget":
+    def for_model(cls, model: nn.Module, size: Size, exact: bool) -> "MemoryBudget":
         """Return a budget that covers the model.
 
         Models with the same size share one budget, since it is about the whole process.
         """
         in_use = [budget for budget in instances_of(cls) if budget.size == size and budget._models]
         budget = in_use[0] if in_use else cls(size)
-        budget._models.add(model)
+        budget._models[model] = exact
         budget._forget_measurements()
         return budget
 
     def remove_model(self, model: nn.Module) -> None:
-        self._models.discard(model)
+        self._models.pop(model, None)
         self._forget_measurements()
 
     def enter_model(self) -> None:
@@ -125,6 +128,15 @@ class MemoryBudget(Budget):
         self._is_fully_recorded = True
 
     def before_call(self, call: Call) -> bool:
+        if len(self.calls) > 1:
+            self.calls[-2].find_droppable_bytes()
+        for device_pass in self._device_passes:
+            device_pass.start_call(call)
+        if len(self.calls) == 1:
+            self._slices_tokens = not all(self._models.values()) and any(
+                device_pass.needs_sliced_tokens() for device_pass in self._device_passes
+            )
+        call.slices_tokens = self._slices_tokens
         self.keeps_minimum = False
         skips_recording = self._has_kept_all
         for device_pass in self._device_passes:
@@ -137,9 +149,14 @@ class MemoryBudget(Budget):
         # A block on the CPU, in a model that is otherwise on GPUs, has no budget and keeps all.
         return call.device in self.devices
 
-    def after_call(self, call: Call, recording: Recording) -> None:
+    def after_call(self, call: Call, recording: Recording, output: Any) -> None:
         call.curve = call.current_curve(stays_open=True)
         call.kept_bytes = call.curve.kept_bytes[0]
+        hidden = next(tensors_in(output), None)
+        if call.block.model_depth and hidden is not None:
+            recording.describe_output(hidden, len(self.calls), call.block.audit.is_due)
+            if len(self.calls) > 1:
+                call.follow(self.calls[-2], recording)
         for device_pass in self._device_passes:
             device_pass.after_call(call)
 

@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from megasel.recompute.allocations import storages_in, tensors_in
+from megasel.recompute.capture.head.lazy import LazyTensor
 from megasel.recompute.capture.operators import describe
 from megasel.torch_private import TransparentMode, active_modes, local_tensor, set_outermost_mode
 
@@ -195,6 +196,8 @@ class _CountingMode(TransparentMode):
         self._sensitive_results: list[weakref.ref[Tensor]] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(issubclass(kind, LazyTensor) for kind in types):
+            return NotImplemented  # The ops on real tensors that this leads to come back here.
         result = func(*args, **kwargs) if kwargs else func(*args)
         while self._sensitive_results:
             sensitive = self._sensitive_results.pop()()

@@ -13,6 +13,8 @@ from typing import Any
 from torch import Tensor
 
 from megasel.recompute.allocations import storages_in
+from megasel.recompute.capture.audit import Checksum
+from megasel.recompute.capture.inputs import CallOutput, OutputRecipe
 from megasel.recompute.capture.storages import StorageTracker, storage_of
 from megasel.recompute.capture.values import Digest, Op, OpKey, Rebuilder, SavedTensor, Value
 from megasel.recompute.replay import View
@@ -42,6 +44,15 @@ class Recording:
         # By the op's number: the first level that replays it. `kept_by_level` works this out.
         self.replayed_from: list[int] = []
 
+        # The rest serves the dropping of inputs, which `inputs` explains.
+        self._inputs: list[Value] = []
+        self._returned: Value | None = None
+        # How to make the call's output again, and the values that must stay for that.
+        self.output: CallOutput | None = None
+        self._needed_for_output: set[Value] = set()
+        # The call's input, with the previous call's recipe for it.
+        self._link: tuple[Value, OutputRecipe] | None = None
+
     def take_over(
         self,
         ops: list[Op],
@@ -69,6 +80,8 @@ class Recording:
                 value.size = 0
         self.argument_bytes = sum(value.size for value in storages.inputs + storages.side_inputs)
         returned = [storages.find(storage) for storage in storages_in(output)]
+        self._inputs = storages.inputs
+        self._returned = returned[0] if returned else None
         self._account_for_shared_values(storages, returned, set(weight_casts))
         if storages.has_lost_values:
             self._forget_ops_without_inputs()
@@ -130,7 +143,7 @@ class Recording:
                 is_kept = value.needed_from <= level < self.replayed_from[value.recipe.number]
             else:
                 # Nothing could bring it back, so it stays if any level needs it.
-                is_kept = value.needed_from != NEVER
+                is_kept = value.needed_from != NEVER or value in self._needed_for_output
             if not is_kept:
                 value.tensor = None
 
@@ -142,6 +155,70 @@ class Recording:
         self.ops = []
         self.values = []
         self._saved = []
+        self._inputs = []
+        self._returned = None
+        self.output = None
+        self._needed_for_output = set()
+        self._link = None
+
+    def describe_output(self, tensor: Tensor, position: int, is_audited: bool) -> None:
+        """Set `output`, if that can be made again at no cost in memory.
+
+        Call this after `kept_by_level`, and before anything is dropped.
+        """
+        value = self._returned
+        if value is None or value.recipe is None or value.storage() is not storage_of(tensor):
+            return
+        recipe = OutputRecipe(position, value)
+        needed = {view.value for view in recipe.inputs}
+        for each in needed:
+            if each.tensor is None or (each.size and each.needed_from == NEVER):
+                return
+        self._needed_for_output = needed
+        checksum = Checksum(tensor) if is_audited else None
+        self.output = CallOutput(value, recipe, version_of(tensor), checksum)
+
+    def input_from(self, previous: CallOutput) -> Value | None:
+        """Return the call's input that is the previous call's output, if it keeps such a one."""
+        for value in self._inputs:
+            if previous.is_version_of(value) and value.size and value.needed_from != NEVER:
+                return value
+        return None
+
+    def link_input(self, value: Value, recipe: OutputRecipe) -> None:
+        """Note that `recipe` can make this input again, and have autograd hold only views of it."""
+        self._link = value, recipe
+        for reference in self._saved:
+            saved = reference()
+            if saved is None or saved.tensor is None or saved.version != value.version:
+                continue
+            tensor = saved.tensor
+            if storage_of(tensor) is value.storage() and not (tensor.is_conj() or tensor.is_neg()):
+                saved.view = View(value, tensor)
+                saved.tensor = None
+
+    def droppable_input_bytes(self) -> int:
+        """Return what `drop_input` would free. Call this once the caller has let go of it."""
+        if self._link is None:
+            return 0
+        value, _ = self._link
+        storage = value.storage()
+        is_only_holder = value.tensor is not None and storage and tensors_sharing(storage) == 1
+        return value.size if is_only_holder else 0
+
+    def drop_input(self) -> Value | None:
+        """Free the linked input, and return its value. The levels go on counting it as kept."""
+        if self._link is None:
+            return None
+        value, recipe = self._link
+        self._link = None
+        self.values.remove(value)
+        self._fixed_bytes += value.size
+        recipe.results.append((0, weakref.ref(value)))
+        value.recipe = recipe
+        value.tensor = None
+        value.checksum = None
+        return value
 
     def _assign_levels(self, level_of: Callable[[OpKey], int]) -> None:
         """Find the first level that needs each value, and the first that replays each op.

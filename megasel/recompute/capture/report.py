@@ -10,6 +10,7 @@ import torch
 
 from megasel.recompute.capture.activation_budget import ActivationBudget
 from megasel.recompute.capture.calls import Block, Call
+from megasel.recompute.capture.head.layer import HeadCall
 from megasel.recompute.capture.levels import OpRanking
 from megasel.recompute.capture.memory_budget import MemoryBudget
 from megasel.recompute.min_cut import NO_OP
@@ -17,17 +18,22 @@ from megasel.sizes import format_size
 from megasel.tables import format_seconds, format_table
 
 
-def format_report(budget: ActivationBudget | MemoryBudget, blocks: list[Block]) -> str:
+def format_report(
+    budget: ActivationBudget | MemoryBudget, blocks: list[Block], head: HeadCall | None
+) -> str:
     """Describe the plan of the latest step. Only the measured peak covers all steps."""
-    noun = "block" if len(blocks) == 1 else "blocks"
-    title = f"megasel: {len(blocks)} {noun}, {_format_budget(budget)}"
+    count = sum(block.model_depth > 0 for block in blocks)
+    title = f"megasel: {count} {'block' if count == 1 else 'blocks'}, {_format_budget(budget)}"
     calls = [call for block in blocks for call in block.calls]
     if not calls:
         return f"{title}\nNo plan yet: no step has run."
 
     # A block that the step skipped, as LayerDrop does, still has the calls of an earlier step.
     latest = max(call.backward_number for call in calls)
-    lines = [title, *_total_lines([call for call in calls if call.backward_number == latest])]
+    latest_calls = [call for call in calls if call.backward_number == latest]
+    lines = [title, *_total_lines(latest_calls), *_last_resort_lines(latest_calls)]
+    if head and head.logit_bytes:
+        lines.append(_head_line(head))
     if isinstance(budget, MemoryBudget):
         lines += _peak_lines(budget)
     if budget.last_pass_kept_minimum:
@@ -36,7 +42,8 @@ def format_report(budget: ActivationBudget | MemoryBudget, blocks: list[Block]) 
     # Calls with the same ranking and the same level share a table.
     groups: dict[tuple[OpRanking | None, int], list[Call]] = defaultdict(list)
     for call in calls:
-        groups[call.ranking, call.level].append(call)
+        if call.block.model_depth or call.level:
+            groups[call.ranking, call.level].append(call)
     sections = ["\n".join(lines)]
     for group in groups.values():
         heading = _abbreviate_names([call.block.name for call in group])
@@ -57,7 +64,8 @@ def _format_budget(budget: ActivationBudget | MemoryBudget) -> str:
 def _total_lines(calls: list[Call]) -> list[str]:
     """Return the lines about the bytes and the time of all these calls together."""
     plain = sum(call.curve.plain_bytes for call in calls)
-    kept = sum(call.kept_bytes for call in calls)
+    dropped = [call for call in calls if call.dropped_input]
+    kept = sum(call.kept_bytes for call in calls) - sum(call.droppable_bytes for call in dropped)
     saved = max(0, plain - kept)
     recompute_seconds = 0.0
     forward_seconds = 0.0
@@ -65,13 +73,41 @@ def _total_lines(calls: list[Call]) -> list[str]:
         assert call.ranking
         scale = _scale_of(call)
         recompute_seconds += call.ranking.levels[call.level].seconds * scale
-        forward_seconds += call.ranking.flow.seconds.sum() * scale
+        seconds = call.ranking.flow.seconds.sum() * scale
+        forward_seconds += seconds
+        if call.dropped_input:
+            recompute_seconds += seconds  # The block before it is usually of the same kind.
     return [
         f"They keep {format_size(kept)} instead of {format_size(plain)}: "
         f"{format_size(saved)} saved ({saved / max(1, plain):.0%}).",
         f"Recomputing takes {format_seconds(recompute_seconds)} a step; their whole forward pass "
         f"takes {format_seconds(forward_seconds)}.",
     ]
+
+
+def _last_resort_lines(calls: list[Call]) -> list[str]:
+    """Return the lines about the blocks that run in slices, and those that drop their inputs."""
+    sliced = [call.block.name for call in calls if call.saved_by_slices]
+    without_input = [call.block.name for call in calls if call.dropped_input]
+    lines = []
+    if sliced:
+        names = _abbreviate_names(sliced)
+        lines.append(f"The parts that treat each token alone run in slices, in {names}.")
+    if without_input:
+        names = _abbreviate_names(without_input)
+        lines.append(f"The inputs of {names} are rebuilt by the blocks before them.")
+    return lines
+
+
+def _head_line(head: HeadCall) -> str:
+    """Return the line about the output layer and the loss."""
+    logits = f"{format_size(head.logit_bytes)} of logits"
+    if head.was_read_whole:
+        return f"The loss needs all {logits} at once, so megasel saves little there."
+    if not head.is_sliced:
+        return f"The output layer and the loss hold one copy of the {logits}."
+    times = "twice" if head.has_recomputed else "once"
+    return f"The output layer and the loss compute the {logits} {times}, a slice at a time."
 
 
 def _peak_lines(budget: MemoryBudget) -> list[str]:

@@ -279,7 +279,7 @@ class Rebuilder:
             is_temporary = value.is_rebuilt and value.read_count == 1 and not value.is_saved
             if not (is_temporary and is_last_use):
                 bases[value] = copy_of_storage(bases[value])
-        tensors = _run_as_recorded(op, bases)
+        tensors = run_as_recorded(op, bases)
         if written:
             tensors = [*tensors, *(bases[value] for value in written)]
         rebuilt_bytes = 0
@@ -294,7 +294,7 @@ class Rebuilder:
         return rebuilt_bytes
 
 
-def _run_as_recorded(op: Op, bases: dict[Value, Tensor]) -> Sequence[Tensor]:
+def run_as_recorded(op: Op, bases: dict[Value, Tensor]) -> Sequence[Tensor]:
     """Run the op with the random state and the settings that it had, and then undo those."""
     current_settings = KernelSettings.current() if op.settings else None
     if op.was_grad_enabled and op.random_state is None and current_settings == op.settings:

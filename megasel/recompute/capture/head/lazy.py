@@ -1,0 +1,83 @@
+"""The tensor that stands for the logits, and for what has been computed from them row by row."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from megasel.recompute.capture.head.formulas import LazyView
+from megasel.recompute.capture.head.rules import apply_operator, map_views, read
+from megasel.recompute.capture.operators import describe
+from megasel.torch_private import (
+    attach_storage,
+    tensor_without_data,
+    without_modes,
+    without_subclass_functions,
+)
+
+# These methods bypass the dispatcher. The first read a tensor's elements, and the others hand its
+# memory out.
+READING_METHODS = frozenset({"tolist", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__"})
+EXPOSING_METHODS = frozenset(
+    {"data_ptr", "untyped_storage", "storage", "numpy", "__array__", "__dlpack__", "share_memory_"}
+)
+
+
+class LazyTensor(Tensor):
+    """A tensor with an ordinary place in autograd, whose elements are computed when needed."""
+
+    lazy_view: LazyView
+
+    @staticmethod
+    def __new__(cls: type["LazyTensor"], view: LazyView) -> "LazyTensor":
+        tensor = tensor_without_data(cls, view.layout, view.source.device)
+        tensor.lazy_view = view
+        return tensor
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        name = getattr(func, "__name__", "")
+        with without_subclass_functions():
+            is_own_method = bool(args) and isinstance(args[0], LazyTensor)
+            if is_own_method and (name in READING_METHODS or name in EXPOSING_METHODS):
+                args = (args[0]._as_real_tensor(exposes=name in EXPOSING_METHODS), *args[1:])
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.inplace_view in func.tags and func.overloadpacket.__name__ != "resize_":
+            return args[0]._change_layout(partial(_call_on, func, args[1:], kwargs))
+        views = partial(map_views, lambda tensor: tensor.lazy_view, kind=LazyTensor)
+        result = apply_operator(func, views(args), views(kwargs))
+        written = describe(func).written_arguments(args, kwargs)
+        if len(written) == 1 and isinstance(result, Tensor | LazyView):
+            return written[0]  # An in-place operator returns the very tensor that it was given.
+        return map_views(cls, result)
+
+    def _as_real_tensor(self, exposes: bool) -> Tensor:
+        """Return a plain tensor with these elements, which `exposes` lets its user change."""
+        view = self.lazy_view
+        if exposes:
+            real = view.within(view.storage.expose())
+            attach_storage(self, real)
+        else:
+            real = read(view).clone()
+        return real.requires_grad_(self.requires_grad)
+
+    def _change_layout(self, change: Callable[[Tensor], Tensor]) -> "LazyTensor":
+        """Follow an op such as `squeeze_`, which changes the shape and no element."""
+        self.lazy_view = LazyView(self.lazy_view.storage, change(self.lazy_view.layout.detach()))
+        with without_modes():
+            change(self)
+        return self
+
+
+def _call_on(func: Any, args: Any, kwargs: dict[str, Any], tensor: Tensor) -> Tensor:
+    return func(tensor, *args, **kwargs)

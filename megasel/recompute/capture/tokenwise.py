@@ -1,0 +1,162 @@
+"""Running the parts of a block that treat each token alone, such as its MLP, in slices of tokens.
+
+Each slice is checkpointed, so backward holds the inner activations of only one slice at a time. The
+weights' gradients are then summed in another order, so this needs `exact=False`.
+
+No list says which modules qualify. A candidate is *probed* once with a few tokens, under a dispatch
+mode that stops it at the first op that could mix tokens, draw random numbers or change any state.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils.checkpoint import checkpoint
+from torch.utils.weak import WeakIdKeyDictionary
+
+from megasel.device.matmul import slice_tokens
+from megasel.recompute.allocations import tensors_in
+from megasel.recompute.capture.operators import describe
+from megasel.recompute.capture.overrides import overriding_forwards
+from megasel.recompute.store import never_unpacked
+from megasel.torch_private import TransparentMode, suspending_mode
+
+# No layer is likely to have this width, so an axis of this length is that of the tokens.
+PROBE_TOKENS = 7
+# Besides pointwise ops and views, these treat each row alone if their results keep the rows.
+ROW_OPERATORS = re.compile(r"_to_copy|clone|cat|glu|mean|sum|native_layer_norm|_fused_rms_norm")
+# The position of each matmul's left matrix among its arguments.
+MATMULS = {"mm": 0, "addmm": 1}
+
+
+class TokenwiseParts:
+    """The submodules of one block that can run in slices."""
+
+    def __init__(self, block: nn.Module) -> None:
+        self._candidates = [
+            (name, module)
+            for name, module in block.named_modules()
+            if name and sum(weight.dim() == 2 for weight in module.parameters()) >= 2
+        ]
+        # By a candidate's name and training mode: the bytes that it allocates for each token, or
+        # None if it must see all tokens at once.
+        self._bytes_per_token: dict[tuple[str, bool], int | None] = {}
+        self._is_in_part = False
+        # At most how much more the latest call of the block would have needed without slices.
+        self.saved_bytes = 0
+
+    def run(self, forward: Callable[[], Any]) -> Any:
+        """Call the block's `forward`, with its tokenwise parts in slices."""
+        self.saved_bytes = 0
+        with overriding_forwards(self._candidates, self._call_candidate):
+            return forward()
+
+    def _call_candidate(self, name: str, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
+        hidden = args[0] if len(args) == 1 and not kwargs else None
+        if self._is_in_part or type(hidden) is not Tensor or not _has_rows(hidden):
+            return forward(*args, **kwargs)
+        tokens = hidden.shape[:-1].numel()
+        per_slice = slice_tokens(tokens, hidden.device.type)
+        if tokens <= per_slice:
+            return forward(hidden)
+        # The slices have as many axes as the module is used to.
+        rows = hidden.view(*[1] * (hidden.dim() - 2), tokens, -1)
+        self._is_in_part = True
+        try:
+            bytes_per_token = self._probed(name, forward, rows)
+            if bytes_per_token is not None:
+                # Backward has a gradient beside each activation.
+                self.saved_bytes += 2 * bytes_per_token * tokens
+                results = [
+                    checkpoint(forward, piece, use_reentrant=False, preserve_rng_state=False)
+                    for piece in rows.split(per_slice, -2)
+                ]
+                return torch.cat(results, -2).view(*hidden.shape[:-1], -1)
+        finally:
+            self._is_in_part = False
+        return forward(hidden)
+
+    def _probed(self, name: str, forward: Callable, rows: Tensor) -> int | None:
+        """Return the bytes that a tokenwise module allocates for each token, or else None."""
+        key = name, dict(self._candidates)[name].training
+        if key not in self._bytes_per_token:
+            # The probe is no part of the block, so the block's recorder must not see it.
+            with suspending_mode():
+                sample = rows.detach()[..., :PROBE_TOKENS, :].requires_grad_(rows.requires_grad)
+                self._bytes_per_token[key] = _probe(forward, sample)
+        return self._bytes_per_token[key]
+
+
+def _has_rows(hidden: Tensor) -> bool:
+    """Return whether the tensor can be viewed as a matrix with a row for each token."""
+    is_plain = hidden.layout == torch.strided and not hidden.is_nested
+    return is_plain and hidden.dim() >= 2 and hidden.is_floating_point() and hidden.is_contiguous()
+
+
+def _probe(forward: Callable, sample: Tensor) -> int | None:
+    probe = _Probe(sample)
+    try:
+        with saved_tensors_hooks(lambda _: None, never_unpacked), probe:
+            result = forward(sample)
+    except Exception:
+        # A module that fails on a few tokens, for whatever reason, does not treat each alone.
+        return None
+    is_for_rows = isinstance(result, Tensor) and result.shape[:-1] == sample.shape[:-1]
+    return probe.allocated_bytes // PROBE_TOKENS if is_for_rows and probe.is_tokenwise else None
+
+
+class _NotTokenwiseError(Exception):
+    """Ends a probe."""
+
+
+class _Probe(TransparentMode):
+    """Follows the tensors that derive from the tokens, and raises at any op that may mix them."""
+
+    def __init__(self, sample: Tensor) -> None:
+        super().__init__()
+        # This stays False even if the module catches the error.
+        self.is_tokenwise = True
+        self.allocated_bytes = 0
+        self._derived = WeakIdKeyDictionary({sample.untyped_storage(): True})
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operator = describe(func)
+        self._require(not types and not operator.is_random)
+        self._require(operator.is_view or (operator.is_builtin and not operator.depends_on_data))
+        self._require(all(map(self._is_derived, operator.written_arguments(args, kwargs))))
+        tensors = list(tensors_in([args, kwargs]))
+        others = [tensor for tensor in tensors if not self._is_derived(tensor)]
+        if len(others) == len(tensors):
+            return func(*args, **kwargs)
+
+        if operator.name in MATMULS:
+            # Only the left matrix may come from the tokens.
+            self._require(len(others) == len(tensors) - 1)
+            self._require(self._is_derived(args[MATMULS[operator.name]]))
+            self._require(operator.name == "mm" or args[0].dim() <= 1)
+        else:
+            is_pointwise = torch.Tag.pointwise in func.tags or operator.is_view
+            self._require(is_pointwise or bool(ROW_OPERATORS.fullmatch(operator.name)))
+            # Every other operand must be the same for all tokens.
+            self._require(all(tensor.shape[:-1].numel() == 1 for tensor in others))
+            self._require(operator.name != "native_layer_norm" or len(args[1]) == 1)
+        result = func(*args, **kwargs)
+        for tensor in tensors_in(result):
+            self._require(tensor.dim() >= 2 and tensor.size(-2) == PROBE_TOKENS)
+            self._require(tensor.shape[:-1].numel() == PROBE_TOKENS)
+            if not self._is_derived(tensor):
+                self._derived[tensor.untyped_storage()] = True
+                self.allocated_bytes += tensor.nbytes
+        return result
+
+    def _is_derived(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() in self._derived
+
+    def _require(self, condition: bool) -> None:
+        if not condition:
+            self.is_tokenwise = False
+            raise _NotTokenwiseError
