@@ -3,8 +3,9 @@
 Each slice is checkpointed, so backward holds the inner activations of only one slice at a time. The
 weights' gradients are then summed in another order, so this needs `exact=False`.
 
-No list says which modules qualify. A candidate is *probed* once with a few tokens, under a dispatch
-mode that stops it at the first op that could mix tokens, draw random numbers or change any state.
+No list says which modules qualify. A candidate is *probed* with a few tokens, under a dispatch mode
+that stops it at the first op that could mix tokens, draw random numbers or change any state. A
+second probe with more tokens must call the same ops with the same constants.
 """
 
 import re
@@ -24,8 +25,9 @@ from megasel.recompute.capture.overrides import overriding_forwards
 from megasel.recompute.store import never_unpacked
 from megasel.torch_private import TransparentMode, suspending_mode
 
-# No layer is likely to have this width, so an axis of this length is that of the tokens.
-PROBE_TOKENS = 7
+# The two probes have these numbers of tokens. No layer is likely to have such a width, so an axis of
+# that length is the one of the tokens.
+PROBE_TOKENS = (7, 11)
 # Besides pointwise ops and views, these treat each row alone if their results keep the rows.
 ROW_OPERATORS = re.compile(r"_to_copy|clone|cat|glu|mean|sum|native_layer_norm|_fused_rms_norm")
 # The position of each matmul's left matrix among its arguments.
@@ -60,7 +62,7 @@ class TokenwiseParts:
             return forward(*args, **kwargs)
         tokens = hidden.shape[:-1].numel()
         per_slice = slice_tokens(tokens, hidden.device.type)
-        if tokens <= per_slice:
+        if tokens <= max(per_slice, *PROBE_TOKENS):
             return forward(hidden)
         # The slices have as many axes as the module is used to.
         rows = hidden.view(*[1] * (hidden.dim() - 2), tokens, -1)
@@ -85,8 +87,9 @@ class TokenwiseParts:
         if key not in self._bytes_per_token:
             # The probe is no part of the block, so the block's recorder must not see it.
             with suspending_mode():
-                sample = rows.detach()[..., :PROBE_TOKENS, :].requires_grad_(rows.requires_grad)
-                self._bytes_per_token[key] = _probe(forward, sample)
+                short, long = (_probe(forward, rows, tokens) for tokens in PROBE_TOKENS)
+            is_tokenwise = short.is_tokenwise and long.is_tokenwise and short.calls == long.calls
+            self._bytes_per_token[key] = long.bytes_per_token if is_tokenwise else None
         return self._bytes_per_token[key]
 
 
@@ -96,16 +99,18 @@ def _has_rows(hidden: Tensor) -> bool:
     return is_plain and hidden.dim() >= 2 and hidden.is_floating_point() and hidden.is_contiguous()
 
 
-def _probe(forward: Callable, sample: Tensor) -> int | None:
-    probe = _Probe(sample)
+def _probe(forward: Callable, rows: Tensor, tokens: int) -> "_Probe":
+    """Call a module with the first few of `rows`, and return the probe that has watched it."""
+    sample = rows.detach()[..., :tokens, :].clone().requires_grad_(rows.requires_grad)
+    probe = _Probe(sample, tokens)
     try:
         with saved_tensors_hooks(lambda _: None, never_unpacked), probe:
             result = forward(sample)
+        probe.is_tokenwise &= result.shape[:-1] == sample.shape[:-1]
     except Exception:
         # A module that fails on a few tokens, for whatever reason, does not treat each alone.
-        return None
-    is_for_rows = isinstance(result, Tensor) and result.shape[:-1] == sample.shape[:-1]
-    return probe.allocated_bytes // PROBE_TOKENS if is_for_rows and probe.is_tokenwise else None
+        probe.is_tokenwise = False
+    return probe
 
 
 class _NotTokenwiseError(Exception):
@@ -115,11 +120,14 @@ class _NotTokenwiseError(Exception):
 class _Probe(TransparentMode):
     """Follows the tensors that derive from the tokens, and raises at any op that may mix them."""
 
-    def __init__(self, sample: Tensor) -> None:
+    def __init__(self, sample: Tensor, tokens: int) -> None:
         super().__init__()
         # This stays False even if the module catches the error.
         self.is_tokenwise = True
-        self.allocated_bytes = 0
+        self.bytes_per_token = 0
+        # Each op that has computed from the tokens, with its arguments that are not tensors.
+        self.calls: list[tuple] = []
+        self._tokens = tokens
         self._derived = WeakIdKeyDictionary({sample.untyped_storage(): True})
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -144,13 +152,15 @@ class _Probe(TransparentMode):
             # Every other operand must be the same for all tokens.
             self._require(all(tensor.shape[:-1].numel() == 1 for tensor in others))
             self._require(operator.name != "native_layer_norm" or len(args[1]) == 1)
+        if not operator.is_view:
+            self.calls.append((func, *tensors_in([args, kwargs], int | float)))
         result = func(*args, **kwargs)
         for tensor in tensors_in(result):
-            self._require(tensor.dim() >= 2 and tensor.size(-2) == PROBE_TOKENS)
-            self._require(tensor.shape[:-1].numel() == PROBE_TOKENS)
+            self._require(tensor.dim() >= 2 and tensor.size(-2) == self._tokens)
+            self._require(tensor.shape[:-1].numel() == self._tokens)
             if not self._is_derived(tensor):
                 self._derived[tensor.untyped_storage()] = True
-                self.allocated_bytes += tensor.nbytes
+                self.bytes_per_token += tensor.size(-1) * tensor.itemsize
         return result
 
     def _is_derived(self, tensor: Tensor) -> bool:

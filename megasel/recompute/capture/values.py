@@ -227,7 +227,7 @@ class Rebuilder:
 
     def __init__(self, block_name: str) -> None:
         self.block_name = block_name
-        # The most bytes of saved values that a single read has made again.
+        # The most bytes of saved values that a single read has made again, apart from inputs.
         self.most_bytes_at_once = 0
         # The values that were rebuilt under `retain_graph`, where no reference count frees them.
         self._retained: list[weakref.ref[Value]] = []
@@ -285,7 +285,7 @@ class Rebuilder:
         rebuilt_bytes = 0
         for result in op.fill_results(tensors):
             result.is_rebuilt = True
-            if result.is_saved:
+            if result.is_saved and not result.is_external:
                 rebuilt_bytes += result.size
             if is_last_use:
                 result.recipe = None  # This lets go of the op's inputs.

@@ -45,6 +45,10 @@ class LazyTensor(Tensor):
             is_own_method = bool(args) and isinstance(args[0], LazyTensor)
             if is_own_method and (name in READING_METHODS or name in EXPOSING_METHODS):
                 args = (args[0]._as_real_tensor(exposes=name in EXPOSING_METHODS), *args[1:])
+            if is_own_method and torch.is_inference_mode_enabled():
+                # A view of this tensor cannot be an inference tensor, since this one is not.
+                with torch.inference_mode(False), torch.no_grad():
+                    return func(*args, **(kwargs or {}))
             return func(*args, **(kwargs or {}))
 
     @classmethod

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from megasel.device.matmul import widened
-from megasel.recompute.capture.head.formulas import Formula, LazyView, PerRow, Rows
+from megasel.recompute.capture.head.formulas import Formula, LazyView, Rows
 from megasel.recompute.capture.head.lazy import LazyTensor
 from megasel.recompute.capture.head.source import LogitSource, Operands
 from megasel.torch_private import without_autocast, without_subclass_functions
@@ -182,18 +182,23 @@ class _CrossEntropySum(torch.autograd.Function):
             return torch.autograd.grad(scores, leaf, gradient.to(scores.dtype))[0]
 
         source.early = EarlyGradients(source.sliced_gradients(gradient_of, source.needs_gradients))
-        ctx.save_for_backward(logits, columns.values, counts.values)
+        # The copy keeps its formula even if the user's tensor hands its memory out.
+        ctx.save_for_backward(logits, logits.clone(), labels[:, None], is_labelled[:, None])
         return torch.stack(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        logits, columns, counts = ctx.saved_tensors
-        view = logits.lazy_view
-        if torch.is_grad_enabled():
-            raise RuntimeError("megasel: create_graph=True needs exact=True")
+        logits, copy, columns, counts = ctx.saved_tensors
         # A batch without labels has an infinite factor, and no gradient.
         factor = torch.where(counts.any(), grad, 0)
-        formula = Formula(_scaled_gradient, view.formula, PerRow(columns), PerRow(counts), factor)
+        if torch.is_grad_enabled():
+            # Autograd is recording this pass, so it takes ops that it can differentiate.
+            probabilities = widened(logits).softmax(1)
+            gradient = probabilities.scatter_add(1, columns, -torch.ones_like(columns).to(factor))
+            return gradient * counts * factor, None, None
+        view = copy.lazy_view
+        by_row = view.rows.spread(columns), view.rows.spread(counts)
+        formula = Formula(_scaled_gradient, view.formula, *by_row, factor)
         early = view.source.early
         if early is not None:
             early.factor = factor

@@ -1,0 +1,240 @@
+"""The last resorts of a memory budget: sliced logits, sliced MLPs, and dropped inputs."""
+
+import gc
+import re
+from contextlib import closing
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import megasel
+from megasel.device import matmul
+from megasel.device.memory import MemoryMeter
+from megasel.recompute.capture import inputs
+from megasel.recompute.capture.head import source
+from megasel.recompute.capture.meter import CpuMeter
+from megasel.recompute.capture.tokenwise import TokenwiseParts
+from megasel.sizes import parse_size
+from megasel.torch_private import TransparentMode
+from tests.capture.models import Block, both, counting_replays, family, family_loss, train
+
+AMPLE = {"memory_budget": "20GiB"}
+WIDE_VOCABULARY = {"vocab_size": 4000, "num_hidden_layers": 4}
+DEEP = {"num_hidden_layers": 15, "intermediate_size": 128}
+
+
+@pytest.fixture(autouse=True)
+def small_slices(monkeypatch):
+    monkeypatch.setattr(matmul, "MIN_SLICE_TOKENS", 8)
+    monkeypatch.setitem(source.PIECE_ELEMENTS, "cpu", 32_000)
+
+
+def bytes_in_process():
+    """Return what a budget counts before any model exists, such as other tests' tensors."""
+    gc.collect()
+    meter = CpuMeter()
+    meter.start(list)
+    meter.stop()
+    return meter.read(may_reset=False).live_bytes
+
+
+def run_within(size, changes, exact, lengths=(128,) * 4):
+    """Train a Llama, and return the allocator's peak in each step and the final report."""
+    with closing(MemoryMeter(torch.device("cpu"))) as meter:
+        budget = bytes_in_process() + size
+        model = family("llama", attention_dropout=0.0, **changes)
+        handle = megasel.selective_recompute(model, memory_budget=budget, exact=exact)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        peaks = []
+        try:
+            for length in lengths:
+                with meter.record() as memory:
+                    family_loss(model, length, rows=16).backward()
+                    optimizer.step()
+                    optimizer.zero_grad()
+                peaks.append(memory.peak_bytes)
+            return peaks, str(handle)
+        finally:
+            handle.remove()
+
+
+def offered_sizes(changes, exact):
+    """Return the budgets that the error for an impossible one names."""
+    with pytest.raises(ValueError, match="cannot be met") as refusal:
+        run_within(1, changes, exact)
+    sizes = re.findall(r"(?:can is|sums,) ([\d.]+\w+)", str(refusal.value))
+    del refusal
+    return [parse_size(size) - bytes_in_process() for size in sizes]
+
+
+def test_the_error_names_a_budget_that_holds_either_way():
+    exact, inexact = offered_sizes(WIDE_VOCABULARY, exact=True)
+    logit_bytes = 16 * 128 * 4000 * 4
+    assert logit_bytes < exact < 1.35 * logit_bytes
+    assert inexact < 0.5 * exact
+    peaks, report = run_within(exact, WIDE_VOCABULARY, exact=True)
+    assert max(peaks) <= exact
+    assert "hold one copy" in report
+    peaks, report = run_within(inexact, WIDE_VOCABULARY, exact=False)
+    assert max(peaks) <= inexact
+    assert "once, a slice at a time" in report
+
+
+def test_a_budget_with_room_takes_no_last_resort():
+    _, report = run_within(1 << 30, WIDE_VOCABULARY, exact=False)
+    assert " 0 B saved" in report
+    assert "slice" not in report
+    assert "rebuilt by the blocks" not in report
+
+
+@pytest.mark.parametrize("exact", [True, False])
+def test_the_smallest_budget_drops_inputs_and_holds(exact, monkeypatch):
+    smallest, *_ = offered_sizes(DEEP, exact)
+    peaks, report = run_within(smallest, DEEP, exact)
+    assert max(peaks) <= smallest
+    assert "are rebuilt by the blocks before them" in report
+    assert ("run in slices" in report) is not exact
+    monkeypatch.setattr("megasel.recompute.capture.calls.starts_segment", lambda *_: True)
+    input_bytes = 16 * 128 * 32 * 4
+    assert offered_sizes(DEEP, exact)[0] > smallest + 2 * input_bytes
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("changes", [WIDE_VOCABULARY, DEEP])
+@pytest.mark.parametrize("room", [1.02, 1.2, 1.7])
+def test_the_budget_holds_while_the_lengths_change(changes, room, exact):
+    size = int(room * offered_sizes(changes, exact)[0])
+    peaks, _ = run_within(size, changes, exact, lengths=(32, 32, 32, 128, 64, 128, 128, 16, 120))
+    assert max(peaks) <= size
+
+
+def deep_stack(kind=Block, between=None):
+    torch.manual_seed(0)
+    blocks = [kind(lambda _, h: F.dropout(h.tanh(), 0.1)) for _ in range(6)]
+    for block in blocks if between else ():
+        block.register_forward_hook(between)
+    return nn.Sequential(nn.Linear(16, 16), *blocks, nn.Linear(16, 32))
+
+
+def squares(model):
+    return model(torch.randn(40, 16)).square().mean()
+
+
+def rebuilt_inputs(build, **more):
+    """Check the bits of a first step, which drops all that it can, and count its rebuilt inputs."""
+    with counting_replays() as replayed:
+        both(build, squares, AMPLE, steps=1, **more)
+    return replayed["whole block"]
+
+
+@pytest.mark.quick
+def test_rebuilt_inputs_have_the_same_bits(monkeypatch):
+    # The segments have three blocks, two, and one.
+    assert rebuilt_inputs(deep_stack) == 3
+    run = inputs.OutputRecipe.run
+    monkeypatch.setattr(inputs.OutputRecipe, "run", lambda *args: [run(*args)[0] * 1.0001])
+    with pytest.raises((AssertionError, RuntimeError)):
+        rebuilt_inputs(deep_stack)
+
+
+def test_inputs_are_rebuilt_again_for_a_second_backward_pass():
+    def step(model):
+        loss = squares(model)
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return loss
+
+    assert rebuilt_inputs(deep_stack, step=step) >= 6
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda _block, _args, output: output.mul_(2),
+        lambda _block, _args, output: output.data.mul_(2) is None or None,
+        lambda _block, _args, output: output * 2,
+        lambda block, _args, output: block.history.append(output),
+    ],
+    ids=["changed in place", "changed through data", "replaced", "held"],
+)
+def test_an_input_stays_unless_it_is_just_the_previous_output(between):
+    assert rebuilt_inputs(partial(deep_stack, between=between)) == 0
+
+
+@pytest.mark.parametrize("count", range(1, 100, 7))
+def test_segments_hold_about_the_root_of_twice_the_blocks(count):
+    dropped = [0 if inputs.starts_segment(block, count) else 1 for block in range(count)]
+    saved = inputs.saved_by_dropping(dropped)
+    held = [block + 1 - saved[block] for block in range(count)]
+    assert max(held) <= (2 * count) ** 0.5 + 1
+
+
+def test_modules_outside_of_the_blocks_are_planned_under_a_memory_budget():
+    run = both(partial(family, "llama"), family_loss, AMPLE, steps=1)
+    assert "model.norm:" in str(run.handle)
+    assert "3 blocks" in str(run.handle)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma3_text", "mixtral", "t5"])
+def test_sliced_mlps_change_only_the_order_of_sums(name):
+    def run(options):
+        return train(family(name).double(), family_loss, options, steps=1)
+
+    sliced = run(AMPLE | {"exact": False})
+    # Dropout in an MLP would draw other masks in slices, and experts sort the tokens.
+    assert ("run in slices" in str(sliced.handle)) == (name in ("llama", "gemma3_text"))
+    # transformers takes the loss, and some norms, in fp32.
+    torch.testing.assert_close(sliced.numbers, run(None).numbers, rtol=1e-5, atol=1e-7)
+
+
+class Part(nn.Module):
+    def __init__(self, middle):
+        super().__init__()
+        self.up, self.down, self.middle = nn.Linear(16, 32), nn.Linear(32, 16), middle
+        self.register_buffer("table", torch.randn(64, 32))
+
+    def forward(self, x):
+        return self.down(self.middle(self, self.up(x)))
+
+
+class PassingMode(TransparentMode):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        return func(*args, **kwargs or {})
+
+
+TOKENWISE = {
+    "gated": lambda _, h: torch.cat([F.silu(h[..., :16]) * h[..., 16:]] * 2, -1),
+    "normed": lambda _, h: F.layer_norm(h, [32]) * h.square().mean(-1, keepdim=True),
+    "scaled by a row": lambda part, h: h * part.table[0],
+}
+MIXING = {
+    "running sum": lambda _, h: h.cumsum(-2),
+    "centred": lambda _, h: h - h.mean(-2, keepdim=True),
+    "scaled by all": lambda _, h: h / h.abs().max(),
+    "shifted": lambda _, h: torch.cat([h[:, 1:], h[:, :1]], 1),
+    "flipped": lambda _, h: h.flip(-2),
+    "attention": lambda _, h: (h @ h.mT).softmax(-1) @ h,
+    "positions": lambda part, h: h + part.table[: h.size(-2)],
+    "normed over tokens": lambda _, h: F.layer_norm(h, h.shape[-2:]),
+    "scaled by the length": lambda _, h: h / h.size(-2),
+    "dropout": lambda _, h: F.dropout(h),
+    "counting": lambda part, h: h + part.table[0].add_(1),
+}
+
+
+@pytest.mark.parametrize("name", TOKENWISE | MIXING)
+def test_only_a_part_that_treats_each_token_alone_runs_in_slices(name):
+    def run(is_sliced):
+        torch.manual_seed(0)
+        block = nn.Sequential(Part((TOKENWISE | MIXING)[name])).double()
+        parts = TokenwiseParts(block)
+        forward = partial(block, torch.randn(2, 32, 16, dtype=torch.float64))
+        with PassingMode():
+            return parts.run(forward) if is_sliced else forward(), parts.saved_bytes
+
+    output, saved_bytes = run(is_sliced=True)
+    torch.testing.assert_close(output, run(is_sliced=False)[0])
+    assert (saved_bytes > 0) == (name in TOKENWISE)
