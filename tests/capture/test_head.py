@@ -311,3 +311,19 @@ def test_the_allocator_sees_one_copy_of_the_logits_or_none(name):
     assert copies(None) > 2.9
     assert copies({"exact": True}) < 1.3
     assert copies({"exact": False}) < 0.45
+
+
+def test_a_wide_layer_that_feeds_blocks_is_no_output_layer():
+    def build():
+        torch.manual_seed(0)
+        towers = [nn.Sequential(*(Block(lambda _, h: h) for _ in range(2))) for _ in range(2)]
+        return nn.Sequential(towers[0], nn.Linear(16, 64), nn.Unflatten(1, (4, 16)), towers[1])
+
+    kinds = []
+
+    def loss_of(model):
+        with model[1].register_forward_hook(lambda *call: kinds.append(type(call[-1]))):
+            return model(torch.randn(40, 16)).square().mean()
+
+    assert both(build, loss_of, steps=3).is_planned
+    assert [kind is torch.Tensor for kind in kinds[3:]] == [False, True, True]

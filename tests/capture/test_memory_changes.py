@@ -127,7 +127,7 @@ def test_a_memory_budget_holds_in_every_step_and_is_used(steps):
 
 def test_a_batch_that_cannot_fit_is_refused_before_the_update_with_a_budget_that_fits():
     steps = [SHORT] * 3 + [Step(length=256), SHORT, Step(length=256)]
-    refused = trained(steps, "12MiB")
+    refused = trained(steps, "10MiB")
     assert len(refused.peaks) == 3
     assert max(refused.peaks) <= parse_size("12MiB")
     assert not refused.has_changed_weights

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from functools import cache, partial
 from operator import attrgetter
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 import megasel
 from megasel.device.memory import MemoryMeter
+from megasel.recompute.capture.head.source import PIECE_ELEMENTS
 from megasel.sizes import parse_size
 from tests.capture.models import Trained, train
 from tests.capture.zoo import ZOO
@@ -107,8 +109,10 @@ def run(architecture, options, meter, outside):
 
 
 def plain_and_planned(architecture, options, meter):
+    """The logits stay plain in both runs, so that only the layers' bytes differ."""
     outside = held_outside_of_layers(architecture, meter)
-    return run(architecture, None, meter, outside), run(architecture, options, meter, outside)
+    with mock.patch.dict(PIECE_ELEMENTS, cpu=1 << 40):
+        return run(architecture, None, meter, outside), run(architecture, options, meter, outside)
 
 
 def planned_blocks(report):
@@ -149,6 +153,21 @@ def test_equal_bits_a_plan_for_every_layer_and_the_bytes_of_the_budget(name, met
         assert planned.first_growth[layer] < 0.7 * plain.first_growth[layer], layer
 
     check_bytes(plain, planned, SHARE)
+
+
+@pytest.mark.parametrize("name", ZOO)
+def test_equal_bits_with_lazy_logits_outer_modules_and_dropped_inputs(name):
+    """The first step under a memory budget takes every last resort that keeps the bits."""
+    architecture = ZOO[name]
+
+    def loss_of(model):
+        return model(**architecture.batch(*BATCHES[0])).loss
+
+    plain = train(architecture.build(), loss_of, None, steps=1)
+    planned = train(architecture.build(), loss_of, {"memory_budget": "20GiB"}, steps=1)
+    planned.handle.remove()
+    assert planned == plain
+    assert planned.replays[0]
 
 
 @pytest.mark.parametrize("name", ["llama", "mamba", "resnet"])

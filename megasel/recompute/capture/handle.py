@@ -21,6 +21,7 @@ from megasel.recompute.capture.blocks import (
 )
 from megasel.recompute.capture.calls import Block, Call
 from megasel.recompute.capture.head.layer import HeadCall, run_output_layer
+from megasel.recompute.capture.head.lazy import LazyTensor, with_real_tensors
 from megasel.recompute.capture.levels import OpRanker
 from megasel.recompute.capture.memory_budget import MemoryBudget, Size
 from megasel.recompute.capture.meter import bytes_of, remove_orphaned_modes
@@ -69,6 +70,9 @@ class SelectiveRecompute:
         self._blocks: list[Block] = []
         # The latest call of the output layer, for the report.
         self._head: HeadCall | None = None
+        # The widest layer gives logits only if it comes after the blocks, and feeds none of them.
+        self._is_after_blocks = False
+        self._feeds_blocks = False
         self._takeover = CheckpointingTakeover()
         # The modules on which transformers may turn its checkpointing on.
         self._checkpointable: list[nn.Module] = []
@@ -135,6 +139,7 @@ class SelectiveRecompute:
         if torch.compiler.is_compiling():
             torch.compiler.disable(_refuse_compile)()
         self._takeover.apply(self._checkpointable)
+        self._is_after_blocks = False
         if torch.is_grad_enabled() and not self._budget.is_in_block:
             self._budget.enter_model()
 
@@ -152,6 +157,7 @@ class SelectiveRecompute:
         """Run the block's `original` forward method under the budget."""
         if torch.compiler.is_compiling():
             torch.compiler.disable(_refuse_compile)()
+        self._is_after_blocks |= block.model_depth > 0
         if self._budget.is_in_block:
             # Another block is calling this one, and records its ops too.
             return original(*args, **kwargs)
@@ -164,6 +170,10 @@ class SelectiveRecompute:
         _refuse_transforms_and_checkpointing(block)
         self._takeover.apply(checkpointable)
         tensors = list(tensors_in([args, kwargs]))
+        if any(isinstance(tensor, LazyTensor) for tensor in tensors):
+            self._feeds_blocks |= block.model_depth > 0
+            args, kwargs = with_real_tensors((args, kwargs))
+            tensors = list(tensors_in([args, kwargs]))
         is_first_call = block.ranking_key is None
         if is_first_call and block.model_depth and isinstance(self._budget, MemoryBudget):
             _refuse_several_gpus(block, module)
@@ -189,7 +199,7 @@ class SelectiveRecompute:
         tensors = list(tensors_in([args, kwargs]))
         if self._budget.is_in_block or not torch.is_grad_enabled():
             return forward()
-        if is_in_backward() or not tensors:
+        if is_in_backward() or not tensors or not self._is_after_blocks or self._feeds_blocks:
             return forward()
         self._head = HeadCall(
             may_be_sliced=not self._is_exact,

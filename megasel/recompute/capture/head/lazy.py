@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megasel.recompute.capture.head.formulas import LazyView
-from megasel.recompute.capture.head.rules import apply_operator, map_views, read
+from megasel.recompute.capture.head.rules import apply_operator, map_items, read
 from megasel.recompute.capture.operators import describe
 from megasel.torch_private import (
     attach_storage,
@@ -58,12 +58,12 @@ class LazyTensor(Tensor):
         kwargs = kwargs or {}
         if torch.Tag.inplace_view in func.tags and func.overloadpacket.__name__ != "resize_":
             return args[0]._change_layout(partial(_call_on, func, args[1:], kwargs))
-        views = partial(map_views, lambda tensor: tensor.lazy_view, kind=LazyTensor)
+        views = partial(map_items, lambda tensor: tensor.lazy_view, kind=LazyTensor)
         result = apply_operator(func, views(args), views(kwargs))
         written = describe(func).written_arguments(args, kwargs)
         if len(written) == 1 and isinstance(result, Tensor | LazyView):
             return written[0]  # An in-place operator returns the very tensor that it was given.
-        return map_views(cls, result)
+        return map_items(cls, result)
 
     def _as_real_tensor(self, exposes: bool) -> Tensor:
         """Return a plain tensor with these elements, which `exposes` lets its user change."""
@@ -85,3 +85,21 @@ class LazyTensor(Tensor):
 
 def _call_on(func: Any, args: Any, kwargs: dict[str, Any], tensor: Tensor) -> Tensor:
     return func(tensor, *args, **kwargs)
+
+
+class _Real(torch.autograd.Function):
+    """Turns a lazy tensor into a plain one with the same memory."""
+
+    @staticmethod
+    def forward(_ctx: Any, tensor: LazyTensor) -> Tensor:
+        view = tensor.lazy_view
+        return view.within(view.storage.expose()).detach()
+
+    @staticmethod
+    def backward(_ctx: Any, grad: Tensor) -> Tensor:
+        return grad
+
+
+def with_real_tensors(items: Any) -> Any:
+    """Return `items` with a plain tensor in place of each lazy one, and the same gradients."""
+    return map_items(_Real.apply, items, LazyTensor)

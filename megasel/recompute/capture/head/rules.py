@@ -84,14 +84,14 @@ def apply_operator(func: Any, args: Sequence, kwargs: dict[str, Any]) -> Any:
     return _with_real_tensors(func, args, kwargs) if result is None else result
 
 
-def map_views(function: Callable, items: Any, kind: type = LazyView) -> Any:
+def map_items(function: Callable, items: Any, kind: type = LazyView) -> Any:
     """Return `items` with `function` applied to each item of this kind, however deep it lies."""
     if isinstance(items, kind):
         return function(items)
     if type(items) is list or type(items) is tuple:
-        return type(items)(map_views(function, item, kind) for item in items)
+        return type(items)(map_items(function, item, kind) for item in items)
     if type(items) is dict:
-        return {name: map_views(function, item, kind) for name, item in items.items()}
+        return {name: map_items(function, item, kind) for name, item in items.items()}
     return items
 
 
@@ -113,7 +113,7 @@ def _with_real_tensors(func: Any, args: Sequence, kwargs: dict[str, Any]) -> Any
         exposed = operator.written_arguments(args, kwargs, LazyView)
     for view in exposed:
         view.storage.expose()
-    return func(*map_views(read, args), **map_views(read, kwargs))
+    return func(*map_items(read, args), **map_items(read, kwargs))
 
 
 def _view(func: Any, args: Sequence, kwargs: dict[str, Any]) -> Any:
@@ -122,7 +122,7 @@ def _view(func: Any, args: Sequence, kwargs: dict[str, Any]) -> Any:
     if not isinstance(base, LazyView) or func is aten.view.dtype:
         return None
     layouts = func(base.layout, *args[1:], **kwargs)
-    return map_views(lambda layout: LazyView(base.storage, layout), layouts, Tensor)
+    return map_items(lambda layout: LazyView(base.storage, layout), layouts, Tensor)
 
 
 def _row_for_row(func: Any, args: Sequence, kwargs: dict[str, Any]) -> LazyView | Tensor | None:
