@@ -11,6 +11,7 @@ from torch import Tensor
 
 from megasel.device.kernels import Kernels
 from megasel.device.matmul import WIDENED_BLOCKS, slice_tokens, widened
+from megasel.device.softmax import softmax_terms, write_softmax
 from megasel.parallel.layout import Init, Layout, Role, ShardedModule, WeightSpec
 from megasel.parallel.tokens import TensorParallel
 from megasel.torch_private import assert_on_device
@@ -34,8 +35,8 @@ class VocabParallelTable(ShardedModule):
             Layout((vocab_size, width), dim=0, spans=((self.first_row, self.rows),)),
             WeightSpec(Init.NORMAL, decays=True, role=Role.WORD_TABLE),
         )
-        self._softmax_terms = kernels.fuse(_softmax_terms)
-        self._write_softmax = kernels.fuse(_write_softmax)
+        self._softmax_terms = kernels.fuse(softmax_terms)
+        self._write_softmax = kernels.fuse(write_softmax)
 
     def embed(self, tokens: Tensor, padding_idx: int | None = None) -> Tensor:
         """Look the tokens up. As in torch, the token `padding_idx` adds nothing to the gradient."""
@@ -107,28 +108,6 @@ class VocabParallelTable(ShardedModule):
             label_gradients = (label_probability - is_local.to(label_logits.dtype)) * token_weights
             logits[at_labels] = label_gradients.to(logits.dtype)
         return log_normalizer - labels_by_rank.sum(0)
-
-
-def _softmax_terms(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Return each row's largest logit, and its sum of exp(logit - largest).
-
-    16-bit logits stay as they are. Wider ones are overwritten with those exponentials.
-    """
-    wide = widened(logits)
-    largest = wide.amax(1, keepdim=True)
-    return largest[:, 0], wide.sub_(largest).exp_().sum(1)
-
-
-def _write_softmax(logits: Tensor, largest: Tensor, factor: Tensor) -> tuple[()]:
-    """Write exp(logit - largest) * factor over what `_softmax_terms` has left in `logits`.
-
-    It returns an empty tuple, since `Kernels.fuse` needs a tensor or a tuple of them.
-    """
-    if logits.dtype.itemsize == 2:
-        logits.copy_(logits.float().sub_(largest).exp_().mul_(factor))
-    else:
-        logits.mul_(factor)
-    return ()
 
 
 class _Lookup(torch.autograd.Function):

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers.trainer_pt_utils import LabelSmoother
 
 import megasel
 from megasel.device import matmul
@@ -110,6 +111,7 @@ ROWWISE = {
     "custom function": lambda logits, labels: usual(Halved.apply(logits), labels),
 }
 OTHERS = {
+    "Trainer's smoothing": lambda logits, labels: LabelSmoother()({"logits": logits}, labels, True),
     "transposed": lambda logits, labels: F.cross_entropy(logits.transpose(1, 2), labels),
     "class weights": lambda logits, labels: usual(
         logits, labels, weight=wide(torch.rand(VOCAB, dtype=logits.dtype))

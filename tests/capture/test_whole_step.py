@@ -4,11 +4,15 @@ import gc
 import re
 from contextlib import closing
 from functools import partial
+from itertools import product
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
 
 import megasel
 from megasel.device import matmul
@@ -20,6 +24,8 @@ from megasel.recompute.capture.tokenwise import TokenwiseParts
 from megasel.sizes import parse_size
 from megasel.torch_private import TransparentMode
 from tests.capture.models import Block, both, counting_replays, family, family_loss, train
+from tests.capture.test_ecosystem import fsdp
+from tests.ranks import on_ranks
 
 AMPLE = {"memory_budget": "20GiB"}
 WIDE_VOCABULARY = {"vocab_size": 4000, "num_hidden_layers": 4}
@@ -188,6 +194,63 @@ def test_sliced_mlps_change_only_the_order_of_sums(name):
     assert ("run in slices" in str(sliced.handle)) == (name in ("llama", "gemma3_text"))
     # transformers takes the loss, and some norms, in fp32.
     torch.testing.assert_close(sliced.numbers, run(None).numbers, rtol=1e-5, atol=1e-7)
+
+
+def fsdp_with_a_head_of_its_own(model):
+    fully_shard([model.model.norm, model.lm_head])
+    return fsdp(model)
+
+
+def fsdp_that_keeps_weights(model):
+    for module in (*model.model.layers, model):
+        fully_shard(module, reshard_after_forward=False)
+    return model
+
+
+WRAPPERS = {
+    "ddp": partial(DistributedDataParallel, find_unused_parameters=True),
+    "fsdp2": fsdp,
+    "fsdp2, head of its own": fsdp_with_a_head_of_its_own,
+    "fsdp2, keeping weights": fsdp_that_keeps_weights,
+}
+
+
+def check_wrappers():
+    dist.init_process_group("gloo")
+    matmul.MIN_SLICE_TOKENS = 8
+    source.PIECE_ELEMENTS["cpu"] = 512
+
+    def run(wrap, options, has_own_loss):
+        def step(model):
+            tokens = torch.randint(1000, (2, 48)).roll(dist.get_rank(), 1)[:, dist.get_rank() :]
+            output = model(tokens, labels=None if has_own_loss else tokens)
+            loss = output.loss
+            if has_own_loss:
+                loss = F.cross_entropy(output.logits.flatten(0, 1), tokens.flatten())
+            loss.backward()
+            return loss + output.logits.detach().max()
+
+        model = wrap(family("llama", vocab_size=1000, tie_word_embeddings=False).double())
+        trained = train(model, None, options, steps=1, step=step)
+        report = str(trained.handle)
+        if options:
+            trained.handle.remove()
+        return trained, report
+
+    for (name, wrap), has_own_loss in product(WRAPPERS.items(), (False, True)):
+        plain, _ = run(wrap, None, has_own_loss)
+        exact, report = run(wrap, AMPLE, has_own_loss)
+        assert exact == plain, name
+        assert "hold one copy" in report, name
+        frees_weights = name in ("fsdp2", "fsdp2, head of its own")
+        assert ("rebuilt by the blocks" in report) != frees_weights, name
+        sliced, report = run(wrap, AMPLE | {"exact": False}, has_own_loss)
+        torch.testing.assert_close(sliced.numbers, plain.numbers, rtol=1e-5, atol=1e-7)
+        assert "a slice at a time" in report, name
+
+
+def test_ddp_and_fsdp2_on_two_ranks():
+    on_ranks(2, check_wrappers)
 
 
 class Part(nn.Module):

@@ -31,6 +31,8 @@ MODE_SENSITIVE_OPERATORS = frozenset(
     {"prod", "cumprod", "masked_fill", "masked_fill_", "_linalg_det", "_linalg_slogdet"}
 )
 
+CPU = torch.device("cpu")
+
 Instance = TypeVar("Instance")
 
 
@@ -131,13 +133,26 @@ class CpuMeter:
         `scratch_bytes` were live beside them for a moment, and count only towards the peak.
         """
         for storage in storages_in(tensors):
-            reference, size = self._storages.get(id(storage), (None, 0))
-            if storage.nbytes() != size and storage.device.type == "cpu":
-                if reference is None:
-                    on_free = partial(_forget_storage, weakref.ref(self), id(storage))
-                    reference = weakref.ref(storage, on_free)
-                self._storages[id(storage)] = reference, storage.nbytes()
-                self._live_bytes += storage.nbytes() - size
+            self._count_storage(storage)
+        self._raise_peak(scratch_bytes)
+
+    def count_result(self, tensor: Tensor) -> None:
+        """Do what `count` does for one plain tensor, in less time."""
+        self._count_storage(tensor.untyped_storage())
+        if self._live_bytes > self._peak_bytes:
+            self._raise_peak(0)
+
+    def _count_storage(self, storage: UntypedStorage) -> None:
+        key = id(storage)
+        reference, old_size = self._storages.get(key, (None, 0))
+        size = storage.nbytes()
+        if size != old_size and storage.device == CPU:
+            if reference is None:
+                reference = weakref.ref(storage, partial(_forget_storage, weakref.ref(self), key))
+            self._storages[key] = reference, size
+            self._live_bytes += size - old_size
+
+    def _raise_peak(self, scratch_bytes: int) -> None:
         if self._live_bytes + scratch_bytes > self._peak_bytes:
             if self._storages_resize:
                 self._update_sizes()
@@ -198,16 +213,25 @@ class _CountingMode(TransparentMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if types and any(issubclass(kind, LazyTensor) for kind in types):
             return NotImplemented  # The ops on real tensors that this leads to come back here.
-        result = func(*args, **kwargs) if kwargs else func(*args)
+        operator = describe(func)
+        result = operator.function(*args, **kwargs) if kwargs else operator.function(*args)
         while self._sensitive_results:
             sensitive = self._sensitive_results.pop()()
             if sensitive is not None and sensitive.grad_fn:
                 # The mode is off for this node only, since autograd puts the modes back after it.
                 sensitive.grad_fn.register_prehook(lambda _: set_outermost_mode(self, False))
-        operator = describe(func)
-        meter = self.meter()
         # `lift_fresh` is a view that brings in a tensor made from Python's or NumPy's data.
-        if meter is not None and (not operator.is_view or operator.name == "lift_fresh"):
+        if operator.is_view and operator.name != "lift_fresh":
+            return result
+        meter = self.meter()
+        if meter is None:
+            return result
+        is_dense = (
+            type(result) is Tensor and result.layout is torch.strided and not result.is_nested
+        )
+        if is_dense and not (types or operator.writes or "convolution" in operator.name):
+            meter.count_result(result)
+        else:
             written = operator.written_arguments(args, kwargs or {}) if operator.writes else None
             scratch_bytes = 0
             if "convolution" in operator.name:

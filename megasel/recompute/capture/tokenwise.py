@@ -25,8 +25,8 @@ from megasel.recompute.capture.overrides import overriding_forwards
 from megasel.recompute.store import never_unpacked
 from megasel.torch_private import TransparentMode, suspending_mode
 
-# The two probes have these numbers of tokens. No layer is likely to have such a width, so an axis of
-# that length is the one of the tokens.
+# The two probes have these numbers of tokens. No layer is likely to have such a width, so an axis
+# of that length is the one of the tokens.
 PROBE_TOKENS = (7, 11)
 # Besides pointwise ops and views, these treat each row alone if their results keep the rows.
 ROW_OPERATORS = re.compile(r"_to_copy|clone|cat|glu|mean|sum|native_layer_norm|_fused_rms_norm")

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from megasel.device.matmul import widened
+from megasel.device.softmax import softmax_terms, write_softmax
 from megasel.recompute.capture.head.formulas import Formula, LazyView, Rows
 from megasel.recompute.capture.head.lazy import LazyTensor
 from megasel.recompute.capture.head.source import LogitSource, Operands
@@ -173,10 +174,11 @@ class _CrossEntropySum(torch.autograd.Function):
             leaf = piece.detach().requires_grad_()
             with torch.enable_grad():
                 scores = view.formula.evaluate(leaf, covered)
-            loss, gradient = _loss_and_gradient(
-                scores.detach(), columns.values[covered], counts.values[covered]
+            # The backward passes of the formula's ops may need their results as they are.
+            gradient = widened(piece if scores is leaf else scores.detach().clone())
+            losses.append(
+                _write_gradient(gradient, columns.values[covered], counts.values[covered])
             )
-            losses.append(loss)
             if scores is leaf:
                 return gradient
             return torch.autograd.grad(scores, leaf, gradient.to(scores.dtype))[0]
@@ -206,16 +208,20 @@ class _CrossEntropySum(torch.autograd.Function):
         return Logits(LazyView.new(formula, view.rows, logits.shape, logits.dtype)), None, None
 
 
-def _loss_and_gradient(scores: Tensor, columns: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the summed cross-entropy of the rows that count, and its gradient."""
+def _write_gradient(scores: Tensor, columns: Tensor, counts: Tensor) -> Tensor:
+    """Return the summed cross-entropy of the rows that count, and write its gradient over `scores`.
+
+    The scores must be in fp32 or wider.
+    """
     with without_autocast():
-        log_probabilities = widened(scores).log_softmax(1)
-        loss = -torch.where(counts, log_probabilities.gather(1, columns), 0).sum()
-        gradient = log_probabilities.exp_()
-        gradient.scatter_(1, columns, gradient.gather(1, columns) - 1)
-        return loss, gradient.mul_(counts)
+        at_labels = scores.gather(1, columns)
+        largest, sums = (each[:, None] for each in softmax_terms(scores))
+        write_softmax(scores, largest, counts / sums)
+        scores.scatter_add_(1, columns, -counts.to(scores.dtype))
+        return torch.where(counts, sums.log() + (largest - at_labels), 0).sum()
 
 
 def _scaled_gradient(scores: Tensor, columns: Tensor, counts: Tensor, factor: Tensor) -> Tensor:
-    _, gradient = _loss_and_gradient(scores, columns, counts)
+    gradient = widened(scores.clone())
+    _write_gradient(gradient, columns, counts)
     return gradient.mul_(factor).to(scores.dtype)
