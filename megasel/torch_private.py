@@ -5,6 +5,7 @@ tests/test_torch_private.py fails when one of them changes.
 
 import ctypes
 import os
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -561,3 +562,136 @@ def cpu_allocator_totals(
 def keep_gpu_busy(cycles: int) -> None:
     """Queue a kernel that does nothing for `cycles` of the GPU's clock."""
     torch.cuda._sleep(cycles)
+
+
+# Blocks under torch.compile.
+
+# What Dynamo hands each graph to, as in `torch.compile(backend=...)`.
+Backend = Callable[[GraphModule, list], Callable[..., Any]]
+# A compiled graph. It takes its inputs as one list, which it empties so that they can be freed.
+BoxedFunction = Callable[[list], Any]
+# Tells Dynamo what to do with the Python frames that start from now on, and returns what it did
+# before. None is to leave them alone, and False is to use only what is compiled already.
+set_frame_compiler: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
+
+
+def never_traced(reason: str) -> Callable[[Any], Any]:
+    """Return a decorator that makes a function a graph break, at no cost to its calls.
+
+    Unlike `torch.compiler.disable`, it leaves Dynamo on, so that the function can find out from
+    `set_frame_compiler` whether and how its caller is compiled. `fullgraph=True` shows `reason`.
+    """
+
+    def decorate(function: Any) -> Any:
+        frames = torch._C._dynamo.eval_frame
+        skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+        frames.set_code_exec_strategy(function.__code__, skip)
+        function._torchdynamo_disable = True
+        function._torchdynamo_disable_msg = reason
+        return function
+
+    return decorate
+
+
+def backend_of(frame_compiler: Any) -> Backend:
+    """Return the backend behind what `set_frame_compiler` has returned."""
+    while hasattr(frame_compiler, "_torchdynamo_orig_backend"):
+        frame_compiler = frame_compiler._torchdynamo_orig_backend
+    return frame_compiler
+
+
+def inductor_options_of(backend: Backend) -> dict[str, Any] | None:
+    """Return the options that `mode` and `options` gave Inductor, or None for another backend."""
+    return backend.config if isinstance(backend, torch._TorchCompileInductorWrapper) else None
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """Return the module that `torch.compile` has wrapped, or else the module itself."""
+    return getattr(module, "_orig_mod", module)
+
+
+def compile_with_own_forward(
+    graph: GraphModule,
+    examples: list,
+    options: dict[str, Any],
+    compile_forward: Callable[[GraphModule, Callable], Callable[..., Any] | None],
+) -> Callable[..., Any]:
+    """Do what Inductor's backend does, but leave a forward graph that trains to the caller.
+
+    `compile_forward(forward, compile_part)` gets a graph of ATen calls, whose outputs include all
+    that backward reads. It may return None to have Inductor compile that graph whole.
+    `compile_part(graph)` returns a `BoxedFunction`, whose results have the strides that the graph's
+    nodes state.
+    """
+    from torch._functorch import config as autograd_config
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    def compile_graph(whole: GraphModule, inputs: list, **settings: Any) -> Any:
+        def compile_part(part: GraphModule) -> BoxedFunction:
+            output = part.graph.output_node()
+            output.meta["user_visible_output_idxs"] = list(range(len(output.all_input_nodes)))
+            values = [node.meta["val"] for node in part.graph.find_nodes(op="placeholder")]
+            # Otherwise the part's strides would be taken for those of the whole graph.
+            with torch._guards.TracingContext.report_output_strides():
+                return compile_fx_inner(part, values, **settings | {"static_input_idxs": ()})
+
+        trains = not (settings.get("is_backward") or settings.get("is_inference"))
+        forward = compile_forward(whole, compile_part) if trains else None
+        if forward is None:
+            return compile_fx_inner(whole, inputs, **settings)
+
+        def boxed_forward(arguments: list) -> Any:
+            return forward(*arguments)
+
+        boxed_forward._boxed_call = True  # type: ignore[attr-defined]
+        return boxed_forward
+
+    with autograd_config.patch(
+        # Backward must not write over a saved tensor, since a replay may still read it.
+        donated_buffer=False,
+        # This cache does not know who compiled the forward graph. Inductor's own cache still works.
+        enable_autograd_cache=False,
+        enable_remote_autograd_cache=False,
+        # Compiling within backward would add to the peak that a memory budget measures there.
+        force_non_lazy_backward_lowering=True,
+        activation_memory_budget=1.0,
+    ):
+        # A CUDA graph owns the memory of its results, so dropping one would free nothing.
+        patches = options | {"triton.cudagraphs": False, "keep_output_stride": True}
+        return compile_fx(graph, examples, compile_graph, patches)  # type: ignore[return-value]
+
+
+def inductor_generates(operator: Any) -> bool:
+    """Return whether Inductor has code of its own for the operator, and does not just call it."""
+    from torch._inductor.lowering import fallbacks, lowerings
+
+    return operator in lowerings and operator not in fallbacks
+
+
+def is_higher_order(target: Any) -> bool:
+    """Return whether a node's target is an operator such as `torch.cond` or `flex_attention`."""
+    return isinstance(target, torch._ops.HigherOrderOperator)
+
+
+def example_size(size: int | torch.SymInt) -> int | None:
+    """Return a symbolic size's value in the call being compiled, or None if data decide it."""
+    return size.node.hint if isinstance(size, torch.SymInt) else size
+
+
+def show_inductor_allocations() -> None:
+    """Make Inductor's code allocate its CPU tensors through the dispatcher, from now on.
+
+    It takes a shortcut otherwise, which no dispatch mode sees. The tensors are the same either way.
+    """
+    guards: Any = torch._C._dynamo.guards
+    if guards._empty_strided_cpu is _empty_strided_cpu:
+        return
+    guards._empty_strided_cpu = _empty_strided_cpu
+    for name, module in list(sys.modules.items()):
+        is_generated = name.startswith("torch._inductor.runtime.compile_tasks.")
+        if is_generated and "empty_strided_cpu" in vars(module):
+            vars(module)["empty_strided_cpu"] = _empty_strided_cpu
+
+
+def _empty_strided_cpu(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")

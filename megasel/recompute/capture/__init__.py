@@ -27,4 +27,5 @@ A good order to read the modules in is:
 5. `calls` follows the calls of a pass, and `activation_budget` and `memory_budget` choose their
    levels. The first uses `templates`. The second uses `device_budget`, `forecast` and `meter`.
 6. `report` prints the plan.
+7. `compiled` and `stretches` turn a block under `torch.compile` into ops that can be recorded.
 """

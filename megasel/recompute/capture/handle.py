@@ -14,18 +14,24 @@ from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.activation_budget import ActivationBudget
 from megasel.recompute.capture.blocks import BlockChoice, choose_blocks, find_output_layer
 from megasel.recompute.capture.calls import Block, Call
+from megasel.recompute.capture.compiled import BlockOverride
 from megasel.recompute.capture.levels import OpRanker
 from megasel.recompute.capture.memory_budget import MemoryBudget, Size
 from megasel.recompute.capture.meter import bytes_of, remove_orphaned_modes
-from megasel.recompute.capture.overrides import CheckpointingTakeover, EntryHook, Override
+from megasel.recompute.capture.overrides import (
+    CheckpointingTakeover,
+    EagerOverride,
+    EntryHook,
+    Override,
+)
 from megasel.recompute.capture.report import format_report
 from megasel.sizes import DEFAULT_ACTIVATION_BUDGET, parse_size
 from megasel.torch_private import (
     REPLICATE_METHOD,
     has_saved_tensors_hooks,
-    is_compiled,
     is_in_backward,
     is_in_functorch,
+    uncompiled,
 )
 
 REMOVED = "megasel: removed from the model"
@@ -92,7 +98,7 @@ class SelectiveRecompute:
             self._checkpointable += checkpointable
             # Overriding `forward` puts megasel inside the block's hooks, DDP's and FSDP2's too.
             forward = partial(self._call_block, block, module, checkpointable)
-            self._changes.append(Override(module, "forward", forward))
+            self._changes.append(BlockOverride(module, forward))
             self._changes.append(Override(module, REPLICATE_METHOD, _refuse_data_parallel))
 
     def _hook_enclosing_modules(self, block_names: dict[nn.Module, str]) -> None:
@@ -108,12 +114,10 @@ class SelectiveRecompute:
         if layer is not None:
             block = Block("the output layer", ranker=None)
             forward = partial(self._call_output_layer, block, layer)
-            self._changes.append(Override(layer, "forward", forward))
+            self._changes.append(EagerOverride(layer, "forward", forward))
 
     def _enter_model(self) -> None:
         """Prepare for a forward pass of a module that contains blocks."""
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(_refuse_compile)()
         self._takeover.apply(self._checkpointable)
         if torch.is_grad_enabled() and not self._budget.is_in_block:
             self._budget.enter_model()
@@ -129,8 +133,6 @@ class SelectiveRecompute:
         **kwargs: Any,
     ) -> Any:
         """Run the block's `original` forward method under the budget."""
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(_refuse_compile)()
         if self._budget.is_in_block:
             # Another block is calling this one, and records its ops too.
             return original(*args, **kwargs)
@@ -154,7 +156,7 @@ class SelectiveRecompute:
         """Tell the budget the size of the logits, while the blocks can still make room for them."""
         forward = partial(original, *args, **kwargs)
         tensors = list(tensors_in([args, kwargs]))
-        if torch.compiler.is_compiling() or self._budget.is_in_block:
+        if self._budget.is_in_block:
             return forward()
         if not torch.is_grad_enabled() or is_in_backward() or not tensors:
             return forward()
@@ -225,13 +227,11 @@ def _usable_blocks(model: nn.Module, blocks: BlockChoice) -> dict[nn.Module, str
     """Return each block with its name, and refuse a model that megasel cannot work with."""
     if any(map(is_lazy, chain(model.parameters(), model.buffers()))):
         raise ValueError("the model has lazy modules; run it once before selective_recompute")
-    block_names = choose_blocks(model, blocks)
+    block_names = {uncompiled(each): name for each, name in choose_blocks(model, blocks).items()}
     for block, name in block_names.items():
         for weight in block.parameters():
             if weight.device.type not in ("cpu", "cuda", "meta"):
                 raise ValueError(f"block {name} is on {weight.device}; use the CPU or CUDA")
-    if any(map(is_compiled, model.modules())):
-        _refuse_compile()
     for module in model.modules():
         if isinstance(vars(module).get(REPLICATE_METHOD), Override):
             raise ValueError("this model is under selective_recompute already; remove() that first")
@@ -269,11 +269,4 @@ def _refuse_data_parallel(_original: Callable) -> NoReturn:
         "selective_recompute does not go with nn.DataParallel, which transformers' Trainer "
         "chooses by itself when one process sees several GPUs; start a process for each GPU "
         "with `torchrun --nproc-per-node gpu`, or choose one with CUDA_VISIBLE_DEVICES=0"
-    )
-
-
-def _refuse_compile() -> NoReturn:
-    raise RuntimeError(
-        "selective_recompute does not go with torch.compile; drop one of them. A compiled model "
-        "has its own budget, activation_memory_budget"
     )

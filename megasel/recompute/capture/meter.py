@@ -19,7 +19,13 @@ from torch.nn.parallel import DistributedDataParallel
 
 from megasel.recompute.allocations import storages_in, tensors_in
 from megasel.recompute.capture.operators import describe
-from megasel.torch_private import TransparentMode, active_modes, local_tensor, set_outermost_mode
+from megasel.torch_private import (
+    TransparentMode,
+    active_modes,
+    local_tensor,
+    set_outermost_mode,
+    show_inductor_allocations,
+)
 
 # The CPU's tensors are searched for again once the heap has grown by this share of their bytes,
 # for no reason that the meter has seen.
@@ -94,6 +100,7 @@ class CpuMeter:
         """Count the tensors that have appeared since `stop`, and see every op from now on."""
         if not self._is_running:
             remove_orphaned_modes()
+            show_inductor_allocations()
             self._update_sizes()
             is_first_start = self._other_heap_bytes is None
             growth = _heap_bytes() - self._live_bytes - (self._other_heap_bytes or 0)

@@ -1,6 +1,7 @@
 """What an operator does with its arguments, as far as recording and replaying must know."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,7 +9,15 @@ import torch
 from torch import Tensor
 
 from megasel.recompute.allocations import tensors_in
-from megasel.torch_private import arguments_of, is_operator, kernel_of
+from megasel.torch_private import (
+    BoxedFunction,
+    TransparentMode,
+    arguments_of,
+    innermost_mode,
+    is_operator,
+    kernel_of,
+    suspending_mode,
+)
 
 # These operators return views, though their schemas do not say so.
 UNDECLARED_VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes")
@@ -65,6 +74,23 @@ class Operator:
         return bool(args[position] if position < len(args) else kwargs.get("dropout_p"))
 
 
+class CompiledOperator:
+    """Compiled kernels, which megasel's dispatch modes see as one call of an operator."""
+
+    def __init__(self, function: BoxedFunction, name: str, is_replayable: bool) -> None:
+        """`function` must change none of its arguments, and return only new tensors."""
+        self._function = function
+        self.description = Operator(name, self, is_replayable=is_replayable)
+
+    def __call__(self, *args: Any) -> Sequence[Tensor]:
+        mode = innermost_mode()
+        if not isinstance(mode, TransparentMode):
+            return self._function(list(args))
+        # The mode calls this again to run the op, and so the next mode gets its turn.
+        with suspending_mode():
+            return mode.__torch_dispatch__(self, (), args)
+
+
 # A cache of `describe`. It goes by id, since hashing one of torch's operators runs Python. Each
 # entry holds the operator too, so that no other object can get its id.
 _DESCRIPTIONS: dict[int, tuple[Operator, Any]] = {}
@@ -73,6 +99,8 @@ _DESCRIPTIONS: dict[int, tuple[Operator, Any]] = {}
 def describe(func: Any) -> Operator:
     """Return the facts about the operator that a dispatch mode was given."""
     if id(func) not in _DESCRIPTIONS:
+        if isinstance(func, CompiledOperator):
+            return func.description
         _DESCRIPTIONS[id(func)] = _read_schema(func), func
     operator, _ = _DESCRIPTIONS[id(func)]
     return operator

@@ -5,10 +5,16 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch import nn
+
+from megasel.torch_private import is_compiled, never_traced, set_frame_compiler
 
 # transformers checkpoints a layer by handing it to the function in this attribute.
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"
+NO_FULL_GRAPH = (
+    "selective_recompute compiles each block separately, so it does not go with fullgraph=True"
+)
 
 
 class Override:
@@ -48,6 +54,32 @@ class Override:
         return functools.partial, (self._original,)
 
 
+class EagerOverride(Override):
+    """An override that `torch.compile` leaves alone, together with all that it calls."""
+
+    @never_traced(NO_FULL_GRAPH)
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        frame_compiler = set_frame_compiler(None)
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            set_frame_compiler(frame_compiler)
+
+
+def eager_submodules(block: nn.Module) -> list[tuple[str, nn.Module]]:
+    """Return the named submodules whose forward methods can be overridden for a single call.
+
+    Within a compiled submodule, an override would change what is compiled.
+    """
+    named = [(name, module) for name, module in block.named_modules() if name]
+    compiled = {inner for _, module in named if is_compiled(module) for inner in module.modules()}
+    return [
+        (name, module)
+        for name, module in named
+        if module not in compiled and not isinstance(module, torch.jit.ScriptModule)
+    ]
+
+
 @contextmanager
 def overriding_forwards(
     named_modules: Iterable[tuple[str, nn.Module]], wrapper: Callable
@@ -71,8 +103,13 @@ class EntryHook:
         self._on_entry = on_entry
         self._handle = module.register_forward_pre_hook(self)
 
+    @never_traced(NO_FULL_GRAPH)
     def __call__(self, _module: nn.Module, _args: tuple) -> None:
-        self._on_entry()
+        frame_compiler = set_frame_compiler(None)
+        try:
+            self._on_entry()
+        finally:
+            set_frame_compiler(frame_compiler)
 
     def remove(self) -> None:
         self._handle.remove()

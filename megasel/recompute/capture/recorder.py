@@ -6,6 +6,7 @@ A recorder drops nothing that autograd saves. It hands its records to a `Recordi
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
+from contextlib import ExitStack
 from functools import partial
 from operator import methodcaller
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.audit import Audit
 from megasel.recompute.capture.functions import FunctionCall
 from megasel.recompute.capture.operators import Operator, describe
-from megasel.recompute.capture.overrides import overriding_forwards
+from megasel.recompute.capture.overrides import eager_submodules, overriding_forwards
 from megasel.recompute.capture.recording import Recording
 from megasel.recompute.capture.storages import StorageTracker, end_watches, storage_of
 from megasel.recompute.capture.values import (
@@ -83,6 +84,10 @@ class Recorder(TransparentMode):
         self.touching_ops: set[Op] = set()
         # The custom function that is running, if any.
         self.function_call: FunctionCall | None = None
+        # The submodules that are running. Only some recorders, and compiled graphs, keep it current.
+        self.path: ModulePath = ()
+        # Closing this gives the submodules their own forward methods back before the call ends.
+        self.submodule_overrides = ExitStack()
         self._saved: list[weakref.ref[SavedTensor]] = []
         # Autocast's copies of weights. Its cache holds them only until the forward pass ends.
         self._weight_casts: list[Value] = []
@@ -268,30 +273,26 @@ class ModulePathRecorder(Recorder):
         self.paths: dict[Op, ModulePath] = {}
         # How often each submodule has been called.
         self.submodule_calls = Counter[str]()
-        self._path: ModulePath = ()
 
     def run(self, forward: Callable[[], Any]) -> tuple[Any, Recording]:
-        submodules = [
-            (name, module)
-            for name, module in self.module.named_modules()
-            if name and not isinstance(module, torch.jit.ScriptModule)
-        ]
-        with overriding_forwards(submodules, self._call_submodule):
+        submodules = eager_submodules(self.module)
+        with self.submodule_overrides as overrides:
+            overrides.enter_context(overriding_forwards(submodules, self._call_submodule))
             return super().run(forward)
 
     def perform(self, op: Op, args: Any, kwargs: dict) -> Any:
-        self.paths[op] = self._path
+        self.paths[op] = self.path
         return super().perform(op, args, kwargs)
 
     def _call_submodule(self, name: str, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         """Run a submodule with its name at the end of the path."""
-        outer_path = self._path
-        self._path = (*outer_path, name)
+        outer_path = self.path
+        self.path = (*outer_path, name)
         self.submodule_calls[name] += 1
         try:
             return forward(*args, **kwargs)
         finally:
-            self._path = outer_path
+            self.path = outer_path
 
 
 class _SavedShard(NamedTuple):

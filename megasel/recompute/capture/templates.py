@@ -166,7 +166,8 @@ class PartialRecorder(Recorder):
 
     def run(self, forward: Callable[[], Any]) -> tuple[Any, Recording]:
         submodules = _existing_submodules(self.module, self._skips.submodules)
-        with overriding_forwards(submodules, self._call_submodule):
+        with self.submodule_overrides as overrides:
+            overrides.enter_context(overriding_forwards(submodules, self._call_submodule))
             return super().run(forward)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
