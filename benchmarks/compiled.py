@@ -33,8 +33,9 @@ ROUNDS = 12
 
 
 def compiled_with_megasel(model: nn.Module, share: float) -> None:
+    """Compile only each block's forward method, as for the peer, and not the hooks that measure."""
     for block in choose_blocks(model, None):
-        block.compile(dynamic=False)
+        block.forward = torch.compile(block.forward, dynamic=False)
     megasel.selective_recompute(model, activation_budget=share)
 
 

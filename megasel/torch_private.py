@@ -4,6 +4,7 @@ tests/test_torch_private.py fails when one of them changes.
 """
 
 import ctypes
+import inspect
 import os
 import sys
 import time
@@ -14,6 +15,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from itertools import starmap
 from pathlib import Path
+from types import MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -108,6 +110,7 @@ def announcing_resizes(before: Callable[[UntypedStorage], None]) -> Iterator[Non
     still treats it as copy-on-write at the next write.
     """
 
+    @never_compiled
     def resize_(storage: UntypedStorage, size: int) -> UntypedStorage:
         before(storage)
         return super(UntypedStorage, storage).resize_(size)
@@ -310,6 +313,7 @@ def intercepting_functions(apply: Callable[..., Any]) -> Iterator[None]:
     """
     base: Any = torch.autograd.function._SingleLevelFunction
 
+    @never_compiled
     def intercept(function: type, *args: Any, **kwargs: Any) -> Any:
         return apply(super(base, function).apply, *args, **kwargs)  # type: ignore[misc]
 
@@ -575,6 +579,17 @@ BoxedFunction = Callable[[list], Any]
 set_frame_compiler: Callable[[Any], Any] = torch._C._dynamo.eval_frame.set_eval_frame
 
 
+def never_compiled(function: Any) -> Any:
+    """Keep Dynamo out of a callback, and of all that it calls.
+
+    Where a graph breaks, Dynamo otherwise compiles every function that starts, whoever calls it.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    frames.set_code_exec_strategy(function.__code__, skip)
+    return function
+
+
 def never_traced(reason: str) -> Callable[[Any], Any]:
     """Return a decorator that makes a function a graph break, at no cost to its calls.
 
@@ -608,6 +623,24 @@ def inductor_options_of(backend: Backend) -> dict[str, Any] | None:
 def uncompiled(module: nn.Module) -> nn.Module:
     """Return the module that `torch.compile` has wrapped, or else the module itself."""
     return getattr(module, "_orig_mod", module)
+
+
+class CompiledParts(NamedTuple):
+    """What `torch.compile` was given."""
+
+    function: Callable[..., Any]
+    backend: Backend
+
+
+def parts_of_compiled(function: Callable[..., Any]) -> CompiledParts | None:
+    """Take apart a function or method that comes from `torch.compile`. Return None for others."""
+    wrapper: Any = getattr(function, "__func__", function)
+    if getattr(getattr(wrapper, "__code__", None), "co_name", None) != "compile_wrapper":
+        return None
+    inner = wrapper._torchdynamo_orig_callable
+    if isinstance(function, MethodType):
+        inner = MethodType(inner, function.__self__)
+    return CompiledParts(inner, backend_of(inspect.getclosurevars(wrapper).nonlocals["callback"]))
 
 
 def compile_with_own_forward(

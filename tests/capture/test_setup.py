@@ -68,12 +68,10 @@ def test_checkpointing_inside_a_block_works(reentrant):
     assert both(build, stack_loss, {"activation_budget": 0.5}).is_planned
 
 
-def test_compile_is_refused_before_and_after():
-    with pytest.raises(RuntimeError, match=r"does not go with torch\.compile"):
-        megasel.selective_recompute(torch.compile(stack(), backend="eager"))
+def test_compiling_a_whole_model_as_one_graph_is_refused():
     megasel.selective_recompute(model := stack())
-    with pytest.raises(RuntimeError, match=r"does not go with torch\.compile"):
-        stack_loss(torch.compile(model, backend="eager"))
+    with pytest.raises(RuntimeError, match="does not go with fullgraph=True"):
+        stack_loss(torch.compile(model, backend="eager", fullgraph=True))
 
 
 @pytest.mark.parametrize(

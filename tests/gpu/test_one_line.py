@@ -1,5 +1,6 @@
 """`selective_recompute` on CUDA, by the allocator's account. Each run has a process of its own."""
 
+import gc
 import os
 import random
 import re
@@ -432,3 +433,38 @@ def test_the_example_trains_under_a_plan_offline_however_many_gpus_there_are(tmp
     assert "megasel: 30 blocks, memory_budget=3.0 GiB" in done.stdout
     assert re.search(r"saved \([1-9]\d%\)", done.stdout)
     assert "first of its kind" not in done.stdout
+
+
+def train_compiled():
+    """Return the shares that compiled blocks keep, a memory budget, and the run under it."""
+
+    def build():
+        model = published("Llama 3.2 1B", num_hidden_layers=8, vocab_size=1000)
+        return torch.compile(model)
+
+    def kept_under(share):
+        model = build()
+        megasel.selective_recompute(model, activation_budget=share)
+        levels = []
+        note = torch.compiler.disable(lambda *_: levels.append(torch.cuda.memory_allocated()))
+        for module in model.model.layers[0], model.model.norm:
+            module.register_forward_pre_hook(note)
+        for _ in range(3):
+            loss_of(model, 4, 2048).backward()
+        return levels[-1] - levels[-2]
+
+    share = kept_under(0.4) / kept_under(1)
+    gc.collect()
+    budget = 7 * GIBIBYTE
+    torch.cuda.reset_peak_memory_stats()
+    return share, budget, train(build(), budget, 4, [2048] * 4)
+
+
+@pytest.mark.whole_gpu
+def test_compiled_blocks_meet_both_kinds_of_budget():
+    share, budget, trained = in_a_fresh_process(train_compiled)
+    print(share, trained)
+    assert 0.37 < share <= 0.401
+    assert not trained.error
+    assert "fused_" in trained.report
+    assert 0.9 * budget < trained.peaks[-1][0] <= max(trained.peaks)[0] <= budget

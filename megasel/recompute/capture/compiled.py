@@ -23,11 +23,13 @@ from megasel.recompute.capture.stretches import Stretch, can_divide, find_stretc
 from megasel.torch_private import (
     Backend,
     BoxedFunction,
+    active_modes,
     backend_of,
     compile_with_own_forward,
     inductor_options_of,
     innermost_mode,
     never_traced,
+    parts_of_compiled,
     set_frame_compiler,
 )
 
@@ -35,10 +37,13 @@ CompilePart = Callable[[GraphModule], BoxedFunction]
 
 
 class BlockOverride(Override):
-    """An override of `forward` whose `original` is compiled whenever its caller is."""
+    """An override of `forward` whose `original` is compiled by megasel, if the user compiles it."""
 
     def __init__(self, module: nn.Module, replacement: Callable) -> None:
         super().__init__(module, "forward", replacement)
+        # The method may be compiled itself, and not only be called from compiled code.
+        parts = parts_of_compiled(self._original)
+        self._always_compiled = _CompiledForward(*parts) if parts else None
         self._compiled: _CompiledForward | None = None
 
     @never_traced(NO_FULL_GRAPH)
@@ -53,6 +58,8 @@ class BlockOverride(Override):
 
     def _forward_under(self, frame_compiler: Any) -> Callable:
         """Return the block's own forward method, compiled as the caller asks."""
+        if self._always_compiled:
+            return self._always_compiled
         if frame_compiler is None:
             return self._original
         if frame_compiler is not False:
@@ -69,7 +76,8 @@ class _CompiledForward:
         self.users_backend = users_backend
         options = inductor_options_of(users_backend)
         backend = users_backend if options is None else _InductorInStretches(options)
-        self._forward = torch.compile(forward, backend=backend)
+        dynamic = getattr(users_backend, "dynamic", None)
+        self._forward = torch.compile(forward, backend=backend, dynamic=dynamic)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         recorder = innermost_mode()
@@ -155,9 +163,9 @@ class _ForwardBuilder:
 
 
 def _tell_recorder(submodule: str) -> None:
-    recorder = innermost_mode()
-    if isinstance(recorder, Recorder):
-        recorder.path = (submodule,) if submodule else ()
+    for mode in active_modes():
+        if isinstance(mode, Recorder):
+            mode.path = (submodule,) if submodule else ()
 
 
 def _draw_seeds(count: int, device: torch.device) -> torch.Tensor:

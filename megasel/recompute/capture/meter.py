@@ -23,6 +23,7 @@ from megasel.torch_private import (
     TransparentMode,
     active_modes,
     local_tensor,
+    never_compiled,
     set_outermost_mode,
     show_inductor_allocations,
 )
@@ -183,6 +184,7 @@ def _heap_bytes() -> int:
     return heap.heap_used + heap.mmap_used
 
 
+@never_compiled
 def _forget_storage(meter_reference: weakref.ref[CpuMeter], storage_id: int, _: Any) -> None:
     """Take a freed storage out of the meter's count."""
     meter = meter_reference()

@@ -84,11 +84,14 @@ class CompiledOperator:
 
     def __call__(self, *args: Any) -> Sequence[Tensor]:
         mode = innermost_mode()
-        if not isinstance(mode, TransparentMode):
+        if mode is None:
             return self._function(list(args))
-        # The mode calls this again to run the op, and so the next mode gets its turn.
         with suspending_mode():
-            return mode.__torch_dispatch__(self, (), args)
+            if isinstance(mode, TransparentMode):
+                # The mode calls this again to run the op, and so the next mode gets its turn.
+                return mode.__torch_dispatch__(self, (), args)
+            # Other modes know only real operators. torch adds one to a graph's first call.
+            return self(*args)
 
 
 # A cache of `describe`. It goes by id, since hashing one of torch's operators runs Python. Each

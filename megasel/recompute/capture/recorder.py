@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Callable, Container, Sequence
 from contextlib import ExitStack
 from functools import partial
-from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +42,7 @@ from megasel.torch_private import (
     innermost_mode,
     intercepting_functions,
     is_faking,
+    never_compiled,
     shard_of,
     with_shard,
 )
@@ -95,7 +95,7 @@ class Recorder(TransparentMode):
     def run(self, forward: Callable[[], Any]) -> tuple[Any, Recording]:
         """Call `forward`, and return its output and its recording."""
         # Autograd keeps the hooks for as long as the graph, and must not keep the recorder.
-        hooks = saved_tensors_hooks(partial(_pack, weakref.ref(self)), methodcaller("unpack"))
+        hooks = saved_tensors_hooks(partial(_pack, weakref.ref(self)), _unpack)
         resizes = announcing_resizes(self.storages.before_resize)
         output = None
         try:
@@ -305,8 +305,14 @@ class _SavedShard(NamedTuple):
         return self.wrap(self.shard.unpack())
 
 
+@never_compiled
 def _pack(recorder_reference: Callable[[], Any], tensor: Tensor) -> Any:
     return recorder_reference().pack(tensor)
+
+
+@never_compiled
+def _unpack(saved: SavedTensor | _SavedShard) -> Tensor:
+    return saved.unpack()
 
 
 def _apply_function(apply: Callable, *args: Any, **kwargs: Any) -> Any:

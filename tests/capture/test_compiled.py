@@ -1,0 +1,256 @@
+"""Blocks under `torch.compile`: the same bits under every plan, and budgets that hold."""
+
+import itertools
+import re
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch._dynamo.utils import counters
+
+import megasel
+from megasel.device.memory import MemoryMeter
+from megasel.recompute.capture import compiled as compiled_blocks
+from megasel.recompute.capture.values import RandomState
+from tests.capture.models import (
+    AUTOCAST,
+    Block,
+    counting_replays,
+    family,
+    family_loss,
+    stack,
+    stack_loss,
+    train,
+)
+from tests.capture.plans import forced_plan
+from tests.ranks import on_ranks
+
+KEEP_ALL = {"activation_budget": 1}
+
+
+class PureBlock(Block):
+    """A block that does not count its calls, which would have it compiled anew for each."""
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.inner(self, self.up(self.norm(x)))))
+
+
+def dropped(_block, hidden):
+    return F.dropout(hidden.tanh(), 0.1)
+
+
+def pure_stack(inner=dropped):
+    return stack(inner, PureBlock)
+
+
+def compiled_stack(inner=dropped, **options):
+    return compile_blocks(pure_stack(inner), **options)
+
+
+def compile_blocks(model, **options):
+    for block in model[1:]:
+        block.compile(**options)
+    return model
+
+
+def wrap_blocks(model):
+    for index in range(1, len(model)):
+        model[index] = torch.compile(model[index])
+    return model
+
+
+def compile_forward_methods(model):
+    for block in model[1:]:
+        block.forward = torch.compile(block.forward)
+    return model
+
+
+def compile_in_place(model):
+    model.compile()
+    return model
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+    counters.clear()
+
+
+def check_every_plan(build, new_loss=lambda: stack_loss, **more):
+    """Compare budgets and forced plans with keeping all, and return what the smallest replays."""
+    train(build(), new_loss(), KEEP_ALL, **more)  # Lengths turn dynamic only once they change.
+    expected = train(build(), new_loss(), KEEP_ALL, **more)
+    assert expected.replays[-1] == 0
+    graph_count = counters["stats"]["unique_graphs"]
+    for options in {"activation_budget": 0.6}, {"memory_budget": "1TiB"}:
+        planned = train(build(), new_loss(), options, **more)
+        planned.handle.remove()
+        assert planned == expected, "a plan changes the bits"
+    for seed in 0, 1, None:
+        with forced_plan(seed), counting_replays() as replayed:
+            planned = train(build(), new_loss(), KEEP_ALL, **more)
+        assert planned == expected, "a plan changes the bits"
+    assert counters["stats"]["unique_graphs"] == graph_count, "a plan has compiled something"
+    return replayed
+
+
+def assert_close(one, other):
+    torch.testing.assert_close(one.numbers, other.numbers, rtol=1e-4, atol=1e-6)
+
+
+def test_every_plan_gives_the_same_bits_with_dropout():
+    replayed = check_every_plan(compiled_stack)
+    assert {"addmm", "randint", "fused_gt", "fused_mul"} <= set(replayed)
+
+
+def test_control_other_seeds_in_a_replay_change_the_bits(monkeypatch):
+    monkeypatch.setattr(RandomState, "put_in_force", lambda _: None)
+    with pytest.raises(AssertionError, match="a plan changes the bits"):
+        check_every_plan(compiled_stack)
+
+
+def test_the_numbers_are_close_to_those_of_the_compiler_alone_with_the_same_masks():
+    alone = train(compiled_stack(), stack_loss, steps=1)
+    assert_close(train(compiled_stack(), stack_loss, {}, steps=1), alone)
+
+
+def test_llama_is_close_to_eager_and_has_the_same_bits_under_every_plan():
+    def build():
+        model = family("llama", attention_dropout=0.0)
+        model.gradient_checkpointing_enable()
+        return torch.compile(model)
+
+    eager = train(family("llama", attention_dropout=0.0), family_loss, steps=1)
+    planned = train(build(), family_loss, {"verify": True}, steps=1)
+    assert_close(planned, eager)
+    assert re.search(r"mlp\.up_proj .* mm", str(planned.handle))
+    assert any("attention" in name for name in check_every_plan(build, lambda: family_loss))
+
+
+def test_changing_lengths_under_autocast():
+    def new_loss():
+        lengths = itertools.cycle([40, 24, 33])
+        return lambda model: model(torch.randn(next(lengths), 16)).float().square().mean()
+
+    assert check_every_plan(partial(compiled_stack, dynamic=True), new_loss, context=AUTOCAST)
+
+
+def test_a_graph_break_and_a_buffer_that_changes():
+    def inner(block, hidden):
+        hidden = hidden * (1 + block.mean)
+        block.mean.lerp_(hidden.detach().mean(0), 0.1)
+        return scale_by_sign(hidden)
+
+    @torch.compiler.disable(recursive=False)
+    def scale_by_sign(hidden):
+        return hidden.sin() * (2 if hidden.sum() > 0 else 3)
+
+    replayed = check_every_plan(partial(compiled_stack, inner))
+    assert {"sin", "addmm", "fused_mul"} <= set(replayed)
+    eager = train(pure_stack(inner), stack_loss, steps=1)
+    assert_close(train(compiled_stack(inner), stack_loss, {}, steps=1), eager)
+
+
+def test_a_graph_that_cannot_be_divided_is_one_op(monkeypatch):
+    monkeypatch.setattr(compiled_blocks, "can_divide", lambda _: False)
+    assert set(check_every_plan(compiled_stack)) == {"CompiledFunction"}
+
+
+def test_a_second_backward_pass_through_a_retained_graph():
+    def step(model):
+        loss = stack_loss(model)
+        loss.backward(retain_graph=True)
+        loss.backward()
+        return loss
+
+    assert check_every_plan(compiled_stack, step=step)
+
+
+@pytest.mark.parametrize("compiles_first", [False, True])
+@pytest.mark.parametrize(
+    "compile_model",
+    [torch.compile, compile_in_place, compile_blocks, wrap_blocks, compile_forward_methods],
+)
+def test_every_way_of_compiling_is_planned_until_it_is_removed(compile_model, compiles_first):
+    model = pure_stack()
+    if compiles_first:
+        model = compile_model(model)
+        handle = megasel.selective_recompute(model, activation_budget=0.25)
+    else:
+        handle = megasel.selective_recompute(model, activation_budget=0.25)
+        model = compile_model(model)
+    assert train(model, stack_loss).replays[-1] > 0
+    assert "3 blocks" in str(handle)
+    assert "fused_" in str(handle)
+
+
+def test_a_compiled_model_that_has_run_can_be_planned_and_given_back():
+    model = compiled_stack()
+    stack_loss(model).backward()
+    planned = train(model, stack_loss, {"activation_budget": 0.25})
+    assert "fused_" in str(planned.handle)
+    planned.handle.remove()
+    assert train(model, stack_loss).replays == [0] * 4
+
+
+def test_blocks_of_a_kind_share_one_graph_and_evaluation_is_compiled_too():
+    model = compiled_stack(lambda _, hidden: hidden)
+    train(model, stack_loss, {})
+    assert counters["stats"]["unique_graphs"] == 1
+    eager = pure_stack(lambda _, hidden: hidden)
+    eager.load_state_dict(model.state_dict())
+    x = torch.randn(40, 16)
+    with torch.no_grad():
+        torch.testing.assert_close(model(x), eager(x))
+    assert counters["stats"]["unique_graphs"] == 2
+
+
+def test_the_users_backend_is_used():
+    graphs = []
+
+    def backend(graph, _examples):
+        graphs.append(graph)
+        return graph
+
+    planned = train(compiled_stack(backend=backend), stack_loss, {"verify": True})
+    assert planned.is_planned
+    assert planned == train(pure_stack(), stack_loss)
+    assert len(graphs) == 1
+
+
+def test_the_users_options_reach_inductor():
+    graphs = []
+    options = {"post_grad_custom_post_pass": graphs.append}
+    train(compiled_stack(options=options), stack_loss, {}, steps=1)
+    assert len(graphs) > 2
+
+
+def peaks_by_the_allocator():
+    """Return the plain model's peak, a budget, the peaks under it, and those of a blind meter."""
+    meter = MemoryMeter(torch.device("cpu"))
+
+    def peaks(budget):
+        model = compiled_stack()
+        handle = megasel.selective_recompute(model, memory_budget=budget)
+        optimizer = torch.optim.AdamW(model.parameters())
+        steps = []
+        for _ in range(5):
+            with meter.record() as memory:
+                model(torch.randn(8192, 16)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+            steps.append(memory.peak_bytes)
+        report = str(handle)
+        handle.remove()
+        return steps, report
+
+    ample, _ = peaks("1TiB")
+    budget = (ample[0] + ample[-1]) // 2
+    return ample[-1], budget, *peaks(budget)
+
+
+def test_a_memory_budget_holds_by_the_allocator():
+    plain, budget, peaks, report = on_ranks(1, peaks_by_the_allocator)[0]
+    assert max(peaks) <= budget < 0.85 * plain
+    assert peaks[-1] > 0.85 * budget
