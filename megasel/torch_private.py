@@ -669,6 +669,10 @@ def compile_with_own_forward(
                 return compile_fx_inner(part, values, **settings | {"static_input_idxs": ()})
 
         trains = not (settings.get("is_backward") or settings.get("is_inference"))
+        if trains:
+            # `retain_graph` needs this list to be empty, and without donation it is left as None.
+            metadata: Any = torch._guards.TracingContext.get().fw_metadata
+            metadata.bw_donated_idxs = []
         forward = compile_forward(whole, compile_part) if trains else None
         if forward is None:
             return compile_fx_inner(whole, inputs, **settings)

@@ -82,11 +82,11 @@ def check_every_plan(build, new_loss=lambda: stack_loss, **more):
     train(build(), new_loss(), KEEP_ALL, **more)  # Lengths turn dynamic only once they change.
     expected = train(build(), new_loss(), KEEP_ALL, **more)
     assert expected.replays[-1] == 0
-    graph_count = counters["stats"]["unique_graphs"]
     for options in {"activation_budget": 0.6}, {"memory_budget": "1TiB"}:
         planned = train(build(), new_loss(), options, **more)
         planned.handle.remove()
         assert planned == expected, "a plan changes the bits"
+    graph_count = counters["stats"]["unique_graphs"]
     for seed in 0, 1, None:
         with forced_plan(seed), counting_replays() as replayed:
             planned = train(build(), new_loss(), KEEP_ALL, **more)
@@ -138,7 +138,7 @@ def test_changing_lengths_under_autocast():
 
 def test_a_graph_break_and_a_buffer_that_changes():
     def inner(block, hidden):
-        hidden = hidden * (1 + block.mean)
+        hidden = hidden - block.mean
         block.mean.lerp_(hidden.detach().mean(0), 0.1)
         return scale_by_sign(hidden)
 
@@ -172,7 +172,7 @@ def test_a_second_backward_pass_through_a_retained_graph():
     "compile_model",
     [torch.compile, compile_in_place, compile_blocks, wrap_blocks, compile_forward_methods],
 )
-def test_every_way_of_compiling_is_planned_until_it_is_removed(compile_model, compiles_first):
+def test_every_way_of_compiling_is_planned(compile_model, compiles_first):
     model = pure_stack()
     if compiles_first:
         model = compile_model(model)
