@@ -2,7 +2,7 @@
 
     python -m benchmarks.compiled [llama] [gpt2]
 
-Both parts together take about four minutes on one CPU thread.
+Both parts together take about five minutes on one CPU thread.
 """
 
 from functools import partial
@@ -29,7 +29,7 @@ from megasel.recompute.capture.blocks import choose_blocks
 
 # Values of the compiler's `activation_memory_budget`. The first is its default.
 COMPILER_BUDGETS = (1.0, 0.5, 0.25)
-ROUNDS = 12
+ROUNDS = 9
 
 
 def compiled_with_megasel(model: nn.Module, share: float) -> None:

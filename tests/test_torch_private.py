@@ -330,3 +330,65 @@ def test_a_backward_pass_says_whether_it_keeps_its_graph():
 def test_transforms_of_torch_func_are_noticed():
     assert torch.func.vmap(lambda x: x * torch_private.is_in_functorch())(torch.ones(1))
     assert not torch_private.is_in_functorch()
+
+
+def test_a_function_that_is_never_traced_learns_its_callers_backend_and_options():
+    found = []
+
+    @torch_private.never_traced("it is a test")
+    def look():
+        frame_compiler = torch_private.set_frame_compiler(None)
+        found.append(frame_compiler and torch_private.backend_of(frame_compiler))
+        torch_private.set_frame_compiler(frame_compiler)
+
+    def caller():
+        look()
+
+    caller()
+    torch.compile(caller, options={"size_asserts": False})()
+    torch.compile(caller, backend="eager")()
+    assert found[0] is None
+    options = [torch_private.inductor_options_of(backend) for backend in found[1:]]
+    assert options == [{"size_asserts": False}, None]
+
+
+def test_the_compiler_stays_out_of_a_callback_and_of_all_that_it_calls():
+    graphs = []
+
+    def helper(tensor):
+        return tensor.sin()
+
+    def compiled_graphs(callback):
+        torch.compiler.reset()
+        graphs.clear()
+        caller = torch.compiler.disable(lambda: callback(torch.ones(1)), recursive=False)
+        torch.compile(lambda: caller(), backend=lambda graph, _: graphs.append(graph) or graph)()
+        return len(graphs)
+
+    assert compiled_graphs(lambda tensor: helper(tensor.cos())) == 1
+    assert compiled_graphs(torch_private.never_compiled(lambda tensor: helper(tensor))) == 0
+
+
+def test_what_the_compiler_has_wrapped_can_be_unwrapped():
+    module = nn.Linear(1, 1)
+    assert torch_private.uncompiled(torch.compile(module)) is module
+    assert torch_private.uncompiled(module) is module
+
+    class Decorated(nn.Module):
+        @torch.compile
+        def forward(self):
+            return self
+
+    module = Decorated()
+    function, backend = torch_private.parts_of_compiled(module.forward)
+    assert function() is module
+    assert torch_private.inductor_options_of(backend) == {}
+    assert torch_private.parts_of_compiled(function) is None
+
+
+def test_inductor_generates_pointwise_ops_and_only_calls_attention():
+    aten = torch.ops.aten
+    assert torch_private.inductor_generates(aten.sin.default)
+    assert not torch_private.inductor_generates(aten._scaled_dot_product_flash_attention.default)
+    assert torch_private.is_higher_order(torch.ops.higher_order.cond)
+    assert not torch_private.is_higher_order(aten.sin.default)

@@ -13,6 +13,7 @@ import megasel
 from megasel.device.memory import MemoryMeter
 from megasel.recompute.capture import compiled as compiled_blocks
 from megasel.recompute.capture.values import RandomState
+from megasel.sizes import parse_size
 from tests.capture.models import (
     AUTOCAST,
     Block,
@@ -34,6 +35,15 @@ class PureBlock(Block):
 
     def forward(self, x):
         return x + self.down(F.gelu(self.inner(self, self.up(self.norm(x)))))
+
+
+class Middle(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(64, 64)
+
+    def forward(self, hidden):
+        return self.linear(hidden.sin())
 
 
 def dropped(_block, hidden):
@@ -206,6 +216,26 @@ def test_blocks_of_a_kind_share_one_graph_and_evaluation_is_compiled_too():
     assert counters["stats"]["unique_graphs"] == 2
 
 
+def test_a_compiled_training_step_gives_the_same_bits_under_every_plan():
+    def step(model):
+        loss = stack_loss(model)
+        loss.backward()
+        return loss
+
+    assert check_every_plan(pure_stack, step=torch.compile(step, backend="eager"))
+
+
+def test_a_compiled_submodule_of_an_eager_block_is_compiled_once():
+    def build():
+        model = stack(lambda block, hidden: block.middle(hidden))
+        for block in model[1:]:
+            block.middle = torch.compile(Middle(), backend="aot_eager")
+        return model
+
+    assert check_every_plan(build)
+    assert counters["stats"]["unique_graphs"] == 1
+
+
 def test_the_users_backend_is_used():
     graphs = []
 
@@ -227,7 +257,7 @@ def test_the_users_options_reach_inductor():
 
 
 def peaks_by_the_allocator():
-    """Return the plain model's peak, a budget, the peaks under it, and those of a blind meter."""
+    """Return the plain model's peak, a budget, and the peaks and the report under it."""
     meter = MemoryMeter(torch.device("cpu"))
 
     def peaks(budget):
@@ -254,3 +284,5 @@ def test_a_memory_budget_holds_by_the_allocator():
     plain, budget, peaks, report = on_ranks(1, peaks_by_the_allocator)[0]
     assert max(peaks) <= budget < 0.85 * plain
     assert peaks[-1] > 0.85 * budget
+    measured = parse_size(re.search(r"measured peak is (.+), of", report)[1])
+    assert measured == pytest.approx(max(peaks), rel=0.01)

@@ -463,7 +463,6 @@ def train_compiled():
 @pytest.mark.whole_gpu
 def test_compiled_blocks_meet_both_kinds_of_budget():
     share, budget, trained = in_a_fresh_process(train_compiled)
-    print(share, trained)
     assert 0.37 < share <= 0.401
     assert not trained.error
     assert "fused_" in trained.report

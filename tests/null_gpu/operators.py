@@ -14,6 +14,8 @@ import warnings
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from megasel.torch_private import never_compiled
+
 aten = torch.ops.aten
 
 # As in device.c, which leaves larger copies out.
@@ -86,6 +88,7 @@ def computing_integers(operator):
     """The CUDA kernel of `operator`, followed by the CPU's where its result should have values."""
     kernel = torch.library.get_kernel(operator, "CUDA")
 
+    @never_compiled
     def run(keys, *args, **kwargs):
         if operator in BINARY:
             args = as_tensors(*args)
@@ -105,12 +108,14 @@ def computing_integers(operator):
     return run
 
 
+@never_compiled
 def item(tensor):
     """`Tensor.item` waits for the device, and gives 1.0 for any floating-point number."""
     torch.cuda.current_stream(tensor.device).synchronize()
     return 1.0 if tensor.is_floating_point() else on_host(tensor).item()
 
 
+@never_compiled
 def nonzero(tensor):
     """The size of its result depends on the values, so it waits for the device too."""
     torch.cuda.current_stream(tensor.device).synchronize()
@@ -124,6 +129,7 @@ def copying_zeros_to_the_host():
     """
     kernel = torch.library.get_kernel(aten.copy_.default, "CUDA")
 
+    @never_compiled
     def copy(keys, target, source, *args):
         kernel.call_boxed(keys, target, *as_tensors(target, source)[1:], *args)
         if target.is_cpu and source.is_floating_point() and source.dtype != torch.float64:
@@ -133,6 +139,7 @@ def copying_zeros_to_the_host():
     return copy
 
 
+@never_compiled
 def cudnn_attention(query, key, value, _bias, _wants_log_sums, dropout_p=0.0, *_args, **_kwargs):
     """Allocate what cuDNN's attention returns. Building its graph would take a real device."""
     for _ in range(ATTENTION_LAUNCHES):
@@ -149,5 +156,6 @@ def cudnn_attention(query, key, value, _bias, _wants_log_sums, dropout_p=0.0, *_
     return output, log_sums, None, None, length, key.shape[2], seed, offset, None
 
 
+@never_compiled
 def cudnn_attention_backward(_gradient, query, key, value, *_args, **_kwargs):
     return torch.empty_like(query), torch.empty_like(key), torch.empty_like(value)

@@ -43,8 +43,8 @@ class BlockOverride(Override):
         super().__init__(module, "forward", replacement)
         # The method may be compiled itself, and not only be called from compiled code.
         parts = parts_of_compiled(self._original)
-        self._always_compiled = _CompiledForward(*parts) if parts else None
-        self._compiled: _CompiledForward | None = None
+        self._always_compiled = CompiledForward(*parts) if parts else None
+        self._compiled: CompiledForward | None = None
 
     @never_traced(NO_FULL_GRAPH)
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -65,11 +65,11 @@ class BlockOverride(Override):
         if frame_compiler is not False:
             backend = backend_of(frame_compiler)
             if self._compiled is None or self._compiled.users_backend != backend:
-                self._compiled = _CompiledForward(self._original, backend)
+                self._compiled = CompiledForward(self._original, backend)
         return self._compiled or self._original
 
 
-class _CompiledForward:
+class CompiledForward:
     """A block's forward method, compiled with the user's backend and options."""
 
     def __init__(self, forward: Callable, users_backend: Backend) -> None:

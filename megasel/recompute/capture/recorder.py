@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.audit import Audit
-from megasel.recompute.capture.functions import FunctionCall
+from megasel.recompute.capture.functions import FunctionCall, SavedByGraph
 from megasel.recompute.capture.operators import Operator, describe
 from megasel.recompute.capture.overrides import eager_submodules, overriding_forwards
 from megasel.recompute.capture.recording import Recording
@@ -84,7 +84,7 @@ class Recorder(TransparentMode):
         self.touching_ops: set[Op] = set()
         # The custom function that is running, if any.
         self.function_call: FunctionCall | None = None
-        # The submodules that are running. Only some recorders, and compiled graphs, keep it current.
+        # The submodules that are running. Only some recorders and compiled graphs update it.
         self.path: ModulePath = ()
         # Closing this gives the submodules their own forward methods back before the call ends.
         self.submodule_overrides = ExitStack()
@@ -222,7 +222,7 @@ class Recorder(TransparentMode):
             if state is not None and state.is_external:
                 storages.forget(state)
 
-    def pack(self, tensor: Tensor) -> "SavedTensor | _SavedShard":
+    def pack(self, tensor: Tensor) -> "SavedTensor | SavedByGraph | _SavedShard":
         """Return what autograd holds in place of a tensor that it saves."""
         self.audit.check_stream()
         storage = storage_of(tensor)
@@ -231,7 +231,7 @@ class Recorder(TransparentMode):
         saved = SavedTensor(tensor, storage, self.rebuilder)
         self._saved.append(weakref.ref(saved))
         if self.function_call:
-            self.function_call.note_saved(saved, tensor)
+            return self.function_call.note_saved(saved, tensor)
         return saved
 
     def _record_arguments(self, op: Op, args: Any, kwargs: dict, tensors: list[Tensor]) -> bool:
@@ -311,7 +311,7 @@ def _pack(recorder_reference: Callable[[], Any], tensor: Tensor) -> Any:
 
 
 @never_compiled
-def _unpack(saved: SavedTensor | _SavedShard) -> Tensor:
+def _unpack(saved: SavedTensor | SavedByGraph | _SavedShard) -> Tensor:
     return saved.unpack()
 
 

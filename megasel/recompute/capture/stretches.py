@@ -92,7 +92,7 @@ def runs_as_it_is(node: Node) -> bool:
 
 
 def find_stretches(graph: Graph) -> list[Stretch]:
-    """Return the stretches that make all tensors which must exist, other than plain ops' results."""
+    """Return a stretch for each tensor that must exist, and that no op of its own makes."""
     read_by_ops: set[Node] = set()
     for node in graph.nodes:
         if _stands_alone(node):
