@@ -627,6 +627,13 @@ def uncompiled(module: nn.Module) -> nn.Module:
     return getattr(module, "_orig_mod", module)
 
 
+def without_ddp_splitting() -> AbstractContextManager:
+    """Stop Dynamo from splitting graphs at DDP's buckets, which it does under dispatch modes."""
+    from torch._dynamo import config
+
+    return config.patch(optimize_ddp=False)
+
+
 class CompiledParts(NamedTuple):
     """What `torch.compile` was given."""
 
@@ -662,13 +669,15 @@ def compile_with_own_forward(
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     def compile_graph(whole: GraphModule, inputs: list, **settings: Any) -> Any:
+        part_settings: dict[str, Any] = {**settings, "static_input_idxs": ()}
+
         def compile_part(part: GraphModule) -> BoxedFunction:
             output = part.graph.output_node()
             output.meta["user_visible_output_idxs"] = list(range(len(output.all_input_nodes)))
             values = [node.meta["val"] for node in part.graph.find_nodes(op="placeholder")]
             # Otherwise the part's strides would be taken for those of the whole graph.
             with torch._guards.TracingContext.report_output_strides():
-                return compile_fx_inner(part, values, **settings | {"static_input_idxs": ()})
+                return compile_fx_inner(part, values, **part_settings)
 
         trains = not (settings.get("is_backward") or settings.get("is_inference"))
         if trains:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
+from torch.nn.parallel import DistributedDataParallel
 
 import megasel
 from megasel.device.memory import MemoryMeter
@@ -278,6 +279,14 @@ def peaks_by_the_allocator():
     ample, _ = peaks("1TiB")
     budget = (ample[0] + ample[-1]) // 2
     return ample[-1], budget, *peaks(budget)
+
+
+def replays_under_ddp():
+    return check_every_plan(lambda: torch.compile(DistributedDataParallel(pure_stack())))
+
+
+def test_every_plan_gives_the_same_bits_under_ddp():
+    assert "fused_mul" in on_ranks(1, replays_under_ddp)[0]
 
 
 def test_a_memory_budget_holds_by_the_allocator():

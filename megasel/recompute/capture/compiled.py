@@ -31,6 +31,7 @@ from megasel.torch_private import (
     never_traced,
     parts_of_compiled,
     set_frame_compiler,
+    without_ddp_splitting,
 )
 
 CompilePart = Callable[[GraphModule], BoxedFunction]
@@ -84,7 +85,9 @@ class CompiledForward:
         if isinstance(recorder, Recorder):
             # Only some calls override submodules. Dynamo would compile other kernels for those.
             recorder.submodule_overrides.close()
-        return self._forward(*args, **kwargs)
+        # The break after each block already lets DDP reduce gradients during backward.
+        with without_ddp_splitting():
+            return self._forward(*args, **kwargs)
 
 
 @dataclass
