@@ -2,7 +2,7 @@
 
     python -m benchmarks.compiled [llama] [gpt2]
 
-Both parts together take about five minutes on one CPU thread.
+Both parts together take about four minutes on one CPU thread.
 """
 
 from functools import partial

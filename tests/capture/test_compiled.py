@@ -6,8 +6,10 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch._dynamo.utils import counters
+from torch._inductor import config as inductor_config
 from torch.nn.parallel import DistributedDataParallel
 
 import megasel
@@ -29,6 +31,11 @@ from tests.capture.plans import forced_plan
 from tests.ranks import on_ranks
 
 KEEP_ALL = {"activation_budget": 1}
+
+
+def scalar_kernels():
+    """Have Inductor write C++ without vector instructions, which compiles sooner."""
+    return inductor_config.patch({"cpp.simdlen": 1})
 
 
 class PureBlock(Block):
@@ -86,11 +93,12 @@ def compile_in_place(model):
 def fresh_compiler():
     torch.compiler.reset()
     counters.clear()
+    with scalar_kernels():
+        yield
 
 
 def check_every_plan(build, new_loss=lambda: stack_loss, **more):
     """Compare budgets and forced plans with keeping all, and return what the smallest replays."""
-    train(build(), new_loss(), KEEP_ALL, **more)  # Lengths turn dynamic only once they change.
     expected = train(build(), new_loss(), KEEP_ALL, **more)
     assert expected.replays[-1] == 0
     for options in {"activation_budget": 0.6}, {"memory_budget": "1TiB"}:
@@ -139,28 +147,31 @@ def test_llama_is_close_to_eager_and_has_the_same_bits_under_every_plan():
     assert any("attention" in name for name in check_every_plan(build, lambda: family_loss))
 
 
-def test_changing_lengths_under_autocast():
+def test_changing_lengths():
     def new_loss():
         lengths = itertools.cycle([40, 24, 33])
         return lambda model: model(torch.randn(next(lengths), 16)).float().square().mean()
 
-    assert check_every_plan(partial(compiled_stack, dynamic=True), new_loss, context=AUTOCAST)
+    assert check_every_plan(partial(compiled_stack, dynamic=True), new_loss)
 
 
-def test_a_graph_break_and_a_buffer_that_changes():
+def test_a_graph_break_and_a_buffer_that_changes_under_autocast():
     def inner(block, hidden):
         hidden = hidden - block.mean
-        block.mean.lerp_(hidden.detach().mean(0), 0.1)
+        block.mean.lerp_(hidden.detach()[0], 0.1)
         return scale_by_sign(hidden)
 
     @torch.compiler.disable(recursive=False)
     def scale_by_sign(hidden):
         return hidden.sin() * (2 if hidden.sum() > 0 else 3)
 
-    replayed = check_every_plan(partial(compiled_stack, inner))
+    replayed = check_every_plan(partial(compiled_stack, inner), context=AUTOCAST)
     assert {"sin", "addmm", "fused_mul"} <= set(replayed)
-    eager = train(pure_stack(inner), stack_loss, steps=1)
-    assert_close(train(compiled_stack(inner), stack_loss, {}, steps=1), eager)
+    eager, planned = pure_stack(inner), compiled_stack(inner)
+    train(eager, stack_loss, steps=1, context=AUTOCAST)
+    train(planned, stack_loss, {}, steps=1, context=AUTOCAST)
+    assert planned[1].mean.all()
+    torch.testing.assert_close(planned[1].mean, eager[1].mean, rtol=2**-7, atol=2**-10)
 
 
 def test_a_graph_that_cannot_be_divided_is_one_op(monkeypatch):
@@ -257,12 +268,13 @@ def test_the_users_options_reach_inductor():
     assert len(graphs) > 2
 
 
+@scalar_kernels()
 def peaks_by_the_allocator():
     """Return the plain model's peak, a budget, and the peaks and the report under it."""
     meter = MemoryMeter(torch.device("cpu"))
 
     def peaks(budget):
-        model = compiled_stack()
+        model = compiled_stack(dynamic=True)
         handle = megasel.selective_recompute(model, memory_budget=budget)
         optimizer = torch.optim.AdamW(model.parameters())
         steps = []
@@ -281,7 +293,9 @@ def peaks_by_the_allocator():
     return ample[-1], budget, *peaks(budget)
 
 
+@scalar_kernels()
 def replays_under_ddp():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     return check_every_plan(lambda: torch.compile(DistributedDataParallel(pure_stack())))
 
 
