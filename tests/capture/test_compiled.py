@@ -166,7 +166,7 @@ def test_a_graph_break_and_a_buffer_that_changes_under_autocast():
         return hidden.sin() * (2 if hidden.sum() > 0 else 3)
 
     replayed = check_every_plan(partial(compiled_stack, inner), context=AUTOCAST)
-    assert {"sin", "addmm", "fused_mul"} <= set(replayed)
+    assert {"sin", "addmm", "fused_convert_element_type"} <= set(replayed)
     eager, planned = pure_stack(inner), compiled_stack(inner)
     train(eager, stack_loss, steps=1, context=AUTOCAST)
     train(planned, stack_loss, {}, steps=1, context=AUTOCAST)
