@@ -20,21 +20,27 @@ from megasel.recompute.capture.blocks import (
     find_output_layer,
 )
 from megasel.recompute.capture.calls import Block, Call
+from megasel.recompute.capture.compiled import BlockOverride, CompiledForward
 from megasel.recompute.capture.head.layer import HeadCall, run_output_layer
 from megasel.recompute.capture.head.lazy import LazyTensor, with_real_tensors
 from megasel.recompute.capture.levels import OpRanker
 from megasel.recompute.capture.memory_budget import MemoryBudget, Size
 from megasel.recompute.capture.meter import bytes_of, remove_orphaned_modes
-from megasel.recompute.capture.overrides import CheckpointingTakeover, EntryHook, Override
+from megasel.recompute.capture.overrides import (
+    CheckpointingTakeover,
+    EagerOverride,
+    EntryHook,
+    Override,
+)
 from megasel.recompute.capture.report import format_report
 from megasel.recompute.capture.tokenwise import TokenwiseParts
 from megasel.sizes import DEFAULT_ACTIVATION_BUDGET, parse_size
 from megasel.torch_private import (
     REPLICATE_METHOD,
     has_saved_tensors_hooks,
-    is_compiled,
     is_in_backward,
     is_in_functorch,
+    uncompiled,
 )
 
 REMOVED = "megasel: removed from the model"
@@ -117,7 +123,7 @@ class SelectiveRecompute:
             # Overriding `forward` puts megasel inside the block's hooks, DDP's and FSDP2's too.
             parts = None if self._is_exact else TokenwiseParts(module)
             forward = partial(self._call_block, block, module, checkpointable, parts)
-            self._changes.append(Override(module, "forward", forward))
+            self._changes.append(BlockOverride(module, forward))
             self._changes.append(Override(module, REPLICATE_METHOD, _refuse_data_parallel))
 
     def _hook_enclosing_modules(self, block_names: dict[nn.Module, str]) -> None:
@@ -132,12 +138,10 @@ class SelectiveRecompute:
         block = Block("the output layer", ranker=None)
         owners = [module for module in self._model.modules() if layer in module.modules()]
         forward = partial(self._call_output_layer, block, layer, owners)
-        self._changes.append(Override(layer, "forward", forward))
+        self._changes.append(EagerOverride(layer, "forward", forward))
 
     def _enter_model(self) -> None:
         """Prepare for a forward pass of a module that contains blocks."""
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(_refuse_compile)()
         self._takeover.apply(self._checkpointable)
         self._is_after_blocks = False
         if torch.is_grad_enabled() and not self._budget.is_in_block:
@@ -155,8 +159,6 @@ class SelectiveRecompute:
         **kwargs: Any,
     ) -> Any:
         """Run the block's `original` forward method under the budget."""
-        if torch.compiler.is_compiling():
-            torch.compiler.disable(_refuse_compile)()
         self._is_after_blocks |= block.model_depth > 0
         if self._budget.is_in_block:
             # Another block is calling this one, and records its ops too.
@@ -180,10 +182,10 @@ class SelectiveRecompute:
         # The largest argument counts, since it may be a mask that grows with the length squared.
         size = max(map(bytes_of, tensors), default=0)
         call = Call(block, _device_of(module, tensors), size, _first_shape(tensors))
-        call.tokenwise_parts = tokenwise_parts
+        # Slices in a compiled block would have to be compiled too.
+        call.tokenwise_parts = None if isinstance(original, CompiledForward) else tokenwise_parts
         return self._budget.run(call, module, partial(original, *args, **kwargs), tensors)
 
-    @torch.compiler.disable
     def _call_output_layer(
         self,
         block: Block,
@@ -277,13 +279,11 @@ def _usable_blocks(model: nn.Module, blocks: BlockChoice) -> dict[nn.Module, str
     """Return each block with its name, and refuse a model that megasel cannot work with."""
     if any(map(is_lazy, chain(model.parameters(), model.buffers()))):
         raise ValueError("the model has lazy modules; run it once before selective_recompute")
-    block_names = choose_blocks(model, blocks)
+    block_names = {uncompiled(each): name for each, name in choose_blocks(model, blocks).items()}
     for block, name in block_names.items():
         for weight in block.parameters():
             if weight.device.type not in ("cpu", "cuda", "meta"):
                 raise ValueError(f"block {name} is on {weight.device}; use the CPU or CUDA")
-    if any(map(is_compiled, model.modules())):
-        _refuse_compile()
     for module in model.modules():
         if isinstance(vars(module).get(REPLICATE_METHOD), Override):
             raise ValueError("this model is under selective_recompute already; remove() that first")
@@ -321,11 +321,4 @@ def _refuse_data_parallel(_original: Callable) -> NoReturn:
         "selective_recompute does not go with nn.DataParallel, which transformers' Trainer "
         "chooses by itself when one process sees several GPUs; start a process for each GPU "
         "with `torchrun --nproc-per-node gpu`, or choose one with CUDA_VISIBLE_DEVICES=0"
-    )
-
-
-def _refuse_compile() -> NoReturn:
-    raise RuntimeError(
-        "selective_recompute does not go with torch.compile; drop one of them. A compiled model "
-        "has its own budget, activation_memory_budget"
     )

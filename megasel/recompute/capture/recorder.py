@@ -6,8 +6,8 @@ A recorder drops nothing that autograd saves. It hands its records to a `Recordi
 import weakref
 from collections import Counter
 from collections.abc import Callable, Container, Sequence
+from contextlib import ExitStack
 from functools import partial
-from operator import methodcaller
 from typing import Any, NamedTuple
 
 import torch
@@ -17,9 +17,9 @@ from torch.distributed.tensor import DTensor
 
 from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.audit import Audit
-from megasel.recompute.capture.functions import FunctionCall
+from megasel.recompute.capture.functions import FunctionCall, SavedByGraph
 from megasel.recompute.capture.operators import Operator, describe
-from megasel.recompute.capture.overrides import overriding_forwards
+from megasel.recompute.capture.overrides import eager_submodules, overriding_forwards
 from megasel.recompute.capture.recording import Recording
 from megasel.recompute.capture.storages import StorageTracker, end_watches, storage_of
 from megasel.recompute.capture.values import (
@@ -42,6 +42,7 @@ from megasel.torch_private import (
     innermost_mode,
     intercepting_functions,
     is_faking,
+    never_compiled,
     shard_of,
     with_shard,
 )
@@ -83,6 +84,10 @@ class Recorder(TransparentMode):
         self.touching_ops: set[Op] = set()
         # The custom function that is running, if any.
         self.function_call: FunctionCall | None = None
+        # The submodules that are running. Only some recorders and compiled graphs update it.
+        self.path: ModulePath = ()
+        # Closing this gives the submodules their own forward methods back before the call ends.
+        self.submodule_overrides = ExitStack()
         self._saved: list[weakref.ref[SavedTensor]] = []
         # Autocast's copies of weights. Its cache holds them only until the forward pass ends.
         self._weight_casts: list[Value] = []
@@ -90,7 +95,7 @@ class Recorder(TransparentMode):
     def run(self, forward: Callable[[], Any]) -> tuple[Any, Recording]:
         """Call `forward`, and return its output and its recording."""
         # Autograd keeps the hooks for as long as the graph, and must not keep the recorder.
-        hooks = saved_tensors_hooks(partial(_pack, weakref.ref(self)), methodcaller("unpack"))
+        hooks = saved_tensors_hooks(partial(_pack, weakref.ref(self)), _unpack)
         resizes = announcing_resizes(self.storages.before_resize)
         output = None
         try:
@@ -217,7 +222,7 @@ class Recorder(TransparentMode):
             if state is not None and state.is_external:
                 storages.forget(state)
 
-    def pack(self, tensor: Tensor) -> "SavedTensor | _SavedShard":
+    def pack(self, tensor: Tensor) -> "SavedTensor | SavedByGraph | _SavedShard":
         """Return what autograd holds in place of a tensor that it saves."""
         self.audit.check_stream()
         storage = storage_of(tensor)
@@ -226,7 +231,7 @@ class Recorder(TransparentMode):
         saved = SavedTensor(tensor, storage, self.rebuilder)
         self._saved.append(weakref.ref(saved))
         if self.function_call:
-            self.function_call.note_saved(saved, tensor)
+            return self.function_call.note_saved(saved, tensor)
         return saved
 
     def _record_arguments(self, op: Op, args: Any, kwargs: dict, tensors: list[Tensor]) -> bool:
@@ -268,30 +273,26 @@ class ModulePathRecorder(Recorder):
         self.paths: dict[Op, ModulePath] = {}
         # How often each submodule has been called.
         self.submodule_calls = Counter[str]()
-        self._path: ModulePath = ()
 
     def run(self, forward: Callable[[], Any]) -> tuple[Any, Recording]:
-        submodules = [
-            (name, module)
-            for name, module in self.module.named_modules()
-            if name and not isinstance(module, torch.jit.ScriptModule)
-        ]
-        with overriding_forwards(submodules, self._call_submodule):
+        submodules = eager_submodules(self.module)
+        with self.submodule_overrides as overrides:
+            overrides.enter_context(overriding_forwards(submodules, self._call_submodule))
             return super().run(forward)
 
     def perform(self, op: Op, args: Any, kwargs: dict) -> Any:
-        self.paths[op] = self._path
+        self.paths[op] = self.path
         return super().perform(op, args, kwargs)
 
     def _call_submodule(self, name: str, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         """Run a submodule with its name at the end of the path."""
-        outer_path = self._path
-        self._path = (*outer_path, name)
+        outer_path = self.path
+        self.path = (*outer_path, name)
         self.submodule_calls[name] += 1
         try:
             return forward(*args, **kwargs)
         finally:
-            self._path = outer_path
+            self.path = outer_path
 
 
 class _SavedShard(NamedTuple):
@@ -304,8 +305,14 @@ class _SavedShard(NamedTuple):
         return self.wrap(self.shard.unpack())
 
 
+@never_compiled
 def _pack(recorder_reference: Callable[[], Any], tensor: Tensor) -> Any:
     return recorder_reference().pack(tensor)
+
+
+@never_compiled
+def _unpack(saved: SavedTensor | SavedByGraph | _SavedShard) -> Tensor:
+    return saved.unpack()
 
 
 def _apply_function(apply: Callable, *args: Any, **kwargs: Any) -> Any:

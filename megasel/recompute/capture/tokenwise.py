@@ -21,7 +21,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from megasel.device.matmul import slice_tokens
 from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.operators import describe
-from megasel.recompute.capture.overrides import overriding_forwards
+from megasel.recompute.capture.overrides import eager_submodules, overriding_forwards
 from megasel.recompute.store import never_unpacked
 from megasel.torch_private import TransparentMode, suspending_mode
 
@@ -40,8 +40,8 @@ class TokenwiseParts:
     def __init__(self, block: nn.Module) -> None:
         self._candidates = [
             (name, module)
-            for name, module in block.named_modules()
-            if name and sum(weight.dim() == 2 for weight in module.parameters()) >= 2
+            for name, module in eager_submodules(block)
+            if sum(weight.dim() == 2 for weight in module.parameters()) >= 2
         ]
         # By a candidate's name and training mode: the bytes that it allocates for each token, or
         # None if it must see all tokens at once.

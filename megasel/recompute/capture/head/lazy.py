@@ -12,6 +12,7 @@ from megasel.recompute.capture.head.rules import apply_operator, map_items, read
 from megasel.recompute.capture.operators import describe
 from megasel.torch_private import (
     attach_storage,
+    never_compiled,
     tensor_without_data,
     without_modes,
     without_subclass_functions,
@@ -37,6 +38,7 @@ class LazyTensor(Tensor):
         return tensor
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
@@ -52,6 +54,7 @@ class LazyTensor(Tensor):
             return func(*args, **(kwargs or {}))
 
     @classmethod
+    @never_compiled
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:

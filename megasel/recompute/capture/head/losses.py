@@ -14,7 +14,7 @@ from megasel.device.softmax import softmax_terms, write_softmax
 from megasel.recompute.capture.head.formulas import Formula, LazyView, Rows
 from megasel.recompute.capture.head.lazy import LazyTensor
 from megasel.recompute.capture.head.source import LogitSource, Operands
-from megasel.torch_private import without_autocast, without_subclass_functions
+from megasel.torch_private import never_compiled, without_autocast, without_subclass_functions
 
 GATHERS = (torch.gather, Tensor.gather)
 HOOKING_METHODS = (Tensor.register_hook, Tensor.retain_grad)
@@ -57,6 +57,7 @@ class Logits(LazyTensor):
     """A lazy tensor that also keeps the gradients of the usual losses lazy."""
 
     @classmethod
+    @never_compiled
     def __torch_function__(
         cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
