@@ -301,3 +301,27 @@ def test_only_a_part_that_treats_each_token_alone_runs_in_slices(name):
     output, saved_bytes = run(is_sliced=True)
     torch.testing.assert_close(output, run(is_sliced=False)[0])
     assert (saved_bytes > 0) == (name in TOKENWISE)
+
+
+def test_frozen_mlps_run_in_slices_and_so_do_norms_on_long_inputs(monkeypatch):
+    def run(options):
+        model = family("qwen3").double()
+        lengths = {"mlp.up_proj": set(), "self_attn.q_norm": set()}
+        for layer in model.model.layers:
+            layer.mlp.requires_grad_(False)
+        for name, seen in lengths.items():
+            module = model.model.layers[0].get_submodule(name)
+            module.forward = partial(noting, seen, module.forward)
+        return train(model, family_loss, options, steps=1), lengths
+
+    def noting(seen, forward, hidden):
+        seen.add(hidden.shape[:-1].numel())
+        return forward(hidden)
+
+    plain, whole = run(None)
+    assert whole == {"mlp.up_proj": {48}, "self_attn.q_norm": {192}}
+    assert run(AMPLE | {"exact": False})[1] == whole | {"mlp.up_proj": {7, 11, 8}}
+    monkeypatch.setitem(matmul.MAX_SLICE_TOKENS, "cpu", 4)
+    sliced, lengths = run(AMPLE | {"exact": False})
+    assert lengths == {"mlp.up_proj": {7, 11, 4}, "self_attn.q_norm": {7, 11, 24}}
+    torch.testing.assert_close(sliced.numbers, plain.numbers, rtol=1e-5, atol=1e-7)

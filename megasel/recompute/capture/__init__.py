@@ -25,7 +25,10 @@ A good order to read the modules in is:
 3. `recorder`, `storages`, `functions` and `audit` record a call, and `recording` is their result.
 4. `levels` ranks the ops by their measured times.
 5. `calls` follows the calls of a pass, and `activation_budget` and `memory_budget` choose their
-   levels. The first uses `templates`. The second uses `device_budget`, `forecast` and `meter`.
-6. `report` prints the plan.
-7. `compiled` and `stretches` turn a block under `torch.compile` into ops that can be recorded.
+   levels. The first uses `templates`. The second uses `device_budget`, `forecast`, `plans` and
+   `meter`.
+6. `head` saves memory in the output layer and the loss. `inputs` and `tokenwise` are a memory
+   budget's last resorts.
+7. `report` prints the plan.
+8. `compiled` and `stretches` turn a block under `torch.compile` into ops that can be recorded.
 """

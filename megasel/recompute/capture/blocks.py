@@ -60,7 +60,7 @@ def find_outer_modules(model: nn.Module, planned: Iterable[nn.Module]) -> dict[n
     outer: dict[nn.Module, str] = {}
     for name, module in model.named_modules():
         members = set(module.modules())
-        if name and inside.isdisjoint(members) and _could_be_block(module):
+        if name and inside.isdisjoint(members) and could_be_block(module):
             outer[module] = name
             inside |= members
     return outer
@@ -100,7 +100,7 @@ def _find_repeated_anywhere(model: nn.Module) -> list[nn.Module]:
 
     def outermost(module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
-            if class_counts[type(child).__name__] > 1 and _could_be_block(child):
+            if class_counts[type(child).__name__] > 1 and could_be_block(child):
                 yield child
             else:
                 yield from outermost(child)
@@ -120,12 +120,12 @@ def _repeated_members(container: nn.Module) -> list[nn.Module]:
     # Classes are compared by name, since FSDP2 gives each module that it shards a class of its own.
     class_counts = Counter(type(member).__name__ for member in members)
     repeated = [member for member in members if class_counts[type(member).__name__] > 1]
-    return [member for member in repeated if _could_be_block(member)]
+    return [member for member in repeated if could_be_block(member)]
 
 
 def _is_unique_layer(module: nn.Module, parent: nn.Module, has_repeated_siblings: bool) -> bool:
     """Return whether a module is a layer, although its parent has no other of its class."""
-    if not (isinstance(parent, CONTAINERS) and _could_be_block(module)):
+    if not (isinstance(parent, CONTAINERS) and could_be_block(module)):
         return False
     if not (has_repeated_siblings or isinstance(parent, nn.ModuleList)):
         return False  # Alone in a Sequential, it may be a stem or a head.
@@ -154,7 +154,7 @@ def _count_matrices(module: nn.Module) -> int:
     return sum(weight.dim() > 1 for weight in module.parameters())
 
 
-def _could_be_block(module: nn.Module) -> bool:
+def could_be_block(module: nn.Module) -> bool:
     """Return whether the module has weights, can be called, and is more than a single layer."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return False

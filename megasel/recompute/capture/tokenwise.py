@@ -1,4 +1,4 @@
-"""Running the parts of a block that treat each token alone, such as its MLP, in slices of tokens.
+"""Running the parts of a block that treat each token alone, its MLP and its norms, in slices.
 
 Each slice is checkpointed, so backward holds the inner activations of only one slice at a time. The
 weights' gradients are then summed in another order, so this needs `exact=False`.
@@ -18,8 +18,9 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
-from megasel.device.matmul import slice_tokens
+from megasel.device.matmul import MAX_SLICE_TOKENS, SLICES, slice_tokens
 from megasel.recompute.allocations import tensors_in
+from megasel.recompute.capture.blocks import could_be_block
 from megasel.recompute.capture.operators import describe
 from megasel.recompute.capture.overrides import eager_submodules, overriding_forwards
 from megasel.recompute.store import never_unpacked
@@ -38,11 +39,14 @@ class TokenwiseParts:
     """The submodules of one block that can run in slices."""
 
     def __init__(self, block: nn.Module) -> None:
-        self._candidates = [
-            (name, module)
-            for name, module in eager_submodules(block)
+        self._candidates = {
+            name: module for name, module in eager_submodules(block) if could_be_block(module)
+        }
+        self._mlps = {
+            name
+            for name, module in self._candidates.items()
             if sum(weight.dim() == 2 for weight in module.parameters()) >= 2
-        ]
+        }
         # By a candidate's name and training mode: the bytes that it allocates for each token, or
         # None if it must see all tokens at once.
         self._bytes_per_token: dict[tuple[str, bool], int | None] = {}
@@ -53,37 +57,50 @@ class TokenwiseParts:
     def run(self, forward: Callable[[], Any]) -> Any:
         """Call the block's `forward`, with its tokenwise parts in slices."""
         self.saved_bytes = 0
-        with overriding_forwards(self._candidates, self._call_candidate):
+        with overriding_forwards(self._candidates.items(), self._call_candidate):
             return forward()
 
     def _call_candidate(self, name: str, forward: Callable, /, *args: Any, **kwargs: Any) -> Any:
         hidden = args[0] if len(args) == 1 and not kwargs else None
         if self._is_in_part or type(hidden) is not Tensor or not _has_rows(hidden):
             return forward(*args, **kwargs)
-        tokens = hidden.shape[:-1].numel()
-        per_slice = slice_tokens(tokens, hidden.device.type)
-        if tokens <= max(per_slice, *PROBE_TOKENS):
+        rows = hidden.view(-1, hidden.size(-1))
+        per_slice = self._rows_per_slice(name, hidden)
+        if len(rows) <= max(per_slice, *PROBE_TOKENS):
             return forward(hidden)
-        # The slices have as many axes as the module is used to.
-        rows = hidden.view(*[1] * (hidden.dim() - 2), tokens, -1)
+
+        def forward_on_rows(some_rows: Tensor) -> Tensor:
+            # The module gets as many axes as it is used to.
+            return forward(some_rows.view(*[1] * (hidden.dim() - 2), *some_rows.shape))
+
         self._is_in_part = True
         try:
-            bytes_per_token = self._probed(name, forward, rows)
-            if bytes_per_token is not None:
+            bytes_per_row = self._probed(name, forward_on_rows, rows)
+            if bytes_per_row is not None:
                 # Backward has a gradient beside each activation.
-                self.saved_bytes += 2 * bytes_per_token * tokens
+                self.saved_bytes += 2 * bytes_per_row * len(rows)
                 results = [
-                    checkpoint(forward, piece, use_reentrant=False, preserve_rng_state=False)
-                    for piece in rows.split(per_slice, -2)
+                    checkpoint(forward_on_rows, each, use_reentrant=False, preserve_rng_state=False)
+                    for each in rows.split(per_slice)
                 ]
                 return torch.cat(results, -2).view(*hidden.shape[:-1], -1)
         finally:
             self._is_in_part = False
         return forward(hidden)
 
+    def _rows_per_slice(self, name: str, hidden: Tensor) -> int:
+        """Return how many rows the candidate gets at once. A norm may have a row for each head."""
+        rows = hidden.shape[:-1].numel()
+        if name in self._mlps:
+            return slice_tokens(rows, hidden.device.type)
+        # A norm's kernels are so quick that only long inputs hide the host's time for slices.
+        tokens = hidden.shape[: min(2, hidden.dim() - 1)].numel()
+        is_long = tokens > SLICES * MAX_SLICE_TOKENS[hidden.device.type]
+        return -(-rows // SLICES) if is_long else rows
+
     def _probed(self, name: str, forward: Callable, rows: Tensor) -> int | None:
         """Return the bytes that a tokenwise module allocates for each token, or else None."""
-        key = name, dict(self._candidates)[name].training
+        key = name, self._candidates[name].training
         if key not in self._bytes_per_token:
             # The probe is no part of the block, so the block's recorder must not see it.
             with suspending_mode():
@@ -96,17 +113,23 @@ class TokenwiseParts:
 def _has_rows(hidden: Tensor) -> bool:
     """Return whether the tensor can be viewed as a matrix with a row for each token."""
     is_plain = hidden.layout == torch.strided and not hidden.is_nested
-    return is_plain and hidden.dim() >= 2 and hidden.is_floating_point() and hidden.is_contiguous()
+    return (
+        is_plain
+        and hidden.numel() > 0
+        and hidden.dim() >= 2
+        and hidden.is_floating_point()
+        and hidden.is_contiguous()
+    )
 
 
 def _probe(forward: Callable, rows: Tensor, tokens: int) -> "_Probe":
     """Call a module with the first few of `rows`, and return the probe that has watched it."""
-    sample = rows.detach()[..., :tokens, :].clone().requires_grad_(rows.requires_grad)
+    sample = rows.detach()[:tokens].clone().requires_grad_(rows.requires_grad)
     probe = _Probe(sample, tokens)
     try:
         with saved_tensors_hooks(lambda _: None, never_unpacked), probe:
             result = forward(sample)
-        probe.is_tokenwise &= result.shape[:-1] == sample.shape[:-1]
+        probe.is_tokenwise &= result.shape[:-1].numel() == result.size(-2) == tokens
     except Exception:
         # A module that fails on a few tokens, for whatever reason, does not treat each alone.
         probe.is_tokenwise = False
