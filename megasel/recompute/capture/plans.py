@@ -12,6 +12,7 @@ from typing import NamedTuple
 from megasel.recompute.capture.forecast import CallStats, peak_of
 from megasel.recompute.capture.inputs import saved_by_dropping
 from megasel.recompute.capture.levels import TradeoffCurve, divide_budget
+from megasel.recompute.solver import HEADROOM
 
 
 class CallOptions(NamedTuple):
@@ -72,7 +73,10 @@ class PassPlan(NamedTuple):
 def fastest_plan(
     calls: Sequence[CallOptions], other_peaks: Sequence[float], limit: float
 ) -> PassPlan:
-    """Return the fastest plan under the limit, or else the one with the lowest peak."""
+    """Return the fastest plan under the limit, or else the one with the lowest peak.
+
+    The limit must leave `HEADROOM` below the budget.
+    """
     plans = [_plan_with(calls, other_peaks, limit, slices_logits=False)]
     if any(call.change_if_sliced < call.change_if_whole for call in calls):
         plans.append(_plan_with(calls, other_peaks, limit, slices_logits=True))
@@ -95,9 +99,11 @@ def _plan_with(
     least = [call.curve.least_bytes for call in calls]
     drops = [call.has_dropped_input for call in calls]
     peaks = _other_peaks_under(calls, other_peaks, drops, slices_logits)
+    # If some moment needs a part of the headroom whatever the plan, the others may use as much.
+    input_limit = min(max(limit, lowest_peak(calls, other_peaks)), limit * (1 + HEADROOM))
     # The earliest inputs go first, since they would be held for the longest.
     for index, call in enumerate(calls):
-        if call.droppable_bytes and peak_of(peaks, least) > limit:
+        if call.droppable_bytes and peak_of(peaks, least) > input_limit:
             drops[index] = True
             peaks = _other_peaks_under(calls, other_peaks, drops, slices_logits)
 
