@@ -47,7 +47,7 @@ class TokenwiseParts:
             for name, module in self._candidates.items()
             if sum(weight.dim() == 2 for weight in module.parameters()) >= 2
         }
-        # By a candidate's name and training mode: the bytes that it allocates for each token, or
+        # By a candidate's name and training mode: the most that it needs for each token, or
         # None if it must see all tokens at once.
         self._bytes_per_token: dict[tuple[str, bool], int | None] = {}
         self._is_in_part = False
@@ -77,8 +77,7 @@ class TokenwiseParts:
         try:
             bytes_per_row = self._probed(name, forward_on_rows, rows)
             if bytes_per_row is not None:
-                # Backward has a gradient beside each activation.
-                self.saved_bytes += 2 * bytes_per_row * len(rows)
+                self.saved_bytes += bytes_per_row * len(rows)
                 results = [
                     checkpoint(forward_on_rows, each, use_reentrant=False, preserve_rng_state=False)
                     for each in rows.split(per_slice)
@@ -99,14 +98,14 @@ class TokenwiseParts:
         return -(-rows // SLICES) if is_long else rows
 
     def _probed(self, name: str, forward: Callable, rows: Tensor) -> int | None:
-        """Return the bytes that a tokenwise module allocates for each token, or else None."""
+        """Return the most bytes that a tokenwise module needs for each token, or else None."""
         key = name, self._candidates[name].training
         if key not in self._bytes_per_token:
             # The probe is no part of the block, so the block's recorder must not see it.
             with suspending_mode():
                 short, long = (_probe(forward, rows, tokens) for tokens in PROBE_TOKENS)
             is_tokenwise = short.is_tokenwise and long.is_tokenwise and short.calls == long.calls
-            self._bytes_per_token[key] = long.bytes_per_token if is_tokenwise else None
+            self._bytes_per_token[key] = long.most_bytes_per_token if is_tokenwise else None
         return self._bytes_per_token[key]
 
 
@@ -147,7 +146,8 @@ class _Probe(TransparentMode):
         super().__init__()
         # This stays False even if the module catches the error.
         self.is_tokenwise = True
-        self.bytes_per_token = 0
+        # For each tensor that has been made from the tokens: its bytes for each token.
+        self._widths: list[int] = []
         # Each op that has computed from the tokens, with its arguments that are not tensors.
         self.calls: list[tuple] = []
         self._tokens = tokens
@@ -183,8 +183,13 @@ class _Probe(TransparentMode):
             self._require(tensor.shape[:-1].numel() == self._tokens)
             if not self._is_derived(tensor):
                 self._derived[tensor.untyped_storage()] = True
-                self.bytes_per_token += tensor.size(-1) * tensor.itemsize
+                self._widths.append(tensor.size(-1) * tensor.itemsize)
         return result
+
+    @property
+    def most_bytes_per_token(self) -> int:
+        """What the module could need in backward: all its tensors, and one op's gradients."""
+        return sum(self._widths) + 3 * max(self._widths, default=0)
 
     def _is_derived(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() in self._derived
