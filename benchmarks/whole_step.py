@@ -7,14 +7,14 @@ Every peak is the allocator's over all steps, with the weights and the optimizer
 """
 
 import argparse
-import gc
 import multiprocessing
 import random
 import re
 import statistics
 import sys
+import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -48,10 +48,16 @@ PEERS = {
     "Chunked loss, every 2nd layer checkpointed": Peer(has_chunked_loss=True, checkpoint_every=2),
     LOWEST_PEER: Peer(has_chunked_loss=True, checkpoint_every=1),
 }
+# The peers whose peaks megasel gets as budgets.
+RIVALS = [name for name in PEERS if name != PLAIN]
 LOWEST = "megasel's lowest peak"
 MODES = {True: "exact", False: "exact=False"}
 # A memory budget measures its first steps, and has its lasting plan in the last of these.
 SETTLING_STEPS = 3
+# Each run's process is a fork of one that has done the slow imports.
+PROCESSES = multiprocessing.get_context("forkserver")
+
+warnings.filterwarnings("ignore", "`gradient_checkpointing_enable` is deprecated")
 
 
 @dataclass(frozen=True)
@@ -137,14 +143,14 @@ FAMILIES = {
         "num_key_value_heads": 1,
         "tie_word_embeddings": True,
     },
-    # Gemma 2 2B at a 16th of its width. It caps its logits, but not its attention scores, since
-    # SDPA cannot do that and the scores would dwarf all else.
+    # Gemma 2 2B at a 16th of its width, with 4 of its 26 layers. It caps its logits, but not its
+    # attention scores, since SDPA cannot do that and whole scores would dwarf all else.
     "Gemma 2": {
         "model_type": "gemma2",
-        "vocab_size": 4000,
+        "vocab_size": 2462,
         "hidden_size": 144,
         "intermediate_size": 576,
-        "num_hidden_layers": 6,
+        "num_hidden_layers": 4,
         "num_attention_heads": 2,
         "num_key_value_heads": 1,
         "head_dim": 64,
@@ -155,6 +161,8 @@ FAMILIES = {
     "Qwen3-MoE": QWEN3
     | {
         "model_type": "qwen3_moe",
+        "vocab_size": 2713,
+        "num_hidden_layers": 4,
         "moe_intermediate_size": 192,
         "num_experts": 8,
         "num_experts_per_tok": 2,
@@ -196,9 +204,8 @@ class Run:
     def __init__(self, family: str, length: int, setting: Setting) -> None:
         self.setting = setting
         self.seconds: list[float] = []
-        context = multiprocessing.get_context("forkserver")
-        self._connection, other_end = context.Pipe()
-        self._process = context.Process(
+        self._connection, other_end = PROCESSES.Pipe()
+        self._process = PROCESSES.Process(
             target=serve, args=(other_end, family, length, setting), daemon=True
         )
         self._process.start()
@@ -246,7 +253,7 @@ def measure(family: str, length: int, rounds: int) -> Case:
 
     with ThreadPoolExecutor(CORES) as cores:
         peers = dict(zip(PEERS, cores.map(start, PEERS.values()), strict=True))
-        keys = [(name, exact) for name in [LOWEST, *PEERS] for exact in MODES]
+        keys = [(name, exact) for name in [LOWEST, *RIVALS] for exact in MODES]
         own = dict(zip(keys, cores.map(start_megasel, keys), strict=True))
         runs = [*peers.values(), *filter(None, own.values())]
         order = random.Random(0)
@@ -274,7 +281,8 @@ def time_table(title: str, case: Case) -> str:
     rows = [[title, "Peak (MiB)", "Time"]]
     for mode in MODES.values():
         rows[0] += [f"megasel, {mode}: peak", "Time (of the peer's extra)"]
-    for name in [*PEERS, LOWEST]:
+    rows.append([PLAIN, *cells(case.peers[PLAIN]), "", "", "", ""])
+    for name in [*RIVALS, LOWEST]:
         peer = case.peers.get(name)
         own = [cell for exact in MODES for cell in cells(case.own[name, exact], peer)]
         rows.append([name, *(cells(peer) if peer else ["", ""]), *own])
@@ -302,7 +310,7 @@ def plot(title: str, case: Case, path: Path) -> None:
     for marker, (name, run) in zip("os^vD", case.peers.items(), strict=True):
         axes.plot(*point(run), marker, color="tab:grey", label=name, zorder=3)
     for colour, (exact, mode) in zip(["tab:blue", "tab:orange"], MODES.items(), strict=True):
-        runs = [case.own[name, exact] for name in [*PEERS, LOWEST]]
+        runs = [case.own[name, exact] for name in [*RIVALS, LOWEST]]
         line = zip(*sorted(map(point, filter(None, runs))), strict=True)
         axes.plot(*line, "o-", color=colour, linewidth=1, label=f"megasel, {mode}")
     axes.set(title=title, xlabel="peak of the whole step (MiB)", ylabel="step time (x plain)")
@@ -315,10 +323,6 @@ def plot(title: str, case: Case, path: Path) -> None:
 
 def print_times(families: list[str], lengths: list[int], output: Path | None) -> None:
     """Print a table for each family at each length, and draw one of them in `output`."""
-    # Each run's process is a fork of one that has done the slow imports.
-    modules = [FAMILIES[family]["model_type"] for family in families]
-    modules = [f"transformers.models.{name}.modeling_{name}" for name in modules]
-    multiprocessing.set_forkserver_preload([__spec__.name, "trl.trainer.utils", *modules])
     for family, length in product(families, lengths):
         title = f"{family}, {length:,} tokens"
         case = measure(family, length, ROUNDS_BY_LENGTH[length])
@@ -362,10 +366,14 @@ def add_lora(model: transformers.PreTrainedModel) -> None:
 
 
 def gpu_peak(setting: Setting, length: int = GPU_LENGTH, lora: bool = False) -> int:
+    """Return the result of `train_on_gpu`, from a process that holds no earlier run's tensors."""
+    with ProcessPoolExecutor(1, PROCESSES) as process:
+        return process.submit(train_on_gpu, setting, length, lora).result()
+
+
+def train_on_gpu(setting: Setting, length: int, lora: bool) -> int:
     """Train a new model until a budget has settled, and return the peak of all steps."""
-    gc.collect()
     use_expandable_segments()
-    torch.cuda.empty_cache()
     model = published(GPU_MODEL, max_position_embeddings=length)
     if lora:
         add_lora(model)
@@ -379,7 +387,6 @@ def gpu_peak(setting: Setting, length: int = GPU_LENGTH, lora: bool = False) -> 
         peaks.append(torch.cuda.max_memory_allocated(device))
         reset_peak(device)
 
-    reset_peak()
     # megasel resets the allocator's peak while it measures, which must not hide any from here.
     with mock.patch("torch.cuda.reset_peak_memory_stats", note_peak_and_reset):
         for _ in range(SETTLING_STEPS):
@@ -427,7 +434,6 @@ def longest(setting: Setting, lora: bool) -> tuple[int, int]:
         return peak if peak <= GPU_BYTES else None
 
     needs = [needed_bytes(setting, length, lora) for length in FIRST_LENGTHS]
-    print(needs, file=sys.stderr, flush=True)  # DEBUG
     slope, intercept = statistics.linear_regression(FIRST_LENGTHS, needs)
     length = int((GPU_BYTES - intercept) / slope) // LENGTH_STEP * LENGTH_STEP
     if peak := peak_if_it_fits(length):
@@ -462,6 +468,11 @@ def main() -> None:
     arguments = parser.parse_args()
     if set(arguments.parts) != {"time"} and not torch.cuda.is_available():
         parser.error("bytes and length need a GPU or the null GPU; see docs/gpu.md")
+    kinds = [settings["model_type"] for settings in FAMILIES.values()]
+    models = [f"transformers.models.{kind}.modeling_{kind}" for kind in kinds]
+    PROCESSES.set_forkserver_preload(
+        ["benchmarks.any_model", "matplotlib.figure", "trl.trainer.utils", *models]
+    )
     for part in arguments.parts:
         if part == "time":
             print_times(arguments.families, arguments.lengths, arguments.output)
