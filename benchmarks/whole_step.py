@@ -143,19 +143,17 @@ FAMILIES = {
         "num_key_value_heads": 1,
         "tie_word_embeddings": True,
     },
-    # Gemma 2 2B at a 16th of its width, with 4 of its 26 layers. It caps its logits, but not its
-    # attention scores, since SDPA cannot do that and whole scores would dwarf all else.
+    # Gemma 2 2B at a 16th of its width, with 4 of its 26 layers. It caps its logits and its
+    # attention scores, so its attention is not fused.
     "Gemma 2": {
         "model_type": "gemma2",
         "vocab_size": 2462,
         "hidden_size": 144,
         "intermediate_size": 576,
         "num_hidden_layers": 4,
-        "num_attention_heads": 2,
+        "num_attention_heads": 1,
         "num_key_value_heads": 1,
-        "head_dim": 64,
-        "attn_logit_softcapping": None,
-        "attn_implementation": "sdpa",
+        "head_dim": 128,
     },
     # A token does as much work in its two experts as in the dense MLP.
     "Qwen3-MoE": QWEN3
