@@ -36,6 +36,7 @@ from benchmarks.fused_heads import Loss, Peer, own_loss
 from benchmarks.harness import markdown, mebibytes, median_ratio
 from benchmarks.models import published
 from megasel.device.memory import MemoryMeter, use_expandable_segments
+from megasel.recompute.solver import HEADROOM
 from megasel.sizes import parse_size
 
 PLAIN = "Plain"
@@ -408,13 +409,13 @@ def bytes_table() -> str:
 
 
 def needed_bytes(setting: Setting, length: int, lora: bool) -> int:
-    """Return a peer's peak, or the smallest budget that megasel names in a refusal."""
+    """Return a peer's peak, or the lowest peak that megasel's refusal of one byte implies."""
     if isinstance(setting, Peer):
         return gpu_peak(setting, length, lora)
     try:
         return gpu_peak(Budget(1, setting.exact), length, lora)
     except RefusedError as refusal:
-        return refusal.smallest_budget
+        return round(refusal.smallest_budget / (1 + HEADROOM))
 
 
 def longest(setting: Setting, lora: bool) -> tuple[int, int]:
