@@ -8,6 +8,7 @@ Every peak is the allocator's over all steps, with the weights and the optimizer
 
 import argparse
 import multiprocessing
+import os
 import random
 import re
 import statistics
@@ -449,11 +450,17 @@ def length_table() -> str:
     settings: dict[str, Setting] = {LOWEST_PEER: PEERS[LOWEST_PEER]}
     settings |= {f"megasel, {mode}": Budget(GPU_BYTES, exact) for exact, mode in MODES.items()}
     rows = [["Training", "Setting", "Longest sequence", "Against the peer", "Peak (GiB)"]]
-    for training, lora in ("Full", False), ("LoRA", True):
-        found = {name: longest(setting, lora) for name, setting in settings.items()}
-        for name, (length, peak) in found.items():
-            ratio = length / found[LOWEST_PEER][0]
-            rows.append([training, name, f"{length:,}", f"{ratio:.2f}x", gibibytes(peak)])
+    # Each process has a null GPU of its own. A real GPU has room for only one search.
+    with ThreadPoolExecutor(CORES if "NULL_GPU" in os.environ else 1) as cores:
+        searches = {
+            (lora, name): cores.submit(longest, settings[name], lora)
+            for lora, name in product([False, True], settings)
+        }
+    for (lora, name), search in searches.items():
+        length, peak = search.result()
+        peers_length, _ = searches[lora, LOWEST_PEER].result()
+        lengths = [f"{length:,}", f"{length / peers_length:.2f}x"]
+        rows.append(["LoRA" if lora else "Full", name, *lengths, gibibytes(peak)])
     return markdown(rows)
 
 
@@ -470,7 +477,13 @@ def main() -> None:
     kinds = [settings["model_type"] for settings in FAMILIES.values()]
     models = [f"transformers.models.{kind}.modeling_{kind}" for kind in kinds]
     PROCESSES.set_forkserver_preload(
-        ["benchmarks.any_model", "matplotlib.figure", "trl.trainer.utils", *models]
+        [
+            "benchmarks.any_model",
+            "matplotlib.figure",
+            "megasel.recompute.capture.handle",
+            "trl.trainer.utils",
+            *models,
+        ]
     )
     for part in arguments.parts:
         if part == "time":
