@@ -436,13 +436,22 @@ def longest(setting: Setting, lora: bool) -> tuple[int, int]:
     needs = [needed_bytes(setting, length, lora) for length in FIRST_LENGTHS]
     slope, intercept = statistics.linear_regression(FIRST_LENGTHS, needs)
     length = int((GPU_BYTES - intercept) / slope) // LENGTH_STEP * LENGTH_STEP
-    if peak := peak_if_it_fits(length):
-        while next_peak := peak_if_it_fits(length + LENGTH_STEP):
-            length, peak = length + LENGTH_STEP, next_peak
-    while not peak:
-        length -= LENGTH_STEP
-        peak = peak_if_it_fits(length)
-    return length, peak
+    # Walk away from the estimate in growing strides, until the answer lies between two lengths.
+    fitting, fitting_peak, too_long = 0, 0, None
+    stride = LENGTH_STEP
+    while too_long is None or too_long - fitting > LENGTH_STEP:
+        if peak := peak_if_it_fits(length):
+            fitting, fitting_peak = length, peak
+        else:
+            too_long = length
+        if too_long is None:
+            length += stride
+        elif not fitting:
+            length = max(LENGTH_STEP, length - stride)
+        else:
+            length = (fitting + too_long) // 2 // LENGTH_STEP * LENGTH_STEP
+        stride *= 4
+    return fitting, fitting_peak
 
 
 def length_table() -> str:

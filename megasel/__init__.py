@@ -24,6 +24,7 @@ def selective_recompute(
     blocks: "type[nn.Module] | Iterable[nn.Module] | None" = None,
     verify: bool = False,
     exact: bool = True,
+    lazy_logits: bool = True,
 ) -> "SelectiveRecompute":
     """Make `model` use less memory, by recomputing its cheapest activations during backward.
 
@@ -42,6 +43,8 @@ def selective_recompute(
             is slow on a GPU.
         exact: With False, megasel may also work through the tokens in slices, in the output layer
             and in parts such as the MLPs. That saves more, and changes the order of some sums.
+        lazy_logits: With False, the output layer returns a plain tensor, and the loss takes the
+            memory that it does without megasel. This is for a loss that is compiled or in C++.
 
     Returns:
         A handle. Printing it shows what is recomputed, the bytes saved and the time that it costs,
@@ -50,4 +53,6 @@ def selective_recompute(
     # This import is late because it loads torch, which takes seconds.
     from megasel.recompute.capture.handle import SelectiveRecompute
 
-    return SelectiveRecompute(model, activation_budget, memory_budget, blocks, verify, exact)
+    return SelectiveRecompute(
+        model, activation_budget, memory_budget, blocks, verify, exact, lazy_logits
+    )

@@ -74,7 +74,7 @@ def local_tensor(tensor: Tensor) -> Tensor | None:
 
 def tensor_without_data(kind: type, layout: Tensor, device: torch.device) -> Any:
     """Return a tensor of a subclass, with the shape, strides and type of `layout`."""
-    return Tensor._make_wrapper_subclass(
+    tensor: Any = Tensor._make_wrapper_subclass(
         kind,
         layout.shape,
         layout.stride(),
@@ -82,6 +82,10 @@ def tensor_without_data(kind: type, layout: Tensor, device: torch.device) -> Any
         dtype=layout.dtype,
         device=device,
     )
+    # C++ code that asks for its address then gets an error, instead of a null pointer.
+    with without_subclass_functions():
+        torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+    return tensor
 
 
 def attach_storage(wrapper: Tensor, real: Tensor) -> None:
@@ -428,6 +432,12 @@ class FinalCallbacks:
 
 
 # The compiler and flash attention.
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Return whether the module has hooks of its own, for its forward or its backward pass."""
+    forward_hooks = module._forward_pre_hooks or module._forward_hooks
+    return bool(forward_hooks or module._backward_pre_hooks or module._backward_hooks)
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -85,6 +85,21 @@ class Halved(torch.autograd.Function):
         return grad / 2
 
 
+def edited_through_data(logits, labels):
+    logits.data.div_(0.3)
+    return usual(logits, labels)
+
+
+def given_other_data(logits, labels):
+    logits.data = logits.data.clamp(-0.3, 0.3)
+    return usual(logits, labels)
+
+
+def with_token_temperatures(logits, labels):
+    temperatures = 1 + torch.rand(ROWS, LENGTH - 1, 1, dtype=logits.dtype)
+    return usual(logits[:, :-1] / temperatures, labels[:, 1:])
+
+
 def banned_column(logits, labels):
     logits[..., 7] = -30
     return usual(logits, labels)
@@ -108,9 +123,14 @@ ROWWISE = {
     "log-probabilities": log_probabilities,
     "metrics": with_metrics,
     "hooked": hooked,
+    "edited through data": edited_through_data,
+    "token temperatures": with_token_temperatures,
+    "size_average": lambda logits, labels: usual(logits, labels, size_average=False) / 99,
     "custom function": lambda logits, labels: usual(Halved.apply(logits), labels),
 }
 OTHERS = {
+    "other data": given_other_data,
+    "axis": lambda logits, labels: logits.gather(axis=-1, index=labels[..., None].abs()).mean(),
     "Trainer's smoothing": lambda logits, labels: LabelSmoother()({"logits": logits}, labels, True),
     "transposed": lambda logits, labels: F.cross_entropy(logits.transpose(1, 2), labels),
     "class weights": lambda logits, labels: usual(
@@ -241,6 +261,7 @@ def saved_and_loaded(tensor):
 
 
 READERS = {
+    "scalars": lambda logits: torch.tensor([logits.detach()[0, 0, n] for n in range(2)]),
     "numpy": lambda logits: torch.from_numpy(logits.detach().numpy()),
     "tolist": lambda logits: torch.tensor(logits.tolist()),
     "save": saved_and_loaded,
@@ -329,3 +350,22 @@ def test_a_wide_layer_that_feeds_blocks_is_no_output_layer():
 
     assert both(build, loss_of, steps=3).is_planned
     assert [kind is torch.Tensor for kind in kinds[3:]] == [False, True, True]
+
+
+def test_the_hidden_state_may_change_after_a_frozen_output_layer():
+    def step(model):
+        tokens, labels = batch()
+        hidden = model.blocks(model.embedding(tokens))
+        logits = model.head(hidden)
+        hidden += 1
+        loss = usual(logits, labels)
+        loss.backward()
+        return loss + logits.max()
+
+    both(lambda: Model(frozen=True), None, steps=2, step=step)
+
+
+def test_lazy_logits_can_be_turned_off():
+    model = Model()
+    megasel.selective_recompute(model, lazy_logits=False)
+    assert type(model(batch()[0])) is torch.Tensor

@@ -2,6 +2,7 @@
 
 import gc
 import re
+import weakref
 from contextlib import closing
 from functools import partial
 from itertools import product
@@ -284,6 +285,8 @@ MIXING = {
     "normed over tokens": lambda _, h: F.layer_norm(h, h.shape[-2:]),
     "scaled by the length": lambda _, h: h / h.size(-2),
     "dropout": lambda _, h: F.dropout(h),
+    "scaled by a tensor of the length": lambda _, h: h * torch.tensor(h.size(-2)).log(),
+    "storing": lambda part, h: vars(part).update(stored=h) or h,
     "counting": lambda part, h: h + part.table[0].add_(1),
 }
 
@@ -325,3 +328,23 @@ def test_frozen_mlps_run_in_slices_and_so_do_norms_on_long_inputs(monkeypatch):
     sliced, lengths = run(AMPLE | {"exact": False})
     assert lengths == {"mlp.up_proj": {7, 11, 4}, "self_attn.q_norm": {7, 11, 24}}
     torch.testing.assert_close(sliced.numbers, plain.numbers, rtol=1e-5, atol=1e-7)
+
+
+def test_a_part_with_a_hook_inside_stays_whole():
+    model = family("llama")
+    for layer in model.model.layers:
+        layer.mlp.up_proj.register_forward_hook(lambda *_: None)
+    assert "run in slices" not in str(train(model, family_loss, AMPLE | {"exact": False}, 1).handle)
+
+
+def test_slices_hold_no_input_of_their_own():
+    model = family("llama")
+    megasel.selective_recompute(model, **AMPLE, exact=False)
+    storages = []
+    for layer in model.model.layers:
+        layer.mlp.register_forward_pre_hook(
+            lambda _, args: storages.append(weakref.ref(args[0].untyped_storage()))
+        )
+    loss = family_loss(model)
+    assert [storage() for storage in storages] == [None] * 3
+    loss.backward()

@@ -460,12 +460,14 @@ class DevicePass:
         accumulation_peak = pass_peak + self._missing_gradient_bytes
         if accumulation_peak > smallest_peak * (1 + HEADROOM):
             remedy += f", and gradient accumulation up to {_budget_for(accumulation_peak)}"
+        if any(call.head and call.head.was_read_whole for call in profile.calls):
+            remedy = f"This step has read all of the logits at once, which takes memory. {remedy}"
         inexact_peak = _lowest_peak_of(profile, as_if_inexact=True) + optimizer_bytes.new_state
         inexact_peak = max(inexact_peak, optimizer_peak)
         if inexact_peak * (1 + HEADROOM) < smallest_peak:
             remedy = (
                 "With exact=False, which changes the order of some sums, "
-                f"{_budget_for(inexact_peak)} will do, and less may. {remedy}"
+                f"{_budget_for(inexact_peak)} is enough. {remedy}"
             )
         raise self.budget.refusal(smallest_peak, remedy)
 

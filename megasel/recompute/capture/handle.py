@@ -57,6 +57,7 @@ class SelectiveRecompute:
         blocks: BlockChoice,
         verify: bool,
         exact: bool,
+        lazy_logits: bool,
     ) -> None:
         # All checks come first, so that a refused model stays as it was.
         if not isinstance(model, nn.Module):
@@ -73,6 +74,7 @@ class SelectiveRecompute:
             ActivationBudget(share) if size is None else MemoryBudget.for_model(model, size, exact)
         )
         self._is_exact = exact
+        self._has_lazy_logits = lazy_logits
         self._blocks: list[Block] = []
         # The latest call of the output layer, for the report.
         self._head: HeadCall | None = None
@@ -207,7 +209,8 @@ class SelectiveRecompute:
             may_be_sliced=not self._is_exact,
             has_sharded_weight=any(isinstance(owner, FSDPModule) for owner in owners),
         )
-        forward = partial(run_output_layer, forward, module.out_features, self._head)
+        if self._has_lazy_logits:
+            forward = partial(run_output_layer, forward, module.out_features, self._head)
         if isinstance(self._budget, ActivationBudget):
             self._head.is_sliced = self._head.may_be_sliced
             return forward()

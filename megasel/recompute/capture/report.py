@@ -103,7 +103,7 @@ def _head_line(head: HeadCall) -> str:
     """Return the line about the output layer and the loss."""
     logits = f"{format_size(head.logit_bytes)} of logits"
     if head.was_read_whole:
-        return f"The loss needs all {logits} at once, so megasel saves little there."
+        return f"The loss needs all {logits} at once, so megasel saves nothing there."
     if not head.is_sliced:
         return f"The output layer and the loss hold one copy of the {logits}."
     times = "twice" if head.has_recomputed else "once"

@@ -10,11 +10,12 @@ second probe with more tokens must call the same ops with the same constants.
 
 import re
 from collections.abc import Callable
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -23,8 +24,7 @@ from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.blocks import could_be_block
 from megasel.recompute.capture.operators import describe
 from megasel.recompute.capture.overrides import eager_submodules, overriding_forwards
-from megasel.recompute.store import never_unpacked
-from megasel.torch_private import TransparentMode, suspending_mode
+from megasel.torch_private import TransparentMode, has_hooks, suspending_mode
 
 # The two probes have these numbers of tokens. No layer is likely to have such a width, so an axis
 # of that length is the one of the tokens.
@@ -47,9 +47,9 @@ class TokenwiseParts:
             for name, module in self._candidates.items()
             if sum(weight.dim() == 2 for weight in module.parameters()) >= 2
         }
-        # By a candidate's name and training mode: the most that it needs for each token, or
-        # None if it must see all tokens at once.
-        self._bytes_per_token: dict[tuple[str, bool], int | None] = {}
+        # By a candidate's name and settings, such as its training mode and dropout rates: the most
+        # that it needs for each token, or None if it must see all tokens at once.
+        self._bytes_per_token: dict[tuple, int | None] = {}
         self._is_in_part = False
         # At most how much more the latest call of the block would have needed without slices.
         self.saved_bytes = 0
@@ -69,9 +69,11 @@ class TokenwiseParts:
         if len(rows) <= max(per_slice, *PROBE_TOKENS):
             return forward(hidden)
 
-        def forward_on_rows(some_rows: Tensor) -> Tensor:
-            # The module gets as many axes as it is used to.
-            return forward(some_rows.view(*[1] * (hidden.dim() - 2), *some_rows.shape))
+        inner_modules = islice(self._candidates[name].modules(), 1, None)
+        if any(map(has_hooks, inner_modules)):
+            return forward(hidden)  # A hook would expect all tokens, and only one call.
+        # The module gets as many axes as it is used to.
+        forward_on_rows = partial(_call_with_axes, forward, hidden.dim())
 
         self._is_in_part = True
         try:
@@ -99,7 +101,9 @@ class TokenwiseParts:
 
     def _probed(self, name: str, forward: Callable, rows: Tensor) -> int | None:
         """Return the most bytes that a tokenwise module needs for each token, or else None."""
-        key = name, self._candidates[name].training
+        modules = self._candidates[name].modules()
+        attributes = (value for module in modules for value in vars(module).values())
+        key = name, *(value for value in attributes if type(value) in (bool, float))
         if key not in self._bytes_per_token:
             # The probe is no part of the block, so the block's recorder must not see it.
             with suspending_mode():
@@ -107,6 +111,10 @@ class TokenwiseParts:
             is_tokenwise = short.is_tokenwise and long.is_tokenwise and short.calls == long.calls
             self._bytes_per_token[key] = long.most_bytes_per_token if is_tokenwise else None
         return self._bytes_per_token[key]
+
+
+def _call_with_axes(forward: Callable, axes: int, rows: Tensor) -> Tensor:
+    return forward(rows.view(*[1] * (axes - 2), *rows.shape))
 
 
 def _has_rows(hidden: Tensor) -> bool:
@@ -123,12 +131,12 @@ def _has_rows(hidden: Tensor) -> bool:
 
 def _probe(forward: Callable, rows: Tensor, tokens: int) -> "_Probe":
     """Call a module with the first few of `rows`, and return the probe that has watched it."""
-    sample = rows.detach()[:tokens].clone().requires_grad_(rows.requires_grad)
-    probe = _Probe(sample, tokens)
+    probe = _Probe(tokens)
     try:
-        with saved_tensors_hooks(lambda _: None, never_unpacked), probe:
-            result = forward(sample)
-        probe.is_tokenwise &= result.shape[:-1].numel() == result.size(-2) == tokens
+        shape = probe.shape_of_result(forward, rows)
+        probe.is_tokenwise &= shape[:-1].numel() == shape[-2] == tokens
+        # A module that stores an activation, as for an auxiliary loss, would store only a slice.
+        probe.is_tokenwise &= not probe.has_live_tensors
     except Exception:
         # A module that fails on a few tokens, for whatever reason, does not treat each alone.
         probe.is_tokenwise = False
@@ -142,16 +150,23 @@ class _NotTokenwiseError(Exception):
 class _Probe(TransparentMode):
     """Follows the tensors that derive from the tokens, and raises at any op that may mix them."""
 
-    def __init__(self, sample: Tensor, tokens: int) -> None:
+    def __init__(self, tokens: int) -> None:
         super().__init__()
         # This stays False even if the module catches the error.
         self.is_tokenwise = True
         # For each tensor that has been made from the tokens: its bytes for each token.
         self._widths: list[int] = []
-        # Each op that has computed from the tokens, with its arguments that are not tensors.
+        # Each op that has computed something, with its arguments that are not tensors.
         self.calls: list[tuple] = []
         self._tokens = tokens
-        self._derived = WeakIdKeyDictionary({sample.untyped_storage(): True})
+        self._derived = WeakIdKeyDictionary()
+
+    def shape_of_result(self, forward: Callable, rows: Tensor) -> torch.Size:
+        """Run `forward` on a copy of the first rows, under this mode."""
+        sample = rows.detach()[: self._tokens].clone()
+        self._derived[sample.untyped_storage()] = True
+        with torch.no_grad(), self:
+            return forward(sample).shape
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -159,6 +174,10 @@ class _Probe(TransparentMode):
         self._require(not types and not operator.is_random)
         self._require(operator.is_view or (operator.is_builtin and not operator.depends_on_data))
         self._require(all(map(self._is_derived, operator.written_arguments(args, kwargs))))
+        # This brings in a Python number, which may be the number of tokens.
+        self._require(operator.name != "lift_fresh")
+        if not operator.is_view:
+            self.calls.append((func, *tensors_in([args, kwargs], int | float)))
         tensors = list(tensors_in([args, kwargs]))
         others = [tensor for tensor in tensors if not self._is_derived(tensor)]
         if len(others) == len(tensors):
@@ -175,8 +194,6 @@ class _Probe(TransparentMode):
             # Every other operand must be the same for all tokens.
             self._require(all(tensor.shape[:-1].numel() == 1 for tensor in others))
             self._require(operator.name != "native_layer_norm" or len(args[1]) == 1)
-        if not operator.is_view:
-            self.calls.append((func, *tensors_in([args, kwargs], int | float)))
         result = func(*args, **kwargs)
         for tensor in tensors_in(result):
             self._require(tensor.dim() >= 2 and tensor.size(-2) == self._tokens)
@@ -185,6 +202,11 @@ class _Probe(TransparentMode):
                 self._derived[tensor.untyped_storage()] = True
                 self._widths.append(tensor.size(-1) * tensor.itemsize)
         return result
+
+    @property
+    def has_live_tensors(self) -> bool:
+        """Whether anything still holds a tensor that was made from the tokens."""
+        return len(self._derived) > 0
 
     @property
     def most_bytes_per_token(self) -> int:

@@ -124,16 +124,17 @@ class Rows:
 class LazyStorage:
     """What a lazy tensor and its views share: a matrix that is given by a formula."""
 
-    def __init__(self, formula: Formula, rows: Rows) -> None:
+    def __init__(self, formula: Formula | None, rows: Rows, elements: Tensor | None = None) -> None:
         # This is None once the elements may have been changed in a way that no formula describes.
         self.formula: Formula | None = formula
         self.rows = rows
-        self._elements: Tensor | None = None
+        self._elements = elements
 
     def replace_formula(self, formula: Formula) -> None:
         """Follow an op that changes all elements in place."""
         self.formula = formula
         self._elements = None
+        self.rows.source.was_edited = True
 
     def read(self) -> Tensor:
         """Return all elements, which the caller must not change."""
@@ -144,6 +145,7 @@ class LazyStorage:
         if self._elements is None:
             assert self.formula is not None
             (self._elements,) = self.rows.compute(self.formula)
+            source.release_if_idle()
         return self._elements
 
     def expose(self) -> Tensor:

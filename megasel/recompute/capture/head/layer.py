@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
 
 from megasel.device.matmul import slice_tokens
@@ -92,6 +93,8 @@ def _is_worth_deferring(
         is_plain = type(operand) in (Tensor, nn.Parameter) and operand.layout == torch.strided
         if not is_plain or operand.is_nested or not operand.is_floating_point():
             return False
+        if forward_ad.unpack_dual(operand).tangent is not None:
+            return False
     piece_elements = sources.PIECE_ELEMENTS.get(weight.device.type)
     if piece_elements is None or weight.dim() != 2 or len(weight) != width:
         return False
@@ -154,6 +157,14 @@ def _after_gradient(reference: weakref.ref[LogitSource], _gradients: Any = None)
         source.copy_weights()
 
 
+def _let_go(reference: weakref.ref[LogitSource]) -> None:
+    """Note that the tensor which the output layer returned is gone."""
+    source = reference()
+    if source is not None:
+        source.is_held = False
+        source.release_if_idle()
+
+
 def _new_logits(ctx: Any, source: LogitSource, call: HeadCall) -> Logits:
     """Return the lazy tensor of all logits, from the forward method of a node."""
     # The node outlives backward for as long as the loss does, and must not keep the logits alive.
@@ -161,7 +172,7 @@ def _new_logits(ctx: Any, source: LogitSource, call: HeadCall) -> Logits:
     ctx.call = call
     shape = (*source.hidden.shape[:-1], source.width)
     view = LazyView.new(Formula(None), Rows.all_of(source), shape, source.dtype)
-    ctx.lazy_storage = weakref.ref(view.storage)
+    weakref.finalize(view.storage, _let_go, ctx.logit_source)
     return Logits(view)
 
 
@@ -194,8 +205,7 @@ class _WholeLogits(torch.autograd.Function):
         formula = _formula_of_gradient(ctx, grad)
         if formula is None:
             return _as_real(grad), None, None
-        is_held = ctx.lazy_storage() is not None
-        gradient = ctx.logit_source().whole_gradient(formula.evaluate, is_held)
+        gradient = ctx.logit_source().whole_gradient(formula.evaluate)
         return gradient.view(grad.shape), None, None
 
 

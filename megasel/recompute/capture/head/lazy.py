@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megasel.recompute.capture.head.formulas import LazyView
+from megasel.recompute.capture.head.formulas import LazyStorage, LazyView
 from megasel.recompute.capture.head.rules import apply_operator, map_items, read
 from megasel.recompute.capture.operators import describe
 from megasel.torch_private import (
@@ -20,9 +20,15 @@ from megasel.torch_private import (
 
 # These methods bypass the dispatcher. The first read a tensor's elements, and the others hand its
 # memory out.
-READING_METHODS = frozenset({"tolist", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__"})
+READING_METHODS = frozenset(
+    {"tolist", "__repr__", "__format__", "__reduce_ex__", "__deepcopy__", "__float__"}
+)
 EXPOSING_METHODS = frozenset(
     {"data_ptr", "untyped_storage", "storage", "numpy", "__array__", "__dlpack__", "share_memory_"}
+)
+CANNOT_RESIZE = (
+    "megasel: lazy logits cannot get another size or type in place; give selective_recompute "
+    "lazy_logits=False"
 )
 
 
@@ -45,6 +51,8 @@ class LazyTensor(Tensor):
         name = getattr(func, "__name__", "")
         with without_subclass_functions():
             is_own_method = bool(args) and isinstance(args[0], LazyTensor)
+            if is_own_method and name == "__set__" and func.__self__ is Tensor.data:  # type: ignore[attr-defined]
+                return args[0]._set_data(args[1])
             if is_own_method and (name in READING_METHODS or name in EXPOSING_METHODS):
                 args = (args[0]._as_real_tensor(exposes=name in EXPOSING_METHODS), *args[1:])
             if is_own_method and torch.is_inference_mode_enabled():
@@ -59,7 +67,9 @@ class LazyTensor(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.inplace_view in func.tags and func.overloadpacket.__name__ != "resize_":
+        if func.overloadpacket.__name__ in ("resize_", "set_") and isinstance(args[0], LazyTensor):
+            raise RuntimeError(CANNOT_RESIZE)
+        if torch.Tag.inplace_view in func.tags and isinstance(args[0], LazyTensor):
             return args[0]._change_layout(partial(_call_on, func, args[1:], kwargs))
         views = partial(map_items, lambda tensor: tensor.lazy_view, kind=LazyTensor)
         result = apply_operator(func, views(args), views(kwargs))
@@ -77,6 +87,19 @@ class LazyTensor(Tensor):
         else:
             real = read(view).clone()
         return real.requires_grad_(self.requires_grad)
+
+    def _set_data(self, data: Tensor) -> None:
+        """Do `self.data = data`."""
+        if data.shape != self.shape or data.dtype != self.dtype:
+            raise RuntimeError(CANNOT_RESIZE)
+        view = self.lazy_view
+        view.source.was_edited = True
+        real = with_real_tensors(data.detach())
+        storage = LazyStorage(None, view.storage.rows, elements=real)
+        attach_storage(self, real)
+        layout = torch.empty(real.untyped_storage().nbytes() // real.itemsize, device="meta")
+        layout = layout.to(real.dtype).as_strided(real.shape, real.stride(), real.storage_offset())
+        self.lazy_view = LazyView(storage, layout)
 
     def _change_layout(self, change: Callable[[Tensor], Tensor]) -> "LazyTensor":
         """Follow an op such as `squeeze_`, which changes the shape and no element."""

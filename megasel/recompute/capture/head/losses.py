@@ -11,7 +11,7 @@ from torch.autograd.function import BackwardCFunction
 
 from megasel.device.matmul import widened
 from megasel.device.softmax import softmax_terms, write_softmax
-from megasel.recompute.capture.head.formulas import Formula, LazyView, Rows
+from megasel.recompute.capture.head.formulas import Formula, LazyView
 from megasel.recompute.capture.head.lazy import LazyTensor
 from megasel.recompute.capture.head.source import LogitSource, Operands
 from megasel.torch_private import never_compiled, without_autocast, without_subclass_functions
@@ -77,33 +77,34 @@ class Logits(LazyTensor):
         return super().__torch_function__(func, types, args, kwargs)
 
 
-def _gather(logits: Logits, dim: int, index: Tensor, **options: Any) -> Tensor | None:
+def _gather(
+    logits: Logits, dim: int | None = None, index: Tensor | None = None, **options: Any
+) -> Tensor | None:
     """Pick columns of each row, or return None for any other kind of gather."""
-    rows = logits.lazy_view.rows
-    if options or rows is None or dim not in (-1, logits.dim() - 1):
+    if options or not isinstance(index, Tensor) or dim not in (-1, logits.dim() - 1):
         return None
-    return _Gather.apply(logits, index, rows) if index.shape[:-1] == logits.shape[:-1] else None
+    return _Gather.apply(logits, index) if index.shape[:-1] == logits.shape[:-1] else None
 
 
 class _Gather(torch.autograd.Function):
     """A gather whose gradient is lazy. torch's own would allocate all of it."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Logits, index: Tensor, rows: Rows) -> Tensor:
+    def forward(ctx: Any, logits: Logits, index: Tensor) -> Tensor:
         # Autograd lets go of a saved tensor after backward, and with it of the logits.
         ctx.save_for_backward(logits, index)
         return torch.ops.aten.gather(logits, -1, index)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         logits, index = ctx.saved_tensors
         rows = logits.lazy_view.rows
         if torch.is_grad_enabled() or rows is None:
-            return grad.new_zeros(logits.shape).scatter_add(-1, index, grad), None, None
+            return grad.new_zeros(logits.shape).scatter_add(-1, index, grad), None
         columns = rows.spread(index.reshape(len(rows), -1))
         values = rows.spread(grad.reshape(len(rows), -1))
         formula = Formula(_scatter_add, columns, values, rows.source.width)
-        return Logits(LazyView.new(formula, rows, logits.shape, grad.dtype)), None, None
+        return Logits(LazyView.new(formula, rows, logits.shape, grad.dtype)), None
 
 
 def _scatter_add(columns: Tensor, values: Tensor, width: int) -> Tensor:
@@ -125,22 +126,19 @@ def _cross_entropy(
         and target.dtype == torch.int64
         and target.shape == logits.shape[:1]
         and reduction in ("mean", "sum")
-        and all(option is None or option == 0.0 for option in map(_comparable, options.values()))
+        and not options.pop("label_smoothing", 0)
+        and all(option is None for option in options.values())
     )
     # Gradients in fp16 need the loss scale, which is known only in backward.
     if not is_usual or source.dtype == torch.float16 or source.early or source.has_hooks:
         return None
-    if not (torch.is_grad_enabled() and _is_plain_chain(logits)):
+    # Autograd may not have seen an edit, so differentiating the formula could be wrong.
+    if source.was_edited or not (torch.is_grad_enabled() and _is_plain_chain(logits)):
         return None
     is_labelled = target != ignore_index
     total = _CrossEntropySum.apply(logits, target.masked_fill(~is_labelled, 0), is_labelled)
     loss = total / is_labelled.sum() if reduction == "mean" else total
     return loss if torch.is_autocast_enabled(source.device.type) else loss.to(logits.dtype)
-
-
-def _comparable(option: Any) -> Any:
-    """Return a value that is neither None nor 0 in place of a tensor, such as class weights."""
-    return 1.0 if isinstance(option, Tensor) else option
 
 
 def _is_plain_chain(logits: Logits) -> bool:
@@ -182,7 +180,9 @@ class _CrossEntropySum(torch.autograd.Function):
             )
             if scores is leaf:
                 return gradient
-            return torch.autograd.grad(scores, leaf, gradient.to(scores.dtype))[0]
+            (gradient,) = torch.autograd.grad(scores, leaf, gradient.to(scores.dtype))
+            # The formula may give anything, even NaN, in the rows that the loss leaves out.
+            return torch.where(counts.values[covered], gradient, 0)
 
         source.early = EarlyGradients(source.sliced_gradients(gradient_of, source.needs_gradients))
         # The copy keeps its formula even if the user's tensor hands its memory out.

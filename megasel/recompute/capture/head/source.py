@@ -47,6 +47,10 @@ class LogitSource:
         self.is_sliced = logits is None
         # Whether something has needed all of the logits at once, so that slices would save nothing.
         self.was_read_whole = False
+        # Whether the logits, or a tensor made from them, were changed in place.
+        self.was_edited = False
+        # Whether the user still has the tensor that the output layer returned.
+        self.is_held = True
         self._logits = None if logits is None else logits.detach().view(self.rows, self.width)
         self._versions = self._operand_versions()
         self._has_own_weights = False
@@ -66,16 +70,23 @@ class LogitSource:
     def take(self) -> Tensor:
         """Return all of the logits for the caller to change. A later read computes them again."""
         logits = self.whole()
+        if not self._can_compute:
+            return logits.clone()
         self._logits = None
         return logits
 
-    def whole_gradient(self, gradient_of: GradientOfPiece, is_held: bool) -> Tensor:
+    def release_if_idle(self) -> None:
+        """Free the logits if the user does not hold them, and the loss works on real tensors."""
+        if self.was_read_whole and not self.is_held and self._can_compute:
+            self._logits = None
+
+    def whole_gradient(self, gradient_of: GradientOfPiece) -> Tensor:
         """Return the gradient of all logits, which usually takes their place in memory.
 
         Overwriting logits that the user holds costs a copy of the weight. With fewer tokens than
         channels, a second copy of the logits is smaller than that.
         """
-        if not is_held or self.rows > self.weight.shape[1]:
+        if self._can_compute and (not self.is_held or self.rows > self.weight.shape[1]):
             logits = gradient = self.take()
         else:
             logits = self.whole()
@@ -113,7 +124,9 @@ class LogitSource:
         """Make sure that the logits can be read even after the weights have changed."""
         if self._logits is not None or self._has_own_weights:
             return
-        self._check_operands()
+        if not self._can_compute:
+            return  # A read will raise the error, if there ever is one.
+        self.hidden = self.hidden.clone()
         self.weight = self.weight.to(self.dtype, copy=True)
         if self.bias is not None:
             self.bias = self.bias.to(self.dtype, copy=True)
@@ -121,7 +134,7 @@ class LogitSource:
         self._has_own_weights = True
 
     def _slices(self, rows: range, are_overwritten: bool = False) -> Iterator[tuple[Tensor, slice]]:
-        """Yield stretches of the logits that cover `rows`. Each is valid until the next one."""
+        """Yield slices of the logits that cover `rows`. Each is valid until the next one."""
         start = rows.start - rows.start % ROW_ALIGNMENT
         if not self.is_sliced or (self._logits is not None and not are_overwritten):
             yield self.whole()[start : rows.stop], slice(start, rows.stop)
@@ -134,7 +147,7 @@ class LogitSource:
             yield self._compute(hidden[covered], out=memory[: covered.stop - first]), covered
 
     def _pieces_of(self, covered: slice) -> Iterator[slice]:
-        """Cut a stretch of rows into pieces."""
+        """Cut a slice of rows into pieces."""
         step = PIECE_ELEMENTS[self.device.type] // self.width
         step = max(ROW_ALIGNMENT, step - step % ROW_ALIGNMENT)
         # The last piece never has a single row, whose sum torch would divide among its threads.
@@ -157,10 +170,15 @@ class LogitSource:
         operands = self.hidden, self.weight, self.bias
         return [version_of(operand) for operand in operands if operand is not None]
 
+    @property
+    def _can_compute(self) -> bool:
+        """Whether the operands are still those of the forward pass."""
+        was_freed = not self.weight.untyped_storage().nbytes()
+        return not was_freed and self._operand_versions() == self._versions
+
     def _check_operands(self) -> None:
         """Refuse to compute logits other than those of the forward pass."""
-        was_freed = not self.weight.untyped_storage().nbytes()
-        if was_freed or self._operand_versions() != self._versions:
+        if not self._can_compute:
             raise RuntimeError(
                 "megasel: these logits must be computed again, but the output layer's input or "
                 "weight has changed since the forward pass; read them before you change it"
