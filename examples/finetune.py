@@ -3,7 +3,7 @@
 In a clone of megasel:
 
     pip install '.[hf]' accelerate
-    python examples/finetune.py corpus.txt --memory-budget 2.5GiB
+    python examples/finetune.py corpus.txt --length 1024 --memory-budget 2.5GiB
 
 It uses one GPU, or the CPU. For several GPUs, start it with `torchrun --nproc-per-node gpu`.
 """
