@@ -1,7 +1,7 @@
 """Compare a memory budget with checkpointing and chunked losses, by the peak of the whole step.
 
     python -m benchmarks.whole_step time --output docs/images      two CPU cores, 8 minutes
-    python -m tests.null_gpu -m benchmarks.whole_step bytes length     the null GPU, 4 minutes
+    python -m tests.null_gpu -m benchmarks.whole_step bytes length     the null GPU, over 15 minutes
 
 Every peak is the allocator's over all steps, with the weights and the optimizer's state.
 """
