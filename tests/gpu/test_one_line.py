@@ -152,9 +152,13 @@ class Trained:
     error: str = ""
 
 
-def train(model, memory_budget, batch, lengths, devices=1):
-    """Without a budget, it trains the plain model."""
-    recompute = memory_budget and megasel.selective_recompute(model, memory_budget=memory_budget)
+def train(model, memory_budget, batch, lengths, devices=1, lazy_logits=True):
+    """Without a budget, it trains the plain model.
+
+    Tests that expect the plain model's peaks, or a full device, turn `lazy_logits` off.
+    """
+    options = {"memory_budget": memory_budget, "lazy_logits": lazy_logits}
+    recompute = memory_budget and megasel.selective_recompute(model, **options)
     optimizer, trained = torch.optim.AdamW(model.parameters(), fused=True), Trained()
     peaks = [0] * devices
     reset = torch.cuda.reset_peak_memory_stats
@@ -200,7 +204,7 @@ def test_a_memory_budget_is_met_and_used_where_the_plain_model_does_not_fit():
 
 @pytest.mark.whole_gpu
 def test_a_memory_budget_that_cannot_be_met_names_one_that_can():
-    error = in_a_fresh_process(train_qwen, "18GiB").error
+    error = in_a_fresh_process(train_qwen, "12GiB").error
     smallest = re.search(r"cannot be met on cuda:0; the smallest that can is (\S+)\.", error)[1]
     trained = in_a_fresh_process(train_qwen, smallest)
     assert not trained.error
@@ -210,7 +214,9 @@ def test_a_memory_budget_that_cannot_be_met_names_one_that_can():
 def train_on_grouped_lengths(memory_budget):
     """Trainer's grouping by length starts with the longest batch. Here a longer one follows too."""
     lengths = [1024, 128, 1024, 1024, 256, 1536, 1536, 1024]
-    return train(published("SmolLM2 135M", use_cache=True), memory_budget, 4, lengths)
+    return train(
+        published("SmolLM2 135M", use_cache=True), memory_budget, 4, lengths, lazy_logits=False
+    )
 
 
 def test_a_memory_budget_holds_in_every_step_as_lengths_change():
@@ -223,16 +229,23 @@ def test_a_memory_budget_holds_in_every_step_as_lengths_change():
     assert measured == pytest.approx(max(trained.peaks)[0], rel=0.02)
 
 
-def train_on_changing_lengths():
+def train_on_changing_lengths(lazy_logits=False):
     draw = random.Random(5)
     lengths = [draw.randrange(1200, 2049) for _ in range(16)]
-    return train(published("Llama 3.2 1B", torch.float32), "auto", 12, lengths)
+    return train(
+        published("Llama 3.2 1B", torch.float32), "auto", 12, lengths, lazy_logits=lazy_logits
+    )
 
 
 @pytest.mark.whole_gpu
-@pytest.mark.parametrize("settings", ["", "garbage_collection_threshold:0.9"])
-def test_auto_survives_changing_lengths(settings):
-    trained = in_a_fresh_process(train_on_changing_lengths, PYTORCH_CUDA_ALLOC_CONF=settings)
+@pytest.mark.parametrize(
+    ("settings", "lazy_logits"),
+    [("", False), ("", True), ("garbage_collection_threshold:0.9", True)],
+)
+def test_auto_survives_changing_lengths(settings, lazy_logits):
+    trained = in_a_fresh_process(
+        train_on_changing_lengths, lazy_logits, PYTORCH_CUDA_ALLOC_CONF=settings
+    )
     assert not trained.error
     assert max(trained.peaks)[0] > 65 * GIBIBYTE
 
@@ -256,7 +269,9 @@ def on_two_gpus(first_on_second, **changes):
 
 
 def train_on_two_gpus(memory_budget, first_on_second):
-    return train(on_two_gpus(first_on_second), memory_budget, 4, [2048] * 4, devices=2)
+    return train(
+        on_two_gpus(first_on_second), memory_budget, 4, [2048] * 4, devices=2, lazy_logits=False
+    )
 
 
 @pytest.mark.whole_gpu
