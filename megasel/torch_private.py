@@ -170,9 +170,7 @@ class TransparentMode(TorchDispatchMode):
 
     def __init_subclass__(cls) -> None:
         """Keep the compiler out of the mode. torch's own wrapper for that costs time in each op."""
-        frames = torch._C._dynamo.eval_frame
-        never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-        frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, never)
+        never_compiled(cls.__torch_dispatch__)
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

@@ -18,7 +18,7 @@ from torch import Tensor
 
 from megasel.recompute.capture.audit import Checksum
 from megasel.recompute.capture.operators import Operator
-from megasel.recompute.capture.values import Op, Value, copy_of_storage, run_as_recorded
+from megasel.recompute.capture.values import Op, Value, copy_of_storage, results_of_replay
 from megasel.recompute.replay import View
 from megasel.torch_private import version_of
 
@@ -73,10 +73,9 @@ class OutputRecipe(Op):
 def _results_of(step: Op, tensors: dict[Value, Tensor]) -> dict[Value, Tensor]:
     """Run one op, which changes only copies of `tensors`, and return its results."""
     bases = {view.value: tensors[view.value] for view in step.inputs}
-    written = [view.value for view in step.written]
-    for value in dict.fromkeys(written):
+    for value in dict.fromkeys(view.value for view in step.written):
         bases[value] = copy_of_storage(bases[value])
-    results = [*run_as_recorded(step, bases), *(bases[value] for value in written)]
+    results = results_of_replay(step, bases)
     values = {position: reference() for position, reference in step.results}
     return {value: results[position] for position, value in values.items() if value is not None}
 

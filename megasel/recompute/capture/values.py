@@ -279,11 +279,8 @@ class Rebuilder:
             is_temporary = value.is_rebuilt and value.read_count == 1 and not value.is_saved
             if not (is_temporary and is_last_use):
                 bases[value] = copy_of_storage(bases[value])
-        tensors = run_as_recorded(op, bases)
-        if written:
-            tensors = [*tensors, *(bases[value] for value in written)]
         rebuilt_bytes = 0
-        for result in op.fill_results(tensors):
+        for result in op.fill_results(results_of_replay(op, bases)):
             result.is_rebuilt = True
             if result.is_saved and not result.is_external:
                 rebuilt_bytes += result.size
@@ -294,7 +291,13 @@ class Rebuilder:
         return rebuilt_bytes
 
 
-def run_as_recorded(op: Op, bases: dict[Value, Tensor]) -> Sequence[Tensor]:
+def results_of_replay(op: Op, bases: dict[Value, Tensor]) -> Sequence[Tensor]:
+    """Run the op again, and return what it returns, followed by the `bases` that it changes."""
+    returned = _run_as_recorded(op, bases)
+    return [*returned, *(bases[view.value] for view in op.written)] if op.written else returned
+
+
+def _run_as_recorded(op: Op, bases: dict[Value, Tensor]) -> Sequence[Tensor]:
     """Run the op with the random state and the settings that it had, and then undo those."""
     current_settings = KernelSettings.current() if op.settings else None
     if op.was_grad_enabled and op.random_state is None and current_settings == op.settings:
