@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
 from multiprocessing.connection import Connection
@@ -37,6 +37,7 @@ from benchmarks.fused_heads import Loss, Peer, own_loss
 from benchmarks.harness import markdown, mebibytes, median_ratio
 from benchmarks.models import published
 from megasel.device.memory import MemoryMeter, use_expandable_segments
+from megasel.recompute.capture.handle import SelectiveRecompute
 from megasel.recompute.solver import HEADROOM
 from megasel.sizes import parse_size
 
@@ -62,17 +63,23 @@ PROCESSES = multiprocessing.get_context("forkserver")
 warnings.filterwarnings("ignore", "`gradient_checkpointing_enable` is deprecated")
 
 
-@dataclass(frozen=True)
+@dataclass
 class Budget:
     """Training with megasel under a memory budget."""
 
     size: int
     exact: bool
+    handle: SelectiveRecompute | None = field(default=None, repr=False)
 
     def apply(self, model: transformers.PreTrainedModel) -> Loss:
         """Change the model, and return the function that computes its loss."""
-        megasel.selective_recompute(model, memory_budget=self.size, exact=self.exact)
+        self.handle = megasel.selective_recompute(model, memory_budget=self.size, exact=self.exact)
         return partial(own_loss, model)
+
+    def replay_seconds(self) -> float:
+        """Return the time of the ops that the plan runs again, as its report gives it."""
+        number, unit = re.search(r"Recomputing takes ([\d.]+) (\w+)", str(self.handle)).groups()
+        return float(number) * {"us": 1e-6, "ms": 1e-3, "s": 1}[unit]
 
 
 Setting = Peer | Budget
@@ -196,6 +203,7 @@ def serve(connection: Connection, family: str, length: int, setting: Setting) ->
         start = process_time()
         step()
         connection.send(process_time() - start)
+    connection.send(setting.replay_seconds() if isinstance(setting, Budget) else 0)
 
 
 class Run:
@@ -204,6 +212,7 @@ class Run:
     def __init__(self, family: str, length: int, setting: Setting) -> None:
         self.setting = setting
         self.seconds: list[float] = []
+        self.replay_seconds = 0.0
         self._connection, other_end = PROCESSES.Pipe()
         self._process = PROCESSES.Process(
             target=serve, args=(other_end, family, length, setting), daemon=True
@@ -222,6 +231,7 @@ class Run:
 
     def close(self) -> None:
         self._connection.send(False)
+        self.replay_seconds = self._connection.recv()
         self._process.join()
 
 
@@ -281,11 +291,15 @@ def time_table(title: str, case: Case) -> str:
     rows = [[title, "Peak (MiB)", "Time"]]
     for mode in MODES.values():
         rows[0] += [f"megasel, {mode}: peak", "Time (of the peer's extra)"]
-    rows.append([PLAIN, *cells(case.peers[PLAIN]), "", "", "", ""])
+    rows[0].append("Exact replays alone")
+    rows.append([PLAIN, *cells(case.peers[PLAIN]), "", "", "", "", ""])
+    plain_seconds = statistics.median(case.peers[PLAIN].seconds)
     for name in [*RIVALS, LOWEST]:
         peer = case.peers.get(name)
         own = [cell for exact in MODES for cell in cells(case.own[name, exact], peer)]
-        rows.append([name, *(cells(peer) if peer else ["", ""]), *own])
+        exact = case.own[name, True]
+        replays = f"{1 + exact.replay_seconds / plain_seconds:.2f}x" if exact else ""
+        rows.append([name, *(cells(peer) if peer else ["", ""]), *own, replays])
     deviations = [
         abs(seconds / statistics.median(run.seconds) - 1)
         for run in [*case.peers.values(), *filter(None, case.own.values())]
@@ -293,7 +307,7 @@ def time_table(title: str, case: Case) -> str:
     ]
     return (
         f"{markdown(rows)}\n\n"
-        f"A plain step takes {1000 * statistics.median(case.peers[PLAIN].seconds):,.0f} ms. "
+        f"A plain step takes {1000 * plain_seconds:,.0f} ms. "
         f"Nine steps in ten are within {statistics.quantiles(deviations, n=10)[-1]:.1%} "
         "of their run's median."
     )

@@ -48,11 +48,11 @@ def bytes_in_process():
     return meter.read(may_reset=False).live_bytes
 
 
-def run_within(size, changes, exact, lengths=(128,) * 4):
-    """Train a Llama, and return the allocator's peak in each step and the final report."""
+def run_within(size, changes, exact, lengths=(128,) * 4, name="llama"):
+    """Train a model, and return the allocator's peak in each step and the final report."""
     with closing(MemoryMeter(torch.device("cpu"))) as meter:
         budget = bytes_in_process() + size
-        model = family("llama", attention_dropout=0.0, **changes)
+        model = family(name, attention_dropout=0.0, **changes)
         handle = megasel.selective_recompute(model, memory_budget=budget, exact=exact)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
         peaks = []
@@ -68,10 +68,10 @@ def run_within(size, changes, exact, lengths=(128,) * 4):
             handle.remove()
 
 
-def offered_sizes(changes, exact):
+def offered_sizes(changes, exact, name="llama"):
     """Return the budgets that the error for an impossible one names."""
     with pytest.raises(ValueError, match="cannot be met") as refusal:
-        run_within(1, changes, exact)
+        run_within(1, changes, exact, name=name)
     sizes = re.findall(r"(?:can is|sums,) ([\d.]+\w+)", str(refusal.value))
     del refusal
     return [parse_size(size) - bytes_in_process() for size in sizes]
@@ -116,6 +116,20 @@ def test_the_budget_holds_while_the_lengths_change(changes, room, exact):
     size = int(room * offered_sizes(changes, exact)[0])
     peaks, _ = run_within(size, changes, exact, lengths=(32, 32, 32, 128, 64, 128, 128, 16, 120))
     assert max(peaks) <= size
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt_neox", "mixtral"])
+def test_budgets_just_above_the_smallest_hold_and_spare_the_last_block(name):
+    """Experts are rebuilt in two goes, and GPT-NeoX's attention and MLP one after the other."""
+    changes = {"num_hidden_layers": 4}
+    smallest, *_ = offered_sizes(changes, True, name)
+    for room in 1, 1.1, 1.3, 1.6:
+        size = int(room * smallest)
+        peaks, report = run_within(size, changes, True, name=name)
+        assert max(peaks) <= size
+        if room > 1:
+            assert "rebuilt by the blocks" not in report
+    assert "layers.0-3:" not in report
 
 
 def deep_stack(kind=Block, between=None):

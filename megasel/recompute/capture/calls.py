@@ -53,6 +53,11 @@ class Block:
     is_like_previous: bool = False
     is_like_next: bool = False
 
+    @property
+    def is_repeated(self) -> bool:
+        """Whether it is one of the model's repeated blocks, and not a module outside of them."""
+        return self.model_depth > 0
+
 
 class Signature(NamedTuple):
     """What two calls must have in common for one to be the other's template."""

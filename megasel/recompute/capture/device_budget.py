@@ -7,6 +7,7 @@ gets a new `DevicePass`, which plans it, and a new `PassMeasurement`, which foll
 
 import math
 import warnings
+import weakref
 from itertools import accumulate, zip_longest
 from typing import NamedTuple
 
@@ -127,6 +128,8 @@ class PassMeasurement:
         # This becomes `Profile.other_peaks`. If the pass is not profiled, only the entry at the
         # pass's peak is right.
         self.other_peaks = [0.0]
+        # By call: what its entry in `other_peaks` would be in backward if it had dropped nothing.
+        self.peaks_if_kept: dict[Call, float] = {}
         # Entry n is what the first n calls keep together. It covers the calls that have returned.
         self.kept_totals = [0.0]
         # The calls from this index on have released what they kept, or have yet to return.
@@ -164,6 +167,8 @@ class PassMeasurement:
     def free_call(self, call: Call) -> None:
         """Note that backward has begun to free what the call kept."""
         self._freed.add(call)
+        if self.is_profiled and call.rebuilder and call.device == self._budget.device:
+            call.rebuilder.before_rebuild = weakref.WeakMethod(self.read_meter)
         while self._holding_count and self.has_released(self.calls[self._holding_count - 1]):
             self._holding_count -= 1
 
@@ -185,6 +190,8 @@ class PassMeasurement:
             freed_early = self._freed.intersection(self.calls[:holding])
             other_bytes += sum(map(self.kept_by, freed_early))
         self.other_peaks[holding] = max(self.other_peaks[holding], other_bytes)
+        if holding < len(self.calls) and self.calls[holding] in self._freed:
+            self._note_peak_if_kept(self.calls[holding], other_bytes)
         return live
 
     def recount_kept(self) -> None:
@@ -202,10 +209,26 @@ class PassMeasurement:
         """Return whether backward has reached the call's tensors, or its graph is gone."""
         return call in self._freed or call.is_abandoned
 
+    def _note_peak_if_kept(self, call: Call, other_bytes: float) -> None:
+        """Note a peak in the call's backward pass, with what it has yet to rebuild added."""
+        if call.rebuilder and call.device == self._budget.device:
+            still_dropped = call.curve.plain_bytes - call.kept_bytes - call.rebuilder.rebuilt_bytes
+            peak = other_bytes + max(0, still_dropped)
+            self.peaks_if_kept[call] = max(peak, self.peaks_if_kept.get(call, 0))
+
     def _missing_input_bytes(self) -> int:
         """Return the bytes that `kept_totals` counts, but that are not in memory at the moment."""
         calls = self._calls_without_input
         return sum(call.missing_input_bytes for call in calls if call not in self._freed)
+
+
+class PlannedCall(NamedTuple):
+    """What a plan asks of a call that has yet to return."""
+
+    # What the calls up to this one may keep together.
+    allowance: float
+    keeps_least: bool
+    drops_input: bool
 
 
 class DevicePass:
@@ -220,10 +243,8 @@ class DevicePass:
         self._expects_retained_graph = budget.retains_graph
         budget.retains_graph = False
         self._forecast: Forecast | None = None
-        # By the index in the forecast's profile: what the calls up to there may keep together.
-        self._allowances: dict[int, float] = {}
-        # The indices in the forecast's profile of the calls that are to drop their inputs.
-        self._drops_input: set[int] = set()
+        # The calls from the latest one on, by their index in the forecast's profile.
+        self._planned: dict[int, PlannedCall] = {}
         self._slices_logits = False
         # Whether there was no forecast at some point, so that every call keeps the least it can.
         self.keeps_minimum = False
@@ -241,7 +262,7 @@ class DevicePass:
         measurement = self._measurement
         measurement.start_call(call)
         if len(measurement.calls) > 1:
-            is_planned = self._forecast and self._forecast.indices[-1] in self._drops_input
+            is_planned = self._forecast and self._planned[self._forecast.indices[-1]].drops_input
             if is_planned or self.keeps_minimum:
                 measurement.drop_input(measurement.calls[-2])
 
@@ -287,12 +308,14 @@ class DevicePass:
 
         if forecast and not self._matches_forecast(forecast):
             self._plan()
-        elif is_here:
-            allowance = self._allowances[forecast.indices[-1]] if forecast else 0
-            kept_before = measurement.kept_totals[-1]
-            call.keep_at_most(allowance - kept_before, call.curve)
-            if forecast and kept_before + call.kept_bytes > allowance + self.budget.tolerance_bytes:
+        elif is_here and forecast:
+            planned = self._planned[forecast.indices[-1]]
+            room = planned.allowance - measurement.kept_totals[-1]
+            call.keep_at_most(0 if planned.keeps_least else room, call.curve)
+            if call.kept_bytes > room + self.budget.tolerance_bytes:
                 self._plan()  # The call could not drop enough, so the others must.
+        elif is_here:
+            call.keep_at_most(0, call.curve)
         measurement.finish_call()
 
     def enter_backward(self, call: Call) -> None:
@@ -415,11 +438,9 @@ class DevicePass:
         limits = [self._planned_limit - peak for peak in plan.other_peaks]
         lowest_limits_ahead = list(accumulate(reversed(limits[1:]), min))[::-1]
         allowances = list(map(min, accumulate(plan.kept_bytes), lowest_limits_ahead))
+        planned = list(map(PlannedCall, allowances, plan.keeps_least, plan.drops_input))
         # From the latest call on, the plan's calls are consecutive ones of the profile.
-        latest = len(calls) - 1
-        self._allowances = dict(enumerate(allowances[latest:], start=forecast.indices[-1]))
-        drops = enumerate(plan.drops_input[latest:], start=forecast.indices[-1])
-        self._drops_input = {index for index, drops_input in drops if drops_input}
+        self._planned = dict(enumerate(planned[len(calls) - 1 :], start=forecast.indices[-1]))
         self._slices_logits = plan.slices_logits
         self.budget.predicted_peak = plan.peak
         self._measurement.recount_kept()
@@ -483,6 +504,9 @@ class DevicePass:
             kept = self._measurement.kept_by(call)
             dropped = curve.plain_bytes - kept
             could_also_drop = kept - curve.least_bytes
-            rebuilt_at_once = call.rebuilder.most_bytes_at_once if call.rebuilder else 0
-            rebuilt_later = dropped - rebuilt_at_once
-            profile.other_peaks[index] += max(0, min(could_also_drop, dropped), rebuilt_later)
+            peak_if_kept = self._measurement.peaks_if_kept.get(call, 0)
+            if_kept = peak_if_kept - profile.other_peaks[index]
+            reserve = max(0, min(could_also_drop, dropped), if_kept)
+            profile.other_peaks[index] += reserve
+            if could_also_drop <= 0:
+                profile.calls[index].reserve_for_other_levels = reserve

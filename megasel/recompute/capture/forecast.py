@@ -35,6 +35,9 @@ class CallStats:
     head: HeadCall | None = None
     droppable_bytes: int = 0
     saved_by_slices: int = 0
+    # The part of the call's entry in `Profile.other_peaks` that was not measured, and that only a
+    # level before its last one can need.
+    reserve_for_other_levels: float = 0
 
     def growth_over(self, measured: "CallStats") -> float:
         """Return by what factor this call is larger than `measured`, as far as that is known."""

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from enum import Enum
 from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ from megasel.recompute.capture.values import (
 )
 from megasel.recompute.replay import View
 from megasel.recompute.store import never_unpacked
-from megasel.torch_private import COMPILED_FUNCTION, KernelSettings, is_weight, without_modes
+from megasel.torch_private import KernelSettings, is_weight, without_modes
 
 if TYPE_CHECKING:
     from megasel.recompute.capture.recorder import Recorder
@@ -80,24 +80,6 @@ class FunctionOp(Op):
         return [*(tensor.detach() for tensor in tensors_in(result)), *saved]
 
 
-class SavedByGraph(NamedTuple):
-    """What autograd holds in place of a tensor that a compiled graph saves.
-
-    The graph's backward reads all its tensors before it computes, so they count as rebuilt at once.
-    """
-
-    saved: SavedTensor
-    all_saved: list[SavedTensor]
-
-    def unpack(self) -> Tensor:
-        if self.saved is self.all_saved[0]:
-            values = {each.view.value for each in self.all_saved if each.view is not None}
-            dropped_bytes = sum(value.size for value in values if value.tensor is None)
-            rebuilder = self.saved.rebuilder
-            rebuilder.most_bytes_at_once = max(rebuilder.most_bytes_at_once, dropped_bytes)
-        return self.saved.unpack()
-
-
 class FunctionCall:
     """Records one call of a custom function.
 
@@ -113,8 +95,6 @@ class FunctionCall:
         self._is_replayable = True
         # The tensors that the function has saved for backward.
         self._saved: list[Tensor] = []
-        # What stands for those tensors, if the function is a compiled graph.
-        self._saved_by_graph: list[SavedTensor] = []
         # The values that its inner ops have read.
         self._inner_reads: list[Value] = []
         # The ids of the storages of its activation arguments that earlier ops have read too.
@@ -169,17 +149,14 @@ class FunctionCall:
         if op.operator.communicates or changes_state or has_own_generator:
             self._is_replayable = False
 
-    def note_saved(self, saved: SavedTensor, tensor: Tensor) -> SavedTensor | SavedByGraph:
+    def note_saved(self, saved: SavedTensor, tensor: Tensor) -> SavedTensor:
         """Note a tensor that the function saves for backward, and return what autograd holds."""
         self._saved.append(tensor)
         # Its backward may write gradients over what it has saved, as Liger's functions do. That
         # must not destroy what the replay of an earlier op reads.
         is_read_earlier = id(saved.storage) in self._read_by_earlier_ops
         saved.unpacks_a_copy = is_read_earlier and _is_recordable(tensor)
-        if self._op.operator.name != COMPILED_FUNCTION:
-            return saved
-        self._saved_by_graph.append(saved)
-        return SavedByGraph(saved, self._saved_by_graph)
+        return saved
 
     def _record_arguments(self, args: tuple, kwargs: dict) -> list[Tensor]:
         """Give the op all that a replay needs, and return the tensors among its arguments.

@@ -161,25 +161,25 @@ class SelectiveRecompute:
         **kwargs: Any,
     ) -> Any:
         """Run the block's `original` forward method under the budget."""
-        self._is_after_blocks |= block.model_depth > 0
+        self._is_after_blocks |= block.is_repeated
         if self._budget.is_in_block:
             # Another block is calling this one, and records its ops too.
             return original(*args, **kwargs)
         if not torch.is_grad_enabled():
             self._budget.pause()
             return original(*args, **kwargs)
-        if not block.model_depth and (has_saved_tensors_hooks() or is_in_backward()):
+        if not block.is_repeated and (has_saved_tensors_hooks() or is_in_backward()):
             # The user checkpoints a module outside of the blocks, which is no reason to refuse.
             return original(*args, **kwargs)
         _refuse_transforms_and_checkpointing(block)
         self._takeover.apply(checkpointable)
         tensors = list(tensors_in([args, kwargs]))
         if any(isinstance(tensor, LazyTensor) for tensor in tensors):
-            self._feeds_blocks |= block.model_depth > 0
+            self._feeds_blocks |= block.is_repeated
             args, kwargs = with_real_tensors((args, kwargs))
             tensors = list(tensors_in([args, kwargs]))
         is_first_call = block.ranking_key is None
-        if is_first_call and block.model_depth and isinstance(self._budget, MemoryBudget):
+        if is_first_call and block.is_repeated and isinstance(self._budget, MemoryBudget):
             _refuse_several_gpus(block, module)
         # The largest argument counts, since it may be a mask that grows with the length squared.
         size = max(map(bytes_of, tensors), default=0)

@@ -153,7 +153,7 @@ class MemoryBudget(Budget):
         call.curve = call.current_curve(stays_open=True)
         call.kept_bytes = call.curve.kept_bytes[0]
         hidden = next(tensors_in(output), None)
-        if call.block.model_depth and hidden is not None:
+        if call.block.is_repeated and hidden is not None:
             recording.describe_output(hidden, len(self.calls), call.block.audit.is_due)
             if len(self.calls) > 1:
                 call.follow(self.calls[-2], recording)

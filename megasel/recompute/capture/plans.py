@@ -6,7 +6,7 @@ input costs a block's whole forward pass, more for each byte than any level, so 
 """
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, compress
 from typing import NamedTuple
 
 from megasel.recompute.capture.forecast import CallStats, peak_of
@@ -22,6 +22,8 @@ class CallOptions(NamedTuple):
     # The bytes of its input, if that can be dropped, and whether it has been.
     droppable_bytes: float = 0
     has_dropped_input: bool = False
+    # How much lower the peak of its backward pass is if it keeps the least that it can.
+    relief_at_least: float = 0
     # For the output layer: how the peaks from this call on differ from the measured ones, with
     # whole logits and with sliced ones, and the time that slices add.
     change_if_whole: float = 0
@@ -38,6 +40,7 @@ class CallOptions(NamedTuple):
         options = cls(
             curve.scaled(growth) if growth > 1 else curve,
             droppable_bytes=measured.droppable_bytes * growth,
+            relief_at_least=measured.reserve_for_other_levels * growth,
         )
         head = measured.head
         if head is None:
@@ -60,6 +63,8 @@ class PassPlan(NamedTuple):
     # By call: the bytes that it keeps, with its input counted, and whether it drops that input.
     kept_bytes: list[float]
     drops_input: list[bool]
+    # By call: whether its own backward pass fits only if it keeps the least that it can.
+    keeps_least: list[bool]
     slices_logits: bool
     # Entry n is the peak of all that is not kept, while the first n calls hold what they keep.
     other_peaks: list[float]
@@ -89,6 +94,13 @@ def lowest_peak(
     """Return the lowest peak that any plan has."""
     drops = [drops_inputs and call.droppable_bytes > 0 for call in calls]
     peaks = _other_peaks_under(calls, other_peaks, drops, slices_logits=True)
+    return _peak_at_least(calls, peaks)
+
+
+def _peak_at_least(calls: Sequence[CallOptions], other_peaks: Sequence[float]) -> float:
+    """Return the peak if every call keeps the least that it can."""
+    reliefs = [*(call.relief_at_least for call in calls), 0]
+    peaks = [peak - relief for peak, relief in zip(other_peaks, reliefs, strict=True)]
     return peak_of(peaks, [call.curve.least_bytes for call in calls])
 
 
@@ -96,29 +108,30 @@ def _plan_with(
     calls: Sequence[CallOptions], other_peaks: Sequence[float], limit: float, slices_logits: bool
 ) -> PassPlan:
     """Return the fastest plan with this choice for the logits."""
-    least = [call.curve.least_bytes for call in calls]
     drops = [call.has_dropped_input for call in calls]
     peaks = _other_peaks_under(calls, other_peaks, drops, slices_logits)
     # If some moment needs a part of the headroom whatever the plan, the others may use as much.
     input_limit = min(max(limit, lowest_peak(calls, other_peaks)), limit * (1 + HEADROOM))
     # The earliest inputs go first, since they would be held for the longest.
     for index, call in enumerate(calls):
-        if call.droppable_bytes and peak_of(peaks, least) > input_limit:
+        if call.droppable_bytes and _peak_at_least(calls, peaks) > input_limit:
             drops[index] = True
             peaks = _other_peaks_under(calls, other_peaks, drops, slices_logits)
 
-    # Entry n is what the first n calls may keep together.
-    limits = [limit - peak for peak in peaks]
-    kept = divide_budget([call.curve for call in calls], limits[1:])
     # Where the earlier calls cannot make room for a call's backward pass, only it can.
-    for index, kept_before in enumerate(accumulate(kept[:-1], initial=0)):
-        if kept_before > limits[index]:
-            kept[index] = least[index]
+    curves = [call.curve for call in calls]
+    least_before = list(accumulate((curve.least_bytes for curve in curves), initial=0))
+    keeps_least = [least_before[index] + peaks[index] > limit for index in range(len(calls))]
+    for index in compress(range(len(calls)), keeps_least):
+        curves[index] = TradeoffCurve(kept_bytes=[curves[index].least_bytes])
+        peaks[index] -= calls[index].relief_at_least
+    # The first n calls may keep `limit - peaks[n]` together.
+    kept = divide_budget(curves, [limit - peak for peak in peaks[1:]])
 
     seconds = sum(call.curve.seconds_within(size) for call, size in zip(calls, kept, strict=True))
     if slices_logits:
         seconds += sum(call.slicing_seconds for call in calls)
-    return PassPlan(kept, drops, slices_logits, peaks, seconds)
+    return PassPlan(kept, drops, keeps_least, slices_logits, peaks, seconds)
 
 
 def _other_peaks_under(

@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor
 
 from megasel.recompute.allocations import tensors_in
 from megasel.recompute.capture.audit import Audit
-from megasel.recompute.capture.functions import FunctionCall, SavedByGraph
+from megasel.recompute.capture.functions import FunctionCall
 from megasel.recompute.capture.operators import Operator, describe
 from megasel.recompute.capture.overrides import eager_submodules, overriding_forwards
 from megasel.recompute.capture.recording import Recording
@@ -222,7 +222,7 @@ class Recorder(TransparentMode):
             if state is not None and state.is_external:
                 storages.forget(state)
 
-    def pack(self, tensor: Tensor) -> "SavedTensor | SavedByGraph | _SavedShard":
+    def pack(self, tensor: Tensor) -> "SavedTensor | _SavedShard":
         """Return what autograd holds in place of a tensor that it saves."""
         self.audit.check_stream()
         storage = storage_of(tensor)
@@ -311,7 +311,7 @@ def _pack(recorder_reference: Callable[[], Any], tensor: Tensor) -> Any:
 
 
 @never_compiled
-def _unpack(saved: SavedTensor | SavedByGraph | _SavedShard) -> Tensor:
+def _unpack(saved: SavedTensor | _SavedShard) -> Tensor:
     return saved.unpack()
 
 

@@ -22,7 +22,7 @@ def format_report(
     budget: ActivationBudget | MemoryBudget, blocks: list[Block], head: HeadCall | None
 ) -> str:
     """Describe the plan of the latest step. Only the measured peak covers all steps."""
-    count = sum(block.model_depth > 0 for block in blocks)
+    count = sum(block.is_repeated for block in blocks)
     title = f"megasel: {count} {'block' if count == 1 else 'blocks'}, {_format_budget(budget)}"
     calls = [call for block in blocks for call in block.calls]
     if not calls:
@@ -42,7 +42,7 @@ def format_report(
     # Calls with the same ranking and the same level share a table.
     groups: dict[tuple[OpRanking | None, int], list[Call]] = defaultdict(list)
     for call in calls:
-        if call.block.model_depth or call.level:
+        if call.block.is_repeated or call.level:
             groups[call.ranking, call.level].append(call)
     sections = ["\n".join(lines)]
     for group in groups.values():

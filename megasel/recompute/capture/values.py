@@ -223,12 +223,14 @@ def copy_of_storage(tensor: Tensor) -> Tensor:
 class Rebuilder:
     """Makes one call's dropped values again, when backward first reads them."""
 
-    __slots__ = ("_retained", "block_name", "most_bytes_at_once")
+    __slots__ = ("_retained", "before_rebuild", "block_name", "rebuilt_bytes")
 
     def __init__(self, block_name: str) -> None:
         self.block_name = block_name
-        # The most bytes of saved values that a single read has made again, apart from inputs.
-        self.most_bytes_at_once = 0
+        # The bytes of the saved values that it has made again so far, apart from inputs.
+        self.rebuilt_bytes = 0
+        # A budget that is measuring backward reads its meter here.
+        self.before_rebuild: weakref.WeakMethod | None = None
         # The values that were rebuilt under `retain_graph`, where no reference count frees them.
         self._retained: list[weakref.ref[Value]] = []
 
@@ -264,14 +266,15 @@ class Rebuilder:
     def _rebuild(self, value: Value) -> None:
         """Replay all the ops that it takes to make the value again."""
         is_last_use = not retains_graph()
-        rebuilt_bytes = 0
+        observer = self.before_rebuild() if self.before_rebuild else None
+        if observer is not None:
+            observer()
         with without_autocast(), torch.set_grad_enabled(True):
             for op in recipes_to_replay(value):
-                rebuilt_bytes += self._replay(op, is_last_use)
-        self.most_bytes_at_once = max(self.most_bytes_at_once, rebuilt_bytes)
+                self._replay(op, is_last_use)
 
-    def _replay(self, op: Op, is_last_use: bool) -> int:
-        """Run one op again, and return the bytes of the saved values that it has made."""
+    def _replay(self, op: Op, is_last_use: bool) -> None:
+        """Run one op again, and give its values their tensors."""
         bases = {view.value: self.read(view.value) for view in op.inputs}
         written = [view.value for view in op.written]
         for value in dict.fromkeys(written):
@@ -279,16 +282,14 @@ class Rebuilder:
             is_temporary = value.is_rebuilt and value.read_count == 1 and not value.is_saved
             if not (is_temporary and is_last_use):
                 bases[value] = copy_of_storage(bases[value])
-        rebuilt_bytes = 0
         for result in op.fill_results(results_of_replay(op, bases)):
             result.is_rebuilt = True
             if result.is_saved and not result.is_external:
-                rebuilt_bytes += result.size
+                self.rebuilt_bytes += result.size
             if is_last_use:
                 result.recipe = None  # This lets go of the op's inputs.
             else:
                 self._retained.append(weakref.ref(result))
-        return rebuilt_bytes
 
 
 def results_of_replay(op: Op, bases: dict[Value, Tensor]) -> Sequence[Tensor]:
