@@ -72,8 +72,12 @@ def local_tensor(tensor: Tensor) -> Tensor | None:
     return tensor if is_plain and torch._C._has_storage(tensor) else None
 
 
-def tensor_without_data(kind: type, layout: Tensor, device: torch.device) -> Any:
-    """Return a tensor of a subclass, with the shape, strides and type of `layout`."""
+def tensor_without_data(kind: type, layout: Tensor, device: torch.device, error: str) -> Any:
+    """Return a tensor of a subclass, with the shape, strides and type of `layout`.
+
+    C++ code that asks for its address gets a RuntimeError that says `error`. A build of torch
+    without CUDA cannot be given a message, and raises an error of its own.
+    """
     tensor: Any = Tensor._make_wrapper_subclass(
         kind,
         layout.shape,
@@ -82,9 +86,10 @@ def tensor_without_data(kind: type, layout: Tensor, device: torch.device) -> Any
         dtype=layout.dtype,
         device=device,
     )
-    # C++ code that asks for its address then gets an error, instead of a null pointer.
     with without_subclass_functions():
         torch._C._set_throw_on_mutable_data_ptr(tensor)  # type: ignore[attr-defined]
+        if hasattr(torch._C, "_set_storage_data_ptr_access_error_msg"):
+            torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, error)
     return tensor
 
 
@@ -92,6 +97,28 @@ def attach_storage(wrapper: Tensor, real: Tensor) -> None:
     """Let C++ code find the elements of `real` in a result of `tensor_without_data`."""
     with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
         wrapper.set_(real.untyped_storage(), real.storage_offset(), real.shape, real.stride())
+
+
+def announce_data_assignments(kind: type, before: Callable[[Any], object]) -> torch.library.Library:
+    """Call `before(tensor)` ahead of `other.data = tensor`, for the tensors of one subclass.
+
+    That assignment takes over the tensor's storage without asking its class. It only calls an
+    operator that compares the two tensors' types, so this registers a kernel for that operator.
+    The kernel gives torch's own answer, and lasts for as long as the returned object does.
+    """
+    operator = torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    @never_compiled
+    def compare_types(target: Tensor, source: Tensor) -> bool:
+        if isinstance(source, kind):
+            before(source)
+        with torch._C.DisableTorchFunction():
+            return operator._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, target, source)
+
+    library = torch.library.Library("aten", "IMPL")
+    # Only calls that involve a tensor subclass or a dispatch mode have this key.
+    library.impl(operator, compare_types, "PythonTLSSnapshot")
+    return library
 
 
 def without_subclass_functions() -> AbstractContextManager:
@@ -639,6 +666,20 @@ def never_traced(reason: str) -> Callable[[Any], Any]:
         return function
 
     return decorate
+
+
+def running_compilation() -> object | None:
+    """Return an object that identifies the innermost `torch.compile` whose function is running.
+
+    It is the same while Dynamo traces that function, and in eager code between its graphs.
+    """
+    frame = inspect.currentframe()
+    while frame is not None:
+        is_dynamos = frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
+        if is_dynamos and frame.f_code.co_name == "compile_wrapper":
+            return frame.f_locals["callback"]
+        frame = frame.f_back
+    return None
 
 
 def backend_of(frame_compiler: Any) -> Backend:

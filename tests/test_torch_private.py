@@ -11,10 +11,12 @@ from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Shard
+from torch.utils.flop_counter import FlopCounterMode
 
 from megasel import torch_private
 from megasel.device.memory import MemoryMeter, minus_safety_margin, usable_bytes
 from megasel.recompute.allocations import Allocations
+from megasel.recompute.capture.head import lazy  # noqa: F401  It registers a kernel.
 from tests.ranks import ROOT, on_ranks
 
 CPU = torch.device("cpu")
@@ -392,3 +394,30 @@ def test_inductor_generates_pointwise_ops_and_only_calls_attention():
     assert not torch_private.inductor_generates(aten._scaled_dot_product_flash_attention.default)
     assert torch_private.is_higher_order(torch.ops.higher_order.cond)
     assert not torch_private.is_higher_order(aten.sin.default)
+
+
+def test_each_compiled_function_is_one_compilation_across_its_graph_breaks():
+    seen = []
+    note = torch.compiler.disable(lambda: seen.append(torch_private.running_compilation()))
+
+    def function(tensor):
+        note()
+        tensor = tensor.sin()
+        note()
+        return tensor
+
+    for _ in range(2):
+        torch.compile(function, backend="eager")(torch.ones(2))
+    assert None not in seen
+    assert seen[0] is seen[1] is not seen[2] is seen[3]
+    assert torch_private.running_compilation() is None
+
+
+def test_the_kernel_that_announces_assignments_to_data_gives_torchs_own_answer():
+    model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(2)))
+    # A dispatch mode sends plain tensors through megasel's kernel too.
+    with FlopCounterMode(display=False):
+        model[0].weight.data = model[1].weight.data
+        with pytest.raises(RuntimeError, match="incompatible tensor type"):
+            model[0].weight.data = torch.ones(2, 2, device="meta")
+    assert model[0].weight.is_set_to(model[1].weight)

@@ -20,6 +20,7 @@ from megasel.sizes import parse_size
 from tests.capture.models import (
     AUTOCAST,
     Block,
+    both,
     counting_replays,
     family,
     family_loss,
@@ -28,6 +29,7 @@ from tests.capture.models import (
     train,
 )
 from tests.capture.plans import forced_plan
+from tests.capture.test_head import LENGTH, LOSSES, Model, batch, usual
 from tests.ranks import on_ranks
 
 KEEP_ALL = {"activation_budget": 1}
@@ -312,21 +314,101 @@ def test_a_memory_budget_holds_by_the_allocator():
 
 
 @pytest.mark.parametrize("exact", [True, False])
-def test_a_compiled_model_and_a_compiled_loss_get_lazy_logits(exact):
+@pytest.mark.parametrize("compiled_parts", ["model", "step", "model and loss"])
+def test_only_a_loss_that_is_compiled_on_its_own_needs_real_logits(compiled_parts, exact):
     compile_quickly = partial(torch.compile, backend="aot_eager")
 
     def run(options):
         model = family("llama", vocab_size=1000, attention_dropout=0.0, num_hidden_layers=2)
-        cross_entropy = compile_quickly(lambda logits, labels: F.cross_entropy(logits / 2, labels))
+
+        def cross_entropy(logits, labels):
+            return F.cross_entropy(logits / 2, labels)
+
+        if compiled_parts == "model and loss":
+            cross_entropy = compile_quickly(cross_entropy, fullgraph=True)
 
         def loss_of(model):
             tokens = torch.randint(1000, (4, 64))
             output = model(tokens, labels=tokens)
             return output.loss + cross_entropy(output.logits.flatten(0, 1), tokens.flatten())
 
+        if compiled_parts == "step":
+            return train(model, compile_quickly(loss_of), options, steps=1)
         return train(compile_quickly(model), loss_of, options, steps=1)
 
     planned = run({"memory_budget": "1TiB", "exact": exact})
-    assert ("hold one copy" if exact else "a slice at a time") in str(planned.handle)
+    stayed_lazy = ("hold one copy" if exact else "a slice at a time") in str(planned.handle)
+    assert stayed_lazy == (compiled_parts != "model and loss")
     planned.handle.remove()
     torch.testing.assert_close(planned.numbers, run(None).numbers)
+
+
+def with_a_graph_break(logits, labels):
+    earlier = logits[:, :-1]
+    torch._dynamo.graph_break()
+    return usual(earlier.contiguous(), labels[:, 1:])
+
+
+# What eager code does with the logits first, and the loss that is compiled.
+COMPILED_LOSSES = {
+    "usual": (lambda logits: logits, usual),
+    "shifted": (lambda logits: logits, LOSSES["shifted"]),
+    "scaled in place": (lambda logits: logits, LOSSES["scaled in place"]),
+    "log-probabilities": (lambda logits: logits, LOSSES["log-probabilities"]),
+    "given a view": (lambda logits: logits.flatten(0, 1), usual),
+    "given a formula": (lambda logits: logits.float() / 2, usual),
+    "given chunks": (
+        lambda logits: logits.chunk(3),
+        lambda chunks, labels: sum(map(usual, chunks, labels)),
+    ),
+}
+
+
+def graphs_for_a_compiled_loss(prepare, loss, options, lengths, **compiler_options):
+    """Train with the loss compiled on its own, and return the run and the number of graphs."""
+    torch.compiler.reset()
+    counters.clear()
+    loss = torch.compile(loss, **compiler_options)
+    remaining = iter(lengths)
+
+    def loss_of(model):
+        tokens, labels = batch(next(remaining))
+        logits = model(tokens)
+        assert (type(logits) is torch.Tensor) == (options is None)
+        return loss(prepare(logits), labels)
+
+    run = train(Model(torch.bfloat16), loss_of, options, steps=len(lengths))
+    return run, counters["stats"]["unique_graphs"]
+
+
+def assert_compiles_as_on_plain_logits(prepare, loss, options, lengths, **compiler_options):
+    run = partial(graphs_for_a_compiled_loss, prepare, loss, lengths=lengths, **compiler_options)
+    plain, plain_graphs = run(None)
+    planned, graphs = run(options)
+    planned.handle.remove()
+    assert graphs == plain_graphs > 0
+    torch.testing.assert_close(planned.numbers, plain.numbers, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("name", COMPILED_LOSSES)
+def test_a_loss_compiled_on_its_own_has_the_graphs_and_bits_of_plain_logits(name):
+    lengths = [LENGTH, LENGTH, 50, 57, 64]
+    assert_compiles_as_on_plain_logits(
+        *COMPILED_LOSSES[name], KEEP_ALL, lengths, backend="aot_eager", fullgraph=True
+    )
+
+
+@pytest.mark.parametrize("name", ["usual", "scaled in place", "given a view"])
+@pytest.mark.parametrize("options", [KEEP_ALL, {"memory_budget": "1TiB"}])
+def test_inductors_kernels_read_lazy_logits(name, options):
+    with scalar_kernels():
+        assert_compiles_as_on_plain_logits(
+            *COMPILED_LOSSES[name], options, [LENGTH] * 3, fullgraph=True
+        )
+
+
+@pytest.mark.parametrize("backend", ["eager", "aot_eager"])
+def test_a_compiled_loss_may_break_its_graph(backend):
+    assert_compiles_as_on_plain_logits(
+        lambda logits: logits, with_a_graph_break, KEEP_ALL, [LENGTH] * 3, backend=backend
+    )

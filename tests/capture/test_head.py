@@ -300,6 +300,43 @@ def test_logits_can_be_read_before_backward_and_after_the_weights_have_changed(n
     torch.testing.assert_close(run({"exact": exact}), run(None), rtol=tolerance, atol=tolerance)
 
 
+def assign_data(buffer, tensor):
+    buffer.data = tensor
+
+
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("share", [assign_data, torch.Tensor.set_])
+@pytest.mark.parametrize("part", [lambda x: x, lambda x: x[1:, 3:], lambda x: x.softmax(-1)])
+def test_a_buffer_that_takes_the_logits_memory_keeps_their_values(part, share, exact):
+    def run(options):
+        model = Model(torch.float64)
+        if options:
+            megasel.selective_recompute(model, **options)
+        tokens, labels = batch()
+        logits = model(tokens)
+        buffer = torch.empty(0, dtype=torch.float64)
+        share(buffer, part(logits.detach()))
+        early = buffer.clone()
+        usual(logits, labels).backward()
+        return early, buffer, model.head.weight.grad
+
+    tolerance = 0 if exact else 1e-12
+    torch.testing.assert_close(run({"exact": exact}), run(None), rtol=0, atol=tolerance)
+
+
+def test_cpp_code_gets_an_error_until_the_logits_have_memory():
+    model = Model()
+    tokens, _ = batch()
+    plain = model(tokens).detach()
+    megasel.selective_recompute(model)
+    logits = model(tokens).detach()
+    message = "lazy_logits=False" if torch.backends.cuda.is_built() else "Cannot access data"
+    with pytest.raises(RuntimeError, match=message):
+        torch.utils.dlpack.to_dlpack(logits)
+    logits.data_ptr()
+    assert torch.equal(torch.from_dlpack(torch.utils.dlpack.to_dlpack(logits)), plain)
+
+
 def test_logits_print_as_plain_ones_do():
     model = Model()
     tokens, _ = batch()

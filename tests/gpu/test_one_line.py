@@ -268,10 +268,9 @@ def on_two_gpus(first_on_second, **changes):
     return model
 
 
-def train_on_two_gpus(memory_budget, first_on_second):
-    return train(
-        on_two_gpus(first_on_second), memory_budget, 4, [2048] * 4, devices=2, lazy_logits=False
-    )
+def train_on_two_gpus(memory_budget, first_on_second, lazy_logits=False):
+    model = on_two_gpus(first_on_second)
+    return train(model, memory_budget, 4, [2048] * 4, devices=2, lazy_logits=lazy_logits)
 
 
 @pytest.mark.whole_gpu
@@ -293,6 +292,25 @@ def test_under_a_device_map_a_memory_budget_holds_on_each_gpu(first_on_second, g
 @pytest.mark.gpu(count=2)
 def test_a_gpu_that_has_only_the_head_is_held_to_the_budget_too():
     assert "cannot be met on cuda:1" in in_a_fresh_process(train_on_two_gpus, "11GiB", 16).error
+
+
+@pytest.mark.whole_gpu
+@pytest.mark.gpu(count=2)
+@pytest.mark.parametrize(("first_on_second", "gibibytes"), [(12, 11), (16, 13)])
+def test_under_a_device_map_lazy_logits_meet_a_budget_that_plain_ones_cannot(
+    first_on_second, gibibytes
+):
+    budget = gibibytes * GIBIBYTE
+    assert "cannot be met" in in_a_fresh_process(train_on_two_gpus, budget, first_on_second).error
+    trained = in_a_fresh_process(train_on_two_gpus, budget, first_on_second, True)
+    assert not trained.error
+    assert "hold one copy" in trained.report
+    assert max(trained.peaks[-1]) > 0.95 * budget
+    for device in (0, 1):
+        peaks = [step[device] for step in trained.peaks]
+        assert max(peaks) <= budget
+        predicted = re.search(rf"predicted .*?([\d.]+ GiB) on cuda:{device}", trained.report)[1]
+        assert parse_size(predicted) == pytest.approx(peaks[-1], rel=0.02)
 
 
 def generators_after_training(activation_budget):

@@ -200,6 +200,11 @@ class LazyView:
             return None
         return Rows(self.source, self.storage.rows.indices[positions])
 
+    @cached_property
+    def exposed(self) -> Tensor:
+        """This view's elements for good. It is the same tensor each time, as Dynamo expects."""
+        return self.within(self.storage.expose())
+
     def within(self, elements: Tensor) -> Tensor:
         """Return this view of its storage's elements."""
         layout = self.layout

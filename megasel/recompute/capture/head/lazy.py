@@ -11,8 +11,10 @@ from megasel.recompute.capture.head.formulas import LazyStorage, LazyView
 from megasel.recompute.capture.head.rules import apply_operator, map_items, read
 from megasel.recompute.capture.operators import describe
 from megasel.torch_private import (
+    announce_data_assignments,
     attach_storage,
     never_compiled,
+    running_compilation,
     tensor_without_data,
     without_modes,
     without_subclass_functions,
@@ -30,6 +32,26 @@ CANNOT_RESIZE = (
     "megasel: lazy logits cannot get another size or type in place; give selective_recompute "
     "lazy_logits=False"
 )
+CANNOT_BE_READ = (
+    "megasel: C++ code tried to read the memory of lazy logits, which have none yet; give "
+    "selective_recompute lazy_logits=False"
+)
+
+
+class _HiddenFromOwnCompilation:
+    """A method that a compiled model or training step does not find on the logits that it has made.
+
+    Without `__tensor_flatten__`, Dynamo leaves their loss to eager code, which keeps one copy.
+    """
+
+    def __init__(self, method: Callable) -> None:
+        self._method = method
+
+    def __get__(self, tensor: "LazyTensor | None", owner: type) -> Callable:
+        compilation = None if tensor is None else tensor.lazy_view.source.compilation
+        if compilation is not None and compilation is running_compilation():
+            raise AttributeError(self._method.__name__)
+        return self._method.__get__(tensor, owner)
 
 
 class LazyTensor(Tensor):
@@ -39,7 +61,7 @@ class LazyTensor(Tensor):
 
     @staticmethod
     def __new__(cls: type["LazyTensor"], view: LazyView) -> "LazyTensor":
-        tensor = tensor_without_data(cls, view.layout, view.source.device)
+        tensor = tensor_without_data(cls, view.layout, view.source.device, CANNOT_BE_READ)
         tensor.lazy_view = view
         return tensor
 
@@ -78,15 +100,40 @@ class LazyTensor(Tensor):
             return written[0]  # An in-place operator returns the very tensor that it was given.
         return map_items(cls, result)
 
+    # The next four members let `torch.compile` take this tensor as an input. It then traces a
+    # plain tensor, and so compiles the very graph that it does without megasel.
+
+    @_HiddenFromOwnCompilation
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        """Name the attributes that hold the plain tensors of which this one consists."""
+        return ["exposed_elements"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts: dict[str, Tensor], *_layout: Any) -> Tensor:
+        """Return the tensor that the compiler traces in place of a lazy one."""
+        return parts["exposed_elements"].detach()
+
+    def _is_view(self) -> bool:
+        """Keep the compiler from tracing a view back to its base, which must be a subclass then."""
+        return running_compilation() is None and self._base is not None
+
+    @property
+    @never_compiled
+    def exposed_elements(self) -> Tensor:
+        """A plain tensor with the memory that this one has from now on.
+
+        Dynamo's guards read this before each call of compiled code, whose kernels need that memory.
+        """
+        with without_subclass_functions():
+            attach_storage(self, self.lazy_view.exposed)
+        return self.lazy_view.exposed
+
     def _as_real_tensor(self, exposes: bool) -> Tensor:
         """Return a plain tensor with these elements, which `exposes` lets its user change."""
-        view = self.lazy_view
-        if exposes:
-            real = view.within(view.storage.expose())
-            attach_storage(self, real)
-        else:
-            real = read(view).clone()
-        return real.requires_grad_(self.requires_grad)
+        real = self.exposed_elements if exposes else read(self.lazy_view).clone()
+        # The compiler asks for the storage under its mode of fake tensors, which refuses real ones.
+        with without_modes():
+            return real.detach().requires_grad_(self.requires_grad)
 
     def _set_data(self, data: Tensor) -> None:
         """Do `self.data = data`."""
@@ -107,6 +154,10 @@ class LazyTensor(Tensor):
         with without_modes():
             change(self)
         return self
+
+
+# `buffer.data = logits` would otherwise leave the buffer without memory, and a read would crash.
+_DATA_ASSIGNMENTS = announce_data_assignments(LazyTensor, lambda tensor: tensor.exposed_elements)
 
 
 def _call_on(func: Any, args: Any, kwargs: dict[str, Any], tensor: Tensor) -> Tensor:

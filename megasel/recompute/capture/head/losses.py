@@ -62,6 +62,10 @@ class Logits(LazyTensor):
         cls, func: Callable, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():
+            # A compiled function gets logits that have their memory, and treats them as plain ones.
+            with without_subclass_functions():
+                return func(*args, **kwargs)
         if args and isinstance(args[0], Logits):
             result = None
             with without_subclass_functions():

@@ -107,7 +107,8 @@ def _with_real_tensors(func: Any, args: Sequence, kwargs: dict[str, Any]) -> Any
     """Run the operator as it is."""
     operator = describe(func)
     # The storage of a real view may be changed later, and a library's operator may keep its input.
-    if operator.is_view or not operator.is_builtin:
+    # `buffer.set_(logits)` makes a view too.
+    if operator.is_view or func.overloadpacket is aten.set_ or not operator.is_builtin:
         exposed = list(tensors_in([args, kwargs], LazyView))
     else:
         exposed = operator.written_arguments(args, kwargs, LazyView)

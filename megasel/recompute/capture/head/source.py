@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megasel.device.matmul import add_product, slice_tokens, widened
-from megasel.torch_private import version_of, without_autocast
+from megasel.torch_private import running_compilation, version_of, without_autocast
 
 # The elements in a piece. On the CPU a piece fits in the cache, and on a GPU it has enough rows to
 # occupy every multiprocessor.
@@ -51,6 +51,8 @@ class LogitSource:
         self.was_edited = False
         # Whether the user still has the tensor that the output layer returned.
         self.is_held = True
+        # The `torch.compile` under which the output layer ran, if there was one.
+        self.compilation = running_compilation()
         self._logits = None if logits is None else logits.detach().view(self.rows, self.width)
         self._versions = self._operand_versions()
         self._has_own_weights = False
