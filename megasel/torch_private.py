@@ -95,8 +95,12 @@ def tensor_without_data(kind: type, layout: Tensor, device: torch.device, error:
 
 def attach_storage(wrapper: Tensor, real: Tensor) -> None:
     """Let C++ code find the elements of `real` in a result of `tensor_without_data`."""
-    with torch._C._DisableTorchDispatch(), torch._C._AutoDispatchBelowADInplaceOrView():
-        wrapper.set_(real.untyped_storage(), real.storage_offset(), real.shape, real.stride())
+    with torch.inference_mode(False), without_modes(), without_subclass_functions():
+        # `real` may be an inference tensor, which the wrapper must not become.
+        alias = torch.empty(0, dtype=real.dtype, device=real.device)
+        alias.set_(real.untyped_storage(), real.storage_offset(), real.shape, real.stride())
+        # `wrapper.set_` would ask for the address that the wrapper does not have.
+        wrapper.data = alias
 
 
 def announce_data_assignments(kind: type, before: Callable[[Any], object]) -> torch.library.Library:

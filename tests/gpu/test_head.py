@@ -8,7 +8,7 @@ from benchmarks.models import published
 from megasel.device import matmul
 from megasel.recompute.capture.head import source
 from tests.capture.models import both, train
-from tests.capture.test_head import LOSSES, Model, assert_close, loss_with
+from tests.capture.test_head import LOSSES, Model, assert_close, batch, loss_with, usual
 from tests.gpu.shapes import GIBIBYTE
 from tests.ranks import on_ranks
 
@@ -31,6 +31,26 @@ def test_every_loss_keeps_its_bits_and_slices_change_only_sums(name):
     both(lambda: Model(torch.bfloat16), loss_of, {"activation_budget": 1}, steps=2)
     plain = train(Model(torch.float64), loss_of, None, steps=2)
     assert_close(train(Model(torch.float64), loss_of, {"exact": False}, steps=2), plain)
+
+
+@pytest.mark.gpu(count=2)
+@pytest.mark.usefixtures("small_pieces")
+@pytest.mark.parametrize("exact", [True, False])
+@pytest.mark.parametrize("start", [0, 1])
+def test_logits_reach_another_gpu_only_when_they_are_read(start, exact):
+    model = Model()
+    megasel.selective_recompute(model, exact=exact)
+    tokens, labels = batch()
+    logits = model(tokens)[:, start:]
+    before = torch.cuda.memory_allocated(1)
+    sent = logits.to("cuda:1")
+    assert sent.device == torch.device("cuda:1")
+    assert torch.cuda.memory_allocated(1) == before
+    loss = usual(sent, labels[:, start:].to("cuda:1"))
+    assert loss.device == sent.device
+    assert torch.cuda.memory_allocated(1) >= before + sent.nbytes
+    loss.backward()
+    assert model.head.weight.grad is not None
 
 
 def highest_peak(budget, exact):

@@ -114,7 +114,7 @@ class Rows:
                 if places is None:
                     result[rows] = piece
                 else:
-                    result.index_copy_(0, places[rows], piece)
+                    result.index_copy_(0, places[rows].to(piece.device), piece)
         return [result[: len(self)] for result in results]
 
     def _on_device(self, indices: NDArray) -> Tensor:
@@ -124,10 +124,18 @@ class Rows:
 class LazyStorage:
     """What a lazy tensor and its views share: a matrix that is given by a formula."""
 
-    def __init__(self, formula: Formula | None, rows: Rows, elements: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        formula: Formula | None,
+        rows: Rows,
+        elements: Tensor | None = None,
+        device: torch.device | None = None,
+    ) -> None:
+        """Give `device` if the formula's results lie on another one than the logits."""
         # This is None once the elements may have been changed in a way that no formula describes.
         self.formula: Formula | None = formula
         self.rows = rows
+        self.device = device or rows.source.device
         self._elements = elements
 
     def replace_formula(self, formula: Formula) -> None:
@@ -185,7 +193,12 @@ class LazyView:
 
     @property
     def rows(self) -> Rows | None:
-        """The logits' row behind each of its rows, or None if it is not whole rows in order."""
+        """The logits' row behind each of its rows, or None if it is not whole rows in order.
+
+        A copy on another device has none either, since formulas run on the logits' device.
+        """
+        if self.storage.device != self.source.device:
+            return None
         layout = self.layout
         width = self.source.width
         if self.storage.formula is None or not layout.dim() or not layout.numel():

@@ -61,7 +61,7 @@ class LazyTensor(Tensor):
 
     @staticmethod
     def __new__(cls: type["LazyTensor"], view: LazyView) -> "LazyTensor":
-        tensor = tensor_without_data(cls, view.layout, view.source.device, CANNOT_BE_READ)
+        tensor = tensor_without_data(cls, view.layout, view.storage.device, CANNOT_BE_READ)
         tensor.lazy_view = view
         return tensor
 
@@ -124,8 +124,7 @@ class LazyTensor(Tensor):
 
         Dynamo's guards read this before each call of compiled code, whose kernels need that memory.
         """
-        with without_subclass_functions():
-            attach_storage(self, self.lazy_view.exposed)
+        attach_storage(self, self.lazy_view.exposed)
         return self.lazy_view.exposed
 
     def _as_real_tensor(self, exposes: bool) -> Tensor:
@@ -142,7 +141,7 @@ class LazyTensor(Tensor):
         view = self.lazy_view
         view.source.was_edited = True
         real = with_real_tensors(data.detach())
-        storage = LazyStorage(None, view.storage.rows, elements=real)
+        storage = LazyStorage(None, view.storage.rows, real, view.storage.device)
         attach_storage(self, real)
         layout = torch.empty(real.untyped_storage().nbytes() // real.itemsize, device="meta")
         layout = layout.to(real.dtype).as_strided(real.shape, real.stride(), real.storage_offset())

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from megasel.recompute.allocations import tensors_in
-from megasel.recompute.capture.head.formulas import Formula, LazyView, PerRow, Rows
+from megasel.recompute.capture.head.formulas import Formula, LazyStorage, LazyView, PerRow, Rows
 from megasel.recompute.capture.operators import UNDECLARED_VIEWS, describe
-from megasel.torch_private import arguments_of
+from megasel.torch_private import CAST, arguments_of
 
 aten = torch.ops.aten
 
@@ -72,6 +72,8 @@ def apply_operator(func: Any, args: Sequence, kwargs: dict[str, Any]) -> Any:
     if func.namespace == "aten" and not torch.is_inference_mode_enabled():
         if func.is_view or name in UNDECLARED_VIEWS:
             rule = _view
+        elif func is CAST and _goes_to_another_gpu(args[0], kwargs):
+            rule = _copy_to_gpu
         elif name in POINTWISE or name in SOFTMAXES:
             rule = _row_for_row
         elif name.removesuffix("_") in POINTWISE:
@@ -149,6 +151,23 @@ def _row_for_row(func: Any, args: Sequence, kwargs: dict[str, Any]) -> LazyView 
     if _are_few(rows) or len(formula.earlier) > MOST_STEPS:
         return rows.compute(formula)[0].view(first.layout.shape)
     return LazyView.new(formula, rows, first.layout.shape, dtype)
+
+
+def _copy_to_gpu(func: Any, args: Sequence, kwargs: dict[str, Any]) -> LazyView | None:
+    """Put off a copy to another GPU until it is read.
+
+    Under a device map, a model's outputs are sent to the GPU of its inputs. That includes the
+    logits, even if only the loss is used.
+    """
+    view = args[0]
+    rows = view.rows
+    device = kwargs["device"]
+    if rows is None or _are_few(rows) or not _has_plain_options(view, kwargs | {"device": None}):
+        return None
+    dtype = kwargs.get("dtype") or view.layout.dtype
+    formula = Formula(func, view.formula, device=device, dtype=dtype)
+    layout = torch.empty(view.layout.shape, dtype=dtype, device="meta")
+    return LazyView(LazyStorage(formula, rows, device=device), layout)
 
 
 def _in_place(func: Any, args: Sequence, kwargs: dict[str, Any]) -> LazyView | None:
@@ -286,6 +305,13 @@ def _has_plain_options(view: LazyView, kwargs: dict[str, Any]) -> bool:
         "alpha": (1,),
     }
     return all(name == "dtype" or value in plain.get(name, ()) for name, value in kwargs.items())
+
+
+def _goes_to_another_gpu(view: LazyView, kwargs: dict[str, Any]) -> bool:
+    """Return whether a cast's keyword arguments name a GPU other than the one that has the view."""
+    own = view.storage.device
+    target = kwargs.get("device") or own
+    return own.type == target.type == "cuda" and target.index not in (None, own.index)
 
 
 def _along_rows(func: Any, args: Sequence, view: LazyView) -> list | None:
