@@ -20,7 +20,6 @@ from megasel.sizes import parse_size
 from tests.capture.models import (
     AUTOCAST,
     Block,
-    both,
     counting_replays,
     family,
     family_loss,
