@@ -632,8 +632,6 @@ def keep_gpu_busy(cycles: int) -> None:
 
 # Blocks under torch.compile.
 
-# The name of the `autograd.Function` that runs a compiled graph and its backward graph.
-COMPILED_FUNCTION = "CompiledFunction"
 # What Dynamo hands each graph to, as in `torch.compile(backend=...)`.
 Backend = Callable[[GraphModule, list], Callable[..., Any]]
 # A compiled graph. It takes its inputs as one list, which it empties so that they can be freed.
