@@ -93,6 +93,16 @@ def tensor_without_data(kind: type, layout: Tensor, device: torch.device, error:
     return tensor
 
 
+class TensorWithHiddenBase(Tensor):
+    """A tensor that `torch.compile` does not take for a view, even if it is one.
+
+    The compiler would trace a view back to its base, and requires both to be traced as subclasses.
+    """
+
+    def _is_view(self) -> bool:
+        return running_compilation() is None and self._base is not None
+
+
 def attach_storage(wrapper: Tensor, real: Tensor) -> None:
     """Let C++ code find the elements of `real` in a result of `tensor_without_data`."""
     with torch.inference_mode(False), without_modes(), without_subclass_functions():

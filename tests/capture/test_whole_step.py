@@ -48,7 +48,7 @@ def bytes_in_process():
     return meter.read(may_reset=False).live_bytes
 
 
-def run_within(size, changes, exact, lengths=(128,) * 4, name="llama"):
+def run_within(size, changes, exact, lengths=(128,) * 4, name="llama", retains_graph=False):
     """Train a model, and return the allocator's peak in each step and the final report."""
     with closing(MemoryMeter(torch.device("cpu"))) as meter:
         budget = bytes_in_process() + size
@@ -59,7 +59,11 @@ def run_within(size, changes, exact, lengths=(128,) * 4, name="llama"):
         try:
             for length in lengths:
                 with meter.record() as memory:
-                    family_loss(model, length, rows=16).backward()
+                    loss = family_loss(model, length, rows=16)
+                    if retains_graph:
+                        loss.backward(retain_graph=True)
+                    loss.backward()
+                    del loss
                     optimizer.step()
                     optimizer.zero_grad()
                 peaks.append(memory.peak_bytes)
@@ -68,10 +72,10 @@ def run_within(size, changes, exact, lengths=(128,) * 4, name="llama"):
             handle.remove()
 
 
-def offered_sizes(changes, exact, name="llama"):
+def offered_sizes(changes, exact, name="llama", retains_graph=False):
     """Return the budgets that the error for an impossible one names."""
     with pytest.raises(ValueError, match="cannot be met") as refusal:
-        run_within(1, changes, exact, name=name)
+        run_within(1, changes, exact, name=name, retains_graph=retains_graph)
     sizes = re.findall(r"(?:can is|sums,) ([\d.]+\w+)", str(refusal.value))
     del refusal
     return [parse_size(size) - bytes_in_process() for size in sizes]
@@ -130,6 +134,14 @@ def test_budgets_just_above_the_smallest_hold_and_spare_the_last_block(name):
         if room > 1:
             assert "rebuilt by the blocks" not in report
     assert "layers.0-3:" not in report
+
+
+@pytest.mark.parametrize("room", [1, 1.12])
+def test_the_budget_holds_with_a_retained_graph_after_a_short_step_that_kept_all(room):
+    setup = {"changes": {}, "exact": True, "name": "gpt_neox", "retains_graph": True}
+    size = int(room * offered_sizes(**setup)[0])
+    peaks, _ = run_within(size, lengths=(128, 128, 80, 128), **setup)
+    assert max(peaks) <= size
 
 
 def deep_stack(kind=Block, between=None):

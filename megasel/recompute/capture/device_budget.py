@@ -210,7 +210,10 @@ class PassMeasurement:
         return call in self._freed or call.is_abandoned
 
     def _note_peak_if_kept(self, call: Call, other_bytes: float) -> None:
-        """Note a peak in the call's backward pass, with what it has yet to rebuild added."""
+        """Note what this peak in the call's backward pass would be if it had dropped nothing.
+
+        The tensors that it has yet to rebuild would then be in memory too.
+        """
         if call.rebuilder and call.device == self._budget.device:
             still_dropped = call.curve.plain_bytes - call.kept_bytes - call.rebuilder.rebuilt_bytes
             peak = other_bytes + max(0, still_dropped)
@@ -218,8 +221,11 @@ class PassMeasurement:
 
     def _missing_input_bytes(self) -> int:
         """Return the bytes that `kept_totals` counts, but that are not in memory at the moment."""
-        calls = self._calls_without_input
-        return sum(call.missing_input_bytes for call in calls if call not in self._freed)
+        calls = [call for call in self._calls_without_input if call not in self._freed]
+        if self._budget.retains_graph:
+            # An input that has been rebuilt by now may still have been missing at the peak.
+            return sum(call.droppable_bytes for call in calls)
+        return sum(call.missing_input_bytes for call in calls)
 
 
 class PlannedCall(NamedTuple):
@@ -227,6 +233,7 @@ class PlannedCall(NamedTuple):
 
     # What the calls up to this one may keep together.
     allowance: float
+    # Whether it must keep the least that it can, even if the allowance leaves room for more.
     keeps_least: bool
     drops_input: bool
 
@@ -500,13 +507,18 @@ class DevicePass:
         attention and the MLP are in GPT-J.
         """
         calls = self._measurement.calls
+        most_also_dropped = 0.0
         for index, (call, curve) in enumerate(zip(calls, profile.curves, strict=False)):
             kept = self._measurement.kept_by(call)
             dropped = curve.plain_bytes - kept
             could_also_drop = kept - curve.least_bytes
+            most_also_dropped = max(most_also_dropped, could_also_drop)
             peak_if_kept = self._measurement.peaks_if_kept.get(call, 0)
-            if_kept = peak_if_kept - profile.other_peaks[index]
-            reserve = max(0, min(could_also_drop, dropped), if_kept)
+            extra_if_kept = peak_if_kept - profile.other_peaks[index]
+            reserve = max(0, min(could_also_drop, dropped), extra_if_kept)
             profile.other_peaks[index] += reserve
             if could_also_drop <= 0:
                 profile.calls[index].reserve_for_other_levels = reserve
+        if profile.retains_graph:
+            # No call frees what it keeps, so what one of them rebuilds comes on top of all that.
+            profile.other_peaks[-1] += most_also_dropped

@@ -35,8 +35,8 @@ class CallStats:
     head: HeadCall | None = None
     droppable_bytes: int = 0
     saved_by_slices: int = 0
-    # The part of the call's entry in `Profile.other_peaks` that was not measured, and that only a
-    # level before its last one can need.
+    # The part of the call's entry in `Profile.other_peaks` that was added to the measured peak. Its
+    # backward pass can need that only if it keeps more than the least that it can.
     reserve_for_other_levels: float = 0
 
     def growth_over(self, measured: "CallStats") -> float:

@@ -149,14 +149,13 @@ class FunctionCall:
         if op.operator.communicates or changes_state or has_own_generator:
             self._is_replayable = False
 
-    def note_saved(self, saved: SavedTensor, tensor: Tensor) -> SavedTensor:
-        """Note a tensor that the function saves for backward, and return what autograd holds."""
+    def note_saved(self, saved: SavedTensor, tensor: Tensor) -> None:
+        """Note a tensor that the function saves for backward."""
         self._saved.append(tensor)
         # Its backward may write gradients over what it has saved, as Liger's functions do. That
         # must not destroy what the replay of an earlier op reads.
         is_read_earlier = id(saved.storage) in self._read_by_earlier_ops
         saved.unpacks_a_copy = is_read_earlier and _is_recordable(tensor)
-        return saved
 
     def _record_arguments(self, args: tuple, kwargs: dict) -> list[Tensor]:
         """Give the op all that a replay needs, and return the tensors among its arguments.

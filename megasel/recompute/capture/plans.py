@@ -22,8 +22,8 @@ class CallOptions(NamedTuple):
     # The bytes of its input, if that can be dropped, and whether it has been.
     droppable_bytes: float = 0
     has_dropped_input: bool = False
-    # How much lower the peak of its backward pass is if it keeps the least that it can.
-    relief_at_least: float = 0
+    # The part of its backward pass's peak that it does not need if it keeps the least that it can.
+    reserve_for_other_levels: float = 0
     # For the output layer: how the peaks from this call on differ from the measured ones, with
     # whole logits and with sliced ones, and the time that slices add.
     change_if_whole: float = 0
@@ -40,7 +40,7 @@ class CallOptions(NamedTuple):
         options = cls(
             curve.scaled(growth) if growth > 1 else curve,
             droppable_bytes=measured.droppable_bytes * growth,
-            relief_at_least=measured.reserve_for_other_levels * growth,
+            reserve_for_other_levels=measured.reserve_for_other_levels * growth,
         )
         head = measured.head
         if head is None:
@@ -94,13 +94,13 @@ def lowest_peak(
     """Return the lowest peak that any plan has."""
     drops = [drops_inputs and call.droppable_bytes > 0 for call in calls]
     peaks = _other_peaks_under(calls, other_peaks, drops, slices_logits=True)
-    return _peak_at_least(calls, peaks)
+    return _peak_if_all_keep_least(calls, peaks)
 
 
-def _peak_at_least(calls: Sequence[CallOptions], other_peaks: Sequence[float]) -> float:
+def _peak_if_all_keep_least(calls: Sequence[CallOptions], other_peaks: Sequence[float]) -> float:
     """Return the peak if every call keeps the least that it can."""
-    reliefs = [*(call.relief_at_least for call in calls), 0]
-    peaks = [peak - relief for peak, relief in zip(other_peaks, reliefs, strict=True)]
+    reserves = [*(call.reserve_for_other_levels for call in calls), 0]
+    peaks = [peak - reserve for peak, reserve in zip(other_peaks, reserves, strict=True)]
     return peak_of(peaks, [call.curve.least_bytes for call in calls])
 
 
@@ -114,17 +114,18 @@ def _plan_with(
     input_limit = min(max(limit, lowest_peak(calls, other_peaks)), limit * (1 + HEADROOM))
     # The earliest inputs go first, since they would be held for the longest.
     for index, call in enumerate(calls):
-        if call.droppable_bytes and _peak_at_least(calls, peaks) > input_limit:
+        if call.droppable_bytes and _peak_if_all_keep_least(calls, peaks) > input_limit:
             drops[index] = True
             peaks = _other_peaks_under(calls, other_peaks, drops, slices_logits)
 
-    # Where the earlier calls cannot make room for a call's backward pass, only it can.
+    # If a call's backward pass does not fit even when the earlier calls keep the least they can,
+    # the call must keep the least too. It then needs no reserve for other levels.
     curves = [call.curve for call in calls]
     least_before = list(accumulate((curve.least_bytes for curve in curves), initial=0))
     keeps_least = [least_before[index] + peaks[index] > limit for index in range(len(calls))]
     for index in compress(range(len(calls)), keeps_least):
         curves[index] = TradeoffCurve(kept_bytes=[curves[index].least_bytes])
-        peaks[index] -= calls[index].relief_at_least
+        peaks[index] -= calls[index].reserve_for_other_levels
     # The first n calls may keep `limit - peaks[n]` together.
     kept = divide_budget(curves, [limit - peak for peak in peaks[1:]])
 

@@ -231,7 +231,7 @@ class Recorder(TransparentMode):
         saved = SavedTensor(tensor, storage, self.rebuilder)
         self._saved.append(weakref.ref(saved))
         if self.function_call:
-            return self.function_call.note_saved(saved, tensor)
+            self.function_call.note_saved(saved, tensor)
         return saved
 
     def _record_arguments(self, op: Op, args: Any, kwargs: dict, tensors: list[Tensor]) -> bool:

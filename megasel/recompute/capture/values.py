@@ -229,7 +229,7 @@ class Rebuilder:
         self.block_name = block_name
         # The bytes of the saved values that it has made again so far, apart from inputs.
         self.rebuilt_bytes = 0
-        # A budget that is measuring backward reads its meter here.
+        # This is called before each rebuild, so that a memory budget can read its meter.
         self.before_rebuild: weakref.WeakMethod | None = None
         # The values that were rebuilt under `retain_graph`, where no reference count frees them.
         self._retained: list[weakref.ref[Value]] = []

@@ -215,7 +215,10 @@ class LazyView:
 
     @cached_property
     def exposed(self) -> Tensor:
-        """This view's elements for good. It is the same tensor each time, as Dynamo expects."""
+        """A plain tensor that has this view's elements from now on.
+
+        Dynamo's guards expect the same object each time.
+        """
         return self.within(self.storage.expose())
 
     def within(self, elements: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from megasel.recompute.capture.head.formulas import LazyStorage, LazyView
 from megasel.recompute.capture.head.rules import apply_operator, map_items, read
 from megasel.recompute.capture.operators import describe
 from megasel.torch_private import (
+    TensorWithHiddenBase,
     announce_data_assignments,
     attach_storage,
     never_compiled,
@@ -39,9 +40,10 @@ CANNOT_BE_READ = (
 
 
 class _HiddenFromOwnCompilation:
-    """A method that a compiled model or training step does not find on the logits that it has made.
+    """Hides a method of the logits from the `torch.compile` under which the output layer ran.
 
-    Without `__tensor_flatten__`, Dynamo leaves their loss to eager code, which keeps one copy.
+    Dynamo cannot trace a subclass that lacks `__tensor_flatten__`. A compiled model or training
+    step therefore leaves its loss to eager code, which keeps one copy of the logits.
     """
 
     def __init__(self, method: Callable) -> None:
@@ -54,7 +56,7 @@ class _HiddenFromOwnCompilation:
         return self._method.__get__(tensor, owner)
 
 
-class LazyTensor(Tensor):
+class LazyTensor(TensorWithHiddenBase):
     """A tensor with an ordinary place in autograd, whose elements are computed when needed."""
 
     lazy_view: LazyView
@@ -100,7 +102,7 @@ class LazyTensor(Tensor):
             return written[0]  # An in-place operator returns the very tensor that it was given.
         return map_items(cls, result)
 
-    # The next four members let `torch.compile` take this tensor as an input. It then traces a
+    # The next three members let `torch.compile` take this tensor as an input. It then traces a
     # plain tensor, and so compiles the very graph that it does without megasel.
 
     @_HiddenFromOwnCompilation
@@ -112,10 +114,6 @@ class LazyTensor(Tensor):
     def __tensor_unflatten__(parts: dict[str, Tensor], *_layout: Any) -> Tensor:
         """Return the tensor that the compiler traces in place of a lazy one."""
         return parts["exposed_elements"].detach()
-
-    def _is_view(self) -> bool:
-        """Keep the compiler from tracing a view back to its base, which must be a subclass then."""
-        return running_compilation() is None and self._base is not None
 
     @property
     @never_compiled
