@@ -374,3 +374,15 @@ def test_slices_hold_no_input_of_their_own():
     loss = family_loss(model)
     assert [storage() for storage in storages] == [None] * 3
     loss.backward()
+
+
+def test_the_cpu_meter_counts_the_scratch_of_a_fused_dropout():
+    x = torch.ones(1 << 18, requires_grad=True)
+    meter = CpuMeter()
+    with closing(MemoryMeter(torch.device("cpu"))) as allocator:
+        meter.start(list)
+        before = meter.read(may_reset=True).live_bytes
+        with allocator.record() as memory:
+            torch.native_dropout(x, 0.1, True)[0].sum().backward()
+        meter.stop()
+    assert memory.peak_bytes <= meter.read(may_reset=True).peak_bytes - before

@@ -5,6 +5,7 @@ not serve here, since on the CPU it must put a profiler around a whole step.
 """
 
 import gc
+import re
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -37,6 +38,11 @@ UNEXPLAINED_SHARE = 0.005
 MODE_SENSITIVE_OPERATORS = frozenset(
     {"prod", "cumprod", "masked_fill", "masked_fill_", "_linalg_det", "_linalg_slogdet"}
 )
+
+# These kernels allocate scratch that no dispatch mode sees: about half of the bytes of their
+# arguments and results. oneDNN copies a convolution's operands into layouts of its own, and dropout
+# converts its mask to the input's type.
+OPERATORS_WITH_SCRATCH = re.compile("convolution|native_dropout")
 
 CPU = torch.device("cpu")
 
@@ -238,14 +244,14 @@ class _CountingMode(TransparentMode):
         is_dense = (
             type(result) is Tensor and result.layout is torch.strided and not result.is_nested
         )
-        if is_dense and not (types or operator.writes or "convolution" in operator.name):
+        has_scratch = OPERATORS_WITH_SCRATCH.search(operator.name)
+        if is_dense and not (types or operator.writes or has_scratch):
             meter.count_result(result)
         else:
             written = operator.written_arguments(args, kwargs or {}) if operator.writes else None
-            scratch_bytes = 0
-            if "convolution" in operator.name:
-                # oneDNN copies a convolution's operands into layouts of its own.
-                scratch_bytes = sum(map(bytes_of, tensors_in([args, result]))) // 2
+            scratch_bytes = (
+                sum(map(bytes_of, tensors_in([args, result]))) // 2 if has_scratch else 0
+            )
             meter.count([result, written], scratch_bytes)
         if operator.name in MODE_SENSITIVE_OPERATORS:
             self._sensitive_results += map(weakref.ref, tensors_in(result))
