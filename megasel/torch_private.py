@@ -316,6 +316,9 @@ def draws_random_numbers(operator: Any, args: Any, kwargs: Any) -> bool:
 def flops_of(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
     """Count one ATen call's FLOPs by torch's own formulas, which cover matmuls and attention."""
     aten = torch.ops.aten
+    if operator.overloadpacket is aten._grouped_mm:
+        # Whichever axis the groups divide, each element on the left meets one row on the right.
+        return 2 * args[0].numel() * args[1].shape[-1]
     in_place = {aten.addmm_: aten.addmm, aten.baddbmm_: aten.baddbmm}
     formula = flop_registry.get(in_place.get(operator.overloadpacket, operator.overloadpacket))
     # Flash's backward takes the output's gradient and the output as further arguments.

@@ -88,6 +88,7 @@ class Steps:
     gradients: dict = field(default_factory=dict)
     weights: dict = field(default_factory=dict)
     activation_bytes: int = 0
+    routings: list = field(default_factory=list)
 
 
 def build_trainer(config, device, layers=None, kernels=None, mesh=None):
@@ -99,7 +100,7 @@ def build_trainer(config, device, layers=None, kernels=None, mesh=None):
     spec = resolve(config, StartState())
     mesh = mesh or build_mesh(config, device)
     kernels = kernels() if kernels else choose_kernels(config, device)
-    context = ModelContext.of(config, config.tokenizer.vocab_size, mesh.tp, mesh.cp, kernels)
+    context = ModelContext.on_mesh(config, config.tokenizer.vocab_size, mesh, kernels)
     count = config.model.num_layers
     chunks = mesh.pp.size * config.chunks_per_stage
     partial_gradients = ()
@@ -140,6 +141,7 @@ def _with_trainers(function, cases):
                 config.parallel.pp,
                 config.optimizer_shards,
                 config.uses_fsdp,
+                config.model.num_experts and config.expert_ranks,
             )
             trainer = build_trainer(config, device, case.layers, case.kernels, meshes.get(layout))
             meshes[layout] = trainer.mesh
@@ -155,10 +157,10 @@ def with_trainers(ranks, function, cases, **options):
     return list(zip(*on_ranks(ranks, _with_trainers, function, cases, **options), strict=True))
 
 
-def pieces_of(trainer, tensor_of):
+def pieces_of(trainer, tensor_of, weights=None):
     return [
         (weight.name, weight.layout.shape, offset, piece.cpu().clone())
-        for weight in trainer.weights
+        for weight in weights or trainer.weights
         for offset, piece in weight.pieces(tensor_of(weight))
     ]
 
@@ -186,10 +188,10 @@ def _take_steps(trainer, case):
             loss, norm = trainer.compute_gradients(reader.read(trainer.progress.consumed_samples))
             if step == 0:
                 steps.gradients = pieces_of(trainer, lambda weight: weight.local_gradient)
-            trainer.update(loss, norm)
+            steps.routings.append(trainer.update(loss, norm).routing)
             steps.losses.append(loss)
             steps.grad_norms.append(norm)
-    steps.weights = pieces_of(trainer, lambda weight: weight.local)
+    steps.weights = pieces_of(trainer, lambda weight: weight.local, trainer.stored)
     steps.activation_bytes = trainer.recompute.activation_bytes
     return steps
 
@@ -203,7 +205,9 @@ def take_steps(ranks, cases, **options):
         gradients = assemble(piece for steps in by_rank for piece in steps.gradients)
         weights = assemble(piece for steps in by_rank for piece in steps.weights)
         most = max(steps.activation_bytes for steps in by_rank)
-        merged.append(Steps(first.losses, first.grad_norms, gradients, weights, most))
+        merged.append(
+            Steps(first.losses, first.grad_norms, gradients, weights, most, first.routings)
+        )
     return merged
 
 

@@ -41,14 +41,14 @@ class Block:
 def blocks_of(weights: Iterable[Weight], moments: Moments | None) -> list[Block]:
     """Return this rank's parts of `weights`, and of their `moments` if those are given.
 
-    The blocks are views of the live tensors. FSDP2 may move a shard, so do not keep them across a
-    training step.
+    A buffer has no moments. The blocks are views of the live tensors. FSDP2 may move a shard, so do
+    not keep them across a training step.
     """
     blocks: list[Block] = []
     for weight in weights:
         blocks += _cut_into_blocks(WEIGHT_PREFIX + weight.name, weight, weight.local)
         if moments:
-            for moment_name, moment in moments[weight.name].items():
+            for moment_name, moment in moments.get(weight.name, {}).items():
                 key = f"optimizer.{moment_name}.{weight.name}"
                 blocks += _cut_into_blocks(key, weight, moment)
     return blocks

@@ -31,6 +31,21 @@ UNSCALED: dict[str, Any] = {
     "use_rope_scaling": False,
     "rotary_seq_len_interpolation_factor": 1.0,
 }
+# The fields that describe the experts and their router, besides `num_experts`.
+EXPERT_FIELDS = (
+    "moe_router_topk",
+    "moe_ffn_hidden_size",
+    "moe_layer_freq",
+    "moe_shared_expert_intermediate_size",
+    "moe_shared_expert_gate",
+    "moe_router_score_function",
+    "moe_router_pre_softmax",
+    "moe_router_enable_expert_bias",
+    "moe_router_num_groups",
+    "moe_router_group_topk",
+    "moe_router_topk_scaling_factor",
+    "moe_router_dtype",
+)
 # What the rotary flags need, as `ModelConfig.inactive_fields` words it.
 ROTARY_POSITIONS = "rotary positions"
 
@@ -278,6 +293,44 @@ class ModelConfig:
     attention_softmax_in_fp32: bool = flag(
         False, "Run unfused attention's softmax in fp32. Fused attention always does."
     )
+    num_experts: int = flag(
+        0, "Experts in each MLP, of which a token uses a few.", at_least=0, at_most=2**14
+    )
+    moe_router_topk: int = flag(2, "Experts that each token uses.", at_least=1)
+    moe_ffn_hidden_size: int | None = flag(
+        None, "Width of each expert. Default: --ffn-hidden-size.", at_least=1, at_most=2**21
+    )
+    moe_layer_freq: str = flag(
+        "1",
+        "Give every N-th layer experts, from the first on. A list has a 1 for each such layer.",
+        metavar="N|LIST",
+        parse=parse_layer_pattern,
+    )
+    moe_shared_expert_intermediate_size: int | None = flag(
+        None, "Width of a shared expert, which every token uses.", at_least=1, at_most=2**21
+    )
+    moe_shared_expert_gate: bool = flag(False, "Multiply the shared expert by a learned sigmoid.")
+    moe_router_score_function: Literal["softmax", "sigmoid", "sqrtsoftplus"] = flag(
+        "softmax", "How the router's logits become weights, which sum to 1 over several choices."
+    )
+    moe_router_pre_softmax: bool = flag(
+        False, "Take the softmax over all experts instead of the chosen ones, and do not rescale."
+    )
+    moe_router_enable_expert_bias: bool = flag(
+        False, "Balance the experts by a bias that shifts the choices, but not the weights."
+    )
+    moe_router_num_groups: int | None = flag(
+        None, "Divide the experts into this many groups, for --moe-router-group-topk.", at_least=1
+    )
+    moe_router_group_topk: int | None = flag(
+        None, "Let each token choose only within its best few groups of experts.", at_least=1
+    )
+    moe_router_topk_scaling_factor: float | None = flag(
+        None, "Multiply the chosen experts' weights by this.", above=0
+    )
+    moe_router_dtype: Literal["fp32", "fp64"] | None = flag(
+        None, "Compute the router's logits in at least this precision."
+    )
 
     @property
     def head_size(self) -> int:
@@ -302,6 +355,36 @@ class ModelConfig:
         if self.gated:
             return int(8 * self.hidden_size / 3 / 64) * 64
         return 4 * self.hidden_size
+
+    @property
+    def expert_size(self) -> int:
+        """The width of each expert."""
+        return self.moe_ffn_hidden_size or self.ffn_size
+
+    @property
+    def expert_layers(self) -> tuple[bool, ...]:
+        """For each layer, whether it has experts in place of a dense MLP."""
+        pattern = self.moe_layer_freq
+        if not self.num_experts:
+            return (False,) * self.num_layers
+        if pattern.isdecimal():
+            # Unlike Megatron's other patterns, this one starts with the first layer.
+            return tuple(index % int(pattern) == 0 for index in range(self.num_layers))
+        return expand_layer_pattern(pattern, self.num_layers, nth_entry=True)
+
+    @property
+    def has_dense_layers(self) -> bool:
+        return not all(self.expert_layers)
+
+    @property
+    def has_shared_gate(self) -> bool:
+        """Whether there is a shared expert with a gate."""
+        return self.moe_shared_expert_gate and bool(self.moe_shared_expert_intermediate_size)
+
+    @property
+    def softmax_follows_topk(self) -> bool:
+        """Whether the router chooses by its logits, and takes a softmax over only the chosen."""
+        return self.moe_router_score_function == "softmax" and not self.moe_router_pre_softmax
 
     @property
     def gated(self) -> bool:
@@ -395,7 +478,7 @@ class ModelConfig:
             yield f"--num-query-groups {self.query_groups} must divide the {heads} attention heads"
         if self.num_query_groups not in (1, heads) and not self.group_query_attention:
             yield "--num-query-groups needs --group-query-attention"
-        if self.ffn_size == 0:
+        if self.expert_size == 0 or (self.has_dense_layers and self.ffn_size == 0):
             yield f"a gated MLP at --hidden-size {self.hidden_size} needs --ffn-hidden-size"
         if self.seq_length > self.max_positions:
             yield (
@@ -432,7 +515,8 @@ class ModelConfig:
             yield "--position-embedding-type yarn needs a --rotary-base above 1"
 
     def _layer_pattern_problems(self) -> Iterator[str]:
-        for field in ("no_rope_freq", "window_attn_skip_freq"):
+        expert_fields = ["moe_layer_freq"] if self.num_experts else []
+        for field in ("no_rope_freq", "window_attn_skip_freq", *expert_fields):
             pattern = getattr(self, field)
             if not pattern:
                 continue
@@ -463,3 +547,5 @@ class ModelConfig:
             yield InactiveFields(("window_attn_skip_freq", "window_rotary_base"), "--window-size")
         if not self.qk_layernorm:
             yield InactiveFields(("qk_layernorm_scope",), "--qk-layernorm")
+        if not self.num_experts:
+            yield InactiveFields(EXPERT_FIELDS, "--num-experts")

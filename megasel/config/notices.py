@@ -10,11 +10,12 @@ from megasel.config import megatron
 from megasel.config.checkpoint import ExitConfig
 from megasel.config.flag import as_typed, flag_name
 from megasel.config.logs import ProfileConfig, WandbConfig
-from megasel.config.model import ROTARY_POSITIONS, ModelConfig
+from megasel.config.model import EXPERT_FIELDS, ROTARY_POSITIONS, ModelConfig
 from megasel.config.run import Config
 
-# Megatron's scripts give these even for learned positions, and Megatron ignores them then too.
-_TOLERATED_FIELDS = ("rotary_base", "rotary_percent")
+# Megatron's scripts give these even for learned positions or a dense model, and Megatron ignores
+# them then too.
+_TOLERATED_FIELDS = ("rotary_base", "rotary_percent", *EXPERT_FIELDS)
 # The values that ask for nothing. They are the defaults, but for the rope scaling factor.
 _NEUTRAL_VALUES = vars(ModelConfig()) | {"rope_scaling_factor": 1.0}
 

@@ -65,6 +65,18 @@ class ParallelConfig:
     context_parallel_size: int = flag(
         1, "Ranks that share each sequence.", at_least=1, at_most=2**12
     )
+    expert_model_parallel_size: int = flag(
+        1,
+        "Ranks that divide the experts. They are taken from a pipeline stage's other ranks.",
+        at_least=1,
+        at_most=2**12,
+    )
+    expert_tensor_parallel_size: int | None = flag(
+        None,
+        "Ranks that share each expert: 1, or the default, --tensor-model-parallel-size.",
+        at_least=1,
+        at_most=2**12,
+    )
     sequence_parallel: bool = flag(
         False, "Also divide norms, dropout and residual sums among the tensor-parallel ranks."
     )
@@ -142,6 +154,19 @@ class ParallelConfig:
     @property
     def cp(self) -> int:
         return self.context_parallel_size
+
+    @property
+    def ep(self) -> int:
+        return self.expert_model_parallel_size
+
+    @property
+    def etp(self) -> int:
+        return self.expert_tensor_parallel_size or self.tp
+
+    @property
+    def expert_ranks(self) -> int:
+        """The number of ranks that hold one copy of a layer's experts between them."""
+        return self.ep * self.etp
 
     @property
     def model_ranks(self) -> int:
@@ -379,10 +404,11 @@ class ParallelConfig:
 
 def _tensor_parallel_problem(model: ModelConfig, tp: int) -> str | None:
     """Return the first reason why `tp` ranks cannot divide a layer, or None if they can."""
-    sizes = {
-        "--num-attention-heads": model.num_attention_heads,
-        "--ffn-hidden-size": model.ffn_size,
-    }
+    sizes = {"--num-attention-heads": model.num_attention_heads}
+    if model.has_dense_layers:
+        sizes["--ffn-hidden-size"] = model.ffn_size
+    if model.num_experts and model.moe_shared_expert_intermediate_size:
+        sizes["--moe-shared-expert-intermediate-size"] = model.moe_shared_expert_intermediate_size
     for name, size in sizes.items():
         if size % tp:
             return f"{name} {size} is not a multiple of {_TP_FLAG} {tp}"

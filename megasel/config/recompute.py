@@ -16,6 +16,7 @@ from megasel.sizes import DEFAULT_ACTIVATION_BUDGET, parse_size
 #   planner  finds the fastest plan within a budget.
 #   file     follows --recompute-plan.
 Mode = Literal["none", "uniform", "block", "rule", "planner", "file"]
+Module = Literal["core_attn", "mlp", "layernorm", "moe", "moe_act", "shared_experts"]
 
 
 def _parse_memory_budget(text: str) -> int | str:
@@ -59,7 +60,7 @@ class RecomputeConfig:
         "--recompute-granularity uniform.",
         at_least=1,
     )
-    recompute_modules: tuple[Literal["core_attn", "mlp", "layernorm"], ...] = flag(
+    recompute_modules: tuple[Module, ...] = flag(
         (), "With selective, recompute these modules as Megatron does, instead of planning."
     )
     recompute_policy: Literal["save-attention"] | None = flag(

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from megasel.config.checkpoint import CheckpointConfig, ExitConfig
 from megasel.config.data import DataConfig, TokenizerConfig, data_problems
+from megasel.config.experts import expert_problems
 from megasel.config.flag import flag_name
 from megasel.config.logs import LoggingConfig, ProfileConfig, WandbConfig
 from megasel.config.model import ModelConfig
@@ -100,6 +101,18 @@ class Config:
         return self.dp * self.parallel.cp
 
     @property
+    def expert_ranks(self) -> int:
+        """The size of a group that divides the experts. It is 1 for a dense model."""
+        return self.parallel.expert_ranks if self.model.num_experts else 1
+
+    @property
+    def expert_replicas(self) -> int:
+        """The number of ranks that compute with the same experts. It is 1 for a dense model."""
+        if not self.model.num_experts:
+            return 1
+        return max(1, self.replicas * self.parallel.tp // self.expert_ranks)
+
+    @property
     def chunks_per_stage(self) -> int:
         return self.parallel.chunks_per_stage(self.model.num_layers)
 
@@ -109,7 +122,7 @@ class Config:
 
         Without either, FSDP2 would only add a copy of the weights.
         """
-        return self.replicas > 1 or self.precision.mixed
+        return self.replicas > 1 or self.expert_replicas > 1 or self.precision.mixed
 
     @property
     def reduces_in_bf16(self) -> bool:
@@ -128,6 +141,11 @@ class Config:
     def optimizer_shards(self) -> int:
         """The number of ranks that divide the optimizer's state."""
         return self.replicas if self.zero_stage else 1
+
+    @property
+    def expert_optimizer_shards(self) -> int:
+        """The number of ranks that divide the optimizer's state of the same experts."""
+        return self.expert_replicas if self.zero_stage else 1
 
     # The batch size
 
@@ -257,6 +275,7 @@ class Config:
         yield from self.model.problems()
         yield from self.recompute.problems(self.model)
         yield from self.parallel.problems(self.model)
+        yield from expert_problems(self.model, self.loss, self.parallel, self.world_size)
         if self.parallel.schedule != "1f1b" and self.zero_stage > 1:
             yield (
                 f"--pipeline-schedule {self.parallel.schedule} needs whole weight gradients until "

@@ -163,6 +163,11 @@ class OptimizerConfig:
             yield "--lr-decay-style WSD and --lr-wsd-decay-iters (or -samples) need each other"
 
 
+BalancingType = Literal[
+    "aux_loss", "seq_aux_loss", "global_aux_loss", "none", "sinkhorn", "quantile_balancing"
+]
+
+
 @dataclass(frozen=True)
 class LossConfig:
     """Packed documents and the loss."""
@@ -181,6 +186,30 @@ class LossConfig:
     z_loss_weight: float = flag(
         0.0, "Add this times the square of the softmax's log-normalizer to the loss.", at_least=0
     )
+    moe_router_load_balancing_type: tuple[BalancingType, ...] = flag(
+        ("aux_loss",),
+        "Balance the experts over each microbatch (aux_loss), each sample (seq_aux_loss), or the "
+        "global batch so far (global_aux_loss). Only seq_aux_loss is the same under any layout.",
+        metavar="TYPE",
+    )
+    moe_aux_loss_coeff: tuple[float, ...] = flag(
+        (0.0,), "Weight of each balancing loss. 0.01 is usual.", at_least=0
+    )
+    moe_z_loss_coeff: float | None = flag(
+        None, "Add this times the square of the router's log-normalizer to the loss.", at_least=0
+    )
+    moe_router_bias_update_rate: float = flag(
+        0.001, "Step by which each iteration moves the experts' biases.", at_least=0
+    )
+
+    @property
+    def router_losses(self) -> dict[str, float]:
+        """The coefficient of each of the router's losses that is on. `z_loss` comes last."""
+        pairs = zip(self.moe_router_load_balancing_type, self.moe_aux_loss_coeff, strict=False)
+        coefficients: dict[str, float] = dict(pairs)
+        coefficients.pop("none", None)
+        coefficients["z_loss"] = self.moe_z_loss_coeff or 0
+        return {name: coefficient for name, coefficient in coefficients.items() if coefficient}
 
     @property
     def finds_documents(self) -> bool:

@@ -13,9 +13,11 @@ from megasel.costs.hardware import FITTED, FittedConstants, Hardware
 from megasel.recompute.graph import Graph
 from megasel.recompute.work import Collective, Launch, Work
 
-# The names of the process groups, whose ranks share a layer, a sequence, or the same weights.
+# The names of the process groups, whose ranks share a layer, a sequence, a set of experts, or the
+# same weights.
 TENSOR = "tensor"
 CONTEXT = "context"
+EXPERT = "expert"
 DATA = "data"
 
 # As a matmul or attention ends, the mean multiprocessor idles for half of a tile's time.
@@ -152,6 +154,8 @@ class Rates:
     dp: int = 1
     cp: int = 1
     tp: int = 1
+    # This many neighbouring ranks divide the experts.
+    expert_ranks: int = 1
     zero_stage: int = 0
     _waits: dict[Graph, dict[str, float]] = field(default_factory=dict, init=False, compare=False)
 
@@ -290,10 +294,15 @@ class Rates:
         return meeting + laps * (link_hops + network_hops)
 
     def _placement(self, group: str) -> _Placement:
-        ranks = {TENSOR: self.tp, CONTEXT: self.cp, DATA: self.dp * self.cp}[group]
+        ranks = {
+            TENSOR: self.tp,
+            CONTEXT: self.cp,
+            EXPERT: self.expert_ranks,
+            DATA: self.dp * self.cp,
+        }[group]
         if self.is_one_node:
             return _Placement(ranks, ranks)
-        stride = 1 if group == TENSOR else self.tp
+        stride = 1 if group in (TENSOR, EXPERT) else self.tp
         local_ranks = gcd(self.machine.ranks_per_node, ranks * stride) // stride
         return _Placement(ranks, max(1, local_ranks))
 

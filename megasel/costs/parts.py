@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 
 from megasel.device.compiler import eager
+from megasel.device.grouped import GroupedMatmuls
 from megasel.device.kernels import Kernels
 from megasel.device.matmul import add_weight_gradient, widen_gradients
 from megasel.model.context import ModelContext
 from megasel.model.gpt import GPTChunk
 from megasel.model.microbatch import Documents, Microbatch
 from megasel.model.weights import check_weights, partial_gradients
+from megasel.parallel.experts import ExpertParallel
 from megasel.parallel.group import Group
 from megasel.parallel.tokens import TensorParallel
 from megasel.recompute.allocations import Allocations
@@ -186,6 +188,7 @@ def tracing_kernels(allocations: Allocations, device_type: str, deterministic: b
         add_weight_gradient=(
             add_weight_gradient_as_on_gpu if on_gpu else add_weight_gradient_as_on_cpu
         ),
+        grouped=GroupedMatmuls(has_kernel=on_gpu),
         rounds=allocations.sample_rounds,
     )
 
@@ -283,7 +286,12 @@ class _LayerTracer:
         return _TracedLayer(self._graph_of_kind[kind], partial_names)
 
     def _trace_new_kind(self, index: int, part: Part) -> Graph:
-        on_one_rank = replace(self._context, parallel=TensorParallel(), context_group=Group())
+        on_one_rank = replace(
+            self._context,
+            parallel=TensorParallel(),
+            context_group=Group(),
+            expert_parallel=ExpertParallel(),
+        )
         check_weights(part.module, build_part(index, on_one_rank, META).module)
         graph = trace(part, self._allocations, self._gradients)
         # Without this check, a mistake that only evaluation meets would stop the run much later.
@@ -300,7 +308,7 @@ def time_parts(
     after_each: Callable[[], object] = lambda: None,
     rounds: int = ROUNDS,
 ) -> Timings:
-    """Time the ops of the named parts. All tensor- and context-parallel ranks must call this.
+    """Time the ops of the named parts. All ranks in the context's groups must call this.
 
     `summary` turns an op's laps into its time. The fastest lap ranks the ops best, since noise and
     compilation only ever add time. `after_each` is called after each round of each part.

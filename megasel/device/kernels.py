@@ -5,7 +5,7 @@ import os
 import shutil
 import sysconfig
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -16,9 +16,12 @@ from megasel.config.run import Config
 from megasel.config.training import PrecisionConfig
 from megasel.device.apex import Apex, find_apex
 from megasel.device.compiler import Compiler, Kernel, eager
+from megasel.device.grouped import GroupedMatmuls
 from megasel.device.matmul import add_weight_gradient
 from megasel.errors import UserError
 
+# torch has a kernel for grouped matmuls on Hopper and on Blackwell's data-centre GPUs.
+GROUPED_MATMUL_GENERATIONS = (9, 10)
 BACKEND_NAMES = {
     SDPBackend.CUDNN_ATTENTION: "cuDNN",
     SDPBackend.FLASH_ATTENTION: "flash",
@@ -39,6 +42,7 @@ class Kernels:
     # Whether the norms are apex's too, and not only Adam.
     apex_norms: bool = False
     add_weight_gradient: Kernel = add_weight_gradient
+    grouped: GroupedMatmuls = field(default_factory=GroupedMatmuls)
     # Flash attention needs Ampere or later.
     has_flash: bool = True
     # Long loops iterate through this function, so that a trace can run only a few of their rounds.
@@ -129,13 +133,15 @@ def choose_kernels(config: Config, device: torch.device) -> Kernels:
     if not on_gpu:
         return Kernels(deterministic=run.deterministic_mode)
     _require_triton()
+    capability = torch.cuda.get_device_capability(device)
     return Kernels(
         device_type="cuda",
         fuse=Compiler(),
         apex=apex,
         deterministic=run.deterministic_mode,
         apex_norms=run.apex_norms,
-        has_flash=torch.cuda.get_device_capability(device) >= (8, 0),
+        grouped=GroupedMatmuls(has_kernel=capability[0] in GROUPED_MATMUL_GENERATIONS),
+        has_flash=capability >= (8, 0),
     )
 
 

@@ -9,7 +9,9 @@ from megasel.config.run import Config
 from megasel.config.training import LossConfig
 from megasel.device.kernels import Kernels, compute_dtype
 from megasel.errors import UserError
+from megasel.parallel.experts import ExpertParallel
 from megasel.parallel.group import Group
+from megasel.parallel.mesh import Mesh
 from megasel.parallel.tokens import TensorParallel
 from megasel.recompute.backward import WeightGradients
 
@@ -32,6 +34,9 @@ class ModelContext:
     loss: LossConfig = field(default_factory=LossConfig)
     # The context-parallel ranks, which divide each sample's positions among them.
     context_group: Group = field(default_factory=Group)
+    # The data- and context-parallel ranks together.
+    replica_group: Group = field(default_factory=Group)
+    expert_parallel: ExpertParallel = field(default_factory=ExpertParallel)
     # The value of --mlp-chunks-for-training.
     mlp_pieces: int = 1
 
@@ -43,8 +48,9 @@ class ModelContext:
         tensor_group: Group,
         context_group: Group,
         kernels: Kernels,
+        expert_group: Group | None = None,
     ) -> "ModelContext":
-        """Return the `ModelContext` of a rank in these tensor- and context-parallel groups."""
+        """Return the context of a rank in these groups. By default, it holds all experts."""
         pad = config.model.embedding_padding_idx or 0
         if pad >= vocab_size:
             raise UserError(
@@ -58,6 +64,9 @@ class ModelContext:
             config.parallel.shards_sequence,
             kernels.device_type,
         )
+        expert_parallel = ExpertParallel()
+        if expert_group and expert_group.size > 1:
+            expert_parallel = ExpertParallel(expert_group, slices=config.parallel.etp)
         return cls(
             model=config.model,
             vocab_size=vocab_size,
@@ -67,8 +76,17 @@ class ModelContext:
             kernels=kernels,
             loss=config.loss,
             context_group=context_group,
+            expert_parallel=expert_parallel,
             mlp_pieces=config.parallel.mlp_chunks_for_training,
         )
+
+    @classmethod
+    def on_mesh(
+        cls, config: Config, vocab_size: int, mesh: Mesh, kernels: Kernels
+    ) -> "ModelContext":
+        """Return the context of this rank of a running job."""
+        context = cls.of(config, vocab_size, mesh.tp, mesh.cp, kernels, mesh.experts)
+        return replace(context, replica_group=mesh.replicas)
 
     @property
     def held_positions(self) -> range:
@@ -85,6 +103,12 @@ class ModelContext:
     def own_tokens(self) -> list[range]:
         """Those of `tokens` that this tensor-parallel rank holds between the layers."""
         return self.parallel.own_tokens(self.tokens)
+
+    def own_token_indices(self, device: torch.device) -> torch.Tensor:
+        """Return `own_tokens` as one tensor."""
+        return torch.cat(
+            [torch.arange(own.start, own.stop, device=device) for own in self.own_tokens]
+        )
 
     @property
     def mlp_parallel(self) -> TensorParallel:

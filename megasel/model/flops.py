@@ -7,13 +7,18 @@ def flops_per_sample(model: ModelConfig, vocab_size: int) -> int:
     """Count the matmuls of both passes, with half of attention's square, as Megatron does.
 
     Recomputed work, the vocabulary's padding and the keys beyond a sliding window do not count.
+    Neither do routers, nor the experts that a token does not choose.
     """
     length = model.seq_length
     query_width, key_width, value_width = model.qkv_widths
     # Each of these matrices has the hidden size as its other dimension.
     attention_rows = 2 * query_width + key_width + value_width
-    mlp_rows = (3 if model.gated else 2) * model.ffn_size
-    weights = model.hidden_size * (model.num_layers * (attention_rows + mlp_rows) + vocab_size)
+    expert_layers = sum(model.expert_layers)
+    shared_width = model.moe_shared_expert_intermediate_size or 0
+    expert_width = model.moe_router_topk * model.expert_size + shared_width
+    mlp_widths = expert_layers * expert_width + (model.num_layers - expert_layers) * model.ffn_size
+    mlp_rows = (3 if model.gated else 2) * mlp_widths
+    weights = model.hidden_size * (model.num_layers * attention_rows + mlp_rows + vocab_size)
 
     beyond_window = 0 if model.window is None else length - 1 - model.window
     query_key_pairs = model.num_layers * length**2 - sum(model.windowed_layers) * beyond_window**2

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from megasel.model.context import ModelContext
 from megasel.model.dropout import HiddenDropout
+from megasel.model.experts.layer import ExpertLayer
+from megasel.model.experts.router import Router
 from megasel.model.layer import ParallelTransformerLayer
 from megasel.model.microbatch import Microbatch
 from megasel.model.norms import make_norm
@@ -64,7 +66,9 @@ class GPTChunk(nn.Module):
             rotary = None
             if _setting_of(model.rotated_layers, index):
                 rotary = rotary_with_base(model.window_rotary_base if has_window else None)
-            self.layers[str(index)] = ParallelTransformerLayer(
+            has_experts = _setting_of(model.expert_layers, index)
+            layer = ExpertLayer if has_experts else ParallelTransformerLayer
+            self.layers[str(index)] = layer(
                 context, index, recompute, rotary, model.window if has_window else None
             )
         if is_last:
@@ -101,12 +105,7 @@ class GPTChunk(nn.Module):
             hidden = hidden * model.embedding_multiplier
         if self.positions is None:
             return hidden
-        own_tokens = torch.cat(
-            [
-                torch.arange(tokens.start, tokens.stop, device=hidden.device)
-                for tokens in self.context.own_tokens
-            ]
-        )
+        own_tokens = self.context.own_token_indices(hidden.device)
         if batch.positions is None:
             held = self.context.held_positions
             positions = own_tokens % len(held) + held.start
@@ -128,8 +127,8 @@ class GPTChunk(nn.Module):
         """Give a chunk that was built on the meta device its memory, uninitialised."""
         self.to_empty(device=device)
         for module in self.modules():
-            if isinstance(module, Rotary):
-                module.build_table(device)
+            if isinstance(module, Rotary | Router):
+                module.allocate(device)
 
 
 def _setting_of(by_layer: tuple[bool, ...], index: int) -> bool:

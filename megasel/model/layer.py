@@ -67,9 +67,19 @@ class ParallelTransformerLayer(nn.Module):
         self.attn_post_norm = make_norm(context) if has_post_norms else None
 
         self.mlp_norm = make_norm(context) if has_pre_norms else None
+        self.add_mlp(context)
+        self.mlp_post_norm = make_norm(context) if has_post_norms else None
+
+    def add_mlp(self, context: ModelContext) -> None:
+        """Make the modules of `run_mlp`. A subclass overrides both, and `mlp_bias`."""
+        self.add_dense_mlp(context, context.model.ffn_size)
+
+    def add_dense_mlp(self, context: ModelContext, inner_width: int) -> None:
+        """Make the modules of `dense_mlp_ops`."""
+        model = context.model
         self.fc1 = ColumnParallelLinear(
-            width,
-            [model.ffn_size] * (2 if model.gated else 1),
+            model.hidden_size,
+            [inner_width] * (2 if model.gated else 1),
             context.mlp_parallel,
             context.mlp_kernels,
             bias=context.has_bias,
@@ -78,14 +88,13 @@ class ParallelTransformerLayer(nn.Module):
         )
         self.activation = Activation(context)
         self.fc2 = RowParallelLinear(
-            model.ffn_size,
-            width,
+            inner_width,
+            model.hidden_size,
             context.mlp_parallel,
             context.mlp_kernels,
             bias=context.has_bias,
         )
         self.mlp_pieces = context.mlp_pieces
-        self.mlp_post_norm = make_norm(context) if has_post_norms else None
 
     def forward(self, x: Tensor, batch: Microbatch) -> Tensor:
         return self.run(self.recompute.tape(self, self.index), x, batch)
@@ -93,8 +102,8 @@ class ParallelTransformerLayer(nn.Module):
     def run(self, tape: Tape, x: Tensor, batch: Microbatch) -> Tensor:
         """Run the layer's ops on `tape`.
 
-        The planner assumes that each tensor is freed after its last use. That is why this is one
-        function that reuses the name `h`: a caller's variable would keep its tensor alive.
+        The planner assumes that each tensor is freed after its last use. That is why the name `h`
+        is reused, and never passed to a function that goes on after its last use.
         """
         # Attention.
         h = tape.op("attn.norm", self.attn_norm, x) if self.attn_norm else x
@@ -109,29 +118,41 @@ class ParallelTransformerLayer(nn.Module):
         if self.exchange:
             h = tape.op("attn.to_tokens", self.exchange.to_tokens, h)
         h = tape.op("attn.proj", self.proj, h)
-        bias = self.proj.bias
+        bias: Tensor | None = self.proj.bias
         if self.attn_post_norm:
             h = tape.op("attn.post_norm", partial(self._post_norm, self.attn_post_norm, bias), h)
             bias = None
         masks = self.dropout.draw(tape, "attn.mask", batch, x.device, self.training)
         x = tape.op("attn.residual", partial(self.dropout.add, bias), x, h, *masks)
-        del masks
+        del h, masks
 
         # The MLP.
-        h = tape.op("mlp.norm", self.mlp_norm, x) if self.mlp_norm else x
-        if self.mlp_pieces > 1:
-            mlp = PiecewiseMLP(self.fc1, self.activation, self.fc2, self.mlp_pieces)
-            h = tape.op("mlp.pieces", mlp, h)
-        else:
-            h = tape.op("mlp.fc1", self.fc1, h)
-            h = tape.op("mlp.act", partial(self.activation, bias=self.fc1.bias_to_add), h)
-            h = tape.op("mlp.fc2", self.fc2, h)
-        bias = self.fc2.bias
+        h = self.run_mlp(tape, x, batch)
+        bias = self.mlp_bias
         if self.mlp_post_norm:
             h = tape.op("mlp.post_norm", partial(self._post_norm, self.mlp_post_norm, bias), h)
             bias = None
         masks = self.dropout.draw(tape, "mlp.mask", batch, x.device, self.training)
         return tape.op("mlp.residual", partial(self.dropout.add, bias), x, h, *masks)
+
+    def run_mlp(self, tape: Tape, x: Tensor, batch: Microbatch) -> Tensor:
+        """Return the MLP's output for the residual stream `x`, without `mlp_bias`."""
+        h = tape.op("mlp.norm", self.mlp_norm, x) if self.mlp_norm else x
+        for name, op in self.dense_mlp_ops().items():
+            h = tape.op(f"mlp.{name}", op, h)
+        return h
+
+    @property
+    def mlp_bias(self) -> Tensor | None:
+        """The bias that `run_mlp` leaves to the residual sum."""
+        return self.fc2.bias
+
+    def dense_mlp_ops(self) -> dict[str, Callable[[Tensor], Tensor]]:
+        """Return the ops of an MLP that all tokens go through, by name and in order."""
+        if self.mlp_pieces > 1:
+            return {"pieces": PiecewiseMLP(self.fc1, self.activation, self.fc2, self.mlp_pieces)}
+        activation = partial(self.activation, bias=self.fc1.bias_to_add)
+        return {"fc1": self.fc1, "act": activation, "fc2": self.fc2}
 
     def _post_norm(self, norm: nn.Module, bias: Tensor | None, x: Tensor) -> Tensor:
         return norm(x if bias is None else self.dropout.add_bias(bias, x))

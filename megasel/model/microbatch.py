@@ -42,3 +42,5 @@ class Microbatch:
     positions: Tensor | None = None
     # These cover whole samples, even under context parallelism. None without document masks.
     documents: Documents | None = None
+    # The factor on a loss that is already a mean over the microbatch, as a router's is.
+    mean_weight: float = 1.0

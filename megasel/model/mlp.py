@@ -28,17 +28,18 @@ class Activation:
     """Computes GELU, GeGLU or SwiGLU of `x + bias`."""
 
     def __init__(self, context: ModelContext) -> None:
-        self.function = _choose_function(context)
+        self.function = nonlinearity_of(context)
         self.is_gated = context.model.gated
-        self.forward_kernel = context.kernels.fuse(_activate)
-        self.gradient_kernel = context.kernels.fuse(_activation_gradient)
+        self.forward_kernel = context.kernels.fuse(activate)
+        self.gradient_kernel = context.kernels.fuse(activation_gradient)
         self.bias_gradient_kernel = context.kernels.fuse(bias_gradient)
 
     def __call__(self, x: Tensor, bias: Tensor | None) -> Tensor:
         return _Activation.apply(x, bias, self)
 
 
-def _choose_function(context: ModelContext) -> Nonlinearity:
+def nonlinearity_of(context: ModelContext) -> Nonlinearity:
+    """Return the function that the flags name, in the form that is fastest on these kernels."""
     if context.model.swiglu:
         return "silu"
     if not context.model.tanh_gelu:
@@ -68,7 +69,8 @@ def _times_derivative(grad: Tensor, x: Tensor, function: Nonlinearity) -> Tensor
     return torch.ops.aten.gelu_backward(grad, x, approximate=approximation)
 
 
-def _activate(x: Tensor, bias: Tensor | None, function: Nonlinearity, is_gated: bool) -> Tensor:
+def activate(x: Tensor, bias: Tensor | None, function: Nonlinearity, is_gated: bool) -> Tensor:
+    """Return the activation of `x + bias`. A gated one has the gate in the first half."""
     if bias is not None:
         x = x + bias
     if not is_gated:
@@ -77,9 +79,10 @@ def _activate(x: Tensor, bias: Tensor | None, function: Nonlinearity, is_gated: 
     return _nonlinearity(gate, function).mul_(up)
 
 
-def _activation_gradient(
+def activation_gradient(
     grad: Tensor, x: Tensor, bias: Tensor | None, function: Nonlinearity, is_gated: bool
 ) -> Tensor:
+    """Return the gradient of `x`, given that of `activate`."""
     if bias is not None:
         x = x + bias
     if not is_gated:

@@ -114,7 +114,7 @@ class Rotary(nn.Module):
         self.cos = torch.empty(0)
         self.sin = torch.empty(0)
 
-    def build_table(self, device: torch.device) -> None:
+    def allocate(self, device: torch.device) -> None:
         """Compute the cosines and sines of all positions that can occur on this rank."""
         model = self.context.model
         # Computing on the CPU gives every device the same bits. A trace needs no values.

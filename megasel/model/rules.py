@@ -6,6 +6,7 @@ from megasel.config.recompute import RecomputeConfig
 from megasel.recompute.plan import LayerPlan
 
 NORMS = ("attn.norm", "mlp.norm")
+SHARED_EXPERT = ("shared.fc1", "shared.act", "shared.fc2", "shared.pieces", "shared.bias")
 # The ops that each of Megatron's --recompute-modules stands for.
 MODULES = {
     # Megatron keeps attention's inputs and output. Fused attention is a single op, so it has
@@ -13,6 +14,10 @@ MODULES = {
     "core_attn": ("attn.scores", "attn.softmax", "attn.weights_mask", "attn.dropout"),
     "mlp": ("mlp.fc1", "mlp.act"),
     "layernorm": NORMS,
+    # Unlike Megatron, this keeps the router's choices.
+    "moe": ("moe.router", "moe.weights", "moe.send_weights", "moe.fc1", "moe.act", *SHARED_EXPERT),
+    "moe_act": ("moe.act",),
+    "shared_experts": SHARED_EXPERT,
 }
 KEPT_BY_SAVE_ATTENTION = ("attn.softmax", "attn.weights_mask", "attn.mask", "mlp.mask")
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from megasel.config.model import ModelConfig
 from megasel.errors import UserError
 from megasel.model.rotary import Rotary
-from megasel.parallel.layout import Init, Weight, weights_of
+from megasel.parallel.layout import Init, Role, ShardedModule, Weight, weights_of
 from megasel.recompute.tape.checks import Call
 from megasel.rng.streams import fill_normal
 from megasel.rng.tracker import RNGTracker
@@ -59,8 +59,9 @@ def check_weights(layer: nn.Module, on_one_rank: nn.Module) -> None:
     for module in layer.modules():
         if isinstance(module, Rotary):
             continue
+        declared = module.layouts if isinstance(module, ShardedModule) else {}
         for name, value in (*vars(module).items(), *module.named_buffers(recurse=False)):
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) and name not in declared:
                 raise UserError(
                     f"the tensor {name} would lose its values, since layers are built on the meta "
                     "device; make it inside its op, or in GPTChunk.allocate as the rotary table is"
@@ -75,7 +76,9 @@ def partial_gradients(layer: nn.Module, calls: Sequence[Call]) -> set[str]:
     that rank's part of its gradient. Anywhere else, each rank computes the whole of it. This raises
     UserError where a gradient would be partial in one place and whole in another.
     """
-    cut_dim = {weight.name: weight.layout.dim for weight in weights_of(layer)}
+    # Experts return whole results, however they are cut.
+    weights = [weight for weight in weights_of(layer) if weight.spec.role is not Role.EXPERT]
+    cut_dim = {weight.name: weight.layout.dim for weight in weights}
     # By op, with "" for the layer's input. An op that reads nothing, such as a mask, has no entry.
     output_is_sharded = {"": False}
     is_partial: dict[str, bool] = {}
@@ -88,12 +91,13 @@ def partial_gradients(layer: nn.Module, calls: Sequence[Call]) -> set[str]:
                 "comes from a weight alone, compute it inside this op"
             )
         reads_shards = True in inputs
-        cut_dims = {cut_dim[name] for name in call.weights}
+        names = call.weights.intersection(cut_dim)
+        cut_dims = {cut_dim[name] for name in names}
         is_column = COLUMN_PARALLEL_DIM in cut_dims
         is_row = ROW_PARALLEL_DIM in cut_dims
         if inputs or call.weights:
             output_is_sharded[call.name] = (is_column or reads_shards) and not is_row
-        for name in sorted(name for name in call.weights if cut_dim[name] is None):
+        for name in sorted(name for name in names if cut_dim[name] is None):
             is_partial.setdefault(name, reads_shards)
             if is_column or is_row or is_partial[name] != reads_shards:
                 raise UserError(

@@ -13,6 +13,10 @@ FSDP2's own hooks take as long as a small layer, would reduce the embedding toge
 and cannot gather layers that are recomputed together. They run only in the last microbatch below
 ZeRO 2, where they make the listed moves of its backward pass.
 
+A bucket's experts have other replicas than its other weights, so they are a unit of their own for
+FSDP2. Each move is made first for the other weights, and then for the experts. No hook of FSDP2's
+ever runs in a chunk with experts.
+
 A chunk consists of parts: its embedding if it has one, each of its layers, and its head if it has
 one. Moves are made at the boundaries between parts. Boundary `i` lies just before part `i`, so a
 chunk of `n` parts has the boundaries 0 to `n`. A forward pass crosses them from 0 to `n`, and a
@@ -241,6 +245,14 @@ class Replica:
         """Free the gathered weights, after forward passes that no backward pass follows."""
 
 
+class ExpertModules(NamedTuple):
+    """The modules with a chunk's experts, and the ranks that have the same ones."""
+
+    # By the part that they lie within.
+    by_part: Mapping[int, nn.Module]
+    mesh: DeviceMesh
+
+
 class FsdpReplica(Replica):
     """A chunk that computes in `dtype`, on copies of the master weights that `mesh` divides."""
 
@@ -252,6 +264,7 @@ class FsdpReplica(Replica):
         mesh: DeviceMesh,
         dtype: torch.dtype,
         reduces_in_bf16: bool,
+        experts: ExpertModules | None = None,
     ) -> None:
         """`part_modules` has the modules of each part but the head, which gets all that are left.
 
@@ -267,22 +280,32 @@ class FsdpReplica(Replica):
             for bucket in buckets.all
             if bucket != buckets.root
         }
+        expert_modules = {}
+        if experts:
+            for bucket in buckets.layers:
+                own = [experts.by_part[part] for part in bucket.parts if part in experts.by_part]
+                if own:
+                    expert_modules[bucket] = own
+            _shard([*expert_modules.values()], experts.mesh, dtype, reduces_in_bf16)
+        self._may_run_hooks = not (self._policy.shards_gradients or expert_modules)
         # FSDP2 needs the chunk as its root, even if no weights are left for it.
         _shard([*modules.values(), [chunk]], mesh, dtype, reduces_in_bf16)
         if buckets.root:
             modules[buckets.root] = [chunk]
         self._root = cast(FSDPModule, chunk)
-        # FSDP2 is told what to do with a bucket through its first module.
-        self._units = {bucket: cast(FSDPModule, each[0]) for bucket, each in modules.items()}
+        # FSDP2 is told what to do with a unit through its first module.
+        self._units = {bucket: [cast(FSDPModule, each[0])] for bucket, each in modules.items()}
+        for bucket, each in expert_modules.items():
+            self._units[bucket].append(cast(FSDPModule, each[0]))
         if self._policy.shards_gradients:
-            for unit in self._units.values():
+            for unit in self._all_units:
                 unit.set_reshard_after_backward(False, recurse=False)
                 if mesh.device_type == "cpu":
                     unit.set_custom_all_gather(cast(Any, _GlooAllGather()))
 
         # FSDP2 creates the parameters of a bucket's copies in its first gather, and keeps them.
         self._never_gathered = modules
-        self._running_gathers: dict[Bucket, Any] = {}
+        self._running_gathers: dict[Bucket, list[Any]] = {}
         self._has_weights = False
 
     def forward(self, hidden: Tensor | None, batch: Any, ends_iteration: bool) -> Tensor:
@@ -293,7 +316,7 @@ class FsdpReplica(Replica):
                 self.gather()
         training = torch.is_grad_enabled()
         forward_moves = self._forward_moves(self._has_weights, training)
-        runs_hooks = ends_iteration and not self._policy.shards_gradients
+        runs_hooks = ends_iteration and self._may_run_hooks
         backward_moves = self._backward_moves(ends_iteration and not runs_hooks)
         self._has_weights = not (self._policy.shards_weights or ends_iteration)
         part_indices = itertools.count()
@@ -331,24 +354,31 @@ class FsdpReplica(Replica):
         self._has_weights = False
 
     def release(self) -> None:
-        for unit in self._units.values():
+        for unit in self._all_units:
             unit.reshard()
         self._has_weights = False
 
+    @property
+    def _all_units(self) -> list[FSDPModule]:
+        return [unit for units in self._units.values() for unit in units]
+
     def _make(self, moves: Sequence[Move]) -> None:
         for kind, bucket in moves:
-            unit = self._units[bucket]
+            units = self._units[bucket]
             match kind:
                 case MoveKind.START_GATHER:
-                    self._running_gathers[bucket] = unit.unshard(async_op=True)
+                    self._running_gathers[bucket] = [unit.unshard(async_op=True) for unit in units]
                 case MoveKind.FINISH_GATHER:
-                    self._running_gathers.pop(bucket).wait()
+                    for gather in self._running_gathers.pop(bucket):
+                        gather.wait()
                     for module in self._never_gathered.pop(bucket, ()):
                         widen_gradients(module)
                 case MoveKind.FREE:
-                    unit.reshard()
+                    for unit in units:
+                        unit.reshard()
                 case MoveKind.REDUCE:
-                    start_reduction(unit)
+                    for unit in units:
+                        start_reduction(unit)
 
     def _finish_backward(self, moves: Sequence[Move]) -> None:
         """Make a backward pass's last moves, and wait for all its reductions."""

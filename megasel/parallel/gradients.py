@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from megasel.parallel.layout import Weight
+from megasel.parallel.layout import Role, Weight
 from megasel.parallel.mesh import Mesh
+from megasel.torch_private import scale_in_place
 
 
 def complete_gradients(
@@ -28,6 +29,17 @@ def complete_gradients(
             mesh.embedding.all_reduce(weight.local_gradient)()
 
 
+def rescale_expert_gradients(weights: Sequence[Weight], mesh: Mesh) -> None:
+    """Turn the experts' gradients into a mean over the data ranks, as all other gradients are.
+
+    An expert has added up the tokens of its whole group, and FSDP2 has averaged only its copies.
+    """
+    factor = mesh.expert_replicas.size / mesh.replicas.size
+    gradients = [weight.local_gradient for weight in weights if weight.spec.role is Role.EXPERT]
+    if gradients and factor != 1:
+        scale_in_place(gradients, factor)
+
+
 def owned_weights(
     weights: Sequence[Weight], mesh: Mesh, sharded: bool, tied_name: str | None
 ) -> list[Weight]:
@@ -36,13 +48,13 @@ def owned_weights(
     Of several copies, the one on the first rank counts. `sharded` says whether the data-parallel
     ranks divide the weights among them.
     """
-    if mesh.replicas.rank > 0 and not sharded:
-        return []
     owned = []
     for weight in weights:
+        replicas = mesh.expert_replicas if weight.spec.role is Role.EXPERT else mesh.replicas
+        is_data_parallel_copy = replicas.rank > 0 and not sharded
         is_tensor_parallel_copy = weight.layout.dim is None and mesh.tp.rank > 0
         is_tied_copy = weight.name == tied_name and mesh.pp.rank > 0
-        if not (is_tensor_parallel_copy or is_tied_copy):
+        if not (is_data_parallel_copy or is_tensor_parallel_copy or is_tied_copy):
             owned.append(weight)
     return owned
 

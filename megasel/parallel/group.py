@@ -78,16 +78,34 @@ class Group:
         result = by_rank.new_empty(by_rank.shape)
         return self._start(dist.all_to_all_single, result, result, by_rank.contiguous())
 
+    def all_to_all_rows(
+        self, sent: Tensor, sent_rows: list[int], received: Tensor, received_rows: list[int]
+    ) -> Pending:
+        """Start sending the next `sent_rows[n]` rows to rank n, and receiving into `received`.
+
+        Both tensors may have further rows, which stay as they are.
+        """
+        return self._start(
+            dist.all_to_all_single,
+            received,
+            received[: sum(received_rows)],
+            sent[: sum(sent_rows)],
+            output_split_sizes=received_rows,
+            input_split_sizes=sent_rows,
+        )
+
     def _is_gloo(self, tensor: Tensor) -> bool:
         return tensor.is_cpu
 
-    def _start(self, collective: Callable, result: Tensor, *tensors: Tensor) -> Pending:
+    def _start(
+        self, collective: Callable, result: Tensor, *tensors: Tensor, **options: Any
+    ) -> Pending:
         """Call `collective(*tensors)` without waiting. It leaves its answer in `result`."""
         # The collective gets aliases of the tensors. Once those are gone, it has let go.
         aliases = [tensor.detach() for tensor in tensors]
         lent = [weakref.ref(alias) for alias in aliases] if result.is_cpu else []
         # These are lists so that `finish` can drop its references, even if it is itself kept.
-        works = [collective(*aliases, group=self.handle, async_op=True)]
+        works = [collective(*aliases, group=self.handle, async_op=True, **options)]
         held = list(tensors)
 
         def finish() -> Tensor:
@@ -137,7 +155,9 @@ class StandInGroup(Group):
     def _is_gloo(self, tensor: Tensor) -> bool:
         return self.like_gloo
 
-    def _start(self, collective: Callable, result: Tensor, *tensors: Tensor) -> Pending:
+    def _start(
+        self, collective: Callable, result: Tensor, *tensors: Tensor, **options: Any
+    ) -> Pending:
         is_all_reduce = collective is dist.all_reduce
         # An all-reduce is a reduce-scatter and then an all-gather. In each of those, and in an
         # all-to-all, a rank sends all of the whole tensor but its own part.

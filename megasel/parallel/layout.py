@@ -88,10 +88,12 @@ class Init(Enum):
 
 
 class Role(Enum):
-    """What a weight does in the model, where that matters to the optimizer."""
+    """What a weight does in the model, where that matters to how it is trained."""
 
     # The input embedding or the output layer. As in Megatron, learned positions are neither.
     WORD_TABLE = auto()
+    # Expert parallelism divides it, so other ranks than the data-parallel ones have its copies.
+    EXPERT = auto()
     OTHER = auto()
 
 
@@ -129,6 +131,11 @@ class ShardedModule(nn.Module):
             self.specs[name] = spec
         return nn.Parameter(torch.empty(layout.local_shape))
 
+    def add_buffer(self, name: str, layout: Layout) -> None:
+        """Make a buffer that checkpoints store. Every rank of the stage must keep it the same."""
+        self.layouts[name] = layout
+        self.register_buffer(name, torch.empty(layout.shape))
+
 
 @dataclass(frozen=True)
 class Weight:
@@ -138,7 +145,7 @@ class Weight:
     """
 
     name: str
-    parameter: nn.Parameter
+    parameter: Tensor
     layout: Layout
     spec: WeightSpec = field(default_factory=WeightSpec)
 
@@ -175,6 +182,17 @@ def weights_of(model: nn.Module) -> list[Weight]:
             spec = specs.get(attribute) or WeightSpec.by_convention(name, layout.shape)
             weights.append(Weight(name, parameter, layout, spec))
     return weights
+
+
+def buffers_of(model: nn.Module) -> list[Weight]:
+    """List the buffers that `ShardedModule.add_buffer` has made, as weights that never train."""
+    buffers = []
+    for prefix, module in model.named_modules():
+        if isinstance(module, ShardedModule):
+            for attribute, buffer in module.named_buffers(recurse=False):
+                name = f"{prefix}.{attribute}".lstrip(".")
+                buffers.append(Weight(name, buffer, module.layouts[attribute]))
+    return buffers
 
 
 def _local(tensor: Tensor) -> Tensor:

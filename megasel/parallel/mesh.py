@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -40,6 +40,11 @@ class Mesh:
     control: dist.ProcessGroup
     # The ranks of `replicas` as FSDP2 sees them, or None if the job does not use FSDP2.
     fsdp: DeviceMesh | None
+    # The ranks of this stage that hold one copy of the experts between them. The last two fields
+    # are to the experts what `replicas` and `fsdp` are to all other weights.
+    experts: Group
+    expert_replicas: Group
+    expert_fsdp: DeviceMesh | None
 
     @property
     def is_leader(self) -> bool:
@@ -147,29 +152,57 @@ def build_mesh(config: Config, device: torch.device) -> Mesh:
     end_stages = sorted({0, stages - 1})
     embedding = groups.along(grid[end_stages], dim=0)
 
-    replicas = Group()
-    fsdp = None
+    replicas = Replicas()
     if config.uses_fsdp:
-        # Either each replica holds a copy of the master weights, or they all shard one set of
-        # them. One of these two groups therefore has a single rank.
-        fsdp_grid = grid.view(stages, -1, config.optimizer_shards, tensor_size)
-        copying = groups.along(fsdp_grid, dim=1)
-        sharding = groups.along(fsdp_grid, dim=2, even_alone=True)
-        replicas = copying if config.optimizer_shards == 1 else sharding
-        fsdp = _fsdp_mesh(copying, sharding, fsdp_grid[pipeline.rank, :, :, tensor.rank], device)
+        replicas = Replicas.along(grid, config.optimizer_shards, groups)
+
+    experts = Group()
+    expert_replicas = Replicas()
+    if config.model.num_experts:
+        # As in Megatron, the experts arrange each stage's ranks in a second way.
+        expert_grid = grid.view(stages, config.expert_replicas, config.expert_ranks)
+        experts = groups.along(expert_grid, dim=2, high_priority=True)
+        if config.uses_fsdp:
+            expert_replicas = Replicas.along(expert_grid, config.expert_optimizer_shards, groups)
 
     return Mesh(
         device=device,
         world=Group(world_size, dist.get_rank(), dist.group.WORLD),
         tp=tensor,
         cp=context,
-        replicas=replicas,
+        replicas=replicas.group,
         pp=pipeline,
         links=links,
         embedding=embedding,
         control=dist.new_group(backend="gloo", timeout=timeout),
-        fsdp=fsdp,
+        fsdp=replicas.fsdp,
+        experts=experts,
+        expert_replicas=expert_replicas.group,
+        expert_fsdp=expert_replicas.fsdp,
     )
+
+
+@dataclass(frozen=True)
+class Replicas:
+    """The ranks that compute with the same weights, as a group and as FSDP2 sees them."""
+
+    group: Group = field(default_factory=Group)
+    fsdp: DeviceMesh | None = None
+
+    @classmethod
+    def along(cls, grid: Tensor, shards: int, groups: "GroupMaker") -> "Replicas":
+        """Return this rank's replicas in a `grid` that is indexed [stage, replica, part].
+
+        Either each replica holds a copy of the master weights, and `shards` is 1, or they all
+        shard one set of them. One of FSDP2's two groups therefore has a single rank.
+        """
+        stages, _, parts = grid.shape
+        stage, _, part = (grid == dist.get_rank()).nonzero()[0].tolist()
+        fsdp_grid = grid.view(stages, -1, shards, parts)
+        copying = groups.along(fsdp_grid, dim=1)
+        sharding = groups.along(fsdp_grid, dim=2, even_alone=True)
+        fsdp = _fsdp_mesh(copying, sharding, fsdp_grid[stage, :, :, part], groups.device)
+        return cls(copying if shards == 1 else sharding, fsdp)
 
 
 def _fsdp_mesh(copying: Group, sharding: Group, ranks: Tensor, device: torch.device) -> DeviceMesh:

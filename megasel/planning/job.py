@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, cast
 from megasel.config.layer_split import ACCOUNT_FOR_FIELDS, CHUNKS_PER_STAGE_FIELD
 from megasel.config.parallel import SCHEDULES, ParallelConfig
 from megasel.config.run import Config
-from megasel.costs.machine import CONTEXT, TENSOR, UNTIMED, Machine, Rates
+from megasel.costs.machine import CONTEXT, EXPERT, TENSOR, UNTIMED, Machine, Rates
 from megasel.costs.parts import ModelGraphs, trace_parts, tracing_kernels
 from megasel.device.kernels import compute_dtype, master_dtype
 from megasel.model.context import ModelContext
@@ -47,9 +47,10 @@ def trace_model(
     context_group = StandInGroup(
         config.parallel.cp, like_gloo=like_gloo, name=CONTEXT, events=events
     )
+    experts = StandInGroup(config.expert_ranks, like_gloo=like_gloo, name=EXPERT, events=events)
     allocations = Allocations(events)
     kernels = tracing_kernels(allocations, device_type, config.run.deterministic_mode)
-    context = ModelContext.of(config, vocab_size, tensor, context_group, kernels)
+    context = ModelContext.of(config, vocab_size, tensor, context_group, kernels, experts)
     with MetaCache():
         return trace_parts(context, allocations, any_schedule or config.parallel.may_defer)
 
@@ -67,6 +68,8 @@ def trace_key(config: Config) -> tuple:
         parallel.shards_sequence,
         parallel.cp,
         parallel.mlp_chunks_for_training,
+        config.expert_ranks,
+        parallel.etp if config.model.num_experts else 1,
     )
 
 
@@ -79,6 +82,7 @@ def rates_of(config: Config, machine: Machine) -> Rates:
         dp=config.dp,
         cp=parallel.cp,
         tp=parallel.tp,
+        expert_ranks=config.expert_ranks,
         zero_stage=config.zero_stage,
     )
 

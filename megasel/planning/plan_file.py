@@ -204,4 +204,4 @@ def _check_op_names(entry: Entry, ops_by_layer: Sequence[Sequence[str]]) -> None
         if name not in known:
             similar = difflib.get_close_matches(name, known, n=1, cutoff=TYPO_SIMILARITY)
             remedy = f"did you mean {similar[0]}?" if similar else f"its ops are {', '.join(known)}"
-            raise ValueError(f"with these flags a layer has no op {name!r}; {remedy}")
+            raise ValueError(f"with these flags a layer has no op {name!r} to recompute; {remedy}")

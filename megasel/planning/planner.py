@@ -204,7 +204,7 @@ class Planner:
 
     def read_plan_file(self, path: str) -> Plan:
         """Return a plan file's plan as it is written, with the file's own split and schedule."""
-        ops_by_layer = [graph.op_names for graph in self.simulator.graphs.layers]
+        ops_by_layer = [graph.recomputable_op_names for graph in self.simulator.graphs.layers]
         return read_plan(path, ops_by_layer, self.shape)
 
     def _plan_stage(self, stage: StageMemory) -> _StagePlan:
@@ -224,7 +224,7 @@ class Planner:
     def _fixed_plans(self, chunk: Sequence[Graph]) -> list[LayerPlan]:
         """Return the plan of each of a chunk's parts, where the flags give a rule and no budget."""
         flags = self.recompute
-        ops_by_layer = [graph.op_names for graph in chunk if graph.is_layer]
+        ops_by_layer = [graph.recomputable_op_names for graph in chunk if graph.is_layer]
         if flags.mode == "uniform":
             plans = uniform_layers(ops_by_layer, flags.layers_per_group)
         elif flags.mode == "block":

@@ -115,7 +115,10 @@ class Target:
             tensor = StandInGroup(config.parallel.tp)
             context_group = StandInGroup(config.parallel.cp)
             kernels = choose_kernels(config, self.device)
-            context = ModelContext.of(config, self.vocab_size, tensor, context_group, kernels)
+            experts = StandInGroup(config.expert_ranks)
+            context = ModelContext.of(
+                config, self.vocab_size, tensor, context_group, kernels, experts
+            )
             rates = rates_of(config, self.machine)
             graphs = self.traced(config)
             self._timed[key] = time_locally(graphs, context, rates, self._timer, self.usable_bytes)

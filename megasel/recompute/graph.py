@@ -165,6 +165,11 @@ class Graph:
     def op_names(self) -> list[str]:
         return [op.name for op in self.ops]
 
+    @property
+    def recomputable_op_names(self) -> list[str]:
+        """The ops that a plan may list."""
+        return [op.name for op in self.ops if Choice.RECOMPUTE in op.allowed_choices]
+
     @cached_property
     def forward_seconds(self) -> float:
         return sum(op.seconds for op in self.ops)

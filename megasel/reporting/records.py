@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from numpy.typing import NDArray
+
 from megasel.reporting.timelines import Timelines
 
 # A baseline is the validation of loaded weights before a job's first step.
@@ -39,6 +41,18 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
+class Routing:
+    """The routers' figures for one global batch, which are the same on every rank."""
+
+    # The indices of the layers that have experts. The arrays have a row for each of them.
+    layers: list[int]
+    # By [layer, expert]: how many tokens chose the expert.
+    loads: NDArray
+    # By their names in `LossConfig.router_losses`: each layer's loss, without its coefficient.
+    losses: dict[str, NDArray]
+
+
+@dataclass(frozen=True)
 class IterationRecord:
     """All that is reported of one training iteration.
 
@@ -63,6 +77,8 @@ class IterationRecord:
     predicted_peak_bytes: list[int]
     decoupled_lr: float | None = None
     memory_budget_bytes: int | None = None
+    # Only a model with experts has this.
+    routing: Routing | None = None
     # These need --log-params-norm and --log-num-zeros-in-grad.
     params_norm: float | None = None
     num_zeros: int | None = None

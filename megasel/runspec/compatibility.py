@@ -16,7 +16,7 @@ from megasel.checkpoint.manifest import Manifest, SavedCheckpoint
 from megasel.checkpoint.stored_flags import flags_as_stored, with_defaults, words_of
 from megasel.config.data import DataConfig
 from megasel.config.flag import flag_name
-from megasel.config.model import LLAMA3_FIELDS, YARN_FIELDS, ModelConfig
+from megasel.config.model import LLAMA3_FIELDS, YARN_FIELDS, ModelConfig, format_layer_pattern
 from megasel.config.run import Config
 from megasel.config.training import LossConfig, OptimizerConfig
 from megasel.errors import UserError
@@ -45,6 +45,13 @@ ADJUSTABLE_MODEL_FIELDS = (
     "softmax_scale",
     "embedding_multiplier",
     "embedding_padding_idx",
+    "moe_router_topk",
+    "moe_router_score_function",
+    "moe_router_pre_softmax",
+    "moe_router_num_groups",
+    "moe_router_group_topk",
+    "moe_router_topk_scaling_factor",
+    "moe_router_dtype",
 )
 
 # Two Hugging Face models are compared by these files. Every rank does the comparison, so it reads
@@ -68,13 +75,22 @@ def check_shape(checkpoint: SavedCheckpoint, model: ModelConfig) -> None:
 def _shape(model: ModelConfig) -> dict[str, Any]:
     """Return the fields that decide the shape, in a form in which two spellings are equal."""
     has_position_table = model.position_embedding_type == "learned_absolute"
+    expert_shape = {
+        "moe_ffn_hidden_size": model.expert_size,
+        "moe_layer_freq": format_layer_pattern(model.expert_layers),
+        "moe_shared_expert_intermediate_size": model.moe_shared_expert_intermediate_size,
+        "moe_shared_expert_gate": model.has_shared_gate,
+        "moe_router_enable_expert_bias": model.moe_router_enable_expert_bias,
+    }
     return {
         "num_layers": model.num_layers,
         "hidden_size": model.hidden_size,
         "num_attention_heads": model.num_attention_heads,
         "kv_channels": model.head_size,
         "num_query_groups": model.query_groups,
-        "ffn_hidden_size": model.ffn_size,
+        "ffn_hidden_size": model.ffn_size if model.has_dense_layers else None,
+        "num_experts": model.num_experts,
+        **(expert_shape if model.num_experts else dict.fromkeys(expert_shape)),
         "swiglu": model.swiglu,
         "geglu": model.geglu,
         "norm_placement": model.norm_placement,

@@ -99,7 +99,7 @@ def _options(layer: Graph, flags: RecomputeConfig) -> list[_Option]:
         # Nothing is assumed about a plan file.
         return [_Option(0, 0.0)]
 
-    keeps_only_input = LayerPlan.of(layer.op_names[:-1])
+    keeps_only_input = LayerPlan.of(layer.recomputable_op_names[:-1])
     layers_per_input = 1
     if flags.mode == "uniform":
         plans = [keeps_only_input]
@@ -107,7 +107,7 @@ def _options(layer: Graph, flags: RecomputeConfig) -> list[_Option]:
     elif flags.mode == "block":
         plans = [LayerPlan(), keeps_only_input]
     else:
-        plans = [rule_plan(flags, layer.op_names)]
+        plans = [rule_plan(flags, layer.recomputable_op_names)]
     candidates = [evaluate([layer], [plan])[0] for plan in plans]
     return [_Option(each.kept_bytes / layers_per_input, each.seconds) for each in candidates]
 

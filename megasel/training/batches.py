@@ -80,6 +80,7 @@ class Batch:
                     loss_weight=scale / (len(self.samples) * divisor),
                     positions=tensors.get(POSITIONS),
                     documents=documents[number] if documents else None,
+                    mean_weight=scale / len(self.samples),
                 )
             )
         return microbatches

@@ -65,7 +65,7 @@ def load_tensors(trainer: Trainer, checkpoint: SavedCheckpoint, with_optimizer: 
     moments = trainer.optimizer.moments if with_optimizer else None
     with trainer.mesh.failing_together():
         metadata = read_metadata(checkpoint.path)
-        read_blocks(checkpoint.path, metadata, blocks_of(trainer.weights, moments))
+        read_blocks(checkpoint.path, metadata, blocks_of(trainer.stored, moments))
 
 
 def _saved_precision(saved: Manifest) -> PrecisionConfig:
@@ -109,7 +109,7 @@ class Checkpoints:
         """Return the parts of tensors that this rank writes."""
         trainer = self._run.trainer
         moments = None if self._run.config.checkpoint.no_save_optim else trainer.optimizer.moments
-        return blocks_of(trainer.owned, moments)
+        return blocks_of(trainer.owned_stored, moments)
 
     @property
     def is_due(self) -> bool:

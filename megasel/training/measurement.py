@@ -5,7 +5,6 @@ that measuring adds no collective. A record is therefore complete only after tha
 normally belongs to the next iteration.
 """
 
-import dataclasses
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -196,7 +195,7 @@ class MeasuredSteps:
         recompute_seconds = by_stage["recompute_seconds"]
         totals = self._statistics.totals()
         record = IterationRecord(
-            **dataclasses.asdict(pending.result),
+            **vars(pending.result),
             iteration=iteration,
             consumed_samples=pending.consumed_samples,
             step_seconds=seconds,

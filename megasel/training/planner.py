@@ -152,11 +152,12 @@ def _with_op_times(
 ) -> ModelGraphs:
     """Return the graphs with measured times, on the ranks that take part in the timing.
 
-    The leader needs its tensor and context ranks for that. On GPUs all other ranks take part too,
-    so that they compile their kernels now, and not one stage after another.
+    The leader needs its tensor and context ranks for that, and with experts its whole stage. On
+    GPUs all other ranks take part too, so that they compile their kernels now, and not one stage
+    after another.
     """
     data_rank = mesh.replicas.rank // mesh.cp.size
-    works_with_leader = mesh.pp.rank == 0 and data_rank == 0
+    works_with_leader = mesh.pp.rank == 0 and (data_rank == 0 or config.model.num_experts > 0)
     if not (works_with_leader or mesh.device.type == "cuda"):
         return graphs
     times_decide_plan = config.recompute.mode == "planner" or mesh.pp.size > 1

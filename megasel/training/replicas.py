@@ -3,8 +3,9 @@
 from torch import nn
 
 from megasel.config.run import Config
+from megasel.model.experts.layer import ExpertLayer
 from megasel.model.gpt import GPTChunk
-from megasel.parallel.fsdp import Buckets, FsdpReplica, Replica, ZeroPolicy
+from megasel.parallel.fsdp import Buckets, ExpertModules, FsdpReplica, Replica, ZeroPolicy
 from megasel.parallel.mesh import Mesh
 
 
@@ -27,8 +28,14 @@ def make_replica(chunk: GPTChunk, config: Config, mesh: Mesh) -> Replica:
         shares_table=chunk.is_first and chunk.is_last and config.model.tied_embeddings,
         policy=ZeroPolicy.for_stage(config.zero_stage, config.recompute.layers_per_replay),
     )
+    experts = None
+    if mesh.expert_fsdp is not None:
+        numbered = enumerate(layers, start=int(chunk.is_first))
+        by_part = {part: each.experts for part, each in numbered if isinstance(each, ExpertLayer)}
+        experts = ExpertModules(by_part, mesh.expert_fsdp)
+    dtype = chunk.context.dtype
     return FsdpReplica(
-        chunk, part_modules, buckets, mesh.fsdp, chunk.context.dtype, config.reduces_in_bf16
+        chunk, part_modules, buckets, mesh.fsdp, dtype, config.reduces_in_bf16, experts
     )
 
 

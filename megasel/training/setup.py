@@ -120,7 +120,7 @@ def build_run(
     out_of_memory_advice: Callable[[], str],
 ) -> Run:
     """Plan the run, and build its trainer for that plan."""
-    context = ModelContext.of(spec.config, data.corpus.vocab_size, mesh.tp, mesh.cp, kernels)
+    context = ModelContext.on_mesh(spec.config, data.corpus.vocab_size, mesh, kernels)
     with explaining_out_of_memory(launch.rank, out_of_memory_advice):
         planner = plan_run(spec, context, mesh, launch, reporter)
         # The planner's flags may have the checkpoint's pipeline schedule in place of `auto`.

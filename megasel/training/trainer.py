@@ -17,8 +17,13 @@ from megasel.model.context import ModelContext
 from megasel.model.gpt import WORDS, GPTChunk
 from megasel.model.weights import initialize
 from megasel.parallel.fsdp import Replica
-from megasel.parallel.gradients import complete_gradients, owned_weights, squared_norm
-from megasel.parallel.layout import Weight, weights_of
+from megasel.parallel.gradients import (
+    complete_gradients,
+    owned_weights,
+    rescale_expert_gradients,
+    squared_norm,
+)
+from megasel.parallel.layout import Weight, buffers_of, weights_of
 from megasel.parallel.mesh import Mesh
 from megasel.parallel.step_gather import StepGather
 from megasel.pipeline.schedule import layer_ranges
@@ -27,12 +32,14 @@ from megasel.pipeline.stage import Stage
 from megasel.planning.job import pipeline_schedule
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import Plan
+from megasel.reporting.records import Routing
 from megasel.runspec.learning_rate import LearningRate
 from megasel.torch_private import scale_in_place
 from megasel.training.batches import Batch
 from megasel.training.optimizer import Optimizer
 from megasel.training.progress import Progress, check_overflow
 from megasel.training.replicas import make_replica
+from megasel.training.routing import Routers
 
 
 @dataclass(frozen=True)
@@ -47,6 +54,8 @@ class StepResult:
     batch_size: int
     # The iteration overflowed in fp16, so the weights stayed as they were.
     skipped: bool
+    # Only a model with experts has this.
+    routing: Routing | None = None
 
 
 class Trainer:
@@ -97,6 +106,12 @@ class Trainer:
             self._tied_name = WORDS
         # Over all ranks, these hold every element of the model exactly once.
         self.owned = owned_weights(self.weights, mesh, config.optimizer_shards > 1, self._tied_name)
+        # A checkpoint also holds the buffers. These two lists are `weights` and `owned` with them.
+        buffers = [buffer for chunk in self.chunks.values() for buffer in buffers_of(chunk)]
+        self.stored = [*self.weights, *buffers]
+        self.owned_stored = [*self.owned, *owned_weights(buffers, mesh, False, None)]
+        self._routers = Routers(self.chunks.values(), config, mesh)
+        self._routing: Routing | None = None
         self._weights_with_partial_gradients = self._select_partial_gradients(partial_gradients)
 
         if lr_schedule is not None:
@@ -182,9 +197,12 @@ class Trainer:
         complete_gradients(
             self.weights, self._weights_with_partial_gradients, self.mesh, self._tied_name
         )
+        rescale_expert_gradients(self.weights, self.mesh)
         own_squared_norm = squared_norm(self.owned)
+        self._routing = self._routers.collect(len(batch.samples))
 
-        # These reads are the iteration's only wait for the device. Only one stage has a loss.
+        # Without experts, these reads are the iteration's only wait for the device. Only one stage
+        # has a loss.
         own_loss = 0.0 if loss is None else loss.item()
         own_unmasked_share = batch.unmasked_share if per_token else 1.0
         gathered = self.step_gather.take([own_loss, own_squared_norm.item(), own_unmasked_share])
@@ -215,6 +233,7 @@ class Trainer:
             loss_scale=progress.loss_scale,
             batch_size=self.batch_size,
             skipped=overflowed,
+            routing=self._routing,
         )
         if overflowed:
             check_overflow(precision, progress, loss, grad_norm)
@@ -224,6 +243,7 @@ class Trainer:
             steps_so_far = progress.optimizer_steps
             with self.spans.of(OPTIMIZER):
                 self.optimizer.step(steps_so_far, result.lr, result.decoupled_lr, factor)
+            self._routers.update_biases(self._routing)
         self.optimizer.drop_gradients()
         progress.count_iteration(result.batch_size, overflowed)
         progress.adjust_loss_scale(precision, overflowed)

@@ -24,6 +24,36 @@ def is_nth(index, every):
     return every is not None and (index + 1) % int(every) == 0
 
 
+def activation(h, model):
+    is_exact = model.no_bias_gelu_fusion or model.disable_bias_linear or model.geglu
+    form = "none" if is_exact and not model.openai_gelu else "tanh"
+    gate, up = h.chunk(2, -1) if model.swiglu or model.geglu else (h, 1)
+    return up * (F.silu(gate) if model.swiglu else F.gelu(gate, approximate=form))
+
+
+def route(logits, bias, model):
+    """Return a weight for every expert, 0 unless it is chosen, and the scores for balancing."""
+    kind, topk = model.moe_router_score_function, model.moe_router_topk
+    scores = {"softmax": logits.softmax(-1), "sigmoid": logits.sigmoid()}.get(
+        kind, F.softplus(logits).sqrt()
+    )
+    after_topk = kind == "softmax" and not model.moe_router_pre_softmax
+    ranking = (logits if after_topk else scores).detach() + bias
+    if model.moe_router_group_topk:
+        groups = ranking.unflatten(-1, (model.moe_router_num_groups, -1))
+        merits = groups.sort(-1).values[..., -(topk // model.moe_router_group_topk) :].sum(-1)
+        is_good = merits >= merits.sort(-1).values[..., -model.moe_router_group_topk, None]
+        ranking = torch.where(is_good[..., None], groups, -torch.inf).flatten(-2)
+    weights = scores * among_best(ranking, topk)
+    if after_topk or (kind != "softmax" and topk > 1):
+        weights = weights / weights.sum(-1, keepdim=True)
+    return weights * (model.moe_router_topk_scaling_factor or 1), F.normalize(scores, 1, -1)
+
+
+def among_best(ranking, count):
+    return ranking >= ranking.sort(-1).values[..., -count, None]
+
+
 class Layer(nn.Module):
     def __init__(self, model, index):
         super().__init__()
@@ -44,8 +74,45 @@ class Layer(nn.Module):
         )
         self.qkv = nn.Linear(width, sum(self.counts) * model.head_size, bias or model.add_qkv_bias)
         self.proj = nn.Linear(self.counts[0] * model.head_size, width, bias)
-        self.fc1 = nn.Linear(width, model.ffn_size * (1 + (model.swiglu or model.geglu)), bias)
-        self.fc2 = nn.Linear(model.ffn_size, width, bias)
+        self.has_experts = model.expert_layers[index]
+        shared = model.moe_shared_expert_intermediate_size
+        inner = shared if self.has_experts else model.ffn_size
+        sections = 1 + (model.swiglu or model.geglu)
+        if inner:
+            self.fc1 = nn.Linear(width, inner * sections, bias)
+            self.fc2 = nn.Linear(inner, width, bias)
+        if not self.has_experts:
+            return
+        self.router = nn.Linear(width, model.num_experts, False)
+        if model.moe_router_enable_expert_bias:
+            self.router.bias = nn.Parameter(torch.zeros(model.num_experts), requires_grad=False)
+        rows = model.num_experts * model.expert_size
+        self.experts = nn.ParameterDict(
+            {"fc1": torch.empty(sections * rows, width), "fc2": torch.empty(rows, width)}
+        )
+        if bias:
+            self.experts["fc1_bias"] = torch.empty(sections * rows)
+            self.output_biases = nn.Embedding(model.num_experts, width)
+        if model.moe_shared_expert_gate:
+            self.shared_gate = nn.Linear(width, 1, False)
+
+    def mlp(self, x):
+        dense = self.fc2(activation(self.fc1(x), self.model)) if hasattr(self, "fc1") else 0
+        if not self.has_experts:
+            return dense
+        if hasattr(self, "shared_gate"):
+            dense = dense * self.shared_gate(x).sigmoid()
+        # Every expert sees every token, and the weights pick.
+        count = self.model.num_experts
+        self.logits = F.linear(x, self.router.weight)
+        bias = 0 if self.router.bias is None else self.router.bias
+        self.weights, self.scores = route(self.logits, bias, self.model)
+        h = F.linear(x, self.experts["fc1"], self.experts.get("fc1_bias"))
+        h = activation(h.unflatten(-1, (count, -1)), self.model)
+        h = torch.einsum("bten,enh->bteh", h, self.experts["fc2"].unflatten(0, (count, -1)))
+        if hasattr(self, "output_biases"):
+            h = h + self.output_biases.weight
+        return dense + (h * self.weights[..., None]).sum(2)
 
     def forward(self, x, dropout, positions):
         model = self.model
@@ -64,12 +131,7 @@ class Layer(nn.Module):
         context = dropout("attn.weights", scores.masked_fill(seen == 0, -torch.inf).softmax(-1)) @ v
         h = self.attn_post_norm(self.proj(context.transpose(1, 2).flatten(2)))
         x = x + dropout("attn.mask", h)
-        h = self.fc1(self.mlp_norm(x))
-        is_exact = model.no_bias_gelu_fusion or model.disable_bias_linear or model.geglu
-        form = "none" if is_exact and not model.openai_gelu else "tanh"
-        gate, up = h[..., : model.ffn_size], h[..., model.ffn_size :]
-        h = F.silu(gate) if model.swiglu else F.gelu(gate, approximate=form)
-        return x + dropout("mlp.mask", self.mlp_post_norm(self.fc2(h * up if up.numel() else h)))
+        return x + dropout("mlp.mask", self.mlp_post_norm(self.mlp(self.mlp_norm(x))))
 
 
 class ReferenceGPT(nn.Module):

@@ -38,7 +38,7 @@ SCALINGS = {
 def sines(flags):
     config = parse_config(f"--position-embedding-type rope --seq-length 300 {flags}".split())
     rotary = Rotary(ModelContext.of(config, 10, Group(), Group(), Kernels()))
-    rotary.build_table(torch.device("cpu"))
+    rotary.allocate(torch.device("cpu"))
     return rotary.sin[:, 0]
 
 

@@ -34,6 +34,10 @@ class Tape:
         """Return `function(*inputs)`. Plans refer to the op by `name`."""
         return function(*inputs)
 
+    def decision(self, name: str, function: Callable[..., OutputsT], *inputs: Tensor) -> OutputsT:
+        """Run an op that no plan recomputes, such as one that routes tokens or counts them."""
+        return self.op(name, function, *inputs)
+
     def site(self, name: str, samples: tuple[int, ...]) -> RandomSite:
         """Return the keys for one random draw of this layer, for these samples."""
         return RandomSite(self.tracker, samples, self.layer, name)

@@ -29,7 +29,7 @@ from megasel.recompute.graph import (
     Op,
     Value,
 )
-from megasel.recompute.plan import Choice
+from megasel.recompute.plan import ONLY_KEEP, Choice
 from megasel.recompute.store import as_tuple
 from megasel.recompute.tape import OutputsT, Part, Tape
 from megasel.rng.tracker import RNGTracker
@@ -213,6 +213,11 @@ class _TracingTape(Tape):
             work=allocations.work.since(work_before),
         )
         self.ops.append(op)
+        return result
+
+    def decision(self, name: str, function: Callable[..., OutputsT], *inputs: Tensor) -> OutputsT:
+        result = self.op(name, function, *inputs)
+        self.ops[-1] = replace(self.ops[-1], allowed_choices=ONLY_KEEP)
         return result
 
     def _add_outputs(self, tensors: tuple[Tensor, ...]) -> tuple[Value, ...]:

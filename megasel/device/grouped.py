@@ -1,0 +1,99 @@
+"""Matmuls in which each group of rows has a matrix of its own, as the rows of each expert do.
+
+What they allocate follows from the shapes, and does not depend on the sizes of the groups.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from megasel.device.matmul import add_product
+
+# torch's kernel takes only widths that are a multiple of this many bytes.
+ALIGNMENT_BYTES = 16
+# That kernel cannot add to fp32, so products are made for this fraction of the groups at a time.
+PRODUCT_BATCHES = 4
+
+
+class RowGroups(NamedTuple):
+    """Consecutive runs of a matrix's rows. Any rows after the last group are unused."""
+
+    sizes: list[int]
+    # Where each group ends, on the device and in int32.
+    ends: Tensor
+
+    @property
+    def bounds(self) -> list[int]:
+        """Where each group starts, and where the last one ends."""
+        return list(accumulate(self.sizes, initial=0))
+
+    def with_rows(self) -> Iterator[tuple[int, slice]]:
+        """Yield the index and the rows of each group that is not empty."""
+        for index, (start, size) in enumerate(zip(self.bounds, self.sizes, strict=False)):
+            if size:
+                yield index, slice(start, start + size)
+
+
+@dataclass(frozen=True)
+class GroupedMatmuls:
+    """Uses one kernel for all groups where torch has one, and else a matmul for each group."""
+
+    # Whether the device has that kernel. Elsewhere torch's own loop would wait for the device.
+    has_kernel: bool = False
+
+    def multiply(self, rows: Tensor, matrices: Tensor, groups: RowGroups) -> Tensor:
+        """Return each group's rows times its matrix, with zeros in the unused rows."""
+        if self._suits_kernel(rows, *matrices.shape[1:]):
+            product = F.grouped_mm(rows, matrices, offs=groups.ends)
+        else:
+            product = rows.new_empty(len(rows), matrices.shape[2])
+            for index, own in groups.with_rows():
+                torch.mm(rows[own], matrices[index], out=product[own])
+        used = sum(groups.sizes)
+        if used < len(rows):
+            product[used:].zero_()
+        return product
+
+    def add_products(self, totals: Tensor, left: Tensor, right: Tensor, groups: RowGroups) -> None:
+        """Do `totals[g] += left[rows].T @ right[rows]` for the rows of each group g."""
+        if self._suits_kernel(left, *totals.shape[1:]):
+            _add_products_in_batches(totals, left, right, groups)
+            return
+        if not left.is_cuda:
+            # `add_product` would widen each group alone, in memory that depends on the group.
+            left = left.to(totals.dtype)
+            right = right.to(totals.dtype)
+        for index, own in groups.with_rows():
+            add_product(totals[index], left[own], right[own], is_first=False)
+
+    def _suits_kernel(self, rows: Tensor, *widths: int) -> bool:
+        is_aligned = all(width * rows.itemsize % ALIGNMENT_BYTES == 0 for width in widths)
+        return self.has_kernel and rows.dtype == torch.bfloat16 and is_aligned
+
+
+def _add_products_in_batches(
+    totals: Tensor, left: Tensor, right: Tensor, groups: RowGroups
+) -> None:
+    """Do what `add_products` does with torch's kernel, for only the groups that have rows."""
+    used = [index for index, _ in groups.with_rows()]
+    if not used:
+        return
+    bounds = groups.bounds
+    batch_size = -(-len(totals) // PRODUCT_BATCHES)
+    for first in range(used[0], used[-1] + 1, batch_size):
+        stop = min(first + batch_size, used[-1] + 1)
+        rows = slice(bounds[first], bounds[stop])
+        if rows.start == rows.stop:
+            continue
+        ends = groups.ends[first:stop] - rows.start
+        products = F.grouped_mm(left[rows].t(), right[rows], offs=ends)
+        for index in range(first, stop):
+            if not groups.sizes[index]:
+                products[index - first].zero_()  # Some GPUs leave an empty group unwritten.
+        totals[first:stop].add_(products)
+        del products
