@@ -43,6 +43,7 @@ RUNS = {
     "Gemma's layer, packed": f"--config {CONFIGS}/gpt3-1.3b.toml --normalization RMSNorm --geglu "
     "--openai-gelu --qk-layernorm --norm-placement sandwich --position-embedding-type rope "
     "--reset-position-ids",
+    "qwen3-30b-a3b": f"--config {CONFIGS}/qwen3-30b-a3b.toml --expert-model-parallel-size 1",
     "OLMo's layer": f"--config {CONFIGS}/llama-8b.toml --qk-layernorm --norm-placement post "
     "--qk-layernorm-scope projection",
 }

@@ -5,7 +5,7 @@ import json
 import os
 import sys
 from collections import defaultdict
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -81,6 +81,20 @@ class Call(NamedTuple):
         return in_common, 2 if ends else self.size
 
 
+def posted(calls):
+    """The indices of the calls that a rank waits in. `calls` has the next one last.
+
+    An uneven all-to-all shows as sends and receives on one communicator, which run together.
+    """
+    first_by_direction = {}
+    for index in reversed(range(len(calls))):
+        call = calls[index]
+        if call.call not in ("send", "receive") or call.communicator != calls[-1].communicator:
+            break
+        first_by_direction.setdefault((call.call, call.peer), index)
+    return first_by_direction.values() or [len(calls) - 1]
+
+
 def stuck_calls(calls_by_rank):
     """Where the ranks would stop if each call blocked until its peers had made theirs.
 
@@ -90,13 +104,13 @@ def stuck_calls(calls_by_rank):
     while True:
         arrived = defaultdict(list)
         for calls in filter(None, remaining):
-            arrived[calls[-1].meeting].append(calls)
+            for index in posted(calls):
+                arrived[calls[index].meeting].append((index, calls))
         complete = [ranks for (_, size), ranks in arrived.items() if len(ranks) == size]
         if not complete:
             return [calls[-1] for calls in remaining if calls]
-        for ranks in complete:
-            for calls in ranks:
-                calls.pop()
+        for index, calls in sorted(chain(*complete), key=lambda entry: -entry[0]):
+            del calls[index]
 
 
 def uncompiled():

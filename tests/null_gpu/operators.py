@@ -53,6 +53,7 @@ def register():
         library.impl(aten.copy_.default, copying_zeros_to_the_host(), "CUDA", with_keyset=True)
         library.impl(aten._local_scalar_dense.default, item, "CUDA")
         library.impl(aten.nonzero.default, nonzero, "CUDA")
+        library.impl(aten.searchsorted.Tensor, evenly_spaced, "CUDA")
         library.impl(aten._scaled_dot_product_cudnn_attention.default, cudnn_attention, "CUDA")
         backward = aten._scaled_dot_product_cudnn_attention_backward.default
         library.impl(backward, cudnn_attention_backward, "CUDA")
@@ -120,6 +121,15 @@ def nonzero(tensor):
     """The size of its result depends on the values, so it waits for the device too."""
     torch.cuda.current_stream(tensor.device).synchronize()
     return on_host(tensor).nonzero().to(tensor.device)
+
+
+@never_compiled
+def evenly_spaced(sorted_values, bounds, *, out_int32=False, **_options):
+    """`searchsorted` finds as many values between any two bounds, so a router is always even."""
+    places = torch.linspace(0, len(sorted_values), len(bounds), dtype=torch.float64, device="cpu")
+    result = torch.empty_like(bounds, dtype=torch.int32 if out_int32 else torch.int64)
+    on_host(result).copy_(places.round())
+    return result
 
 
 def copying_zeros_to_the_host():
