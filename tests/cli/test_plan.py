@@ -24,6 +24,7 @@ RECIPES = {
     "long-8b": (8, 8.21e9),
     "long-cpu": (4, 0.508e6),
     "qwen3-8b": (8, 8.19e9),
+    "qwen3-30b-a3b": (16, 30.53e9),
 }
 # That recipe leaves its layout to the search.
 LAYOUT_FOR_70B = TP2 + SP + ZERO3 + "--micro-batch-size 1 --memory-budget auto"
