@@ -2,11 +2,22 @@
 
 from collections.abc import Iterator
 
-from megasel.config.model import ModelConfig
+from megasel.config.model import EXPERT_FIELDS, ModelConfig
 from megasel.config.parallel import ParallelConfig
 from megasel.config.training import LossConfig
 
 UNSUPPORTED_BALANCING = ("sinkhorn", "quantile_balancing")
+# A dense model accepts any value of these. An --expert-model-parallel-size above 1 is refused.
+FIELDS_THAT_NEED_EXPERTS = (
+    *EXPERT_FIELDS,
+    "moe_router_load_balancing_type",
+    "moe_aux_loss_coeff",
+    "moe_z_loss_coeff",
+    "moe_router_bias_update_rate",
+    "moe_per_layer_logging",
+    "moe_layer_recompute",
+    "expert_tensor_parallel_size",
+)
 
 
 def expert_problems(

@@ -16,7 +16,7 @@ class LoggingConfig:
     )
     log_params_norm: bool = flag(False, "Log the norm of all weights after each step.")
     log_num_zeros_in_grad: bool = flag(False, "Log how many of the gradient's elements are 0.")
-    moe_per_layer_logging: bool = flag(False, "Also log each layer's balancing losses.")
+    moe_per_layer_logging: bool = flag(False, "Also log each layer's balancing losses and z-loss.")
     log_world_size_to_tensorboard: bool = flag(False, "Write the number of ranks to TensorBoard.")
     log_memory_to_tensorboard: bool = flag(
         False, "On the CPU, measure memory for every TensorBoard point. A GPU always does."

@@ -32,6 +32,11 @@ class Refusal:
     feature: str
     remedy: str
     flags: str
+    # Whether a dense model ignores the flags, as it does in Megatron.
+    only_with_experts: bool = False
+
+    def message(self, argument: Argument) -> str:
+        return f"{argument}: megasel does not support {self.feature}; {self.remedy}"
 
 
 def after_equals(flags: str) -> dict[str, str | None]:
@@ -55,6 +60,9 @@ ADVICE = {name: text for names, text in _TABLE["advice"].items() for name in nam
 
 _IGNORED_BY_NAME = {name: group for group in IGNORED for name in after_equals(group.flags)}
 _REFUSED_BY_NAME = {name: group for group in REFUSED for name in after_equals(group.flags)}
+_REFUSED_WITH_EXPERTS = {
+    name for name, group in _REFUSED_BY_NAME.items() if group.only_with_experts
+}
 _REFUSED_PATTERNS = [name for name in _REFUSED_BY_NAME if "*" in name]
 # For each older spelling, the flags of megasel that it stands for.
 _TRANSLATIONS = {old.rstrip("="): after_equals(new) for old, new in SPELLINGS.items()}
@@ -132,19 +140,23 @@ def _disagreements(arguments: list[Argument]) -> Iterator[str]:
 
 
 class SortedArguments(NamedTuple):
-    """The arguments that are left for megasel's parser, and the names of the ignored ones."""
+    """The arguments that are left for megasel's parser, and the ignored ones."""
 
     own: list[Argument]
-    ignored: list[str]
+    ignored: list[Argument]
 
 
 def sort_arguments(arguments: list[Argument], problems: list[str]) -> SortedArguments:
-    """Take the ignored and the refused flags out of `arguments`. Refusals go to `problems`."""
+    """Take the ignored and the refused flags out of `arguments`. Refusals go to `problems`.
+
+    A checkpoint may yet give the model experts. The flags that are refused only then count as
+    ignored here, and are left to `refusals_with_experts`.
+    """
     own = []
     ignored = []
     for argument in arguments:
-        if argument.name in _IGNORED_BY_NAME:
-            ignored.append(argument.name)
+        if argument.name in _IGNORED_BY_NAME or argument.name in _REFUSED_WITH_EXPERTS:
+            ignored.append(argument)
             if _has_stray_words(argument):
                 problems.append(f"{argument}: these words belong to no flag; flags start with --")
             continue
@@ -152,13 +164,18 @@ def sort_arguments(arguments: list[Argument], problems: list[str]) -> SortedArgu
         if refusal is None:
             own.append(argument)
         elif _has_harmless_value(argument):
-            ignored.append(argument.name)
+            ignored.append(argument)
         else:
-            problems.append(
-                f"{argument}: megasel does not support {refusal.feature}; {refusal.remedy}"
-            )
+            problems.append(refusal.message(argument))
     problems += _missing_companion_problems(arguments)
     return SortedArguments(own, ignored)
+
+
+def refusals_with_experts(ignored: Sequence[Argument]) -> Iterator[str]:
+    """Refuse those of the `ignored` arguments that would change a model with experts."""
+    for argument in ignored:
+        if argument.name in _REFUSED_WITH_EXPERTS and not _has_harmless_value(argument):
+            yield _REFUSED_BY_NAME[argument.name].message(argument)
 
 
 def find_refusal(name: str) -> Refusal | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from megasel.config import megatron
 from megasel.config.checkpoint import ExitConfig
+from megasel.config.experts import FIELDS_THAT_NEED_EXPERTS
 from megasel.config.flag import as_typed, flag_name
 from megasel.config.logs import ProfileConfig, WandbConfig
 from megasel.config.model import EXPERT_FIELDS, ROTARY_POSITIONS, ModelConfig
@@ -46,6 +47,7 @@ def flag_notices(config: Config) -> Iterator[str]:
     yield from _batch_size_notices(config)
     yield from _gradient_precision_notices(config)
     yield from _model_notices(config)
+    yield from _expert_notices(config)
     if not config.precision.bf16:
         yield from _no_effect(config, ["disable_bf16_reduced_precision_matmul"], without="--bf16")
     yield from _learning_rate_notices(config)
@@ -82,7 +84,11 @@ def _parallel_notices(config: Config) -> Iterator[str]:
 
 def _recompute_notices(config: Config) -> Iterator[str]:
     modules = config.recompute.recompute_modules
-    if "mlp" in modules and config.parallel.mlp_chunks_for_training > 1:
+    for module, part in _absent_modules(config.model).items():
+        if module in modules:
+            yield f"--recompute-modules {module} saves nothing without {part}"
+    is_chunked = config.parallel.mlp_chunks_for_training > 1
+    if "mlp" in modules and config.model.has_dense_layers and is_chunked:
         yield "--recompute-modules mlp saves nothing with --mlp-chunks-for-training"
     if "core_attn" in modules and config.model.fused_attention:
         yield "--recompute-modules core_attn saves nothing with fused attention"
@@ -90,6 +96,18 @@ def _recompute_notices(config: Config) -> Iterator[str]:
         yield "--recompute-modules layernorm saves nothing with --norm-placement post"
     if config.recompute.recompute_verify and config.recompute.mode == "none":
         yield "--recompute-verify has nothing to check: nothing is recomputed"
+
+
+def _absent_modules(model: ModelConfig) -> dict[str, str]:
+    """Return the --recompute-modules that the model lacks, each with what it would need."""
+    absent = {}
+    if not model.num_experts:
+        absent["moe"] = absent["moe_act"] = "--num-experts"
+    if not model.moe_shared_expert_intermediate_size:
+        absent["shared_experts"] = "a shared expert"
+    if not model.has_dense_layers:
+        absent["mlp"] = "a dense layer"
+    return absent
 
 
 def _batch_size_notices(config: Config) -> Iterator[str]:
@@ -121,6 +139,48 @@ def _model_notices(config: Config) -> Iterator[str]:
     is_resumed = config.run.use_te_activation_func and "use_te_activation_func" not in config.given
     if is_resumed and model.exact_gelu:
         yield "this run keeps the exact GELU that it began with"
+
+
+def _expert_notices(config: Config) -> Iterator[str]:
+    model = config.model
+    if not model.num_experts:
+        # The model's own fields have had their notices.
+        others = [field for field in FIELDS_THAT_NEED_EXPERTS if field not in EXPERT_FIELDS]
+        yield from _no_effect(config, ["expert_model_parallel_size", *others], "--num-experts")
+        return
+    if model.moe_router_pre_softmax and model.moe_router_score_function != "softmax":
+        softmax = "--moe-router-score-function softmax"
+        yield from _no_effect(config, ["moe_router_pre_softmax"], without=softmax)
+    if not model.moe_router_enable_expert_bias:
+        bias = "--moe-router-enable-expert-bias"
+        yield from _no_effect(config, ["moe_router_bias_update_rate"], without=bias)
+    if not model.moe_router_group_topk:
+        yield from _no_effect(config, ["moe_router_num_groups"], without="--moe-router-group-topk")
+    if not (model.has_dense_layers or model.moe_shared_expert_intermediate_size):
+        dense_mlp = "a dense layer or a shared expert"
+        yield from _no_effect(config, ["mlp_chunks_for_training"], without=dense_mlp)
+    yield from _balancing_notices(config)
+
+
+def _balancing_notices(config: Config) -> Iterator[str]:
+    loss = config.loss
+    # With the router's bias, the default type and its coefficient of 0 are no oversight.
+    expects_loss = (
+        "moe_router_load_balancing_type" in config.given
+        or not config.model.moe_router_enable_expert_bias
+    )
+    types = loss.moe_router_load_balancing_type
+    for name, coefficient in zip(types, loss.moe_aux_loss_coeff, strict=True):
+        if name == "none" and coefficient:
+            yield "--moe-aux-loss-coeff has no effect with --moe-router-load-balancing-type none"
+        elif name != "none" and not coefficient and expects_loss:
+            yield (
+                f"{name} does not balance the experts, since its --moe-aux-loss-coeff is 0; "
+                "0.01 is usual"
+            )
+    if not loss.router_losses:
+        losses = "--moe-aux-loss-coeff or --moe-z-loss-coeff"
+        yield from _no_effect(config, ["moe_per_layer_logging"], without=losses)
 
 
 def _learning_rate_notices(config: Config) -> Iterator[str]:

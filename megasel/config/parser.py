@@ -59,6 +59,8 @@ class Parsed:
     def __init__(self, argv: Sequence[str]) -> None:
         self.problems: list[str] = []
         self.arguments = _read_arguments(argv, self.problems)
+        # The arguments that a caller has taken out because they are ignored.
+        self.ignored: list[Argument] = []
         # The converted values, by field name.
         self.values: dict[str, Any] = {}
         # The flags whose values could not be converted, and which therefore keep their defaults.

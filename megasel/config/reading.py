@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from megasel.config import megatron
 from megasel.config.commands import PlanConfig
+from megasel.config.experts import FIELDS_THAT_NEED_EXPERTS
 from megasel.config.flag import flags_of
 from megasel.config.notices import inactive_flag_problems
 from megasel.config.parser import Argument, Parsed
@@ -41,7 +42,8 @@ def read_config(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple
     parsed = Parsed(argv)
     arguments = megatron.respelled(parsed.arguments, parsed.problems)
     arguments = _effective_arguments(arguments)
-    arguments, ignored = megatron.sort_arguments(arguments, parsed.problems)
+    arguments, parsed.ignored = megatron.sort_arguments(arguments, parsed.problems)
+    ignored = [argument.name for argument in parsed.ignored]
     if PlanConfig not in extra_groups:
         # One file may serve both `megasel plan` and the training command that it prints.
         plan_flags = {flag.name for flag in flags_of(PlanConfig)}
@@ -65,7 +67,10 @@ def validated(config: Config, parsed: Parsed) -> Config:
 
     Call it once the model is known, whether from flags, a checkpoint or `--init-from-hf`.
     """
+    config = with_settled_expert_flags(config)
     problems = [*config.problems(), *inactive_flag_problems(config)]
+    if config.model.num_experts:
+        problems += megatron.refusals_with_experts(parsed.ignored)
     if _te_activation_changes_gelu(config):
         if config.run.init_from_hf:
             problems.append(
@@ -78,6 +83,17 @@ def validated(config: Config, parsed: Parsed) -> Config:
     problems = [each for each in problems if parsed.invalid_flags.isdisjoint(each.split())]
     raise_problems([*parsed.problems, *problems])
     return config
+
+
+def with_settled_expert_flags(config: Config) -> Config:
+    """Return the flags for experts as they apply, now that the model is known.
+
+    A dense model has the defaults of them all, so that they never tell two of its runs apart.
+    """
+    if config.model.num_experts:
+        return replace(config, recompute=config.recompute.with_layer_recompute_spelled_out())
+    defaults = Config().flag_values()
+    return config.with_flag_values({name: defaults[name] for name in FIELDS_THAT_NEED_EXPERTS})
 
 
 def _te_activation_changes_gelu(config: Config) -> bool:

@@ -1,7 +1,7 @@
 """Flags that choose what is recomputed."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from megasel.config.flag import flag, flags_set
@@ -63,6 +63,9 @@ class RecomputeConfig:
     recompute_modules: tuple[Module, ...] = flag(
         (), "With selective, recompute these modules as Megatron does, instead of planning."
     )
+    moe_layer_recompute: bool = flag(
+        False, "With experts, the same as selective with moe among the --recompute-modules."
+    )
     recompute_policy: Literal["save-attention"] | None = flag(
         None,
         "With selective, keep softmax outputs, norm statistics and dropout masks, and recompute "
@@ -109,9 +112,20 @@ class RecomputeConfig:
             return DEFAULT_ACTIVATION_BUDGET
         return self.activation_budget
 
+    def with_layer_recompute_spelled_out(self) -> "RecomputeConfig":
+        """Return the flags with those that --moe-layer-recompute stands for, if it is on."""
+        if not self.moe_layer_recompute:
+            return self
+        modules = self.recompute_modules
+        if "moe" not in modules:
+            modules += ("moe",)
+        granularity = self.recompute_granularity or "selective"
+        return replace(self, recompute_granularity=granularity, recompute_modules=modules)
+
     def problems(self, model: ModelConfig) -> Iterator[str]:
         budget_flags = flags_set(self, "activation_budget", "memory_budget")
-        rule_flags = flags_set(self, "recompute_modules", "recompute_policy")
+        modules_field = "moe_layer_recompute" if self.moe_layer_recompute else "recompute_modules"
+        rule_flags = flags_set(self, modules_field, "recompute_policy")
         whole_layer_flags = flags_set(self, "recompute_method", "recompute_num_layers")
         granularity = self.granularity
         if self.recompute_plan:

@@ -1,10 +1,10 @@
 """`Config`, which holds all the flags of a training run and what follows from them together."""
 
 import dataclasses
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megasel.config.checkpoint import CheckpointConfig, ExitConfig
 from megasel.config.data import DataConfig, TokenizerConfig, data_problems
@@ -87,6 +87,22 @@ class Config:
     inherited_run_fields: tuple[str, ...] = ()
     # The flags that were given and are ignored, by their names on the command line.
     ignored_flags: tuple[str, ...] = ()
+
+    def flag_values(self) -> dict[str, Any]:
+        """Return the values of all flags by field name, in the order in which they are declared."""
+        values = {}
+        for group in config_groups():
+            values.update(vars(getattr(self, group)))
+        return values
+
+    def with_flag_values(self, values: Mapping[str, Any]) -> "Config":
+        """Return the flags with these values, whichever groups they belong to."""
+        groups = {}
+        for group_name in config_groups():
+            group = getattr(self, group_name)
+            changes = {name: value for name, value in values.items() if name in vars(group)}
+            groups[group_name] = replace(group, **changes)
+        return replace(self, **groups)
 
     # The layout
 

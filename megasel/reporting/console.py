@@ -85,7 +85,7 @@ class Console:
                 say(evaluation_lines(evaluation))
 
     def _iteration_line(self, record: IterationRecord) -> str:
-        """Return Megatron's line for `record`. The loss and speeds are means over the interval."""
+        """Return Megatron's line for `record`. Losses and speeds are means over the interval."""
         interval = self._interval
         mean_seconds = fmean(each.step_seconds for each in interval)
         mean_batch_size = fmean(each.batch_size for each in interval)
@@ -107,6 +107,7 @@ class Console:
         fields.append(f"global batch size: {record.batch_size:5d}")
         if losses:
             fields.append(f"lm loss: {fmean(losses):.6E}")
+        fields += _routing_fields(interval)
         fields.append(f"loss scale: {record.loss_scale:.1f}")
         fields.append(f"grad norm: {record.grad_norm:.3f}")
         if record.num_zeros is not None:
@@ -118,6 +119,14 @@ class Console:
         if self._flags.log_throughput and record.mfu is not None:
             fields.append(f"MFU: {record.mfu * relative_speed:.1%}")
         return f" [{datetime.now():%Y-%m-%d %H:%M:%S.%f}] {' | '.join(fields)} |"
+
+
+def _routing_fields(interval: Sequence[IterationRecord]) -> list[str]:
+    """Return the means of the routers' figures over the iterations that were not skipped."""
+    rows = [each.routing.scalars() for each in interval if each.routing and not each.skipped]
+    if not rows:
+        return []
+    return [f"{name}: {fmean(row[name] for row in rows):.6E}" for name in rows[0]]
 
 
 class Forecast:

@@ -50,8 +50,12 @@ class MetricsFile(ResumableLog):
     `NAME.unsaved.1` and so on until it takes over.
     """
 
-    def __init__(self, path: str, resumed_at: int, goes_back: bool) -> None:
+    def __init__(
+        self, path: str, resumed_at: int, goes_back: bool, per_layer: bool = False
+    ) -> None:
+        """Continue the file after iteration `resumed_at`. `per_layer` adds each router's losses."""
         super().__init__(resumed_at, goes_back)
+        self._per_layer = per_layer
         self._path = Path(path)
         # The size of the rows up to iteration `resumed_at`, which stay where they are.
         self._kept_bytes = 0
@@ -73,6 +77,8 @@ class MetricsFile(ResumableLog):
             value = getattr(record, key)
             if value is not None:
                 values[key] = value
+        if record.routing:
+            values |= record.routing.scalars(self._per_layer)
         file = self._file_for_records()
         file.write(_encode_row(values, record.evaluations))
         file.flush()

@@ -10,6 +10,13 @@ from megasel.reporting.timelines import Timelines
 
 # A baseline is the validation of loaded weights before a job's first step.
 EvaluationKind = Literal["baseline", "valid", "test"]
+# Megatron's logs have other names for the router's losses than its flags have.
+LOGGED_LOSS_NAMES = {
+    "aux_loss": "load_balancing_loss",
+    "seq_aux_loss": "seq_load_balancing_loss",
+    "global_aux_loss": "global_load_balancing_loss",
+    "z_loss": "z_loss",
+}
 
 
 def perplexity(loss: float) -> float:
@@ -50,6 +57,26 @@ class Routing:
     loads: NDArray
     # By their names in `LossConfig.router_losses`: each layer's loss, without its coefficient.
     losses: dict[str, NDArray]
+
+    @property
+    def relative_loads(self) -> NDArray:
+        """By [layer, expert]: the expert's load divided by its layer's mean."""
+        return self.loads / self.loads.mean(axis=1, keepdims=True)
+
+    def scalars(self, per_layer: bool = False) -> dict[str, float]:
+        """Return the losses' means over the layers and the imbalance, by their names in the logs.
+
+        The imbalance is the largest relative load in any layer. `per_layer` adds each layer's
+        losses.
+        """
+        losses = {LOGGED_LOSS_NAMES[name]: by_layer for name, by_layer in self.losses.items()}
+        scalars = {name: float(by_layer.mean()) for name, by_layer in losses.items()}
+        scalars["expert_imbalance"] = float(self.relative_loads.max())
+        if per_layer:
+            for name, by_layer in losses.items():
+                for layer, loss in zip(self.layers, by_layer.tolist(), strict=True):
+                    scalars[f"moe/{name}_layer_{layer}"] = loss
+        return scalars
 
 
 @dataclass(frozen=True)

@@ -106,6 +106,7 @@ class Reporter:
             resumed_at,
             goes_back,
             world_size=config.world_size if flags.log_world_size_to_tensorboard else None,
+            per_layer=flags.moe_per_layer_logging,
         )
         self._logs.append(self._tensorboard)
         if config.wandb.wandb_project:
@@ -122,7 +123,8 @@ class Reporter:
             self._tensorboard.listeners.append(wandb.add)
             self._logs.append(wandb)
         if flags.metrics_file:
-            self._logs.append(MetricsFile(flags.metrics_file, resumed_at, goes_back))
+            per_layer = flags.moe_per_layer_logging
+            self._logs.append(MetricsFile(flags.metrics_file, resumed_at, goes_back, per_layer))
 
     def change_plan(self, prediction: Prediction, iteration: int) -> None:
         """Show the new plan that is in force after `iteration`."""

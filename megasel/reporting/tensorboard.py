@@ -10,6 +10,7 @@ from torch.utils.tensorboard import summary
 from megasel.errors import UserError
 from megasel.planning.prediction import Prediction
 from megasel.reporting.event_files import VS_SAMPLES, EventFile
+from megasel.reporting.load_plot import load_image
 from megasel.reporting.plan_plot import plan_image
 from megasel.reporting.records import Evaluation, IterationRecord, perplexity
 from megasel.reporting.timeline_plot import timeline_image
@@ -30,14 +31,16 @@ class TensorBoard:
         resumed_at: int,
         goes_back: bool,
         world_size: int | None = None,
+        per_layer: bool = False,
     ) -> None:
         """Continue the curves in `folder` after iteration `resumed_at`.
 
         Training curves get a point every `interval` iterations. If `world_size` is given, it gets
-        a curve too.
+        a curve too. `per_layer` adds the curves of each router's losses.
         """
         self._interval = interval
         self._world_size = world_size
+        self._per_layer = per_layer
         # Each of these is also told of every scalar.
         self.listeners: list[ScalarListener] = []
         try:
@@ -58,8 +61,13 @@ class TensorBoard:
         for evaluation in record.evaluations:
             self._add_evaluation(evaluation)
         self._add_measured_memory(record)
+        # The iterations that get a timeline are the ones that get pictures.
+        if record.routing and record.timelines:
+            image = load_image(record.routing, record.iteration)
+            self._add_image("moe/load", image, record.iteration)
         if record.iteration % self._interval == 0:
             self._add_training_curves(record)
+            self._add_routing(record)
             self._add_speed(record)
             self._add_planned_memory(record)
         self._events.flush()
@@ -109,6 +117,11 @@ class TensorBoard:
         for tag, value in values.items():
             if value is not None:
                 self._add_on_both_axes(tag, value, record)
+
+    def _add_routing(self, record: IterationRecord) -> None:
+        if record.routing and not record.skipped:
+            for tag, value in record.routing.scalars(self._per_layer).items():
+                self._add_scalar(tag, value, record.iteration)
 
     def _add_speed(self, record: IterationRecord) -> None:
         step = record.iteration

@@ -24,7 +24,8 @@ from megasel.checkpoint.stored_flags import flags_as_stored, parse_stored_flags,
 from megasel.config.checkpoint import CheckpointConfig
 from megasel.config.data import parse_number
 from megasel.config.model import UNSCALED, ModelConfig
-from megasel.config.run import Config, config_groups
+from megasel.config.reading import with_settled_expert_flags
+from megasel.config.run import Config
 from megasel.config.schedules import (
     FIELDS_UNUSED_IN_ANNEAL,
     SCHEDULE_FIELDS,
@@ -237,10 +238,10 @@ def inherit_run_flags(saved: Manifest, config: Config, resumes: bool) -> Config:
         values["lr"] = max(values["lr"], min_lr)
 
     kept = list(config.inherited_run_fields)
-    for name, value in _flag_values(config).items():
+    for name, value in config.flag_values().items():
         if name in values and values[name] != value and name not in kept:
             kept.append(name)
-    return replace(_with_flag_values(config, values), inherited_run_fields=tuple(kept))
+    return replace(config.with_flag_values(values), inherited_run_fields=tuple(kept))
 
 
 def with_saved_scheduler(saved: Manifest, config: Config) -> Config:
@@ -248,7 +249,7 @@ def with_saved_scheduler(saved: Manifest, config: Config) -> Config:
     if not config.checkpoint.keeps_schedule:
         return config
     before = with_defaults(saved.flags)
-    return _with_flag_values(config, {name: before[name] for name in SCHEDULER_FIELDS})
+    return config.with_flag_values({name: before[name] for name in SCHEDULER_FIELDS})
 
 
 def _saved_run_values(saved: Manifest, config: Config, resumes: bool) -> FlagValues:
@@ -367,7 +368,7 @@ def _paths(values: FlagValues, names: tuple[str, ...]) -> list[str]:
 
 def _superseded_fields(saved: Manifest, before: FlagValues, config: Config) -> set[str]:
     """Return the flags whose values in the checkpoint would contradict a flag that is given."""
-    now = _flag_values(config)
+    now = config.flag_values()
     changed = _changed_fields(before, config)
     names: set[str] = set()
 
@@ -400,26 +401,8 @@ def _superseded_fields(saved: Manifest, before: FlagValues, config: Config) -> s
 
 def _changed_fields(before: FlagValues, config: Config) -> set[str]:
     """Return the flags that the command gives with other values than the checkpoint has."""
-    now = _flag_values(config)
+    now = config.flag_values()
     return {name for name in config.given if name in before and now[name] != before[name]}
-
-
-def _flag_values(config: Config) -> FlagValues:
-    """Return the values of all flags, in the order in which they are declared."""
-    values = {}
-    for group in config_groups():
-        values.update(vars(getattr(config, group)))
-    return values
-
-
-def _with_flag_values(config: Config, values: FlagValues) -> Config:
-    """Return the flags with these values, whichever groups they belong to."""
-    groups = {}
-    for group_name in config_groups():
-        group = getattr(config, group_name)
-        changes = {name: value for name, value in values.items() if name in vars(group)}
-        groups[group_name] = replace(group, **changes)
-    return replace(config, **groups)
 
 
 # 3. The learning-rate schedule
@@ -538,7 +521,8 @@ def as_restarted(config: Config) -> Config | None:
         # The checkpoint does not suit this command, as with a model of another shape.
         return None
     resumed = _with_finetune(resumed, config.checkpoint.finetune)
-    return resumed if _was_saved_by(checkpoint.manifest, resumed) else None
+    is_own = _was_saved_by(checkpoint.manifest, with_settled_expert_flags(resumed))
+    return resumed if is_own else None
 
 
 def _with_finetune(config: Config, finetune: bool) -> Config:

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
+from megasel.config.model import ModelConfig
 from megasel.config.run import Config
 from megasel.data.corpus import Corpus
 from megasel.data.messages import first_few
@@ -28,19 +29,32 @@ SHARDING_BY_ZERO_STAGE = (
 def job_lines(
     config: Config, kernels: Kernels, corpus: Corpus, device: torch.device
 ) -> Iterator[str]:
-    """Yield a line each for the model, the layout, the kernels and the data."""
+    """Yield a line each for the model, any experts, the layout, the kernels and the data."""
     model = config.model
     yield (
         f"model: {model.num_layers} layers, hidden {model.hidden_size}, "
         f"{model.num_attention_heads} heads, sequence {model.seq_length}, "
         f"{config.precision.dtype_name}"
     )
+    if model.num_experts:
+        yield _experts_line(model)
     yield (
         f"layout: {_layout_text(config)}, on {device.type}; microbatches per rank: "
         f"{microbatches_text(config)} x {config.run.micro_batch_size} samples"
     )
     yield f"kernels: {kernels.describe(model, config.precision, config.loss.reset_attention_mask)}"
     yield f"data: {corpus.description}"
+
+
+def _experts_line(model: ModelConfig) -> str:
+    line = (
+        f"experts: {model.num_experts} of width {model.expert_size} in {sum(model.expert_layers)} "
+        f"of {model.num_layers} layers; a token uses {model.moe_router_topk}, by "
+        f"{model.moe_router_score_function} scores"
+    )
+    if model.moe_shared_expert_intermediate_size:
+        line += f", and a shared one of width {model.moe_shared_expert_intermediate_size}"
+    return line
 
 
 def _layout_text(config: Config) -> str:
@@ -55,7 +69,10 @@ def _layout_text(config: Config) -> str:
         text += f" under {parallel.schedule}"
     if parallel.cp > 1:
         text += f", CP {parallel.cp}"
-    return f"{text}, DP {config.dp}{SHARDING_BY_ZERO_STAGE[config.zero_stage]}"
+    text += f", DP {config.dp}{SHARDING_BY_ZERO_STAGE[config.zero_stage]}"
+    if config.model.num_experts:
+        text += f" (experts: EP {parallel.ep}, TP {parallel.etp}, DP {config.expert_replicas})"
+    return text
 
 
 def weights_line(spec: RunSpec, parameter_count: int) -> str:
@@ -67,7 +84,20 @@ def weights_line(spec: RunSpec, parameter_count: int) -> str:
         source = f"from the Hugging Face model {run.init_from_hf}"
     else:
         source = f"random, from --seed {run.seed}"
-    return f"weights: {parameter_count:,} parameters, {source}"
+    size = f"{parameter_count:,} parameters"
+    if spec.config.model.num_experts:
+        active = parameter_count - _unchosen_parameters(spec.config.model)
+        size += f" ({active:,} active for a token)"
+    return f"weights: {size}, {source}"
+
+
+def _unchosen_parameters(model: ModelConfig) -> int:
+    """Count the parameters of the experts that a token does not choose, in all layers."""
+    first_rows = (2 if model.gated else 1) * model.expert_size
+    per_expert = (first_rows + model.expert_size) * model.hidden_size
+    if not model.disable_bias_linear:
+        per_expert += first_rows + model.hidden_size
+    return sum(model.expert_layers) * (model.num_experts - model.moe_router_topk) * per_expert
 
 
 def training_lines(spec: RunSpec, splits: Splits) -> Iterator[str]:

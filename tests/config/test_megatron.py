@@ -32,17 +32,17 @@ HARMLESS = """
 --no-create-attention-mask-in-dataloader --DDP-impl local --data-impl mmap
 --distribute-saved-activations --log-timers-to-tensorboard --log-validation-ppl-to-tensorboard
 --cp-comm-type p2p --optimizer adam --ckpt-format torch_dist --dataloader-type single
---use-pytorch-profiler --nvtx-ranges --expert-model-parallel-size 1.0
+--use-pytorch-profiler --nvtx-ranges --tensor-parallel-num-weight-shards 1.0
 --ckpt-fully-parallel-load --dist-ckpt-strictness log_all --wandb-resume a --squared-relu false
 --no-query-key-layer-scaling --no-scatter-gather-tensors-in-pipeline --local_rank 3 --fim-rate 0
 --muon-momentum 0.9 --main-grads-dtype fp32 --rl-default-top-k -1 --exit-signal SIGUSR1
---no-initialization --moe-router-topk 2 --fp8-margin 0 --cp-comm-type p2p a2a --lazy-mpu-init True
+--no-initialization --moe-grouped-gemm --fp8-margin 0 --cp-comm-type p2p a2a --lazy-mpu-init True
 """
 UNSUPPORTED = [
     "--fp8-format hybrid",
     "--fp8-hybrid",
     "--hybrid-context-parallel",
-    "--num-experts 8",
+    "--moe-use-upcycling",
     "--multi-latent-attention",
     "--optimizer muon",
     "--pretrained-checkpoint old",
@@ -128,9 +128,11 @@ def test_flags_that_would_change_the_result_are_refused_by_name(flag):
 
 def test_a_refused_flag_passes_only_at_its_harmless_values():
     for name, harmless in REFUSED_FLAGS.items():
-        assert "does not support" in read_config([name, "7"])[1].problems[0]
+        model = "--num-experts 8" if find_refusal(name).only_with_experts else ""
+        with pytest.raises(UserError, match="does not support"):
+            parse(f"{model} {name} 7")
         for value in (harmless or "false").split("|"):
-            assert parse(f"{name} {value}").ignored_flags == (name,)
+            assert parse(f"{model} {name} {value}").ignored_flags == (name,)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -245,8 +247,8 @@ def test_no_flag_of_megatrons_is_unknown(argv):
 
 
 def test_a_refusal_does_not_wait_for_torch():
-    command = [sys.executable, "-X", "importtime", "-m", "megasel", "plan", "--num-experts", "8"]
+    command = [sys.executable, "-X", "importtime", "-m", "megasel", "plan", "--fim-data"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 2
-    assert "does not support experts" in done.stderr
+    assert "does not support fill-in-the-middle" in done.stderr
     assert " torch\n" not in done.stderr
