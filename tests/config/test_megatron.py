@@ -150,10 +150,11 @@ def test_harmless_values_are_megatrons_defaults():
         if field.default is not None
     }
     shared = [name for name in defaults if REFUSED_FLAGS.get(name)]
-    own = "--context-parallel-size"
-    assert len(shared) >= 9
+    own = ["--context-parallel-size", "--expert-model-parallel-size"]
+    assert len(shared + own) >= 10
     assert parse(" ".join(f"{name} {defaults[name]}" for name in shared)).given == set()
-    assert parse(f"{own} {defaults[own]}").parallel == parse("").parallel
+    for name in own:
+        assert parse(f"{name} {defaults[name]}").parallel == parse("").parallel
 
 
 @pytest.mark.parametrize(

@@ -104,7 +104,7 @@ def test_layer_recompute_is_the_rule_for_moe():
 
 @pytest.mark.parametrize("other", ["--recompute-granularity full", "--memory-budget 1GiB"])
 def test_layer_recompute_clashes_with_another_mode_only_with_experts(other):
-    with pytest.raises(UserError, match="^--moe-layer-recompute (needs|is a fixed rule)"):
+    with pytest.raises(UserError, match=r"^--moe-layer-recompute (needs|is a fixed rule)"):
         parse(f"{EXPERTS} --moe-layer-recompute {other}")
     assert parse(f"--moe-layer-recompute {other}").recompute == parse(other).recompute
 

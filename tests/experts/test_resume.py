@@ -59,7 +59,8 @@ def test_a_resume_has_the_same_bits_and_another_layout_the_same_run(unbroken, tm
     jobs = [FLAGS + SAVED_LAYOUT + into(same)]
     for name, layout in layouts.items():
         jobs.append(f"{FLAGS} {layout} --load {checkpoint(unbroken, 2)} --save {tmp_path / name}")
-    _, *others = map(succeeded, train_each(4, jobs))
+    # torch caches device meshes, whose groups an earlier job in the process would have destroyed.
+    _, *others = map(succeeded, train_each(4, jobs, isolated=True))
 
     assert_same_run(same, unbroken)
     final = tensors_in(checkpoint(unbroken, 4))
