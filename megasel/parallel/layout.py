@@ -166,7 +166,10 @@ class Weight:
         if isinstance(self.parameter, DTensor):
             mesh = self.parameter.device_mesh
             rows_per_rank = -(-self.parameter.shape[0] // mesh.size(mesh.ndim - 1))
-            first_row = rows_per_rank * mesh.get_local_rank("shard")
+            # torch may hand out an equal mesh of an earlier job, whose process groups are gone.
+            coordinate = mesh.get_coordinate()
+            assert coordinate is not None
+            first_row = rows_per_rank * coordinate[-1]
         return self.layout.pieces(local, first_row)
 
 
