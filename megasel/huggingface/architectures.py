@@ -86,7 +86,8 @@ def choose_architecture(model: ModelConfig, may_be_qwen2: bool) -> Architecture:
     candidates = [
         Architecture.nearest(family, model)
         for family in IMPORTABLE_FAMILIES + EXPORT_ONLY_FAMILIES
-        if may_be_qwen2 or family.model_type != "qwen2"
+        if family.has_experts == bool(model.num_experts)
+        and (may_be_qwen2 or family.model_type != "qwen2")
     ]
 
     def distance(candidate: Architecture) -> tuple[int, int]:
@@ -135,6 +136,9 @@ def _in_imported_family(
             del kept[key]
     if kept.get("rope_parameters") and pretrained.model.rotary_size:
         kept |= transformers_4_rope_keys(pretrained.config["rope_parameters"])
+    if "num_experts" in nearest.settings and "num_local_experts" in kept:
+        # transformers 5 saves Qwen3-MoE's number of experts under a key that 4 does not know.
+        kept.setdefault("num_experts", kept["num_local_experts"])
 
     as_imported = pretrained.family.write(pretrained.model)
     changed = {key: value for key, value in nearest.settings.items() if value != as_imported[key]}

@@ -20,6 +20,7 @@ NOT_COMPARED = (
     "attention_backend",
     "use_flash_attn",
     "attention_softmax_in_fp32",
+    "moe_router_dtype",
     # `normal_form` folds these into other fields.
     "group_query_attention",
     "no_bias_gelu_fusion",
@@ -41,7 +42,8 @@ def normal_form(model: ModelConfig) -> dict[str, Any]:
     has_biases = not model.disable_bias_linear
     values = vars(model) | {
         "kv_channels": model.head_size,
-        "ffn_hidden_size": model.ffn_size,
+        # Without dense layers, this flag is only the default for the experts' width.
+        "ffn_hidden_size": model.ffn_size if model.has_dense_layers else model.expert_size,
         "num_query_groups": model.query_groups,
         "openai_gelu": model.tanh_gelu,
         "add_qkv_bias": model.add_qkv_bias or has_biases,
@@ -51,6 +53,7 @@ def normal_form(model: ModelConfig) -> dict[str, Any]:
         "no_rope_freq": None,
         "window_attn_skip_freq": None,
     }
+    values |= _normal_expert_fields(model)
     if not all(model.rotated_layers):
         values["no_rope_freq"] = format_layer_pattern(not each for each in model.rotated_layers)
     if not any(model.windowed_layers):
@@ -69,6 +72,24 @@ def normal_form(model: ModelConfig) -> dict[str, Any]:
     if model.rotary_size:
         left_out.add("max_position_embeddings")  # Only learned positions have a fixed number.
     return {field: value for field, value in values.items() if field not in left_out}
+
+
+def _normal_expert_fields(model: ModelConfig) -> dict[str, Any]:
+    """Return those of the experts' fields that have several spellings for one meaning."""
+    layers = model.expert_layers
+    is_softmax = model.moe_router_score_function == "softmax"
+    factor = model.moe_router_topk_scaling_factor
+    values = {
+        "moe_ffn_hidden_size": model.expert_size,
+        "moe_layer_freq": "1" if all(layers) else format_layer_pattern(layers),
+        "moe_shared_expert_gate": model.has_shared_gate,
+        "moe_router_pre_softmax": model.moe_router_pre_softmax and is_softmax,
+        "moe_router_topk_scaling_factor": None if factor == 1 else factor,
+    }
+    if model.moe_router_group_topk in (None, model.moe_router_num_groups):
+        # No group is ever ruled out.
+        values |= {"moe_router_num_groups": None, "moe_router_group_topk": None}
+    return values
 
 
 def yarn_attention_factor(model: ModelConfig) -> float:

@@ -4,6 +4,15 @@ from dataclasses import dataclass, field, replace
 
 from megasel.config.model import ModelConfig
 from megasel.huggingface import names
+from megasel.huggingface.expert_settings import (
+    DENSE_LAYERS,
+    EXPERT_COUNT,
+    EXPERT_SIZE,
+    GATED_SHARED_EXPERT,
+    LOCAL_EXPERT_COUNT,
+    NORM_TOPK_PROB,
+    TOP_K,
+)
 from megasel.huggingface.hub import JsonObject
 from megasel.huggingface.settings import (
     ATTENTION_AND_MLP_BIAS,
@@ -14,6 +23,7 @@ from megasel.huggingface.settings import (
     OLMO2_ROPE,
     ROPE,
     ROPE_BY_LAYER,
+    SWITCHED_WINDOW,
     TIED_EMBEDDINGS,
     USE_BIAS,
     WINDOW,
@@ -42,6 +52,10 @@ class Family:
     heads_must_divide_width: bool = False
     # Whether transformers gives the input embedding of pad_token_id no gradient.
     has_padding_idx: bool = True
+
+    @property
+    def has_experts(self) -> bool:
+        return self.naming.experts is not None
 
     def read(self, config: JsonObject) -> ModelFields:
         """Return the model flags for a config.json in which every default is filled in."""
@@ -105,6 +119,7 @@ PARTIAL_ROTARY = plain_keys(partial_rotary_factor="rotary_percent")
 GATED_MLP = activation("hidden_act", gated=True)
 UNGATED_MLP = activation("hidden_act", gated=False)
 LLAMA_SETTINGS = (SIZES, HEAD_DIM, RMS_EPSILON, GATED_MLP, ROPE)
+QWEN_EXPERTS = (EXPERT_COUNT, TOP_K, EXPERT_SIZE, NORM_TOPK_PROB, DENSE_LAYERS)
 
 # If several families compute a model equally well, an export takes the first.
 IMPORTABLE_FAMILIES = (
@@ -199,6 +214,60 @@ IMPORTABLE_FAMILIES = (
         naming=names.LLAMA,
         flags=LLAMA_FLAGS,
         settings=(*LLAMA_SETTINGS, ATTENTION_AND_MLP_BIAS, WINDOW_BY_LAYER, ROPE_BY_LAYER),
+    ),
+    Family(
+        model_type="mixtral",
+        class_name="MixtralForCausalLM",
+        naming=names.MIXTRAL,
+        flags=LLAMA_FLAGS,
+        settings=(*LLAMA_SETTINGS, WINDOW, LOCAL_EXPERT_COUNT, TOP_K),
+        required_values={"router_jitter_noise": 0},
+    ),
+    Family(
+        model_type="qwen2_moe",
+        class_name="Qwen2MoeForCausalLM",
+        naming=names.QWEN_MOE,
+        flags=LLAMA_FLAGS,
+        settings=(
+            *LLAMA_SETTINGS,
+            plain_keys(qkv_bias="add_qkv_bias"),
+            WINDOW_BY_LAYER,
+            *QWEN_EXPERTS,
+            GATED_SHARED_EXPERT,
+        ),
+    ),
+    Family(
+        model_type="qwen3_moe",
+        class_name="Qwen3MoeForCausalLM",
+        naming=names.QWEN_MOE,
+        flags=LLAMA_FLAGS | {"qk_layernorm": True},
+        settings=(
+            *LLAMA_SETTINGS,
+            ATTENTION_BIAS,
+            SWITCHED_WINDOW,
+            # transformers 5 has this key for the number of experts, and transformers 4 the other.
+            LOCAL_EXPERT_COUNT,
+            *QWEN_EXPERTS,
+        ),
+    ),
+    Family(
+        model_type="olmoe",
+        class_name="OlmoeForCausalLM",
+        naming=names.QWEN_MOE,
+        flags=LLAMA_FLAGS | {"qk_layernorm": True, "qk_layernorm_scope": "projection"},
+        # Its norms of queries and keys fit only heads that divide the width, so it has no HEAD_DIM.
+        settings=(
+            SIZES,
+            RMS_EPSILON,
+            GATED_MLP,
+            ROPE,
+            ATTENTION_BIAS,
+            EXPERT_COUNT,
+            TOP_K,
+            NORM_TOPK_PROB,
+        ),
+        required_values={"clip_qkv": None},
+        heads_must_divide_width=True,
     ),
 )
 # These have further keys that change the result. Importing them would need those keys in their

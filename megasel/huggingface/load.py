@@ -12,6 +12,7 @@ from torch import Tensor
 from megasel.config.model import ModelConfig
 from megasel.data.messages import first_few
 from megasel.errors import UserError, raise_problems
+from megasel.huggingface.fused_experts import as_on_the_hub
 from megasel.huggingface.hub import (
     CONFIG_FILE,
     config_file,
@@ -48,7 +49,7 @@ def load_pretrained(
     expected = stored_tensors(family.naming, model, vocab_size)
     word_embeddings = expected[0]
     files = find_weight_files(name, config.get("transformers_weights"))
-    found = _tensors_by_standard_name(files, family.naming)
+    found = _tensors_by_standard_name(files, family.naming, model.num_experts)
     tied_copy = _pop_tied_output(found, word_embeddings.name) if model.tied_embeddings else None
     used = _tensors_in_described_modules(found, family.naming, model)
     raise_problems(_mismatches(expected, used, name))
@@ -69,9 +70,10 @@ def load_pretrained(
         if weight.name not in parts_by_weight:
             raise UserError(f"{name} has nothing for {weight.name}; drop the flag that adds it")
         local = weight.local.zero_()  # No piece covers the vocabulary's padding.
+        pieces = list(weight.pieces(local))
         for stored in parts_by_weight[weight.name]:
             source = found[stored.name]
-            for block, target in _needed_blocks(weight.pieces(local), stored):
+            for block, target in _needed_blocks(pieces, stored):
                 values = source.read(block)
                 if tied_copy and stored is word_embeddings:
                     _check_tied(source, tied_copy, block, name)
@@ -102,9 +104,25 @@ def _needed_blocks(
         yield tuple(block), piece[start - first_row : stop - first_row]
 
 
-def _tensors_by_standard_name(files: Sequence[Path], naming: Naming) -> dict[str, FileTensor]:
-    """Return the language model's tensors, under the names that a whole causal LM gives them."""
+def _tensors_by_standard_name(
+    files: Sequence[Path], naming: Naming, num_experts: int
+) -> dict[str, FileTensor]:
+    """Return the language model's tensors, as a whole causal LM on the hub has and names them."""
     tensors: dict[str, FileTensor] = {}
+    for name, tensor in _named_tensors(files, naming, num_experts):
+        if name in tensors:
+            raise UserError(
+                f"{tensors[name].file} and {tensor.file} hold {name} twice; copy or download the "
+                "model again"
+            )
+        tensors[name] = tensor
+    return tensors
+
+
+def _named_tensors(
+    files: Sequence[Path], naming: Naming, num_experts: int
+) -> Iterator[tuple[str, FileTensor]]:
+    """Yield each of the language model's tensors with its standard name."""
     for tensor in tensors_in_files(files):
         is_buffer = tensor.name.endswith(_BUFFER_SUFFIXES)
         is_for_images = tensor.name.removeprefix(naming.prefix).startswith(_IMAGE_PARTS)
@@ -113,13 +131,10 @@ def _tensors_by_standard_name(files: Sequence[Path], naming: Naming) -> dict[str
         name = tensor.name.replace(_TEXT_PART, "")
         if not name.startswith((_OUTPUT_PREFIX, naming.prefix)):
             name = naming.prefix + name
-        if name in tensors:
-            raise UserError(
-                f"{tensors[name].file} and {tensor.file} hold {name} twice; copy or download the "
-                "model again"
-            )
-        tensors[name] = tensor
-    return tensors
+        if naming.experts:
+            yield from as_on_the_hub(name, tensor, naming.experts, num_experts)
+        else:
+            yield name, tensor
 
 
 def _pop_tied_output(tensors: dict[str, FileTensor], embeddings_name: str) -> FileTensor | None:

@@ -5,10 +5,26 @@ Import and export read the same list of tensors, one in each direction.
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 
 from megasel.config.model import ModelConfig
 
 OUTPUT_TENSOR = "lm_head.weight"
+
+
+@dataclass(frozen=True)
+class ExpertNaming:
+    """The names that a family gives the modules of a layer's experts, in its files on the hub."""
+
+    # The module that holds the router, `gate`, and the list `experts`.
+    block: str
+    # The linear layers of each expert: the two sections of its first projection, and its second.
+    fc1: tuple[str, str]
+    fc2: str
+
+    def weight_name(self, expert: int, linear: str) -> str:
+        """Return the name, relative to the layer, of the weight of one expert's linear layer."""
+        return f"{self.block}.experts.{expert}.{linear}.weight"
 
 
 @dataclass(frozen=True)
@@ -26,6 +42,8 @@ class Naming:
     position_embeddings: str | None = None
     # Whether a linear layer's weight is stored as [input, output], as in GPT-2.
     transposed: bool = False
+    # This is None for a family of dense models.
+    experts: ExpertNaming | None = None
 
     def with_modules(self, **modules: tuple[str, ...]) -> "Naming":
         """Return this naming with some of a layer's modules added or renamed."""
@@ -71,6 +89,15 @@ GEMMA3 = OLMO2.with_modules(mlp_norm=("pre_feedforward_layernorm",))
 UNGATED_LLAMA = LLAMA.with_modules(fc1=("mlp.up_proj",))
 STARCODER2 = LLAMA.with_modules(fc1=("mlp.c_fc",), fc2=("mlp.c_proj",))
 PHI3 = LLAMA.with_modules(qkv=("self_attn.qkv_proj",), fc1=("mlp.gate_up_proj",))
+MIXTRAL = replace(LLAMA, experts=ExpertNaming("block_sparse_moe", ("w1", "w3"), "w2"))
+# OLMoE has these names too.
+QWEN_MOE = replace(LLAMA, experts=ExpertNaming("mlp", ("gate_proj", "up_proj"), "down_proj"))
+# In megasel, the shared expert has the names of a dense layer's MLP.
+_SHARED_EXPERT = LLAMA.with_modules(
+    fc1=("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"),
+    fc2=("mlp.shared_expert.down_proj",),
+    shared_gate=("mlp.shared_expert_gate",),
+)
 
 
 @dataclass(frozen=True)
@@ -100,6 +127,11 @@ class StoredTensor:
         """Return whether this is the weight of a norm."""
         return self.weight.endswith("norm.weight")
 
+    @property
+    def is_of_expert(self) -> bool:
+        """Return whether this is one expert's part of a weight that holds all of a layer's."""
+        return ".experts." in self.weight
+
 
 def stored_tensors(naming: Naming, model: ModelConfig, vocab_size: int) -> list[StoredTensor]:
     """Return every tensor of the model.
@@ -112,9 +144,8 @@ def stored_tensors(naming: Naming, model: ModelConfig, vocab_size: int) -> list[
     if naming.position_embeddings:
         name = f"{naming.prefix}{naming.position_embeddings}.weight"
         tensors.append(StoredTensor(name, "positions.weight", range(model.max_positions), width))
-    layer = list(_layer_tensors(naming, model))
-    for index in range(model.num_layers):
-        for stored in layer:
+    for index, has_experts in enumerate(model.expert_layers):
+        for stored in _layer_tensors(naming, model, has_experts):
             name = f"{naming.prefix}{naming.layers}.{index}.{stored.name}"
             tensors.append(replace(stored, name=name, weight=f"layers.{index}.{stored.weight}"))
     tensors += _norm_tensors(naming.prefix + naming.final_norm, "final_norm", width, model)
@@ -123,22 +154,51 @@ def stored_tensors(naming: Naming, model: ModelConfig, vocab_size: int) -> list[
     return tensors
 
 
-def _layer_tensors(naming: Naming, model: ModelConfig) -> Iterator[StoredTensor]:
+def _layer_tensors(naming: Naming, model: ModelConfig, has_experts: bool) -> Iterator[StoredTensor]:
     """Yield the tensors of one layer, with names that are relative to the layer."""
     for module, size in _layer_norm_sizes(model).items():
         (name,) = naming.modules[module]
         yield from _norm_tensors(name, module, size, model)
     width = model.hidden_size
-    ffn_size = model.ffn_size
     qkv_widths = model.qkv_widths
     has_bias = not model.disable_bias_linear
     has_qkv_bias = has_bias or model.add_qkv_bias
     has_proj_bias = has_bias or model.add_proj_bias
-    fc1_sections = [ffn_size, ffn_size] if model.gated else [ffn_size]
     yield from _linear_tensors(naming, "qkv", width, list(qkv_widths), has_qkv_bias)
     yield from _linear_tensors(naming, "proj", qkv_widths.queries, [width], has_proj_bias)
-    yield from _linear_tensors(naming, "fc1", width, fc1_sections, has_bias)
-    yield from _linear_tensors(naming, "fc2", ffn_size, [width], has_bias)
+    if has_experts:
+        assert naming.experts is not None
+        yield from _expert_tensors(naming.experts, model)
+    else:
+        yield from _mlp_tensors(naming, model, model.ffn_size)
+
+
+def _mlp_tensors(naming: Naming, model: ModelConfig, size: int) -> Iterator[StoredTensor]:
+    """Yield the tensors of a dense MLP with `size` inner channels."""
+    has_bias = not model.disable_bias_linear
+    fc1_sections = [size, size] if model.gated else [size]
+    yield from _linear_tensors(naming, "fc1", model.hidden_size, fc1_sections, has_bias)
+    yield from _linear_tensors(naming, "fc2", size, [model.hidden_size], has_bias)
+
+
+def _expert_tensors(naming: ExpertNaming, model: ModelConfig) -> Iterator[StoredTensor]:
+    """Yield the tensors of a layer's router, its experts and its shared expert."""
+    width = model.hidden_size
+    size = model.expert_size
+    experts = range(model.num_experts)
+    yield StoredTensor(f"{naming.block}.gate.weight", "router.weight", experts, width)
+    for section, (expert, linear) in enumerate(product(experts, naming.fc1)):
+        rows = range(section * size, (section + 1) * size)
+        yield StoredTensor(naming.weight_name(expert, linear), "experts.fc1", rows, width)
+    for expert in experts:
+        # Here it is megasel that has the weight as [input, output].
+        name = naming.weight_name(expert, naming.fc2)
+        rows = range(expert * size, (expert + 1) * size)
+        yield StoredTensor(name, "experts.fc2", rows, width, transposed=True)
+    if model.moe_shared_expert_intermediate_size:
+        yield from _mlp_tensors(_SHARED_EXPERT, model, model.moe_shared_expert_intermediate_size)
+    if model.has_shared_gate:
+        yield from _linear_tensors(_SHARED_EXPERT, "shared_gate", width, [1], has_bias=False)
 
 
 def _layer_norm_sizes(model: ModelConfig) -> dict[str, int]:

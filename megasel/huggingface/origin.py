@@ -50,6 +50,7 @@ def read_origin(config: Config, tokenizer: Tokenizer, warn: Callable[[str], None
         warn(f"the code that {name} names in auto_map is not run; its model_type decides")
     if text_part(origin["config"]) != origin["config"]:
         warn(f"only the language model of {name} is imported; an export will not read images")
+    _warn_of_balancing_loss(config, origin, warn)
 
     model_tokenizer = tokenizer if tokenizer.files else None
     if config.given & _TOKENIZER_CHOICE_FIELDS and has_tokenizer(name):
@@ -65,6 +66,22 @@ def read_origin(config: Config, tokenizer: Tokenizer, warn: Callable[[str], None
             " the tokenizer's flags"
         )
     return origin
+
+
+def _warn_of_balancing_loss(config: Config, origin: Origin, warn: Callable[[str], None]) -> None:
+    """Warn if transformers would train the model with a balancing loss, and the run has none."""
+    model = config.model
+    if not (model.num_experts and origin["config"].get("output_router_logits")):
+        return
+    coefficient = imported_model(origin).config["router_aux_loss_coef"]
+    if coefficient and "moe_aux_loss_coeff" not in config.given:
+        # transformers counts each of a token's choices in full, and averages over the layers.
+        nearest = coefficient * model.moe_router_topk / sum(model.expert_layers)
+        warn(
+            f"{config.run.init_from_hf} sets output_router_logits, so transformers would train it "
+            "with a balancing loss, which this run lacks; for a similar one, give "
+            f"--moe-aux-loss-coeff {nearest:.3g}"
+        )
 
 
 def is_imported_tokenizer(origin: Origin, tokenizer: Tokenizer) -> bool:

@@ -130,6 +130,8 @@ def read_pretrained(config: JsonObject, source: str) -> Pretrained:
         fields["embedding_padding_idx"] = pad_id % vocab_size
     model = model_with_explicit_sizes(fields)
     _check_heads(model, family, source)
+    if model.num_experts:
+        _check_router(model, source)
     return Pretrained(family, model, vocab_size, completed)
 
 
@@ -171,6 +173,20 @@ def _check_heads(model: ModelConfig, family: Family, source: str) -> None:
         raise UserError(
             f"{source} has {heads} heads, which do not suit its hidden size of "
             f"{model.hidden_size} and its {model.query_groups} key-value heads; mend it"
+        )
+
+
+def _check_router(model: ModelConfig, source: str) -> None:
+    """Refuse here what a run's own checks would refuse, since their remedies change the model."""
+    if model.moe_router_topk > model.num_experts:
+        raise UserError(
+            f"{source} has num_experts_per_tok {model.moe_router_topk}, but only "
+            f"{model.num_experts} experts; mend it"
+        )
+    if model.moe_router_topk == 1 and model.softmax_follows_topk:
+        raise UserError(
+            f"{source} has num_experts_per_tok 1 and rescales that expert's weight to 1, so its "
+            "router cannot learn; choose another model"
         )
 
 

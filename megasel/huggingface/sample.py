@@ -105,7 +105,10 @@ def _exported_model(checkpoint: Checkpoint, dtype_name: str | None) -> Iterator[
                 "folder with room for its weights"
             ) from None
         # On a GPU, transformers would otherwise download kernels from the hub and run them.
-        model = import_auto_model().from_pretrained(folder, dtype="auto", use_kernels=False)
+        # Its grouped matmul for experts takes neither float64 nor every width, so they run eagerly.
+        model = import_auto_model().from_pretrained(
+            folder, dtype="auto", use_kernels=False, experts_implementation="eager"
+        )
         try:
             yield model.to("cuda" if torch.cuda.is_available() else "cpu")
         except torch.OutOfMemoryError:

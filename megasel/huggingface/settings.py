@@ -157,6 +157,10 @@ def _write_window(model: ModelConfig) -> JsonObject:
     return {"sliding_window": None if size is None else size + 1}
 
 
+def _write_switched_window(model: ModelConfig) -> JsonObject:
+    return _write_window(model) | {"use_sliding_window": any(model.windowed_layers)}
+
+
 def _read_window_by_layer(config: JsonObject) -> ModelFields:
     has_window = [layer_type == SLIDING_ATTENTION for layer_type in config["layer_types"]]
     if not any(has_window):
@@ -168,14 +172,13 @@ def _read_window_by_layer(config: JsonObject) -> ModelFields:
 
 
 def _write_window_by_layer(model: ModelConfig) -> JsonObject:
-    has_window = model.windowed_layers
-    return _write_window(model) | {
-        "layer_types": [SLIDING_ATTENTION if each else FULL_ATTENTION for each in has_window],
-        "use_sliding_window": any(has_window),
-    }
+    layer_types = [SLIDING_ATTENTION if each else FULL_ATTENTION for each in model.windowed_layers]
+    return _write_switched_window(model) | {"layer_types": layer_types}
 
 
 WINDOW = Setting(_read_window, _write_window)
+# transformers sets `sliding_window` to None unless `use_sliding_window` is on.
+SWITCHED_WINDOW = Setting(_read_window, _write_switched_window)
 WINDOW_BY_LAYER = Setting(_read_window_by_layer, _write_window_by_layer)
 
 

@@ -84,6 +84,22 @@ FAMILIES = {
         | {"use_sliding_window": True, "sliding_window": 6},
     ),
 }
+_QWEN_EXPERTS = _TODAY | {"num_experts": 6, "moe_intermediate_size": 12, "num_experts_per_tok": 3}
+MIXTURES = {
+    "mixtral": ("mixtral", _TODAY | {"num_local_experts": 4, "sliding_window": 7}),
+    # Only its last layer has experts, so a first pipeline stage has none.
+    "qwen2_moe": (
+        "qwen2_moe",
+        _QWEN_EXPERTS
+        | {"decoder_sparse_step": 2, "mlp_only_layers": [1], "shared_expert_intermediate_size": 20}
+        | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 2},
+    ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _QWEN_EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0], "head_dim": 12},
+    ),
+    "olmoe": ("olmoe", _TODAY | {"num_experts": 4, "num_experts_per_tok": 2}),
+}
 # Prose and indented code.
 PARAGRAPHS = [text for topic in sorted(topics)[:30] for text in topics[topic].split("\n\n")]
 QUIET = "--hidden-dropout 0 --attention-dropout 0 --eval-iters 0 --distributed-backend gloo "
@@ -91,7 +107,7 @@ BATCH = "--seq-length 24 --micro-batch-size 2 --global-batch-size 4 --mock-data 
 
 
 def config_values(name, **changes):
-    model_type, settings = (MODELS | FAMILIES)[name]
+    model_type, settings = (MODELS | FAMILIES | MIXTURES)[name]
     return copy.deepcopy({"model_type": model_type, **settings, **changes})
 
 
@@ -111,8 +127,10 @@ def save_random_model(name, folder, dtype=torch.float32, changes=None, **options
 
 def load_model(folder, dtype=torch.float32):
     """It fails if transformers has to make up a weight, or has no use for one."""
+    # The default for experts, a grouped matmul, has no float64.
+    experts = "eager" if dtype == torch.float64 else None
     model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=dtype, output_loading_info=True
+        folder, dtype=dtype, output_loading_info=True, experts_implementation=experts
     )
     assert not any(report.values()), report
     return model

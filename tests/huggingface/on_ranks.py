@@ -52,9 +52,7 @@ def _first_gradients(cases):
         mesh = build_mesh(cases[0][0], device)
         for config, plan, partial_gradients in cases:
             kernels = choose_kernels(config, device)
-            context = ModelContext.of(
-                config, config.tokenizer.vocab_size, mesh.tp, mesh.cp, kernels
-            )
+            context = ModelContext.on_mesh(config, config.tokenizer.vocab_size, mesh, kernels)
             recompute = RecomputeManager.agreed(plan, config.run.seed, mesh, False)
             trainer = Trainer(config, context, mesh, recompute, partial_gradients)
             trainer.initialize()

@@ -56,6 +56,12 @@ YARN = " --position-embedding-type yarn --rotary-scaling-factor 4 "
 YARN += " --yarn-original-max-position-embeddings 40 "
 YARN_OPTIONS = " --no-yarn-correction-range-round-to-int --yarn-beta-fast 4 --yarn-beta-slow 0.2 "
 YARN_OPTIONS += " --mscale 2 --mscale-all-dim 0.7 "
+MOE = LLAMA + " --num-experts 4 --moe-ffn-hidden-size 8 "
+SHARED, PRE_SOFTMAX = " --moe-shared-expert-intermediate-size 12 ", " --moe-router-pre-softmax "
+SIGMOID = " --moe-router-score-function sigmoid "
+# These leave the router's function as it is.
+SAME_ROUTER = " --moe-router-dtype fp64 --moe-router-topk-scaling-factor 1 "
+SAME_ROUTER += " --moe-router-num-groups 2 --moe-router-group-topk 2 "
 EXPORTABLE = {
     "gpt2": "",
     "gpt2-adapted": TANH + QKV_BIAS + GROUPS + UNTIED + CENTRED + "--max-position-embeddings 30",
@@ -82,6 +88,10 @@ EXPORTABLE = {
     "phi3-window": RMS + GEGLU + PARTIAL + NO_BIAS + WINDOW,
     "stablelm-yarn": SWIGLU + PARTIAL + NO_BIAS + YARN + YARN_OPTIONS,
     "starcoder2-window": ROPE + WINDOW + YARN + "--mscale 0.5",
+    "mixtral": MOE + GROUPS + WINDOW + SAME_ROUTER,
+    "qwen2_moe": MOE + SHARED + "--moe-shared-expert-gate --moe-layer-freq 2" + SOME_WINDOWS,
+    "qwen3_moe": MOE + QK_NORM + WIDE_HEADS + WINDOW + PRE_SOFTMAX + "--moe-router-topk 1",
+    "olmoe": MOE + GROUPS + QK_NORM + "--qk-layernorm-scope projection --add-qkv-bias",
 }
 
 
@@ -117,6 +127,7 @@ def test_loss_is_that_of_megasel(trained, tmp_path, name):
         ("gpt2", {"activation_function": "gelu"}, {}),
         ("gpt2-adapted", {}, {"apply_layernorm_1p": True}),
         ("starcoder2", {"rope_parameters": {"rope_theta": 400.0}}, {}),
+        ("olmoe", {"norm_topk_prob": False}, {}),
     ],
 )
 def test_the_comparison_notices_mistakes(trained, tmp_path, monkeypatch, name, settings, stored):
@@ -162,6 +173,14 @@ def test_a_qkv_bias_with_another_tokenizer_is_a_llama_that_imports_again(trained
         (GEMMA + "--embedding-multiplier 4.9", "has --embedding-multiplier 4.898979"),
         (GEMMA + "--softmax-scale 0.3", "in place of --softmax-scale 0.3"),
         (GEMMA + YARN + YARN_OPTIONS, "in place of --no-yarn-correction-range-round-to-int"),
+        (MOE + SIGMOID + PRE_SOFTMAX, "mixtral, has [^,]* softmax in place of [^,]* sigmoid;"),
+        (MOE + SIGMOID + "--moe-router-enable-expert-bias", "no --moe-router-enable-expert-bias"),
+        (MOE + "--moe-router-num-groups 2 --moe-router-group-topk 1", "no --moe-router-group-topk"),
+        (MOE + "--moe-router-topk-scaling-factor 2", "no --moe-router-topk-scaling-factor"),
+        (MOE.replace(NO_BIAS, " "), "mixtral, has --disable-bias-linear in place of no"),
+        (MOE + SHARED + "--add-qkv-bias", "qwen2_moe, has --moe-shared-expert-gate in place of no"),
+        (MOE + PRE_SOFTMAX, "mixtral, has no --moe-router-pre-softmax"),
+        (MOE + QK_NORM + WIDE_HEADS + "--qk-layernorm-scope projection", "scope head in place"),
     ],
 )
 @pytest.mark.quick

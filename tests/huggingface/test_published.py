@@ -95,6 +95,29 @@ PUBLISHED = {
 }
 
 
+# The same for mixtures of experts, without the flags.
+PUBLISHED_MIXTURES = {
+    "mixtral-8x7b": (
+        config("mixtral", 32, 4096, 14336, 32, 8, 32000, 32768, 1e6, num_local_experts=8),
+        46_702_792_704,
+    ),
+    "qwen1.5-moe-a2.7b": (
+        config("qwen2_moe", 24, 2048, 5632, 16, 16, 151936, 8192, 1e6, num_experts=60)
+        | {"moe_intermediate_size": 1408, "shared_expert_intermediate_size": 5632},
+        14_315_784_192,
+    ),
+    "qwen3-30b-a3b": (
+        config("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, 40960, 1e6, num_experts=128)
+        | {"moe_intermediate_size": 768, "head_dim": 128, "norm_topk_prob": True},
+        30_532_122_624,
+    ),
+    "olmoe-1b-7b": (
+        config("olmoe", 16, 2048, 1024, 16, 16, 50304, 4096, 1e4, num_experts=64),
+        6_919_161_856,
+    ),
+}
+
+
 def imported(values, folder, flags=""):
     (folder / "config.json").write_text(json.dumps(values))
     lengths = "--seq-length 8192 --max-position-embeddings 8192"
@@ -121,6 +144,16 @@ def test_flags_and_parameters(tmp_path, name):
         model = transformers.AutoModelForCausalLM.from_config(theirs)
     tensors = stored_tensors(family.naming, run.model, run.tokenizer.vocab_size)
     assert {t.name: t.shape for t in tensors} == {k: p.shape for k, p in model.named_parameters()}
+    assert sum(math.prod(stored.shape) for stored in tensors) == parameters
+
+
+@pytest.mark.parametrize("name", PUBLISHED_MIXTURES)
+def test_family_and_parameters_of_a_mixture(tmp_path, name):
+    values, parameters = PUBLISHED_MIXTURES[name]
+    run = imported(values, tmp_path)
+    family = choose_architecture(run.model, may_be_qwen2=False).family
+    assert family.model_type == values["model_type"]
+    tensors = stored_tensors(family.naming, run.model, run.tokenizer.vocab_size)
     assert sum(math.prod(stored.shape) for stored in tensors) == parameters
 
 

@@ -13,6 +13,7 @@ from tests.data.helpers import write_book
 from tests.huggingface.models import (
     BATCH,
     FAMILIES,
+    MIXTURES,
     MODELS,
     QUIET,
     export,
@@ -58,6 +59,7 @@ def test_loss_and_ids(copied, tmp_path):
     runs["pieces"] = f"--data-path {book} --num-layers 1 --seq-length 32 {QUIET}"
     imports = [*((name, "") for name in MODELS | FAMILIES), *(case[:2] for case in EXTENSIONS)]
     imports += [("olmo2", "--rotary-seq-len-interpolation-factor 2")]
+    imports += [(name, "") for name in MIXTURES]
     kinds = {"qwen": "Qwen2Tokenizer", "gpt2": "GPT2Tokenizer"}
     for index, (name, flags) in enumerate(imports):
         source = copied(name, f"source{index}")
