@@ -18,7 +18,7 @@ from megasel.huggingface.families import (
 from megasel.huggingface.hub import JsonObject
 from megasel.huggingface.origin import IMPORTED_CONFIG, SPECIAL_TOKEN_KEYS, Origin, imported_model
 from megasel.huggingface.pretrained import Pretrained, language_model_keys, read_pretrained
-from megasel.huggingface.settings import transformers_4_rope_keys
+from megasel.huggingface.settings import STOPS_TRANSFORMERS_4, transformers_4_rope_keys
 
 # transformers' KV cache forgets earlier tokens by these keys, even in a family without windows.
 _KV_CACHE_KEYS = ("sliding_window", "attention_chunk_size", "layer_types")
@@ -55,6 +55,8 @@ class Architecture:
         for field, (trained, exported) in differences(model, self.model).items():
             if field in harmless_values and exported == harmless_values[field]:
                 continue
+            if field in ("add_qkv_bias", "add_proj_bias") and not getattr(model, field):
+                continue  # The model has this bias only because it has all, which is named too.
             found.append(
                 f"{describe_field(field, exported)} in place of {describe_field(field, trained)}"
             )
@@ -136,6 +138,8 @@ def _in_imported_family(
             del kept[key]
     if kept.get("rope_parameters") and pretrained.model.rotary_size:
         kept |= transformers_4_rope_keys(pretrained.config["rope_parameters"])
+        if STOPS_TRANSFORMERS_4.items() <= nearest.settings.items():
+            kept |= STOPS_TRANSFORMERS_4
     if "num_experts" in nearest.settings and "num_local_experts" in kept:
         # transformers 5 saves Qwen3-MoE's number of experts under a key that 4 does not know.
         kept.setdefault("num_experts", kept["num_local_experts"])

@@ -184,6 +184,9 @@ WINDOW_BY_LAYER = Setting(_read_window_by_layer, _write_window_by_layer)
 
 # Rotary positions
 
+# transformers 4 fails on these values, and transformers 5 reads `rope_parameters` instead.
+STOPS_TRANSFORMERS_4: JsonObject = {"rope_theta": None, "rope_scaling": None}
+
 
 @dataclass(frozen=True)
 class _RopeScaling:
@@ -357,7 +360,15 @@ def _write_nemotron_rope(model: ModelConfig) -> JsonObject:
     """Make transformers 4 fail on a scaled Nemotron, since it would ignore the scaling."""
     keys = _write_rope(model)
     if model.rope_scalings:
-        keys |= {"rope_theta": None, "rope_scaling": None}
+        keys |= STOPS_TRANSFORMERS_4
+    return keys
+
+
+def _write_qwen2_moe_rope(model: ModelConfig) -> JsonObject:
+    """Make transformers 4 fail on a Qwen2-MoE with windows, since it would ignore `layer_types`."""
+    keys = _write_rope(model)
+    if any(model.windowed_layers):
+        keys |= STOPS_TRANSFORMERS_4
     return keys
 
 
@@ -376,5 +387,6 @@ def _write_rope_by_layer(model: ModelConfig) -> JsonObject:
 ROPE = Setting(_read_rope, _write_rope)
 OLMO2_ROPE = Setting(_read_rope, _write_olmo2_rope)
 NEMOTRON_ROPE = Setting(_read_rope, _write_nemotron_rope)
+QWEN2_MOE_ROPE = Setting(_read_rope, _write_qwen2_moe_rope)
 GEMMA_ROPE = Setting(_read_gemma_rope, _write_gemma_rope)
 ROPE_BY_LAYER = Setting(_read_rope_by_layer, _write_rope_by_layer)

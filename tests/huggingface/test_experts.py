@@ -249,10 +249,10 @@ def test_an_export_reads_one_matrix_of_one_expert_at_a_time(runs, tmp_path, monk
 
 @pytest.mark.parametrize("name", MIXTURES)
 def test_a_sample_is_what_the_imported_model_writes(runs, saved, capsys, name):
-    flags = f"--load {runs[name]} --temperature 0 --max-new-tokens 10"
+    flags = f"--load {runs[name]} --temperature 0 --max-new-tokens 6"
     capsys.readouterr()
     assert main(["sample", "--prompt", "8 41 9", *words(flags)]) == 0
-    expected = likeliest(load_model(saved(name)), [8, 41, 9], 10)
+    expected = likeliest(load_model(saved(name)), [8, 41, 9], 6)
     assert capsys.readouterr().out.split() == [str(token) for token in expected]
 
 

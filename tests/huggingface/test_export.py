@@ -89,7 +89,8 @@ EXPORTABLE = {
     "stablelm-yarn": SWIGLU + PARTIAL + NO_BIAS + YARN + YARN_OPTIONS,
     "starcoder2-window": ROPE + WINDOW + YARN + "--mscale 0.5",
     "mixtral": MOE + GROUPS + WINDOW + SAME_ROUTER,
-    "qwen2_moe": MOE + SHARED + "--moe-shared-expert-gate --moe-layer-freq 2" + SOME_WINDOWS,
+    "qwen2_moe": MOE + SHARED + "--moe-shared-expert-gate --moe-layer-freq 2" + SOME_WINDOWS + YARN,
+    "qwen2_moe-no-window": MOE + SHARED + PRE_SOFTMAX + "--moe-shared-expert-gate --add-qkv-bias",
     "qwen3_moe": MOE + QK_NORM + WIDE_HEADS + WINDOW + PRE_SOFTMAX + "--moe-router-topk 1",
     "olmoe": MOE + GROUPS + QK_NORM + "--qk-layernorm-scope projection --add-qkv-bias",
 }
@@ -177,10 +178,13 @@ def test_a_qkv_bias_with_another_tokenizer_is_a_llama_that_imports_again(trained
         (MOE + SIGMOID + "--moe-router-enable-expert-bias", "no --moe-router-enable-expert-bias"),
         (MOE + "--moe-router-num-groups 2 --moe-router-group-topk 1", "no --moe-router-group-topk"),
         (MOE + "--moe-router-topk-scaling-factor 2", "no --moe-router-topk-scaling-factor"),
-        (MOE.replace(NO_BIAS, " "), "mixtral, has --disable-bias-linear in place of no"),
+        (MOE.replace(NO_BIAS, " "), "mixtral, has --disable-bias-linear in place of no [^,]*;"),
         (MOE + SHARED + "--add-qkv-bias", "qwen2_moe, has --moe-shared-expert-gate in place of no"),
         (MOE + PRE_SOFTMAX, "mixtral, has no --moe-router-pre-softmax"),
-        (MOE + QK_NORM + WIDE_HEADS + "--qk-layernorm-scope projection", "scope head in place"),
+        (
+            MOE + QK_NORM + WIDE_HEADS + "--qk-layernorm-scope projection",
+            "no --qk-layernorm in place",
+        ),
     ],
 )
 @pytest.mark.quick

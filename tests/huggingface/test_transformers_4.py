@@ -47,6 +47,7 @@ print(json.dumps([transformers.__version__, results]))
 """
 # transformers 4 has no way to compute these. It must then stop, and not compute something else.
 BEYOND_IT = {"gemma3_text-one-rope", "nemotron", "imported-olmo2-16"}
+BEYOND_IT |= {"qwen2_moe", "imported-qwen2_moe-21"}
 
 
 def test_loss_and_ids(copied, tmp_path):
