@@ -57,14 +57,17 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         return load_saved_tokenizer(self.path / TOKENIZER_FOLDER, self._manifest.tokenizer)
 
-    def read_weight(self, name: str) -> Tensor:
-        """Return a whole weight, without padding and in the precision of the master weights."""
+    def read_weight(self, name: str, rows: range | None = None) -> Tensor:
+        """Return a weight or only some rows of it, unpadded and in the master weights' type."""
         key = WEIGHT_PREFIX + name
         stored = self._metadata.state_dict_metadata.get(key)
         if not isinstance(stored, TensorStorageMetadata):
             raise UserError(f"{self.path} has no weight {name}; use another checkpoint")
-        weight = torch.empty(stored.size, dtype=stored.properties.dtype)
-        block = Block(key, shape=tuple(weight.shape), offset=(0,) * weight.dim(), tensor=weight)
+        row_count, *columns = stored.size
+        rows = range(row_count) if rows is None else rows
+        weight = torch.empty(len(rows), *columns, dtype=stored.properties.dtype)
+        offset = (rows.start, *[0] * len(columns))
+        block = Block(key, shape=tuple(stored.size), offset=offset, tensor=weight)
         read_blocks(self.path, self._metadata, [block])
         return weight
 

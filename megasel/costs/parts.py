@@ -108,6 +108,8 @@ class ModelGraphs:
 
 def build_part(name: PartName, context: ModelContext, device: torch.device) -> Part:
     """Return one part of the model on `device`, with made-up weights and inputs."""
+    experts = replace(context.expert_parallel, assumes_routing=True)
+    context = replace(context, expert_parallel=experts)
     chunk = _chunk_of_one_part(name, context, device)
     batch = _made_up_microbatch(context, device)
     # The embedding reads its tokens from the microbatch, so its input is empty.

@@ -8,12 +8,9 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.distributed.checkpoint import TensorStorageMetadata
 
 from megasel.access import restrict
-from megasel.checkpoint.blocks import WEIGHT_PREFIX, Block
 from megasel.checkpoint.reader import Checkpoint, open_checkpoint
-from megasel.checkpoint.storage import read_blocks, read_metadata
 from megasel.config.commands import DEFAULT_SHARD_BYTES, ExportConfig
 from megasel.config.data import TokenizerConfig
 from megasel.config.model import ModelConfig
@@ -107,7 +104,6 @@ class _WeightConverter:
 
     def __init__(self, checkpoint: Checkpoint, target: ModelConfig, dtype: torch.dtype) -> None:
         self._checkpoint = checkpoint
-        self._metadata = read_metadata(checkpoint.path)
         self._target = target
         self._dtype = dtype
         self._weight_names = set(checkpoint.weight_names)
@@ -120,7 +116,10 @@ class _WeightConverter:
             return torch.zeros(stored.shape, dtype=self._dtype)
         if stored.weight not in self._last_read:
             self._last_read.clear()  # Free the previous weight before the next one is read.
-        exact = self._read_rows(stored) if stored.is_of_expert else self._cut_rows(stored)
+        if stored.is_of_expert:
+            exact = self._checkpoint.read_weight(stored.weight, stored.rows)
+        else:
+            exact = self._cut_rows(stored)
         values = exact.to(self._dtype)
         if self._dtype == torch.float16 and values.isinf().any():
             raise UserError(
@@ -128,19 +127,6 @@ class _WeightConverter:
                 "give --dtype bfloat16 or float32"
             )
         return values.T if stored.transposed else values
-
-    def _read_rows(self, stored: StoredTensor) -> Tensor:
-        """Read the rows of `stored`, and no others, from the checkpoint."""
-        key = WEIGHT_PREFIX + stored.weight
-        whole = self._metadata.state_dict_metadata.get(key)
-        if not isinstance(whole, TensorStorageMetadata):
-            raise UserError(
-                f"{self._checkpoint.path} has no weight {stored.weight}; use another checkpoint"
-            )
-        rows = torch.empty(len(stored.rows), whole.size[1], dtype=whole.properties.dtype)
-        block = Block(key, tuple(whole.size), offset=(stored.rows.start, 0), tensor=rows)
-        read_blocks(self._checkpoint.path, self._metadata, [block])
-        return rows
 
     def _cut_rows(self, stored: StoredTensor) -> Tensor:
         """Return the rows of `stored` as a view of its whole weight."""

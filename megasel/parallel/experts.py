@@ -17,6 +17,9 @@ class ExpertParallel:
 
     group: Group = field(default_factory=Group)
     slices: int = 1
+    # Whether rows travel as if the router were nearly even, whatever it has chosen. The results are
+    # then wrong, but a part that is traced or timed does the same work every time.
+    assumes_routing: bool = False
 
     def own_experts(self, experts: int) -> range:
         """Return the experts of which this rank holds a slice."""

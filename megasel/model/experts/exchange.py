@@ -18,10 +18,10 @@ from megasel.device.grouped import RowGroups
 from megasel.device.matmul import widened
 from megasel.model.context import ModelContext
 from megasel.model.experts.rounds import Capacity, Round, Rounds, RoundSizes
-from megasel.parallel.group import Pending, StandInGroup
+from megasel.parallel.group import Pending
 
-# Where there is no real routing, as in a trace, this rank's experts are taken to be this much more
-# popular than the others. That gives one round of overflow, which has the peak of any number.
+# Under `ExpertParallel.assumes_routing`, the first rank's experts are this much more popular than
+# the others. That gives one round of overflow, which has the peak of any number.
 ASSUMED_POPULARITY = 1.125
 
 
@@ -65,7 +65,9 @@ class Exchange:
         experts, order = self._sorted_slots(choices)
         bounds = torch.arange(self.group.size * self.own_experts + 1, device=choices.device)
         own_counts = torch.searchsorted(experts, bounds.int(), out_int32=True).diff()
-        counts = on_host(self.group.all_gather(own_counts[None])())
+        counts = self.group.all_gather(own_counts[None])()
+        if counts.is_cuda:
+            counts = counts.cpu()
         return counts, self._indices_of(self._rounds_of(counts).quota, order)
 
     def quota(self, counts: Tensor, indices: Tensor) -> list[Shipment]:
@@ -131,8 +133,7 @@ class Exchange:
     def _rounds_of(self, counts: Tensor) -> Rounds:
         key = counts.untyped_storage()
         if key not in self._rounds:
-            has_no_peers = isinstance(self.group, StandInGroup) and self.group.size > 1
-            numbers = self._assumed_counts() if counts.is_meta or has_no_peers else counts.numpy()
+            numbers = self._assumed_counts() if self.parallel.assumes_routing else counts.numpy()
             self._rounds[key] = Rounds.of(numbers, self.group.rank, self._sizes)
         return self._rounds[key]
 
@@ -222,11 +223,6 @@ class ReturnedSum:
         rows = torch.arange(len(slots), dtype=slots.dtype, device=slots.device)
         row_of_slot.index_add_(0, slots, rows + 1)
         self._total = exchange.add_slots(self._total, wait(), row_of_slot.view(-1, slots_per_row))
-
-
-def on_host(counts: Tensor) -> Tensor:
-    """Wait for the device, and return a copy of `counts` on the host. A meta tensor stays one."""
-    return counts if counts.is_meta else counts.cpu()
 
 
 def _add_slots(total: Tensor, returned: Tensor, row_of_slot: Tensor) -> Tensor:

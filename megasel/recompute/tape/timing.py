@@ -157,9 +157,11 @@ def without_stalls(
     """Return corrected times, and the ops that stalled.
 
     Ops that do the same work all get the best of their times. If that is still a stall, an op gets
-    the time that the other ops suggest for its work.
+    the time that the other ops suggest for its work. An op that no plan recomputes keeps its time,
+    since it may sort or wait, which its work does not show.
     """
-    workloads = {op.name: _Workload.of(op) for op in graph.ops}
+    recomputable = graph.recomputable_op_names
+    workloads = {op.name: _Workload.of(op) for op in graph.ops if op.name in recomputable}
     corrected = dict(seconds)
     stalls = []
     for name, workload in workloads.items():
