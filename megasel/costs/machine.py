@@ -13,12 +13,13 @@ from megasel.costs.hardware import FITTED, FittedConstants, Hardware
 from megasel.recompute.graph import Graph
 from megasel.recompute.work import Collective, Launch, Work
 
-# The names of the process groups, whose ranks share a layer, a sequence, a set of experts, or the
-# same weights.
+# The names of the process groups. Their ranks divide a layer, a sequence or a set of experts, or
+# they have copies of the same weights or of the same experts.
 TENSOR = "tensor"
 CONTEXT = "context"
 EXPERT = "expert"
 DATA = "data"
+EXPERT_DATA = "expert data"
 
 # As a matmul or attention ends, the mean multiprocessor idles for half of a tile's time.
 # This and CONTENTION were set on the published runs on 80 GB A100s. They are not among the
@@ -294,15 +295,16 @@ class Rates:
         return meeting + laps * (link_hops + network_hops)
 
     def _placement(self, group: str) -> _Placement:
-        ranks = {
-            TENSOR: self.tp,
-            CONTEXT: self.cp,
-            EXPERT: self.expert_ranks,
-            DATA: self.dp * self.cp,
+        # A group's ranks lie `stride` apart.
+        ranks, stride = {
+            TENSOR: (self.tp, 1),
+            CONTEXT: (self.cp, self.tp),
+            EXPERT: (self.expert_ranks, 1),
+            DATA: (self.dp * self.cp, self.tp),
+            EXPERT_DATA: (self.dp * self.cp * self.tp // self.expert_ranks, self.expert_ranks),
         }[group]
         if self.is_one_node:
             return _Placement(ranks, ranks)
-        stride = 1 if group in (TENSOR, EXPERT) else self.tp
         local_ranks = gcd(self.machine.ranks_per_node, ranks * stride) // stride
         return _Placement(ranks, max(1, local_ranks))
 

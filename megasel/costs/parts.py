@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from typing import NamedTuple, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from megasel.device.compiler import eager
 from megasel.device.grouped import GroupedMatmuls
@@ -22,10 +22,11 @@ from megasel.model.microbatch import Documents, Microbatch
 from megasel.model.weights import check_weights, partial_gradients
 from megasel.parallel.experts import ExpertParallel
 from megasel.parallel.group import Group
+from megasel.parallel.layout import Role, weights_of
 from megasel.parallel.tokens import TensorParallel
 from megasel.recompute.allocations import Allocations
 from megasel.recompute.backward import WeightGradients
-from megasel.recompute.graph import Graph, PartKind
+from megasel.recompute.graph import Graph, LocalWeight, PartKind, ReplicaGroup
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import ONLY_KEEP, Plan
 from megasel.recompute.stopwatch import ROUNDS, Stopwatch
@@ -297,7 +298,16 @@ class _LayerTracer:
         # Without this check, a mistake that only evaluation meets would stop the run much later.
         part.module.eval()
         checked_calls(part)
-        return graph
+        return replace(graph, weights=_local_weights(part.module))
+
+
+def _local_weights(layer: nn.Module) -> tuple[LocalWeight, ...]:
+    """Return a layer's weights with their replicas, which the tracer cannot know."""
+    weights = []
+    for weight in weights_of(layer):
+        replicas = ReplicaGroup.EXPERT if weight.spec.role is Role.EXPERT else ReplicaGroup.DATA
+        weights.append(LocalWeight(tuple(weight.parameter.shape), replicas))
+    return tuple(weights)
 
 
 def time_parts(

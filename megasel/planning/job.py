@@ -10,7 +10,16 @@ from typing import Any, NamedTuple, cast
 from megasel.config.layer_split import ACCOUNT_FOR_FIELDS, CHUNKS_PER_STAGE_FIELD
 from megasel.config.parallel import SCHEDULES, ParallelConfig
 from megasel.config.run import Config
-from megasel.costs.machine import CONTEXT, EXPERT, TENSOR, UNTIMED, Machine, Rates
+from megasel.costs.machine import (
+    CONTEXT,
+    DATA,
+    EXPERT,
+    EXPERT_DATA,
+    TENSOR,
+    UNTIMED,
+    Machine,
+    Rates,
+)
 from megasel.costs.parts import ModelGraphs, trace_parts, tracing_kernels
 from megasel.device.kernels import compute_dtype, master_dtype
 from megasel.model.context import ModelContext
@@ -22,7 +31,7 @@ from megasel.planning.plan_file import write_plan
 from megasel.planning.planner import Planner
 from megasel.planning.prediction import Prediction
 from megasel.planning.simulator import Simulator
-from megasel.planning.weight_memory import WeightMemory
+from megasel.planning.weight_memory import Replicas, WeightMemory
 from megasel.recompute.allocations import Allocations
 from megasel.recompute.tape.meta_cache import MetaCache
 from megasel.recompute.work import Event
@@ -94,8 +103,10 @@ def weight_memory_of(config: Config, device_type: str) -> WeightMemory:
         compute_itemsize=compute_dtype(config.precision).itemsize,
         master_itemsize=master_itemsize,
         uses_fsdp=config.uses_fsdp,
-        ranks=config.replicas,
-        shards=config.optimizer_shards,
+        replicas=(
+            Replicas(DATA, config.replicas, config.optimizer_shards),
+            Replicas(EXPERT_DATA, config.expert_replicas, config.expert_optimizer_shards),
+        ),
         on_cpu=device_type == "cpu",
         reduce_itemsize=2 if config.reduces_in_bf16 else master_itemsize,
         policy=ZeroPolicy.for_stage(config.zero_stage, config.recompute.layers_per_replay),

@@ -22,7 +22,14 @@ from numpy.typing import NDArray
 from megasel.pipeline.action import Action, ActionKind
 from megasel.pipeline.schedule import Schedule
 from megasel.pipeline.simulation import SimulatedAction, with_holdings
-from megasel.planning.weight_memory import ChunkWeights, Phase, WeightMemory
+from megasel.planning.weight_memory import (
+    ADAM_MOMENTS,
+    ByGroup,
+    ChunkWeights,
+    Phase,
+    WeightMemory,
+    sum_by_group,
+)
 from megasel.recompute.candidates import pareto_front
 from megasel.recompute.costs import Candidate, Peak, evaluate
 from megasel.recompute.graph import BackwardStep, BytesByPass, Deferral, Graph
@@ -167,8 +174,8 @@ class StageMemory:
     overhead_bytes: int
     # Whether its backward passes leave the weight gradients to a WEIGHT_GRAD action.
     defers: bool = False
-    # The size of a tied word table that two of its chunks hold. Only one copy has optimizer state.
-    copied_elements: int = 0
+    # Whether two of its chunks hold a tied word table. Only one copy has optimizer state.
+    has_table_twice: bool = False
     # Many states share the results in these two caches.
     _other_chunks_bytes: dict[tuple, int] = field(default_factory=dict, init=False)
     _weight_peaks: dict[WeightState, list] = field(default_factory=dict, init=False)
@@ -187,15 +194,17 @@ class StageMemory:
         return np.flatnonzero(self._chunk_of_part == chunk).tolist()
 
     @cached_property
-    def elements(self) -> int:
+    def elements(self) -> ByGroup:
         """The number of weight elements, with FSDP2's padding."""
-        return sum(chunk.padded_elements for chunk in self.weights)
+        return sum_by_group(chunk.padded_group_elements for chunk in self.weights)
 
     @cached_property
     def static_bytes(self) -> int:
         """The bytes of master weights and optimizer state."""
-        updated = self.memory.static_bytes(self.elements - self.copied_elements)
-        return updated + self.memory.master_bytes(self.copied_elements)
+        size = self.memory.static_bytes(self.elements)
+        if self.has_table_twice:
+            size -= ADAM_MOMENTS * self.memory.master_bytes(self.weights[-1].group_table_elements)
+        return size
 
     @cached_property
     def activation_constraints(self) -> list[Constraint]:
@@ -534,15 +543,15 @@ def _moment_after(passes: Sequence[Action], schedule: Schedule, stage: int) -> M
     return moment
 
 
-def weight_bytes_at(moment: Moment, memory: WeightMemory, elements: Sequence[int]) -> int:
+def weight_bytes_at(moment: Moment, memory: WeightMemory, elements: Sequence[ByGroup]) -> int:
     """Return the bytes of weights, gradients and optimizer state in chunks of these sizes."""
-    size = memory.static_bytes(sum(elements))
+    size = memory.static_bytes(sum_by_group(elements))
     for chunk, count in zip(moment, elements, strict=True):
-        size += memory.resting_bytes(_as_one_weight(count), chunk.phase)
+        size += memory.resting_bytes(_flat_chunk(count), chunk.phase)
     return size
 
 
-def least_weight_bytes(memory: WeightMemory, elements: int, microbatches: int) -> int:
+def least_weight_bytes(memory: WeightMemory, elements: ByGroup, microbatches: int) -> int:
     """Return what `weight_bytes_at` reaches under every schedule, for a stage of this size."""
     # A single microbatch's gradients are reduced as they come.
     phase = Phase.HAS_GRADIENTS if microbatches > 1 else Phase.HAS_WEIGHTS
@@ -550,5 +559,5 @@ def least_weight_bytes(memory: WeightMemory, elements: int, microbatches: int) -
 
 
 @lru_cache(maxsize=4096)
-def _as_one_weight(elements: int) -> ChunkWeights:
+def _flat_chunk(elements: ByGroup) -> ChunkWeights:
     return ChunkWeights.flat(elements)

@@ -12,10 +12,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from itertools import chain, islice, pairwise
-from math import prod
 from typing import NamedTuple
 
-from megasel.costs.machine import CONTEXT, DATA, TENSOR, UNTIMED, Rates
+from megasel.costs.machine import CONTEXT, DATA, EXPERT, TENSOR, UNTIMED, Rates
 from megasel.costs.parts import ModelGraphs
 from megasel.pipeline.action import Action, ActionKind
 from megasel.pipeline.schedule import Schedule, layer_ranges
@@ -23,19 +22,21 @@ from megasel.pipeline.simulation import Dependencies, Timing, with_holdings, wit
 from megasel.planning.memory import IdleRecomputeMemory, StageMemory, StageState, stage_states
 from megasel.planning.prediction import Prediction
 from megasel.planning.stage_timeline import StageTimeline
-from megasel.planning.weight_memory import ChunkWeights, WeightMemory
+from megasel.planning.weight_memory import ByGroup, ChunkWeights, WeightMemory, sum_by_group
 from megasel.recompute.costs import Candidate, evaluate
-from megasel.recompute.graph import Graph
+from megasel.recompute.graph import Graph, ReplicaGroup
 from megasel.recompute.plan import IdleRecompute, LayerPlan, Plan, PreparedPass
 from megasel.recompute.work import Collective
 
 # How many layers are recomputed ahead of each backward pass, by its chunk and its microbatch.
 LayersByPass = dict[tuple[int, int], int]
+# The process groups that a layer's own ops wait for. Each is a kind of time in a step's breakdown.
+LAYER_GROUPS = (TENSOR, CONTEXT, EXPERT)
 
 
-def update_seconds(rates: Rates, memory: WeightMemory, elements: float) -> float:
+def update_seconds(rates: Rates, memory: WeightMemory, elements: ByGroup) -> float:
     """Return the time of the optimizer's step on a stage that has `elements` weights."""
-    return memory.master_bytes(int(elements)) / rates.machine.update_bandwidth
+    return memory.master_bytes(elements) / rates.machine.update_bandwidth
 
 
 class DataSeconds(NamedTuple):
@@ -53,8 +54,9 @@ class DataSeconds(NamedTuple):
 
 
 class _Traffic(NamedTuple):
-    """What a gather or a reduction moves for one weight element."""
+    """What a gather or a reduction moves for one weight element of a replica group."""
 
+    group: ReplicaGroup
     # The bytes that FSDP2 reads and writes to copy it into its buffer and out again.
     copied_bytes: float
     # The bytes that go round the ring, and how many times they do.
@@ -69,26 +71,39 @@ class DataParallelTime:
     rates: Rates
     memory: WeightMemory
 
-    def of_chunk(self, weights: ChunkWeights, forward: float, backward: float) -> DataSeconds:
-        """Return what the chunk's traffic adds to its passes.
+    def of_chunk(
+        self,
+        weights: ChunkWeights,
+        forward: float,
+        backward: float,
+        groups: Sequence[ReplicaGroup] = tuple(ReplicaGroup),
+    ) -> DataSeconds:
+        """Return what the traffic of the chunk's weights in these `groups` adds to its passes.
 
         `forward` and `backward` are the seconds of computing that can overlap the traffic.
         """
         if not self.memory.uses_fsdp:
             return DataSeconds()
-        gather, reduction = self._gather_and_reduction()
-        gathering = self._exposed_seconds(weights, [gather], forward)
+        gathers = []
+        reductions = []
+        for group in groups:
+            if weights.group_elements[group]:
+                gather, reduction = self._gather_and_reduction(group)
+                gathers.append(gather)
+                reductions.append(reduction)
+        gathering = self._exposed_seconds(weights, gathers, forward)
         if self.rates.zero_stage == 3:
-            both = self._exposed_seconds(weights, [reduction, gather], backward)
+            both = self._exposed_seconds(weights, reductions + gathers, backward)
             return DataSeconds(each_forward=gathering, each_backward=both)
-        reducing = self._exposed_seconds(weights, [reduction], backward)
+        reducing = self._exposed_seconds(weights, reductions, backward)
         if self.rates.zero_stage == 2:
             return DataSeconds(first_forward=gathering, each_backward=reducing)
         return DataSeconds(first_forward=gathering, last_backward=reducing)
 
-    def _gather_and_reduction(self) -> tuple[_Traffic, _Traffic]:
+    def _gather_and_reduction(self, group: ReplicaGroup) -> tuple[_Traffic, _Traffic]:
         memory = self.memory
-        if memory.shards == 1:
+        shards = memory.shards[group]
+        if shards == 1:
             # Nothing is gathered from other ranks, and the reduction is an all-reduce.
             gather_laps = 0
             reduction_laps = 2
@@ -97,12 +112,14 @@ class DataParallelTime:
             gather_laps = 2 if memory.on_cpu else 1
             reduction_laps = gather_laps
         gather = _Traffic(
-            copied_bytes=memory.master_itemsize / memory.shards + 3 * memory.compute_itemsize,
+            group=group,
+            copied_bytes=memory.master_itemsize / shards + 3 * memory.compute_itemsize,
             sent_bytes=memory.compute_itemsize,
             laps=gather_laps,
         )
         reduction = _Traffic(
-            copied_bytes=memory.master_itemsize * (2 + 3 / memory.shards),
+            group=group,
+            copied_bytes=memory.master_itemsize * (2 + 3 / shards),
             sent_bytes=memory.reduce_itemsize,
             laps=reduction_laps,
         )
@@ -113,24 +130,25 @@ class DataParallelTime:
     ) -> float:
         """Return what `traffic` adds to a pass. All buckets but one overlap its computing."""
         rates = self.rates
-        copied_bytes = sum(each.copied_bytes for each in traffic) * weights.elements
-        copying = copied_bytes / rates.machine.memory_bandwidth
-
-        all_buckets = [weights.root_bucket, *weights.layer_buckets.values()]
-        buckets = sum(1 for shapes in all_buckets if any(map(prod, shapes)))
-        bucket_elements = weights.elements / max(1, buckets)
-        remote_share = 1 - 1 / self.memory.ranks
+        copied_bytes = 0.0
         one_bucket = 0.0
+        other_buckets = 0.0
         contention = 0.0
         for each in traffic:
-            sent = int(each.laps * bucket_elements * each.sent_bytes * remote_share)
+            elements = weights.group_elements[each.group]
+            buckets = weights.unit_counts[each.group]
+            replicas = self.memory.replicas[each.group]
+            copied_bytes += each.copied_bytes * elements
+            remote_share = 1 - 1 / replicas.ranks
+            sent = int(each.laps * (elements / buckets) * each.sent_bytes * remote_share)
             if sent:
-                collective = Collective(DATA, sent, each.laps)
-                one_bucket += rates.collective_seconds(collective)
-                contention += rates.contention_seconds(collective)
-        overlapped = buckets - 1
-        overrun = one_bucket * overlapped - pass_seconds
-        return copying + one_bucket + max(contention * overlapped, overrun)
+                collective = Collective(replicas.process_group, sent, each.laps)
+                seconds = rates.collective_seconds(collective)
+                one_bucket += seconds
+                other_buckets += seconds * (buckets - 1)
+                contention += rates.contention_seconds(collective) * (buckets - 1)
+        copying = copied_bytes / rates.machine.memory_bandwidth
+        return copying + one_bucket + max(contention, other_buckets - pass_seconds)
 
 
 @dataclass(frozen=True)
@@ -209,10 +227,12 @@ class StepTime:
         by_kind["pipeline"] = max(0.0, end - shared)
 
         # Clipping needs the global norm, so no stage starts its update before all have theirs.
-        elements = [sum(chunk.weights.elements for chunk in self.chunks_of(at)) for at in stages]
-        on_shared_cores = sum(elements) / len(stages) * self.rates.oversubscription
-        slowest = max(*elements, on_shared_cores)
-        by_kind["optimizer"] = update_seconds(self.rates, self.memory, slowest)
+        updates = []
+        for stage in stages:
+            elements = sum_by_group(chunk.weights.group_elements for chunk in self.chunks_of(stage))
+            updates.append(update_seconds(self.rates, self.memory, elements))
+        on_shared_cores = sum(updates) / len(stages) * self.rates.oversubscription
+        by_kind["optimizer"] = max(*updates, on_shared_cores)
         return by_kind
 
     def microbatch_seconds(self, stage: int) -> float:
@@ -278,15 +298,13 @@ class StepTime:
         chunks = self.chunks_of(stage)
         waits = [self.rates.waits(graph) for chunk in chunks for graph in chunk.graphs]
         recompute = sum(sum(part.seconds for part in chunk.parts) for chunk in chunks)
-        tensor = sum(wait[TENSOR] for wait in waits)
-        context = sum(wait[CONTEXT] for wait in waits)
-        compute = self.microbatch_seconds(stage) - (recompute + tensor + context)
+        waited = {group: sum(wait[group] for wait in waits) for group in LAYER_GROUPS}
+        compute = self.microbatch_seconds(stage) - sum(waited.values(), recompute)
         data = [self._data_seconds[index] for index in self.schedule.chunks_of(stage)]
         return {
             "compute": microbatches * float(compute),
             "recompute": microbatches * float(recompute),
-            TENSOR: microbatches * float(tensor),
-            CONTEXT: microbatches * float(context),
+            **{group: microbatches * float(seconds) for group, seconds in waited.items()},
             DATA: sum(each.total(microbatches) for each in data),
         }
 
@@ -298,7 +316,7 @@ class StepTime:
         end = max(ends)
         if self.is_tied and schedule.stage_of(schedule.last_chunk) != 0:
             # The first and the last stage exchange their gradients of the word table.
-            table_bytes = self.memory.master_bytes(self.chunks[-1].weights.table_elements)
+            table_bytes = self.memory.master_bytes(self.chunks[-1].weights.group_table_elements)
             both_done = max(ends[0], ends[-1])
             end = max(end, both_done + self.rates.transfer_seconds(table_bytes))
         if self.rates.oversubscription > 1:
@@ -534,7 +552,6 @@ class Simulator:
                 ChunkWeights.of(parts, has_embedding, has_head, self.is_tied, self.memory.shards)
             )
         has_both_ends_apart = len(chunks) > 1 and {0, schedule.last_chunk} <= set(chunks)
-        has_table_twice = self.is_tied and has_both_ends_apart
         stage = StageMemory(
             chunks=graphs,
             weights=weights,
@@ -543,7 +560,7 @@ class Simulator:
             hidden_bytes=self.graphs.hidden_bytes,
             overhead_bytes=self.overhead_bytes,
             defers=schedule.defers(chunks[0]),
-            copied_elements=weights[-1].table_elements if has_table_twice else 0,
+            has_table_twice=self.is_tied and has_both_ends_apart,
         )
         self._stages[index, graphs] = stage
         return stage

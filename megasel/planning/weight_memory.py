@@ -5,9 +5,12 @@ moves that `megasel.parallel.fsdp` lists for each pass. benchmarks/memory.py com
 with the allocator's.
 
 A chunk's parts are its embedding if it has one, each of its layers, and its head if it has one.
+
+Each weight has a `ReplicaGroup`, whose ranks may shard it. A bucket's weights of one group are a
+unit for FSDP2, and each move is made for one unit after another.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
@@ -17,9 +20,13 @@ from typing import NamedTuple
 from megasel.parallel.fsdp import Buckets, Move, MoveKind, ZeroPolicy
 from megasel.pipeline.action import ActionKind
 from megasel.recompute.costs import Peak
-from megasel.recompute.graph import Graph
+from megasel.recompute.graph import Graph, LocalWeight, ReplicaGroup
 
 Shape = tuple[int, ...]
+# A number for each `ReplicaGroup`, in their order.
+ByGroup = tuple[int, ...]
+
+UNSHARDED = (1,) * len(ReplicaGroup)
 
 # Adam keeps two moments for each master weight, of the same size.
 ADAM_MOMENTS = 2
@@ -55,18 +62,52 @@ def count_elements(shapes: Sequence[Shape], shards: int = 1) -> int:
     return total
 
 
+def sum_by_group(counts: Iterable[ByGroup]) -> ByGroup:
+    """Add up one or more counts, group by group."""
+    return tuple(map(sum, zip(*counts, strict=True)))
+
+
+class Replicas(NamedTuple):
+    """The ranks of one `ReplicaGroup`."""
+
+    process_group: str
+    ranks: int
+    # How many of them divide one set of master weights.
+    shards: int
+
+
+class Unit(NamedTuple):
+    """Weights with the same replicas, which FSDP2 moves together."""
+
+    shapes: Sequence[Shape]
+    # The number of ranks that divide each weight's rows.
+    shards: int
+
+    @property
+    def elements(self) -> int:
+        return count_elements(self.shapes)
+
+    @property
+    def padded_elements(self) -> int:
+        """The elements with the padding that FSDP2 shards and gathers."""
+        return count_elements(self.shapes, self.shards)
+
+
 @dataclass(frozen=True)
 class ChunkWeights:
-    """The shapes of a chunk's weights."""
+    """The shapes and the replicas of a chunk's weights."""
 
-    # For each part, the shape of each of its weights.
-    parts: Sequence[Sequence[Shape]]
-    has_embedding: bool
-    has_head: bool
+    # The weights of each part.
+    parts: Sequence[Sequence[LocalWeight]]
+    has_embedding: bool = False
+    has_head: bool = False
     # Whether the embedding and the head use the same word table. It is the first weight of both.
-    shares_table: bool
+    shares_table: bool = False
     # The number of ranks that divide each weight's rows.
-    shards: int = 1
+    shards: ByGroup = UNSHARDED
+    _units: dict[tuple[int, ...], list[Unit]] = field(
+        default_factory=dict, init=False, compare=False
+    )
 
     @classmethod
     def of(
@@ -75,50 +116,64 @@ class ChunkWeights:
         has_embedding: bool,
         has_head: bool,
         is_tied: bool,
-        shards: int = 1,
+        shards: ByGroup = UNSHARDED,
     ) -> "ChunkWeights":
         """Return the weights of a chunk whose parts have these graphs."""
-        shapes = [part.weight_shapes for part in parts]
+        weights = [part.weights for part in parts]
         shares_table = is_tied and has_embedding and has_head
-        return cls(shapes, has_embedding, has_head, shares_table, shards)
+        return cls(weights, has_embedding, has_head, shares_table, shards)
 
     @classmethod
-    def flat(cls, elements: int) -> "ChunkWeights":
-        """Return a chunk with one long weight, for estimates that know only the total."""
-        return cls([[(elements,)]], has_embedding=False, has_head=False, shares_table=False)
+    def flat(cls, elements: ByGroup) -> "ChunkWeights":
+        """Return a chunk with one long weight in each group, for estimates that know no more."""
+        return cls([[LocalWeight((elements[group],), group) for group in ReplicaGroup]])
 
     @cached_property
     def part_elements(self) -> list[int]:
         """The elements of each part. A shared table counts in both of its parts."""
-        return [count_elements(part) for part in self.parts]
+        return [sum(prod(weight.shape) for weight in part) for part in self.parts]
+
+    @cached_property
+    def group_elements(self) -> ByGroup:
+        """The elements of each group's weights."""
+        return tuple(unit.elements for unit in self.units_of(range(len(self.parts))))
+
+    @cached_property
+    def padded_group_elements(self) -> ByGroup:
+        """The same, with the padding that FSDP2 shards and gathers."""
+        return tuple(unit.padded_elements for unit in self.units_of(range(len(self.parts))))
 
     @cached_property
     def elements(self) -> int:
         """The elements of all weights, which is also the size of their whole gradients."""
-        counted_twice = self.table_elements if self.shares_table else 0
-        return sum(self.part_elements) - counted_twice
+        return sum(self.group_elements)
 
     @cached_property
     def padded_elements(self) -> int:
-        """The elements of all weights with the padding that FSDP2 shards and gathers."""
-        return count_elements(self.shapes_of(range(len(self.parts))), self.shards)
+        return sum(self.padded_group_elements)
 
     @cached_property
     def table_elements(self) -> int:
         """The elements of the head's word table, or 0 without a head."""
-        return max(map(prod, self.parts[-1])) if self.has_head else 0
+        return max(prod(weight.shape) for weight in self.parts[-1]) if self.has_head else 0
 
     @cached_property
-    def layer_buckets(self) -> dict[int, list[Shape]]:
-        """The weights in each bucket of layers below ZeRO 2, by the bucket's first part."""
+    def group_table_elements(self) -> ByGroup:
+        """The same, as a count for each group."""
+        table = ChunkWeights([[LocalWeight((self.table_elements,))]])
+        return table.group_elements
+
+    @cached_property
+    def layer_buckets(self) -> dict[int, list[Unit]]:
+        """The units in each bucket of layers below ZeRO 2, by the bucket's first part."""
         layers = self.bucketed(ZeroPolicy()).layers
-        return {bucket.parts[0]: self.shapes_of(bucket.parts) for bucket in layers}
+        return {bucket.parts[0]: self.units_of(bucket.parts) for bucket in layers}
 
     @cached_property
-    def root_bucket(self) -> list[Shape]:
-        """The weights of the embedding and the head, which form one more bucket below ZeRO 2."""
-        root = self.bucketed(ZeroPolicy()).root
-        return self.shapes_of(root.parts) if root else []
+    def unit_counts(self) -> ByGroup:
+        """How many buckets have weights of each group, below ZeRO 2."""
+        buckets = [self.units_of(bucket.parts) for bucket in self.bucketed(ZeroPolicy()).all]
+        return tuple(sum(1 for units in buckets if units[group].shapes) for group in ReplicaGroup)
 
     def bucketed(self, policy: ZeroPolicy) -> Buckets:
         """Return the buckets that a replica of this chunk has under `policy`."""
@@ -127,13 +182,20 @@ class ChunkWeights:
         layer_elements = tuple(self.part_elements[first_layer:end_of_layers])
         return Buckets(layer_elements, self.has_embedding, self.has_head, self.shares_table, policy)
 
-    def shapes_of(self, parts: Sequence[int]) -> list[Shape]:
-        """Return the weights of these parts. A shared table counts only as the embedding's."""
-        shapes: list[Shape] = []
-        for part in parts:
-            is_tied_head = self.shares_table and part == len(self.parts) - 1
-            shapes += self.parts[part][1:] if is_tied_head else self.parts[part]
-        return shapes
+    def units_of(self, parts: Iterable[int]) -> list[Unit]:
+        """Return the weights of these parts, as a unit for each group, which may be empty.
+
+        A shared table counts only as the embedding's.
+        """
+        parts = tuple(parts)
+        if parts not in self._units:
+            shapes: list[list[Shape]] = [[] for _ in ReplicaGroup]
+            for part in parts:
+                is_tied_head = self.shares_table and part == len(self.parts) - 1
+                for weight in self.parts[part][1:] if is_tied_head else self.parts[part]:
+                    shapes[weight.replicas].append(weight.shape)
+            self._units[parts] = list(map(Unit, shapes, self.shards))
+        return self._units[parts]
 
 
 class PassBytes(NamedTuple):
@@ -156,19 +218,25 @@ class WeightMemory:
     master_itemsize: int
     # Whether FSDP2 holds the weights. Otherwise the master weights compute.
     uses_fsdp: bool
-    # The number of data-parallel ranks, and how many of them divide one set of master weights.
-    ranks: int
-    shards: int
+    # The ranks of each `ReplicaGroup`.
+    replicas: tuple[Replicas, ...]
     on_cpu: bool
     # The bytes per element of the gradients as they travel between data-parallel ranks.
     reduce_itemsize: int
     policy: ZeroPolicy = field(default_factory=ZeroPolicy)
 
-    def master_bytes(self, elements: int) -> int:
-        """Return the size of this rank's shard of `elements` master weights or gradients."""
-        return elements * self.master_itemsize // self.shards
+    @cached_property
+    def shards(self) -> ByGroup:
+        return tuple(each.shards for each in self.replicas)
 
-    def static_bytes(self, elements: int) -> int:
+    def master_bytes(self, elements: ByGroup) -> int:
+        """Return the size of this rank's shard of `elements` master weights or gradients."""
+        size = 0
+        for count, shards in zip(elements, self.shards, strict=True):
+            size += count * self.master_itemsize // shards
+        return size
+
+    def static_bytes(self, elements: ByGroup) -> int:
         """Return the bytes of the master weights and Adam's moments.
 
         They are always there, and the methods below return what comes on top of them.
@@ -184,12 +252,12 @@ class WeightMemory:
         if phase is Phase.IDLE:
             return 0
         if phase is Phase.FINISHED:
-            return self.master_bytes(chunk.padded_elements)
+            return self.master_bytes(chunk.padded_group_elements)
         copies = 0 if self.policy.shards_weights else self.gathered_bytes(chunk.padded_elements)
         if phase is Phase.HAS_WEIGHTS:
             return copies
         if self.policy.shards_gradients:
-            return copies + self.master_bytes(chunk.padded_elements)
+            return copies + self.master_bytes(chunk.padded_group_elements)
         return copies + chunk.elements * self.master_itemsize
 
     def most_gathered_and_gradient_bytes(self, chunks: Sequence[ChunkWeights]) -> tuple[int, int]:
@@ -199,12 +267,13 @@ class WeightMemory:
             gradient_bytes = sum(chunk.elements for chunk in chunks) * self.master_itemsize
             return self.gathered_bytes(padded), gradient_bytes
         largest_bucket = max(
-            count_elements(chunk.shapes_of(bucket.parts))
+            sum(unit.elements for unit in chunk.units_of(bucket.parts))
             for chunk in chunks
             for bucket in chunk.bucketed(self.policy).all
         )
         gathered = largest_bucket if self.policy.shards_weights else padded
-        gradient_bytes = self.master_bytes(padded) + largest_bucket * self.master_itemsize
+        shard_bytes = sum(self.master_bytes(chunk.padded_group_elements) for chunk in chunks)
+        gradient_bytes = shard_bytes + largest_bucket * self.master_itemsize
         return self.gathered_bytes(gathered), gradient_bytes
 
     def peaks(
@@ -271,11 +340,13 @@ class WeightMemory:
         during it. So all copies count from the start.
         """
         sizes = [self.resting_bytes(chunk, Phase.HAS_WEIGHTS)] * len(chunk.parts)
-        if self.shards > 1 and chunk.layer_buckets:
+        if chunk.layer_buckets:
             # Until the last bucket has arrived, another one is on its way. Its buffer takes the
             # place of its copies, but gloo stages it in a second one, and it is then copied out.
             buckets = chunk.layer_buckets.values()
-            largest = max(count_elements(shapes, self.shards) for shapes in buckets)
+            largest = max(
+                sum(unit.padded_elements for unit in units if unit.shards > 1) for units in buckets
+            )
             last_bucket_start = max(chunk.layer_buckets)
             for part in range(last_bucket_start):
                 sizes[part] += self.gathered_bytes(largest)
@@ -291,8 +362,8 @@ class WeightMemory:
         live = self.resting_bytes(chunk, Phase.HAS_WEIGHTS if is_first else Phase.HAS_GRADIENTS)
         if self.policy.shards_weights and buckets.root:
             # The forward pass has left the head's weights in place.
-            root_shapes = chunk.shapes_of(buckets.root.parts)
-            live += self.gathered_bytes(count_elements(root_shapes, self.shards))
+            for unit in chunk.units_of(buckets.root.parts):
+                live += self.gathered_bytes(unit.padded_elements)
         has_shards = self.policy.shards_gradients and not is_first
         tally = _Tally(self, chunk, live, has_gradient_shards=has_shards)
         allocates = self._allocates_gradients(is_first)
@@ -335,21 +406,21 @@ class _Tally:
         """Count these moves, and return the peak on the way."""
         peak = self.live
         for move in moves:
-            peak = max(peak, self._apply_one(move))
+            for unit in self.chunk.units_of(move.bucket.parts):
+                if unit.shapes:
+                    peak = max(peak, self._apply_one(move.kind, unit))
         return peak
 
-    def _apply_one(self, move: Move) -> int:
+    def _apply_one(self, kind: MoveKind, unit: Unit) -> int:
         memory = self.memory
-        shapes = self.chunk.shapes_of(move.bucket.parts)
-        padded = count_elements(shapes, memory.shards)
-        copies = memory.gathered_bytes(padded)
-        match move.kind:
+        copies = memory.gathered_bytes(unit.padded_elements)
+        match kind:
             case MoveKind.START_GATHER:
                 # The gather's buffer is as large as the copies. To fill it, this rank's shard is
                 # first cast to the type that computes.
                 self.live += copies
                 is_cast = memory.compute_itemsize < memory.master_itemsize
-                cast_shard = copies // memory.shards if is_cast else 0
+                cast_shard = copies // unit.shards if is_cast else 0
                 return self.live + cast_shard
             case MoveKind.FINISH_GATHER:
                 # The weights are copied out of the buffer, which is then freed.
@@ -358,12 +429,14 @@ class _Tally:
                 self.live -= copies
                 return self.live
             case MoveKind.REDUCE:
-                return self._reduce(shapes, padded)
+                return self._reduce(unit)
 
-    def _reduce(self, shapes: Sequence[Shape], padded: int) -> int:
-        """Count the reduction of one bucket, which has `padded` elements, and return its peak."""
+    def _reduce(self, unit: Unit) -> int:
+        """Count the reduction of one unit, and return its peak."""
         memory = self.memory
-        is_sharded = memory.shards > 1
+        shapes = unit.shapes
+        padded = unit.padded_elements
+        is_sharded = unit.shards > 1
 
         # First the gradients are copied into a flat buffer, which replaces the previous one.
         self.live -= self.flat_buffer
@@ -372,12 +445,12 @@ class _Tally:
         while_copying = self.live
         if is_sharded and memory.on_cpu:
             # The CPU fills it from padded copies of the gradients whose rows do not divide.
-            uneven = [shape for shape in shapes if shape[0] % memory.shards]
-            while_copying += count_elements(uneven, memory.shards) * memory.master_itemsize
+            uneven = [shape for shape in shapes if shape[0] % unit.shards]
+            while_copying += count_elements(uneven, unit.shards) * memory.master_itemsize
 
         # Then the whole gradients are freed, and the collective writes this rank's shard.
-        shard = memory.master_bytes(padded)
-        self.live += shard - count_elements(shapes) * memory.master_itemsize
+        shard = padded * memory.master_itemsize // unit.shards
+        self.live += shard - unit.elements * memory.master_itemsize
         # With --grad-reduce-in-bf16, the collective works on a narrower copy of the flat buffer.
         is_narrowed = memory.reduce_itemsize < memory.master_itemsize
         narrowed = padded * memory.reduce_itemsize if is_narrowed else 0
@@ -385,7 +458,7 @@ class _Tally:
         if is_sharded:
             # While it scatters, FSDP2 still holds the last of the whole gradients.
             last_gradient = prod(shapes[-1]) * memory.master_itemsize
-            while_reducing += last_gradient + narrowed // memory.shards
+            while_reducing += last_gradient + narrowed // unit.shards
 
         if self.has_gradient_shards:
             # The new shard is added to the old one, and freed.

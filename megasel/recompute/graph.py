@@ -5,7 +5,7 @@ all of its sizes. The seconds are filled in later, from timings or from a model 
 """
 
 from dataclasses import dataclass, field, replace
-from enum import Enum
+from enum import Enum, IntEnum
 from functools import cached_property
 from math import prod
 from typing import NamedTuple
@@ -26,6 +26,22 @@ class PartKind(Enum):
     # A pipeline divides these among its stages. A layer's output has the shape of its input.
     LAYER = "layer"
     HEAD = "head"
+
+
+class ReplicaGroup(IntEnum):
+    """Which ranks compute with copies of a weight. FSDP2 moves the groups in this order."""
+
+    # The data and context ranks.
+    DATA = 0
+    # The ranks that hold the same experts.
+    EXPERT = 1
+
+
+class LocalWeight(NamedTuple):
+    """A weight as one rank computes with it."""
+
+    shape: tuple[int, ...]
+    replicas: ReplicaGroup = ReplicaGroup.DATA
 
 
 @dataclass(frozen=True)
@@ -129,7 +145,7 @@ class Graph:
     saved: frozenset[Value]
     backward: tuple[BackwardStep, ...]
     kind: PartKind = PartKind.LAYER
-    weight_shapes: tuple[tuple[int, ...], ...] = ()
+    weights: tuple[LocalWeight, ...] = ()
     backward_work: Work = field(default_factory=Work)
     backward_seconds: float = 0.0
     # This is traced only for the schedules that need it.
@@ -159,7 +175,7 @@ class Graph:
 
     @cached_property
     def weight_elements(self) -> tuple[int, ...]:
-        return tuple(map(prod, self.weight_shapes))
+        return tuple(prod(weight.shape) for weight in self.weights)
 
     @property
     def op_names(self) -> list[str]:

@@ -33,6 +33,7 @@ TIME_LABELS = {
     "recompute": "recomputation",
     "tensor": "tensor-parallel waits",
     "context": "context-parallel waits",
+    "expert": "expert-parallel waits",
     "data": "moving weights",
     "pipeline": "pipeline bubble",
     "optimizer": "optimizer",

@@ -39,7 +39,9 @@ class DryRun:
         self.vocab_size = target.vocab_size
         self._target = target
         self._planner = target.planner(config)
-        self.parameters = count_parameters(config, target.vocab_size)
+        parameters = count_parameters(config, target.vocab_size)
+        self.parameters = parameters.total
+        self.active_parameters = parameters.active
         self.was_timed = target.timed(config) is not None
         self.available_bytes = target.available_bytes(config)
         self.advisor = Advisor(config, target.vocab_size, target.device_type, target.traced(config))

@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from enum import IntEnum, auto
 from functools import cache, cached_property
 from math import inf
+from operator import mul, sub
 from statistics import fmean
 from typing import NamedTuple
 
@@ -26,6 +27,8 @@ from megasel.planning.memory import Moment, fullest_moments, least_weight_bytes,
 from megasel.planning.simulator import DataParallelTime, update_seconds
 from megasel.planning.split import Split, StageSizes, balance, split_of
 from megasel.planning.target import Target
+from megasel.planning.weight_memory import ByGroup, sum_by_group
+from megasel.recompute.graph import ReplicaGroup
 from megasel.recompute.solver import HEADROOM
 from megasel.recompute.work import Collective
 from megasel.search.part_costs import Calibration, PartCosts, calibrate
@@ -106,7 +109,7 @@ class Chunk(NamedTuple):
     """A chunk's size, and the seconds of one microbatch in it without recomputation."""
 
     layers: int
-    elements: int
+    elements: ByGroup
     # The forward pass, the backward pass and the weight gradients together.
     seconds: float
     # The backward pass takes what these two leave of `seconds`.
@@ -137,29 +140,38 @@ class LoadModel:
             self._layer_overhead += _context_seconds(config, self.rates)
 
         self.whole_model = self.chunk(range(self.layers), defers=False)
-        elements = parts.weights.elements / self.rates.pp
-        self.update_seconds = update_seconds(self.rates, self._memory, elements)
+        self._mean_elements = tuple(each // self.rates.pp for each in parts.weights.group_elements)
+        self.update_seconds = update_seconds(self.rates, self._memory, self._mean_elements)
         # Room for a layer's backward pass, and for two tensors on their way between stages.
         self.working_bytes = self._scale * (parts.backward_bytes + 2 * parts.hidden_bytes)
 
         # Find the data-parallel seconds of one weight element in two cases. In the first, passes
         # without recomputation overlap its traffic. In the second, infinitely long passes do.
         # Recomputation lengthens the passes, so the real figure lies between the two.
-        data_parallel = DataParallelTime(self.rates, self._memory)
+        self._data_parallel = DataParallelTime(self.rates, self._memory)
         forward = self.whole_model.forward_seconds
-        plain = data_parallel.of_chunk(parts.weights, forward, self.whole_model.seconds - forward)
-        overlapped = data_parallel.of_chunk(parts.weights, inf, inf)
-        self._plain_element_seconds = plain.total(self.microbatches) / self.whole_model.elements
-        self._least_element_seconds = (
-            overlapped.total(self.microbatches) / self.whole_model.elements
-        )
+        backward = self.whole_model.seconds - forward
+        self._plain_element_seconds = self._element_seconds(forward, backward)
+        self._least_element_seconds = self._element_seconds(inf, inf)
 
         # Under ZeRO 2 and 3, each pass of each chunk waits for one bucket that nothing overlaps.
         self._bucket_seconds = 0.0
         if self.rates.zero_stage > 1:
-            layer = data_parallel.of_chunk(parts.layer_weights, inf, inf)
-            counted = self._least_element_seconds * parts.layer_weights.elements
+            layer = self._data_parallel.of_chunk(parts.layer_weights, inf, inf)
+            counted = _seconds_of(parts.layer_weights.group_elements, self._least_element_seconds)
             self._bucket_seconds = layer.total(self.microbatches) - counted
+
+    def _element_seconds(self, forward: float, backward: float) -> list[float]:
+        """Return an iteration's data-parallel seconds for one element of each replica group.
+
+        Each group is taken to have the passes to itself, which errs on the side of a lower bound.
+        """
+        by_group = []
+        for group in ReplicaGroup:
+            seconds = self._data_parallel.of_chunk(self.parts.weights, forward, backward, [group])
+            elements = max(1, self.whole_model.elements[group])
+            by_group.append(seconds.total(self.microbatches) / elements)
+        return by_group
 
     def chunk(
         self, layers: range, defers: bool, has_embedding: bool = True, has_head: bool = True
@@ -176,7 +188,7 @@ class LoadModel:
         overhead = self._layer_overhead * len(layers)
         return Chunk(
             layers=len(layers),
-            elements=parts.elements[stop] - parts.elements[start],
+            elements=tuple(map(sub, parts.elements[stop], parts.elements[start])),
             seconds=forward + backward + overhead,
             forward_seconds=forward + overhead / 2,
             weight_grad_seconds=weight_grad,
@@ -195,7 +207,7 @@ class LoadModel:
     def mean_stage(self, in_flight: float, defers: bool) -> Load:
         """Return the load of a stage that has an equal share of everything."""
         stages = self.rates.pp
-        elements = self.parts.weights.elements // stages
+        elements = self._mean_elements
         weight_bytes = least_weight_bytes(self._memory, elements, self.microbatches)
         recompute = self._recompute_seconds(weight_bytes, self.layers / stages, in_flight)
         whole_model = self.chunk(range(self.layers), defers)
@@ -218,7 +230,7 @@ class LoadModel:
             # A layer with fewer microbatches in flight counts as that much less of a layer.
             layers = layers_in_flight / most_in_flight
             recompute = max(recompute, self._recompute_seconds(taken, layers, most_in_flight))
-        return self._load(sum(chunk.seconds for chunk in chunks), recompute, sum(elements))
+        return self._load(sum(chunk.seconds for chunk in chunks), recompute, sum_by_group(elements))
 
     def with_exposed_buckets(self, load: Load, schedule: Schedule) -> Load:
         """Add an exposed bucket for each chunk. So far, `load` counts one in the whole model."""
@@ -237,14 +249,18 @@ class LoadModel:
         kept_bytes = free_bytes / self._scale / layers / in_flight
         return layers * self._scale * self.parts.recompute_seconds(kept_bytes)
 
-    def _load(self, pass_seconds: float, recompute_seconds: float, elements: int) -> Load:
+    def _load(self, pass_seconds: float, recompute_seconds: float, elements: ByGroup) -> Load:
         """Return an iteration's load, given the seconds of one microbatch."""
         recompute = self.microbatches * recompute_seconds
         data_parallel = max(
-            elements * self._least_element_seconds,
-            elements * self._plain_element_seconds - recompute,
+            _seconds_of(elements, self._least_element_seconds),
+            _seconds_of(elements, self._plain_element_seconds) - recompute,
         )
         return Load(self.microbatches * pass_seconds, recompute, data_parallel)
+
+
+def _seconds_of(elements: ByGroup, seconds_per_element: Sequence[float]) -> float:
+    return sum(map(mul, elements, seconds_per_element))
 
 
 class Estimator:
@@ -461,7 +477,8 @@ class Estimate:
         weights = self._model.parts.weights
         if has_head and weights.shares_table and schedule.stage_of(index) == 0:
             # The embedding is on the same stage, and has counted the tied word table.
-            return chunk._replace(elements=chunk.elements - weights.table_elements)
+            elements = tuple(map(sub, chunk.elements, weights.group_table_elements))
+            return chunk._replace(elements=elements)
         return chunk
 
     def _balanced_split(self) -> Split:

@@ -1,6 +1,7 @@
 """Counting a model's parameters without allocating them."""
 
 from math import prod
+from typing import NamedTuple
 
 import torch
 
@@ -10,17 +11,31 @@ from megasel.device.kernels import Kernels
 from megasel.model.context import ModelContext
 from megasel.model.gpt import GPTChunk
 from megasel.parallel.group import Group
-from megasel.parallel.layout import weights_of
+from megasel.parallel.layout import Role, weights_of
 from megasel.recompute.manager import RecomputeManager
 from megasel.recompute.plan import Plan
 from megasel.rng.tracker import RNGTracker
 
 
-def count_parameters(config: Config, vocab_size: int) -> int:
-    """Return the whole model's number of parameters, without the vocabulary's padding."""
+class Parameters(NamedTuple):
+    """The whole model's numbers of parameters, without the vocabulary's padding."""
+
+    total: int
+    # Those in the experts that a router chooses from.
+    in_experts: int
+    # All but those in the experts that a token does not choose.
+    active: int
+
+
+def count_parameters(config: Config, vocab_size: int) -> Parameters:
+    """Count the parameters of the model that `config` describes."""
     context = ModelContext.of(config, vocab_size, Group(), Group(), Kernels("cpu", eager))
     no_recomputation = RecomputeManager(Plan((), ()), RNGTracker(0))
     layers = range(config.model.num_layers)
     with torch.device("meta"):
         model = GPTChunk(context, layers, no_recomputation, is_first=True, is_last=True)
-    return sum(prod(weight.layout.shape) for weight in weights_of(model))
+    weights = weights_of(model)
+    total = sum(prod(each.layout.shape) for each in weights)
+    in_experts = sum(prod(each.layout.shape) for each in weights if each.spec.role is Role.EXPERT)
+    chosen = in_experts * config.model.moe_router_topk // max(1, config.model.num_experts)
+    return Parameters(total, in_experts, active=total - in_experts + chosen)

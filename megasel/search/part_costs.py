@@ -17,7 +17,7 @@ from megasel.costs.machine import Machine
 from megasel.costs.parts import ModelGraphs, PartName
 from megasel.model.rules import rule_plan
 from megasel.planning.target import Target
-from megasel.planning.weight_memory import ChunkWeights
+from megasel.planning.weight_memory import ChunkWeights, sum_by_group
 from megasel.recompute.candidates import fast_candidates
 from megasel.recompute.costs import Peak, evaluate
 from megasel.recompute.graph import Graph
@@ -41,7 +41,8 @@ class PartCosts:
         )
 
         # Entry i of each of these lists is the sum over the first i parts.
-        self.elements = [0, *accumulate(self.weights.part_elements)]
+        by_part = [ChunkWeights([weights]).group_elements for weights in [(), *self.weights.parts]]
+        self.elements = list(accumulate(by_part, lambda total, part: sum_by_group((total, part))))
         self.forward = _running_sums(part.forward_seconds for part in parts)
         self.backward = _running_sums(part.backward_seconds for part in parts)
         # Under a schedule that defers weight gradients, the first list has all of backward, and the

@@ -27,7 +27,7 @@ from megasel.planning.target import Target
 from megasel.recompute.solver import Solver
 from megasel.search.estimates import Detail, Estimate, Estimator, least_seconds
 from megasel.search.layouts import MICRO_BATCH, Grid, ParallelLayout
-from megasel.search.parameters import count_parameters
+from megasel.search.parameters import Parameters, count_parameters
 
 # An estimate may be too high, so a search also refines some layouts whose estimates are too slow.
 # It does that this many times, divided by the model's layers. A count, unlike a time limit, always
@@ -289,7 +289,11 @@ class Search:
         model = config.model
         parallel = config.parallel
         memory = weight_memory_of(config, self.target.device_type)
-        elements = self._parameters // (parallel.tp * parallel.pp)
+        parameters = self._parameters
+        elements = (
+            (parameters.total - parameters.in_experts) // (parallel.tp * parallel.pp),
+            parameters.in_experts // (config.expert_ranks * parallel.pp),
+        )
         weight_bytes = least_weight_bytes(memory, elements, config.microbatches)
         if config.recompute.mode == "file":
             # A plan file may drop nearly all of the layers' inputs.
@@ -301,7 +305,7 @@ class Search:
         return weight_bytes + input_elements * memory.compute_itemsize
 
     @cached_property
-    def _parameters(self) -> int:
+    def _parameters(self) -> Parameters:
         return count_parameters(self._start.config, self.target.vocab_size)
 
 

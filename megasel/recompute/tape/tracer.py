@@ -26,6 +26,7 @@ from megasel.recompute.graph import (
     BytesByPass,
     Deferral,
     Graph,
+    LocalWeight,
     Op,
     Value,
 )
@@ -137,7 +138,7 @@ def _trace_pass(
         saved=frozenset(tape.saved),
         backward=(),
         kind=part.kind,
-        weight_shapes=tuple(tuple(weight.shape) for weight in weights),
+        weights=tuple(LocalWeight(tuple(weight.shape)) for weight in weights),
         backward_work=allocations.work.since(before_backward),
         deferral=deferral,
     )
