@@ -8,6 +8,7 @@ after it has started. Both are collected as `Findings`, and become part of the a
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from math import lcm
 
 from megasel.cli.failure import log
 from megasel.cli.imports import importing_torch
@@ -80,13 +81,19 @@ def _read_flags(argv: Sequence[str], findings: Findings) -> tuple[Config, PlanCo
             config = _with_loaded_flags(config, findings)
 
     flags = parsed.build(PlanConfig)
-    world_size = flags.world_size or config.parallel.model_ranks
+    world_size = flags.world_size or _fewest_ranks(config)
     config = replace(config, world_size=world_size)
     valid = _validated_for_search(config, parsed) if flags.search else validated(config, parsed)
     findings.refusals += _refusals_after_start(valid, findings.has_checkpoint)
     if flags.search and not flags.world_size:
         log(f"notice: without --world-size, the search is for a world size of {world_size}")
     return config, flags
+
+
+def _fewest_ranks(config: Config) -> int:
+    """Return the smallest world size that has room for all of the parallel sizes."""
+    parallel = config.parallel
+    return lcm(parallel.model_ranks, config.expert_ranks * parallel.pp)
 
 
 def _validated_for_search(config: Config, parsed: Parsed) -> Config:

@@ -27,7 +27,7 @@ from megasel.parallel.fsdp import ZeroPolicy
 from megasel.parallel.group import StandInGroup
 from megasel.pipeline.schedule import Schedule
 from megasel.planning.auto import DEFAULT_SCHEDULE, AutoPlanner
-from megasel.planning.plan_file import write_plan
+from megasel.planning.plan_file import EXPERTS_KEY, write_plan
 from megasel.planning.planner import Planner
 from megasel.planning.prediction import Prediction
 from megasel.planning.simulator import Simulator
@@ -214,7 +214,7 @@ def _overhead_bytes(config: Config, device_type: str, microbatches: int) -> int:
 def plan_shape(config: Config) -> dict[str, object]:
     """Return the flags that a plan file is made for. It may be used in another parallel layout."""
     model = config.model
-    return {
+    shape: dict[str, object] = {
         "num-layers": model.num_layers,
         "hidden-size": model.hidden_size,
         "ffn-hidden-size": model.ffn_size,
@@ -226,6 +226,16 @@ def plan_shape(config: Config) -> dict[str, object]:
         "seq-length": model.seq_length,
         "micro-batch-size": config.run.micro_batch_size,
     }
+    if model.num_experts:
+        shape |= {
+            EXPERTS_KEY: model.num_experts,
+            "moe-router-topk": model.moe_router_topk,
+            "moe-ffn-hidden-size": model.expert_size,
+            "moe-shared-expert-intermediate-size": model.moe_shared_expert_intermediate_size,
+            # A pattern has many spellings, so this is always the whole list.
+            "moe-layer-freq": f"[{','.join(str(int(each)) for each in model.expert_layers)}]",
+        }
+    return shape
 
 
 def save_plan(config: Config, prediction: Prediction) -> None:

@@ -18,6 +18,8 @@ from megasel.schema import load
 
 FORMAT = "megasel-recompute-plan"
 VERSION = 1
+# Only the shape of a model with experts has this key.
+EXPERTS_KEY = "num-experts"
 # One layer such as "3", or an inclusive range such as "0-7".
 LAYER_RANGE = re.compile(r"\s*(?P<first>[0-9]{1,9})\s*(?:-\s*(?P<last>[0-9]{1,9})\s*)?")
 # An unknown op name that is this similar to a known one is taken for a typing mistake.
@@ -156,6 +158,8 @@ def _header_problem(
     document: PlanFile, layer_count: int, shape: Mapping[str, object]
 ) -> str | None:
     """Return the first reason why the file as a whole does not suit this run, if there is one."""
+    if EXPERTS_KEY in document.shape and EXPERTS_KEY not in shape:
+        return "it was made for a model with experts, and this one has none; make a plan for it"
     if document.shape.keys() - shape.keys():
         return f'"shape" must be an object with keys from {", ".join(shape)}'
     differences = [

@@ -10,7 +10,7 @@ from megasel.config.run import Config, config_groups
 from megasel.costs.hardware import FALLBACK_GPU, recognize
 from megasel.search.dry_run import DryRun
 from megasel.search.findings import Findings, Source, Unchosen
-from megasel.search.layouts import SEARCHED
+from megasel.search.layouts import EP, ETP, SEARCHED
 from megasel.sizes import format_size
 from megasel.tables import format_table
 
@@ -88,6 +88,12 @@ def assumptions_of(
         source="given" if config.recompute.memory_budget == run.available_bytes else "hardware",
         flag="--memory-budget",
     )
+    experts = {
+        "num_experts": count("experts", model.num_experts, "num_experts"),
+        "moe_router_topk": count("experts per token", model.moe_router_topk, "moe_router_topk"),
+        "expert_parallel": count("expert ranks", parallel.ep, EP),
+        "expert_tensor_parallel": count("ranks per expert", parallel.etp, ETP),
+    }
     return {
         "num_layers": count("layers", model.num_layers, "num_layers"),
         "hidden_size": count("hidden size", model.hidden_size, "hidden_size"),
@@ -105,6 +111,7 @@ def assumptions_of(
         "tensor_parallel": count("tensor ranks", parallel.tp, "tensor_model_parallel_size"),
         "context_parallel": count("context ranks", parallel.cp, "context_parallel_size"),
         "pipeline_parallel": count("pipeline stages", parallel.pp, "pipeline_model_parallel_size"),
+        **(experts if model.num_experts else {}),
         "zero_stage": count("ZeRO stage", config.zero_stage, *ZERO_FIELDS),
         "hardware": word("hardware", run.device_name, "hardware"),
         "available_bytes": memory,

@@ -97,6 +97,7 @@ def report_json(
         "refusals": findings.refusals,
         "missing_here": findings.missing_here,
         "parameters": run.parameters,
+        "active_parameters": run.active_parameters,
         "tokens_per_second": run.tokens_per_second,
         "days": run.days,
         "gpu_hours": run.gpu_hours,
@@ -190,6 +191,10 @@ def _layout_line(run: DryRun) -> str:
     if config.parallel.cp > 1:
         sizes.append(f"CP {config.parallel.cp}")
     sizes += [f"PP {config.parallel.pp}", f"DP {config.dp}"]
+    if config.model.num_experts:
+        sizes.append(f"EP {config.parallel.ep}")
+        if config.parallel.tp > 1:
+            sizes.append(f"ETP {config.parallel.etp}")
     return (
         f"{config.world_size} x {run.device_name}: {', '.join(sizes)}; "
         f"microbatches per rank: {microbatches_text(config)}; "
@@ -266,8 +271,11 @@ def _method_text(run: DryRun) -> str:
 def _totals_text(run: DryRun) -> str:
     """Say how large the model is, and how long the whole run takes."""
     unit = "GPU-hours" if run.device_type == "cuda" else "rank-hours"
+    size = f"{run.parameters:,} parameters"
+    if run.active_parameters < run.parameters:
+        size += f", of which a token uses {run.active_parameters:,}"
     return (
-        f"{run.parameters:,} parameters, at {run.tokens_per_second:,.0f} tokens per second.\n"
+        f"{size}, at {run.tokens_per_second:,.0f} tokens per second.\n"
         f"{run.config.train_iters:,} iterations ({run.tokens:,} tokens) take "
         f"{significant(run.days)} days and {significant(run.gpu_hours)} {unit}."
     )

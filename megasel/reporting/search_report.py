@@ -23,6 +23,7 @@ COMMAND_WIDTH = 80
 RANKING_LEGEND = """\
   Each row is the fastest with its sizes. +SP: sequence parallelism. xN: N chunks on each stage.
   limited by: what takes the largest share of a step, besides the model's own arithmetic."""
+EXPERT_LEGEND = "  EP: the expert-parallel size. ETP: the ranks that share each expert."
 
 
 class ProgressLines:
@@ -65,14 +66,15 @@ def layouts_json(run: DryRun, ranked: Sequence[Ranked]) -> list[dict[str, Any]]:
 
 def ranking_text(run: DryRun, ranked: Sequence[Ranked]) -> str:
     """Return the ranking as a table. `run` is the dry run of the first layout."""
-    header = ["TP", "CP", "PP", "DP", "micro", "ZeRO", "schedule"]
-    header += ["step time", "MFU", "peak", "limited by"]
-    rows = [header, *(_ranking_row(run, each.layout, each.prediction) for each in ranked)]
+    cells = [_ranking_row(run, each.layout, each.prediction) for each in ranked]
+    header = list(cells[0])
+    rows = [header, *(list(row.values()) for row in cells)]
     lines = [
         "The fastest layouts that fit:",
         format_table(rows, left=[header.index(name) for name in ("TP", "schedule", "limited by")]),
         "",
         RANKING_LEGEND,
+        *([EXPERT_LEGEND] if "EP" in header else []),
         f"  {expected_error(run.hardware).summary}",
     ]
     kept = ranked[0].layout.fixed_by_user
@@ -81,24 +83,27 @@ def ranking_text(run: DryRun, ranked: Sequence[Ranked]) -> str:
     return "\n".join(lines)
 
 
-def _ranking_row(run: DryRun, layout: ParallelLayout, prediction: Prediction) -> list[str]:
+def _ranking_row(run: DryRun, layout: ParallelLayout, prediction: Prediction) -> dict[str, str]:
+    """Return a layout's cells, by the titles of their columns."""
     config = layout.config
     parallel = config.parallel
     overhead = _largest_overhead(prediction)
     overhead_share = prediction.seconds_by_kind[overhead] / prediction.step_seconds
-    return [
-        f"{parallel.tp}+SP" if parallel.shards_sequence else str(parallel.tp),
-        str(parallel.cp),
-        str(parallel.pp),
-        str(config.dp),
-        str(config.run.micro_batch_size),
-        str(config.zero_stage),
-        _schedule_text(layout),
-        format_seconds(prediction.step_seconds),
-        f"{run.mfu(prediction):.1%}",
-        format_size(max(prediction.peak_bytes)),
-        f"{TIME_LABELS[overhead]}, {overhead_share:.0%}",
-    ]
+    experts = {"EP": str(parallel.ep), "ETP": str(parallel.etp)}
+    return {
+        "TP": f"{parallel.tp}+SP" if parallel.shards_sequence else str(parallel.tp),
+        "CP": str(parallel.cp),
+        "PP": str(parallel.pp),
+        "DP": str(config.dp),
+        **(experts if config.model.num_experts else {}),
+        "micro": str(config.run.micro_batch_size),
+        "ZeRO": str(config.zero_stage),
+        "schedule": _schedule_text(layout),
+        "step time": format_seconds(prediction.step_seconds),
+        "MFU": f"{run.mfu(prediction):.1%}",
+        "peak": format_size(max(prediction.peak_bytes)),
+        "limited by": f"{TIME_LABELS[overhead]}, {overhead_share:.0%}",
+    }
 
 
 def _largest_overhead(prediction: Prediction) -> str:

@@ -110,6 +110,8 @@ def _text_if_not_recomputed(graph: Graph, op: Op, is_ever_kept: bool) -> str:
     """Say what becomes of an op's results in the layers that do not recompute it."""
     if op is graph.ops[-1]:
         return "save, as the next layer's input"
+    if op.name not in graph.recomputable_op_names:
+        return "save under every plan, since it decides the routing"
     if _is_read_by_backward(graph, op):
         return "save"
     if is_ever_kept:

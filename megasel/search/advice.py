@@ -131,6 +131,7 @@ def _possible_remedies(config: Config) -> Iterator[Remedy]:
     """Yield every change that may save memory. Those that need no new trace come first."""
     yield from _sharding_remedies(config)
     yield from _pipeline_remedies(config)
+    yield from _expert_remedies(config)
     yield from _layer_remedies(config)
 
 
@@ -158,11 +159,19 @@ def _pipeline_remedies(config: Config) -> Iterator[Remedy]:
             flags += f" in place of {stage_flags}"
         yield Remedy(flags, _with(without_stage_flags, "parallel", pipeline_layer_split="auto"))
 
-    flags, deeper = _doubled(config, "pipeline_model_parallel_size", parallel.pp)
+    flags, deeper = _doubled(config, "pipeline_model_parallel_size", parallel.pp, config.dp)
     if isinstance(parallel.pipeline_layer_split, tuple):
         flags += " with --pipeline-layer-split auto"
         deeper = _with(deeper, "parallel", pipeline_layer_split="auto")
     yield Remedy(flags, deeper)
+
+
+def _expert_remedies(config: Config) -> Iterator[Remedy]:
+    """Yield the change that halves the experts on a rank. It needs a trace of its own."""
+    if config.model.num_experts:
+        yield _doubled(
+            config, "expert_model_parallel_size", config.parallel.ep, config.expert_replicas
+        )
 
 
 def _layer_remedies(config: Config) -> Iterator[Remedy]:
@@ -176,18 +185,18 @@ def _layer_remedies(config: Config) -> Iterator[Remedy]:
     yield Remedy(f"--mlp-chunks-for-training {pieces}", in_pieces)
     if parallel.tp > 1:
         yield Remedy("--sequence-parallel", _with(config, "parallel", sequence_parallel=True))
-    yield _doubled(config, "tensor_model_parallel_size", parallel.tp)
-    yield _doubled(config, "context_parallel_size", parallel.cp)
+    yield _doubled(config, "tensor_model_parallel_size", parallel.tp, config.dp)
+    yield _doubled(config, "context_parallel_size", parallel.cp, config.dp)
     if not config.precision.mixed:
         flags = "--bf16 in place of --fp64" if config.precision.fp64 else "--bf16"
         yield Remedy(flags, _with(config, "precision", bf16=True, fp64=False))
 
 
-def _doubled(config: Config, field: str, size: int) -> Remedy:
-    """Double a parallel size. That takes more ranks, unless data parallelism can give up half."""
+def _doubled(config: Config, field: str, size: int, replicas: int) -> Remedy:
+    """Double a parallel size. That takes more ranks, unless half of the `replicas` can go."""
     flags = f"{flag_name(field)} {2 * size}"
     changed = _with(config, "parallel", **{field: 2 * size})
-    if config.dp % 2 == 0:
+    if replicas % 2 == 0:
         return Remedy(flags, changed)
     ranks = 2 * config.world_size
     return Remedy(f"{flags} on {ranks} ranks", replace(changed, world_size=ranks))

@@ -16,7 +16,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from megasel.config.run import Config
-from megasel.costs.machine import CONTEXT, TENSOR, Rates
+from megasel.costs.machine import CONTEXT, EXPERT, TENSOR, Rates
 from megasel.costs.parts import ModelGraphs
 from megasel.device.kernels import compute_dtype
 from megasel.model.flops import flops_per_sample
@@ -63,16 +63,32 @@ def least_seconds(config: Config, target: Target) -> float:
     flops = flops_per_sample(model, target.vocab_size) * config.run.micro_batch_size
     matmuls = flops / (rates.tp * rates.cp) / rates.machine.flops
 
-    # A layer has four all-reduces over its tensor ranks. Sequence parallelism splits each into a
-    # reduce-scatter and an all-gather, which send as much.
-    count = 4 * model.num_layers
+    # Attention has two all-reduces over its tensor ranks. So has a dense MLP or a shared expert.
+    # Sequence parallelism splits each into a reduce-scatter and an all-gather, which send as much.
+    expert_layers = sum(model.expert_layers)
+    without_mlp = 0 if model.moe_shared_expert_intermediate_size else expert_layers
+    count = 4 * model.num_layers - 2 * without_mlp
     sent = 2 * _microbatch_bytes(config, model.hidden_size) * (rates.tp - 1) // rates.tp
     all_reduce = Collective(TENSOR, sent, laps=2)
     computing = matmuls + count * rates.contention_seconds(all_reduce)
     communicating = count * rates.collective_seconds(all_reduce)
+    exchanging = expert_layers * _exchange_seconds(config, rates)
 
-    microbatch = max(computing, communicating) + model.num_layers * _context_seconds(config, rates)
+    microbatch = max(computing, communicating, exchanging)
+    microbatch += model.num_layers * _context_seconds(config, rates)
     return microbatch * config.microbatches / rates.pp * rates.oversubscription
+
+
+def _exchange_seconds(config: Config, rates: Rates) -> float:
+    """Return the least time that one microbatch's rows travel to one layer's experts and back.
+
+    Each pass sends a row for each of a token's experts, and gets one back.
+    """
+    model = config.model
+    size = _microbatch_bytes(config, model.hidden_size * model.moe_router_topk)
+    size = size * config.parallel.etp // rates.tp
+    sent = size * (rates.expert_ranks - 1) // rates.expert_ranks
+    return 4 * rates.collective_seconds(Collective(EXPERT, sent, laps=0))
 
 
 def _context_seconds(config: Config, rates: Rates) -> float:

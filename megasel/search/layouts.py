@@ -21,11 +21,14 @@ TP = "tensor_model_parallel_size"
 SEQUENCE_PARALLEL = "sequence_parallel"
 CP = "context_parallel_size"
 PP = "pipeline_model_parallel_size"
+EP = "expert_model_parallel_size"
+ETP = "expert_tensor_parallel_size"
 MICRO_BATCH = "micro_batch_size"
 SHARDING = "data_parallel_sharding_strategy"
 SCHEDULE = "pipeline_schedule"
 SPLIT = "pipeline_layer_split"
-SEARCHED = (TP, SEQUENCE_PARALLEL, CP, PP, MICRO_BATCH, SHARDING, SCHEDULE, SPLIT, *STAGE_FIELDS)
+GRID_FIELDS = (TP, SEQUENCE_PARALLEL, CP, PP, EP, ETP, MICRO_BATCH)
+SEARCHED = (*GRID_FIELDS, SHARDING, SCHEDULE, SPLIT, *STAGE_FIELDS)
 # These flags are spelled out even at their defaults, since a reader looks for them.
 ALWAYS_SHOWN = (TP, PP, MICRO_BATCH)
 # The sections of a `Config` that hold the fields which a layout sets.
@@ -44,6 +47,7 @@ class Grid(NamedTuple):
     tp: int
     cp: int
     pp: int
+    ep: int
     micro_batch_size: int
 
 
@@ -111,7 +115,8 @@ class ParallelLayout:
     @cached_property
     def grid(self) -> Grid:
         parallel = self.config.parallel
-        return Grid(parallel.tp, parallel.cp, parallel.pp, self.config.run.micro_batch_size)
+        size = self.config.run.micro_batch_size
+        return Grid(parallel.tp, parallel.cp, parallel.pp, parallel.ep, size)
 
     @property
     def flags(self) -> list[str]:
@@ -143,7 +148,8 @@ class ParallelLayout:
     def grids(self) -> Iterator["ParallelLayout"]:
         """Yield a layout for each `Grid`, with and without sequence parallelism.
 
-        Some of them are invalid.
+        Any experts are cut by tensor parallelism in one layout, and whole in another. Some of the
+        layouts are invalid.
         """
         world_size = self.base.world_size
         model = self.base.model
@@ -162,11 +168,26 @@ class ParallelLayout:
             on_or_off = [False, True] if tp > 1 else [self._base_value(SEQUENCE_PARALLEL)]
             # If no size divides the batch, one invalid layout remains to say what is wrong.
             sizes = [size for size in batch_divisors if batch % (size * dp) == 0] or [1]
-            for is_on in self._options(SEQUENCE_PARALLEL, on_or_off):
-                for size in self._options(MICRO_BATCH, sizes):
-                    yield self._with(
-                        {TP: tp, SEQUENCE_PARALLEL: is_on, CP: cp, PP: pp, MICRO_BATCH: size}
-                    )
+            for is_on, size, experts in product(
+                self._options(SEQUENCE_PARALLEL, on_or_off),
+                self._options(MICRO_BATCH, sizes),
+                self._expert_divisions(tp, stage_ranks=world_size // pp),
+            ):
+                values = {TP: tp, SEQUENCE_PARALLEL: is_on, CP: cp, PP: pp}
+                yield self._with({**values, **experts, MICRO_BATCH: size})
+
+    def _expert_divisions(self, tp: int, stage_ranks: int) -> Iterator[Values]:
+        """Yield each way in which a stage's ranks can divide the experts. A dense model has one."""
+        experts = self.base.model.num_experts
+        if not experts:
+            yield {}
+            return
+        # Without its flag, the expert-tensor-parallel size is the tensor-parallel size.
+        uncut = [1] if tp > 1 else []
+        for etp in self._options(ETP, [tp if self._base_value(ETP) else None, *uncut]):
+            most = gcd(experts, max(1, stage_ranks // (etp or tp)))
+            for ep in self._options(EP, _divisors(most)):
+                yield {EP: ep, ETP: etp}
 
     def shardings(self) -> list["ParallelLayout"]:
         """Return this grid with each valid sharding strategy."""
@@ -204,7 +225,7 @@ class ParallelLayout:
     def larger_stand_in(self) -> "ParallelLayout":
         """Return a layout to trace in place of this one, with no fewer tokens on each rank.
 
-        It has the same tensor ranks and no context ranks, and need not be valid.
+        It has the same tensor and expert ranks and no context ranks, and need not be valid.
         """
         config = self.config
         samples = config.global_batch_size
@@ -215,7 +236,7 @@ class ParallelLayout:
     def smaller_stand_in(self) -> "ParallelLayout":
         """Return a layout to trace in place of this one, with no more samples in a microbatch.
 
-        It has the same tensor and context ranks, and need not be valid.
+        It has the same tensor, context and expert ranks, and need not be valid.
         """
         config = self.config
         # This is the largest microbatch without a pipeline, which is likely to be traced anyway.

@@ -312,7 +312,7 @@ class Search:
 def _microbatch_division(config: Config) -> tuple:
     """Return how a microbatch is divided among ranks. With its size, that decides the trace."""
     parallel = config.parallel
-    return parallel.tp, parallel.shards_sequence, parallel.cp
+    return parallel.tp, parallel.shards_sequence, parallel.cp, parallel.ep, config.expert_ranks
 
 
 def nearest_fit(
