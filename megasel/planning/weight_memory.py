@@ -414,12 +414,20 @@ class _Tally:
     def _apply_one(self, kind: MoveKind, unit: Unit) -> int:
         memory = self.memory
         copies = memory.gathered_bytes(unit.padded_elements)
+        is_cast = memory.compute_itemsize < memory.master_itemsize
         match kind:
+            case MoveKind.START_GATHER if unit.shards == 1:
+                # With no other shard to fetch, FSDP2 needs no buffer.
+                return self.live
+            case MoveKind.FINISH_GATHER if unit.shards == 1:
+                # It casts and copies one master weight after another.
+                self.live += copies
+                largest = max(map(prod, unit.shapes))
+                return self.live + (memory.gathered_bytes(largest) if is_cast else 0)
             case MoveKind.START_GATHER:
                 # The gather's buffer is as large as the copies. To fill it, this rank's shard is
                 # first cast to the type that computes.
                 self.live += copies
-                is_cast = memory.compute_itemsize < memory.master_itemsize
                 cast_shard = copies // unit.shards if is_cast else 0
                 return self.live + cast_shard
             case MoveKind.FINISH_GATHER:

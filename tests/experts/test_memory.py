@@ -27,6 +27,8 @@ from tests.steps import (
 )
 
 RANKS = 4
+# No prediction counts a step's few scalars, such as the sum of its losses.
+SCALAR_BYTES = 64
 MODEL = TINY + EVERYTHING + "--hidden-size 64 --moe-ffn-hidden-size 128 --micro-batch-size 1 "
 MOSTLY_WEIGHTS = MODEL + "--seq-length 8 "
 # The two chosen experts are the first rank's.
@@ -52,9 +54,9 @@ def _peaks(trainer, _):
 
 def test_experts_are_counted_over_their_own_replicas():
     layouts = [
-        EP4 + SHARDED,
+        EP4 + ZERO3 + "--bf16",
         EP2 + ZERO2,
-        EP2 + ZERO3 + "--bf16",
+        EP2 + ZERO3,
         TP2 + SP + ETP1 + SHARDED,
         EP2 + PP2 + "--bf16",
     ]
@@ -89,7 +91,7 @@ def test_the_prediction_and_a_budget_hold_when_every_token_goes_to_one_rank():
     for predicted, measured, overflow_rounds in (*plain, *budgeted):
         # The first rank gets four times its quota.
         assert overflow_rounds >= (RANKS - 1) * MOST_QUOTA_ROUNDS
-        assert measured <= predicted <= 1.01 * measured
+        assert measured - SCALAR_BYTES <= predicted <= 1.01 * measured
     assert all(measured <= budget for _, measured, _ in budgeted)
     # Without the planner's recomputation, the budget would not have held.
     assert all(measured > budget for _, measured, _ in plain)
