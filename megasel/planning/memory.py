@@ -12,7 +12,7 @@ a quick lower bound on the same peak, for the layout search.
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -545,9 +545,9 @@ def _moment_after(passes: Sequence[Action], schedule: Schedule, stage: int) -> M
 
 def weight_bytes_at(moment: Moment, memory: WeightMemory, elements: Sequence[ByGroup]) -> int:
     """Return the bytes of weights, gradients and optimizer state in chunks of these sizes."""
-    size = memory.static_bytes(sum_by_group(elements))
+    size = 0
     for chunk, count in zip(moment, elements, strict=True):
-        size += memory.resting_bytes(_flat_chunk(count), chunk.phase)
+        size += memory.least_chunk_bytes(count, chunk.phase)
     return size
 
 
@@ -556,8 +556,3 @@ def least_weight_bytes(memory: WeightMemory, elements: ByGroup, microbatches: in
     # A single microbatch's gradients are reduced as they come.
     phase = Phase.HAS_GRADIENTS if microbatches > 1 else Phase.HAS_WEIGHTS
     return weight_bytes_at([ChunkState(1, 0, phase)], memory, [elements])
-
-
-@lru_cache(maxsize=4096)
-def _flat_chunk(elements: ByGroup) -> ChunkWeights:
-    return ChunkWeights.flat(elements)

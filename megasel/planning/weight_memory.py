@@ -13,7 +13,7 @@ unit for FSDP2, and each move is made for one unit after another.
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from functools import cached_property
+from functools import cached_property, lru_cache
 from math import inf, prod
 from typing import NamedTuple
 
@@ -123,11 +123,6 @@ class ChunkWeights:
         shares_table = is_tied and has_embedding and has_head
         return cls(weights, has_embedding, has_head, shares_table, shards)
 
-    @classmethod
-    def flat(cls, elements: ByGroup) -> "ChunkWeights":
-        """Return a chunk with one long weight in each group, for estimates that know no more."""
-        return cls([[LocalWeight((elements[group],), group) for group in ReplicaGroup]])
-
     @cached_property
     def part_elements(self) -> list[int]:
         """The elements of each part. A shared table counts in both of its parts."""
@@ -198,6 +193,12 @@ class ChunkWeights:
         return self._units[parts]
 
 
+@lru_cache(maxsize=4096)
+def _flat_chunk(elements: ByGroup) -> ChunkWeights:
+    """Return a chunk with one long weight in each group, for estimates that know no more."""
+    return ChunkWeights([[LocalWeight((elements[group],), group) for group in ReplicaGroup]])
+
+
 class PassBytes(NamedTuple):
     """The bytes of a chunk's weights, gradients and FSDP2's buffers, for each part in a pass."""
 
@@ -224,6 +225,8 @@ class WeightMemory:
     # The bytes per element of the gradients as they travel between data-parallel ranks.
     reduce_itemsize: int
     policy: ZeroPolicy = field(default_factory=ZeroPolicy)
+    # A search asks for the same few chunks very often.
+    _least_bytes: dict[tuple, int] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def shards(self) -> ByGroup:
@@ -259,6 +262,14 @@ class WeightMemory:
         if self.policy.shards_gradients:
             return copies + self.master_bytes(chunk.padded_group_elements)
         return copies + chunk.elements * self.master_itemsize
+
+    def least_chunk_bytes(self, elements: ByGroup, phase: Phase) -> int:
+        """Return the static and the resting bytes of a chunk of this size, without any padding."""
+        key = elements, phase
+        if key not in self._least_bytes:
+            resting = self.resting_bytes(_flat_chunk(elements), phase)
+            self._least_bytes[key] = self.static_bytes(elements) + resting
+        return self._least_bytes[key]
 
     def most_gathered_and_gradient_bytes(self, chunks: Sequence[ChunkWeights]) -> tuple[int, int]:
         """Return the most bytes of gathered weights, and of gradients, in a stage's chunks."""
