@@ -10,7 +10,16 @@ from typing import Any, NamedTuple, cast
 from megasel.config.layer_split import ACCOUNT_FOR_FIELDS, CHUNKS_PER_STAGE_FIELD
 from megasel.config.parallel import SCHEDULES, ParallelConfig
 from megasel.config.run import Config
-from megasel.costs.machine import CONTEXT, EXPERT, TENSOR, UNTIMED, Machine, Rates
+from megasel.costs.machine import (
+    CONTEXT,
+    DATA,
+    EXPERT,
+    EXPERT_DATA,
+    TENSOR,
+    UNTIMED,
+    Machine,
+    Rates,
+)
 from megasel.costs.parts import ModelGraphs, trace_parts, tracing_kernels
 from megasel.device.kernels import compute_dtype, master_dtype
 from megasel.model.context import ModelContext
@@ -18,11 +27,11 @@ from megasel.parallel.fsdp import ZeroPolicy
 from megasel.parallel.group import StandInGroup
 from megasel.pipeline.schedule import Schedule
 from megasel.planning.auto import DEFAULT_SCHEDULE, AutoPlanner
-from megasel.planning.plan_file import write_plan
+from megasel.planning.plan_file import EXPERTS_KEY, write_plan
 from megasel.planning.planner import Planner
 from megasel.planning.prediction import Prediction
 from megasel.planning.simulator import Simulator
-from megasel.planning.weight_memory import WeightMemory
+from megasel.planning.weight_memory import Replicas, WeightMemory
 from megasel.recompute.allocations import Allocations
 from megasel.recompute.tape.meta_cache import MetaCache
 from megasel.recompute.work import Event
@@ -94,8 +103,10 @@ def weight_memory_of(config: Config, device_type: str) -> WeightMemory:
         compute_itemsize=compute_dtype(config.precision).itemsize,
         master_itemsize=master_itemsize,
         uses_fsdp=config.uses_fsdp,
-        ranks=config.replicas,
-        shards=config.optimizer_shards,
+        replicas=(
+            Replicas(DATA, config.replicas, config.optimizer_shards),
+            Replicas(EXPERT_DATA, config.expert_replicas, config.expert_optimizer_shards),
+        ),
         on_cpu=device_type == "cpu",
         reduce_itemsize=2 if config.reduces_in_bf16 else master_itemsize,
         policy=ZeroPolicy.for_stage(config.zero_stage, config.recompute.layers_per_replay),
@@ -203,7 +214,7 @@ def _overhead_bytes(config: Config, device_type: str, microbatches: int) -> int:
 def plan_shape(config: Config) -> dict[str, object]:
     """Return the flags that a plan file is made for. It may be used in another parallel layout."""
     model = config.model
-    return {
+    shape: dict[str, object] = {
         "num-layers": model.num_layers,
         "hidden-size": model.hidden_size,
         "ffn-hidden-size": model.ffn_size,
@@ -215,6 +226,16 @@ def plan_shape(config: Config) -> dict[str, object]:
         "seq-length": model.seq_length,
         "micro-batch-size": config.run.micro_batch_size,
     }
+    if model.num_experts:
+        shape |= {
+            EXPERTS_KEY: model.num_experts,
+            "moe-router-topk": model.moe_router_topk,
+            "moe-ffn-hidden-size": model.expert_size,
+            "moe-shared-expert-intermediate-size": model.moe_shared_expert_intermediate_size,
+            # A pattern has many spellings, so this is always the whole list.
+            "moe-layer-freq": f"[{','.join(str(int(each)) for each in model.expert_layers)}]",
+        }
+    return shape
 
 
 def save_plan(config: Config, prediction: Prediction) -> None:
