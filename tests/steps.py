@@ -139,7 +139,7 @@ def _with_trainers(function, cases):
                 config.parallel.tp,
                 config.parallel.cp,
                 config.parallel.pp,
-                config.optimizer_shards,
+                config.zero_stage > 0,
                 config.uses_fsdp,
                 config.model.num_experts and config.expert_ranks,
             )

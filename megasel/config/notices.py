@@ -74,7 +74,7 @@ def _parallel_notices(config: Config) -> Iterator[str]:
         yield from _no_effect(config, parallel.stage_fields, without="a pipeline")
         if parallel.pipeline_schedule != "1f1b":
             yield from _no_effect(config, ["pipeline_schedule"], without="a pipeline")
-    if config.replicas == 1:
+    if not config.has_replicas:
         if parallel.use_distributed_optimizer:
             yield "--use-distributed-optimizer has nothing to divide with one data-parallel rank"
         if parallel.data_parallel_sharding_strategy != "no_shard":

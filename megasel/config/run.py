@@ -129,6 +129,11 @@ class Config:
         return max(1, self.replicas * self.parallel.tp // self.expert_ranks)
 
     @property
+    def has_replicas(self) -> bool:
+        """Whether any weights have copies on several ranks, whose gradients FSDP2 averages."""
+        return self.replicas > 1 or self.expert_replicas > 1
+
+    @property
     def chunks_per_stage(self) -> int:
         return self.parallel.chunks_per_stage(self.model.num_layers)
 
@@ -138,17 +143,17 @@ class Config:
 
         Without either, FSDP2 would only add a copy of the weights.
         """
-        return self.replicas > 1 or self.expert_replicas > 1 or self.precision.mixed
+        return self.has_replicas or self.precision.mixed
 
     @property
     def reduces_in_bf16(self) -> bool:
         """Whether --grad-reduce-in-bf16 takes effect."""
-        return self.precision.grad_reduce_in_bf16 and self.precision.bf16 and self.replicas > 1
+        return self.precision.grad_reduce_in_bf16 and self.precision.bf16 and self.has_replicas
 
     @property
     def zero_stage(self) -> int:
         """What the replicas divide: 1 is the optimizer's state, 2 adds gradients, 3 weights."""
-        if self.replicas == 1:
+        if not self.has_replicas:
             return 0
         stage = SHARDINGS.index(self.parallel.data_parallel_sharding_strategy)
         return max(stage, 1) if self.parallel.use_distributed_optimizer else stage

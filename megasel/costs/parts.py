@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from megasel.device.compiler import eager
-from megasel.device.grouped import GroupedMatmuls
+from megasel.device.grouped import GroupedMatmuls, RowGroups
 from megasel.device.kernels import Kernels
 from megasel.device.matmul import add_weight_gradient, widen_gradients
 from megasel.model.context import ModelContext
@@ -171,6 +171,23 @@ def _made_up_microbatch(context: ModelContext, device: torch.device) -> Microbat
     )
 
 
+class _TracedGroupedMatmuls(GroupedMatmuls):
+    """Counts only the rows that are in a group, although torch's kernel is given all."""
+
+    def __init__(self, has_kernel: bool, allocations: Allocations) -> None:
+        super().__init__(has_kernel)
+        self._allocations = allocations
+
+    def with_kernel(self, rows: Tensor, matrices: Tensor, groups: RowGroups) -> Tensor:
+        used = sum(groups.sizes)
+        matrix_bytes = matrices[0].nbytes * len(list(groups.with_rows()))
+        _, inputs, outputs = matrices.shape
+        moved = matrix_bytes + used * (inputs + outputs) * rows.itemsize
+        launch = Launch("matmul", 2 * used * inputs * outputs, moved, outputs=used * outputs)
+        self._allocations.count(launch)
+        return rows.new_empty(len(rows), outputs)
+
+
 def tracing_kernels(allocations: Allocations, device_type: str, deterministic: bool) -> Kernels:
     """Return kernels that allocate on meta tensors what those for `device_type` really would."""
 
@@ -191,7 +208,7 @@ def tracing_kernels(allocations: Allocations, device_type: str, deterministic: b
         add_weight_gradient=(
             add_weight_gradient_as_on_gpu if on_gpu else add_weight_gradient_as_on_cpu
         ),
-        grouped=GroupedMatmuls(has_kernel=on_gpu),
+        grouped=_TracedGroupedMatmuls(on_gpu, allocations),
         rounds=allocations.sample_rounds,
     )
 

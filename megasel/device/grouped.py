@@ -4,7 +4,6 @@ What they allocate follows from the shapes, and does not depend on the sizes of 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -38,26 +37,34 @@ class RowGroups(NamedTuple):
             if size:
                 yield index, slice(start, start + size)
 
+    def zero_unused(self, matrix: Tensor) -> None:
+        """Clear the rows after the last group, so that a replay gives the same bits there too."""
+        used = sum(self.sizes)
+        if used < len(matrix):
+            matrix[used:].zero_()
 
-@dataclass(frozen=True)
+
 class GroupedMatmuls:
     """Uses one kernel for all groups where torch has one, and else a matmul for each group."""
 
-    # Whether the device has that kernel. Elsewhere torch's own loop would wait for the device.
-    has_kernel: bool = False
+    def __init__(self, has_kernel: bool = False) -> None:
+        """Without that kernel, torch's own loop would wait for the device."""
+        self.has_kernel = has_kernel
 
     def multiply(self, rows: Tensor, matrices: Tensor, groups: RowGroups) -> Tensor:
         """Return each group's rows times its matrix, with zeros in the unused rows."""
         if self._suits_kernel(rows, *matrices.shape[1:]):
-            product = F.grouped_mm(rows, matrices, offs=groups.ends)
+            product = self.with_kernel(rows, matrices, groups)
         else:
             product = rows.new_empty(len(rows), matrices.shape[2])
             for index, own in groups.with_rows():
                 torch.mm(rows[own], matrices[index], out=product[own])
-        used = sum(groups.sizes)
-        if used < len(rows):
-            product[used:].zero_()
+        groups.zero_unused(product)
         return product
+
+    def with_kernel(self, rows: Tensor, matrices: Tensor, groups: RowGroups) -> Tensor:
+        """Call torch's kernel for `multiply`. It leaves the unused rows unwritten."""
+        return F.grouped_mm(rows, matrices, offs=groups.ends)
 
     def add_products(self, totals: Tensor, left: Tensor, right: Tensor, groups: RowGroups) -> None:
         """Do `totals[g] += left[rows].T @ right[rows]` for the rows of each group g."""

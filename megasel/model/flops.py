@@ -1,4 +1,4 @@
-"""The model's FLOPs, which are the numerator of MFU."""
+"""The work that a token takes: its FLOPs, which give MFU, and the parameters that it skips."""
 
 from megasel.config.model import ModelConfig
 
@@ -24,3 +24,12 @@ def flops_per_sample(model: ModelConfig, vocab_size: int) -> int:
     query_key_pairs = model.num_layers * length**2 - sum(model.windowed_layers) * beyond_window**2
     # A multiply-add is two FLOPs, and backward takes twice as many as forward.
     return 6 * (length * weights + query_key_pairs * query_width)
+
+
+def unchosen_parameters(model: ModelConfig) -> int:
+    """Count the parameters of the experts that a token does not choose, in all layers."""
+    first_rows = (2 if model.gated else 1) * model.expert_size
+    per_expert = (first_rows + model.expert_size) * model.hidden_size
+    if not model.disable_bias_linear:
+        per_expert += first_rows + model.hidden_size
+    return sum(model.expert_layers) * (model.num_experts - model.moe_router_topk) * per_expert

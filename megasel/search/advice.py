@@ -136,7 +136,7 @@ def _possible_remedies(config: Config) -> Iterator[Remedy]:
 
 
 def _sharding_remedies(config: Config) -> Iterator[Remedy]:
-    if config.replicas == 1:
+    if not config.has_replicas:
         return
     if not config.zero_stage:
         zero_1 = _with(config, "parallel", use_distributed_optimizer=True)

@@ -191,7 +191,7 @@ class ParallelLayout:
 
     def shardings(self) -> list["ParallelLayout"]:
         """Return this grid with each valid sharding strategy."""
-        if self.config.replicas == 1:
+        if not self.config.has_replicas:
             return self._valid([{}])
         return self._valid({SHARDING: name} for name in self._options(SHARDING, SHARDINGS))
 

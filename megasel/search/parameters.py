@@ -9,6 +9,7 @@ from megasel.config.run import Config
 from megasel.device.compiler import eager
 from megasel.device.kernels import Kernels
 from megasel.model.context import ModelContext
+from megasel.model.flops import unchosen_parameters
 from megasel.model.gpt import GPTChunk
 from megasel.parallel.group import Group
 from megasel.parallel.layout import Role, weights_of
@@ -37,5 +38,4 @@ def count_parameters(config: Config, vocab_size: int) -> Parameters:
     weights = weights_of(model)
     total = sum(prod(each.layout.shape) for each in weights)
     in_experts = sum(prod(each.layout.shape) for each in weights if each.spec.role is Role.EXPERT)
-    chosen = in_experts * config.model.moe_router_topk // max(1, config.model.num_experts)
-    return Parameters(total, in_experts, active=total - in_experts + chosen)
+    return Parameters(total, in_experts, active=total - unchosen_parameters(config.model))

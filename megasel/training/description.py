@@ -12,6 +12,7 @@ from megasel.data.messages import first_few
 from megasel.data.sampling.samples import OnePass
 from megasel.data.splits import DatasetShare, Splits
 from megasel.device.kernels import Kernels
+from megasel.model.flops import unchosen_parameters
 from megasel.reporting.console import FLOP_CONVENTION, microbatches_text
 from megasel.runspec.spec import RunSpec
 from megasel.tables import format_table
@@ -86,18 +87,9 @@ def weights_line(spec: RunSpec, parameter_count: int) -> str:
         source = f"random, from --seed {run.seed}"
     size = f"{parameter_count:,} parameters"
     if spec.config.model.num_experts:
-        active = parameter_count - _unchosen_parameters(spec.config.model)
+        active = parameter_count - unchosen_parameters(spec.config.model)
         size += f" ({active:,} active for a token)"
     return f"weights: {size}, {source}"
-
-
-def _unchosen_parameters(model: ModelConfig) -> int:
-    """Count the parameters of the experts that a token does not choose, in all layers."""
-    first_rows = (2 if model.gated else 1) * model.expert_size
-    per_expert = (first_rows + model.expert_size) * model.hidden_size
-    if not model.disable_bias_linear:
-        per_expert += first_rows + model.hidden_size
-    return sum(model.expert_layers) * (model.num_experts - model.moe_router_topk) * per_expert
 
 
 def training_lines(spec: RunSpec, splits: Splits) -> Iterator[str]:

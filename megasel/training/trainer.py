@@ -105,7 +105,7 @@ class Trainer:
         if config.model.tied_embeddings and self._loss_stage != 0:
             self._tied_name = WORDS
         # Over all ranks, these hold every element of the model exactly once.
-        self.owned = owned_weights(self.weights, mesh, config.optimizer_shards > 1, self._tied_name)
+        self.owned = owned_weights(self.weights, mesh, config.zero_stage > 0, self._tied_name)
         # A checkpoint also holds the buffers. These two lists are `weights` and `owned` with them.
         buffers = [buffer for chunk in self.chunks.values() for buffer in buffers_of(chunk)]
         self.stored = [*self.weights, *buffers]

@@ -32,7 +32,17 @@ from tests.steps import (
 BASE = TINY + "--seq-length 24 --init-method-std 0.1 "
 LAYOUTS = {
     1: ["--micro-batch-size 1"],
-    2: ["", SHARDED, EP2, EP2 + ZERO3, EP2 + CP2, TP2 + SP, TP2 + SP + ETP1, TP2 + SP + ETP1 + EP2],
+    2: [
+        "",
+        SHARDED,
+        EP2,
+        EP2 + ZERO3,
+        EP2 + CP2,
+        TP2 + SP,
+        TP2 + SP + ETP1,
+        TP2 + SP + ETP1 + ZERO3,
+        TP2 + SP + ETP1 + EP2,
+    ],
     4: [
         EP4,
         EP2 + SHARDED,

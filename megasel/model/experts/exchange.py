@@ -1,7 +1,7 @@
 """Moving rows to the ranks that hold their experts, and adding the results up for each token.
 
-Every buffer has its full capacity however few rows it holds, and its unused rows are zero. So the
-memory is the same for any routing, and a compiled kernel always sees the same shapes.
+Every buffer has its full capacity however few rows it holds. So the memory is the same for any
+routing, and a compiled kernel always sees the same shapes. The unused rows may hold anything.
 """
 
 import weakref
@@ -33,9 +33,9 @@ class Shipment(NamedTuple):
     capacity: Capacity
     # The slot of each sent row.
     slots: Tensor
-    # These sort the received rows by expert, and back. They are empty if the rows arrive sorted.
-    by_expert: Tensor
-    by_sender: Tensor
+    # These sort the received rows by expert, and back. They are None if the rows arrive sorted.
+    by_expert: Tensor | None
+    by_sender: Tensor | None
     # The sorted rows of each of this rank's experts.
     groups: RowGroups
 
@@ -87,12 +87,11 @@ class Exchange:
 
         `source` has a row for each token, or a row for each slot.
         """
-        sent = _new_buffer(source, shipment.capacity.sent, used=len(shipment.slots))
         source_rows = shipment.slots // (self.slots // len(source))
-        torch.index_select(source, 0, source_rows, out=sent[: len(source_rows)])
+        sent = _selected(source, source_rows, shipment.capacity.sent)
         if self.group.size == 1:
             return lambda: sent
-        received = _new_buffer(source, shipment.capacity.received, sum(shipment.received_by_rank))
+        received = source.new_empty(shipment.capacity.received, source.shape[1])
         wait = self.group.all_to_all_rows(
             sent, shipment.sent_by_rank, received, shipment.received_by_rank
         )
@@ -113,7 +112,7 @@ class Exchange:
         """Start to return a result for each arrival. The rows come back in the order sent."""
         if self.group.size == 1:
             return lambda: rows
-        returned = _new_buffer(rows, shipment.capacity.sent, used=len(shipment.slots))
+        returned = rows.new_empty(shipment.capacity.sent, rows.shape[1])
         by_sender = _reordered(rows, shipment.by_sender)
         return self.group.all_to_all_rows(
             by_sender, shipment.received_by_rank, returned, shipment.sent_by_rank
@@ -146,38 +145,48 @@ class Exchange:
 
     def _indices_of(self, rounds: Sequence[Round], order: Tensor) -> Tensor:
         """Return a row of indices for each of these rounds, which `_shipment` takes apart."""
-        rows = []
-        for each in rounds:
-            positions = each.sent_positions()
-            sections = [positions, np.zeros(each.capacity.sent - len(positions), np.int64)]
-            if self._needs_sorting:
-                by_expert = each.order_by_expert()
-                by_sender = np.empty_like(by_expert)
-                by_sender[by_expert] = np.arange(len(by_expert))
-                sections += [by_expert, by_sender]
-            rows.append(np.concatenate([*sections, each.received.sum(0).cumsum()]))
-        table = torch.from_numpy(np.stack(rows).astype(np.int32))
+        capacity = rounds[0].capacity
+        if order.is_meta:
+            # A trace needs only the shape, and filling the table would be most of its time.
+            width = sum(self._section_lengths(capacity))
+            table = torch.from_numpy(np.empty((len(rounds), width), np.int32))
+        else:
+            table = torch.from_numpy(np.stack(list(map(self._host_row, rounds))).astype(np.int32))
         indices = order.new_empty(table.shape)
         indices.copy_(table.pin_memory() if order.is_cuda else table, non_blocking=True)
         # The host knows only where each slot lies in the sorted order.
-        positions_on_device = indices[:, : rounds[0].capacity.sent]
+        positions_on_device = indices[:, : capacity.sent]
         slots = order.index_select(0, positions_on_device.flatten())
         positions_on_device.copy_(slots.view(len(rounds), -1))
         return indices
 
+    def _host_row(self, its_round: Round) -> NDArray:
+        positions = its_round.sent_positions()
+        sections = [positions, np.zeros(its_round.capacity.sent - len(positions), np.int64)]
+        if self._needs_sorting:
+            by_expert = its_round.order_by_expert()
+            by_sender = np.empty_like(by_expert)
+            by_sender[by_expert] = np.arange(len(by_expert))
+            sections += [by_expert, by_sender]
+        return np.concatenate([*sections, its_round.received.sum(0).cumsum()])
+
+    def _section_lengths(self, capacity: Capacity) -> list[int]:
+        sorted_rows = capacity.received if self._needs_sorting else 0
+        return [capacity.sent, sorted_rows, sorted_rows, self.own_experts]
+
     def _shipment(self, its_round: Round, indices: Tensor) -> Shipment:
         capacity = its_round.capacity
-        sorted_rows = capacity.received if self._needs_sorting else 0
-        sections = [capacity.sent, sorted_rows, sorted_rows, self.own_experts]
+        sections = self._section_lengths(capacity)
         slots, by_expert, by_sender, group_ends = indices.split(sections)
         sent_by_rank = its_round.sent.sum(1).tolist()
+        arrived = int(its_round.received.sum())
         return Shipment(
             sent_by_rank=sent_by_rank,
             received_by_rank=its_round.received.sum(1).tolist(),
             capacity=capacity,
             slots=slots[: sum(sent_by_rank)],
-            by_expert=by_expert,
-            by_sender=by_sender,
+            by_expert=by_expert[:arrived] if self._needs_sorting else None,
+            by_sender=by_sender[:arrived] if self._needs_sorting else None,
             groups=RowGroups(its_round.received.sum(0).tolist(), group_ends),
         )
 
@@ -232,13 +241,12 @@ def _add_slots(total: Tensor, returned: Tensor, row_of_slot: Tensor) -> Tensor:
     return total
 
 
-def _new_buffer(like: Tensor, capacity: int, used: int) -> Tensor:
-    """Return `capacity` rows as wide as `like`, of which the caller fills the first `used`."""
-    buffer = like.new_empty(capacity, like.shape[1])
-    if used < capacity:
-        buffer[used:].zero_()
+def _selected(source: Tensor, rows: Tensor, capacity: int) -> Tensor:
+    """Return a buffer of `capacity` rows, which starts with these rows of `source`."""
+    buffer = source.new_empty(capacity, source.shape[1])
+    torch.index_select(source, 0, rows, out=buffer[: len(rows)])
     return buffer
 
 
-def _reordered(rows: Tensor, order: Tensor) -> Tensor:
-    return rows.index_select(0, order) if len(order) else rows
+def _reordered(buffer: Tensor, order: Tensor | None) -> Tensor:
+    return buffer if order is None else _selected(buffer, order, len(buffer))

@@ -151,7 +151,11 @@ class _SendWeights(torch.autograd.Function):
     ) -> ByRound:
         ctx.save_for_backward(counts, indices)
         ctx.exchange = exchange
-        return tuple(exchange.arrivals(weights, exchange.quota(counts, indices)))
+        shipments = exchange.quota(counts, indices)
+        by_round = tuple(exchange.arrivals(weights, shipments))
+        for rows, shipment in zip(by_round, shipments, strict=True):
+            shipment.groups.zero_unused(rows)
+        return by_round
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
