@@ -16,6 +16,8 @@
 
 #include "null_gpu.h"
 
+// Ranks may pose as two nodes, by using each device twice.
+#define MAX_RANKS (2 * MAX_GPUS)
 #define LARGEST_GATHER_BYTES 1024
 #define POLL_MICROSECONDS 500
 #define NO_PEER (-1)
@@ -24,11 +26,11 @@
 typedef struct {
   atomic_int joined;
   // How many calls each rank has made. Transfers are counted by [sender][receiver].
-  atomic_long collectives[MAX_GPUS];
-  atomic_long sends[MAX_GPUS][MAX_GPUS];
-  atomic_long receives[MAX_GPUS][MAX_GPUS];
+  atomic_long collectives[MAX_RANKS];
+  atomic_long sends[MAX_RANKS][MAX_RANKS];
+  atomic_long receives[MAX_RANKS][MAX_RANKS];
   // Gathers use the two halves in turn, since one rank may start the next while others still read.
-  char parts[2][MAX_GPUS][LARGEST_GATHER_BYTES];
+  char parts[2][MAX_RANKS][LARGEST_GATHER_BYTES];
 } Shared;
 
 struct ncclComm {
@@ -92,7 +94,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
 
 ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id, int rank,
                                     ncclConfig_t *config) {
-  if (size > MAX_GPUS) return ncclInvalidArgument;
+  if (size > MAX_RANKS) return ncclInvalidArgument;
   int file = shm_open(id.internal, O_RDWR | O_CREAT, 0600);
   if (file < 0 || ftruncate(file, sizeof(Shared))) return ncclSystemError;
   Shared *shared = mmap(NULL, sizeof(Shared), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
