@@ -15,7 +15,10 @@ from megasel.device.matmul import add_product
 
 # torch's kernel takes only widths that are a multiple of this many bytes.
 ALIGNMENT_BYTES = 16
-# That kernel cannot add to fp32, so products are made for this fraction of the groups at a time.
+# It also takes at most this many groups.
+MOST_GROUPS = 1023
+# That kernel cannot add to fp32, so its products need a buffer. To keep it small, the groups
+# are divided into this many batches.
 PRODUCT_BATCHES = 4
 
 
@@ -48,12 +51,12 @@ class GroupedMatmuls:
     """Uses one kernel for all groups where torch has one, and else a matmul for each group."""
 
     def __init__(self, has_kernel: bool = False) -> None:
-        """Without that kernel, torch's own loop would wait for the device."""
+        """`has_kernel` says whether the GPU has it. If not, torch would wait for the device."""
         self.has_kernel = has_kernel
 
     def multiply(self, rows: Tensor, matrices: Tensor, groups: RowGroups) -> Tensor:
         """Return each group's rows times its matrix, with zeros in the unused rows."""
-        if self._suits_kernel(rows, *matrices.shape[1:]):
+        if self._suits_kernel(rows, matrices):
             product = self.with_kernel(rows, matrices, groups)
         else:
             product = rows.new_empty(len(rows), matrices.shape[2])
@@ -68,7 +71,7 @@ class GroupedMatmuls:
 
     def add_products(self, totals: Tensor, left: Tensor, right: Tensor, groups: RowGroups) -> None:
         """Do `totals[g] += left[rows].T @ right[rows]` for the rows of each group g."""
-        if self._suits_kernel(left, *totals.shape[1:]):
+        if self._suits_kernel(left, totals):
             _add_products_in_batches(totals, left, right, groups)
             return
         if not left.is_cuda:
@@ -78,9 +81,11 @@ class GroupedMatmuls:
         for index, own in groups.with_rows():
             add_product(totals[index], left[own], right[own], is_first=False)
 
-    def _suits_kernel(self, rows: Tensor, *widths: int) -> bool:
+    def _suits_kernel(self, rows: Tensor, matrices: Tensor) -> bool:
+        group_count, *widths = matrices.shape
         is_aligned = all(width * rows.itemsize % ALIGNMENT_BYTES == 0 for width in widths)
-        return self.has_kernel and rows.dtype == torch.bfloat16 and is_aligned
+        has_suitable_shape = is_aligned and group_count <= MOST_GROUPS
+        return self.has_kernel and rows.dtype == torch.bfloat16 and has_suitable_shape
 
 
 def _add_products_in_batches(
