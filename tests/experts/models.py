@@ -1,5 +1,6 @@
 """Tiny mixtures of experts, and ways to steer their rounds and their routers."""
 
+from megasel.device.grouped import GroupedMatmuls
 from megasel.device.kernels import Kernels
 from megasel.model.experts import rounds
 from tests.steps import LLAMA
@@ -25,6 +26,12 @@ def small_rounds():
     """Serve as `Case.kernels`, and give even a tiny microbatch a quota of several rounds."""
     rounds.MIN_ROUND_ROWS["cpu"] = 16
     return Kernels()
+
+
+def gpu_style_kernels():
+    """Take the paths of a GPU: grouped matmuls, and sums that each token fetches for itself."""
+    small_rounds()
+    return Kernels(fuse=lambda function: function, grouped=GroupedMatmuls(has_kernel=True))
 
 
 def collapse(trainer):

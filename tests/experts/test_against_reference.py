@@ -5,9 +5,7 @@ import pytest
 import torch
 
 from megasel.config.reading import parse_config
-from megasel.device.grouped import GroupedMatmuls
-from megasel.device.kernels import Kernels
-from tests.experts.models import EP2, EVERYTHING, EXPERTS, MIXTRAL, small_rounds
+from tests.experts.models import EP2, EVERYTHING, EXPERTS, MIXTRAL, gpu_style_kernels, small_rounds
 from tests.model.reference import ReferenceGPT, among_best
 from tests.model.test_reference import keyed_dropout
 from tests.ranks import words
@@ -118,12 +116,6 @@ def test_the_reference_notices_a_missing_balancing_loss(runs):
     gradients = reference_steps(flags, start.weights, 1)[1]
     name = "layers.3.router.weight"
     assert not torch.allclose(steps.gradients[name], gradients[name], rtol=1e-3)
-
-
-def gpu_style_kernels():
-    """Take the paths of a GPU: grouped matmuls, and sums that each token fetches for itself."""
-    small_rounds()
-    return Kernels(fuse=lambda function: function, grouped=GroupedMatmuls(has_kernel=True))
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("--fp64", 1e-12), ("--bf16", 0.02)])

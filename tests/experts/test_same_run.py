@@ -4,11 +4,21 @@ import random
 from functools import cache
 
 import pytest
+import torch
 
 from megasel.config.reading import parse_config
 from megasel.planning.job import trace_model
 from megasel.recompute.plan import LayerPlan
-from tests.experts.models import EP2, EP4, ETP1, EVERYTHING, MIXTRAL, collapse, small_rounds
+from tests.experts.models import (
+    EP2,
+    EP4,
+    ETP1,
+    EVERYTHING,
+    MIXTRAL,
+    collapse,
+    gpu_style_kernels,
+    small_rounds,
+)
 from tests.parallel.test_layouts import assert_same_run
 from tests.ranks import words
 from tests.steps import (
@@ -144,3 +154,18 @@ def test_every_plan_gives_the_same_bits(ranks, layout, prepare):
     kept = [steps.activation_bytes for steps in (plain, *planned[:3])]
     assert kept == sorted(set(kept), reverse=True)
     assert not identical(control, plain)
+
+
+def collapse_with_nan_in_new_buffers(trainer):
+    collapse(trainer)
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = True
+    assert torch.empty(1).isnan()
+
+
+@pytest.mark.parametrize("kernels", [small_rounds, gpu_style_kernels])
+def test_the_unused_rows_of_a_buffer_reach_no_result(kernels):
+    flags = BASE + EVERYTHING + EP2 + "--bf16 --moe-layer-recompute --recompute-verify"
+    preparations = [collapse, collapse_with_nan_in_new_buffers]
+    cases = [Case(flags, prepare=prepare, kernels=kernels) for prepare in preparations]
+    assert identical(*take_steps(2, cases))
