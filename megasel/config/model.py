@@ -311,7 +311,7 @@ class ModelConfig:
     )
     moe_shared_expert_gate: bool = flag(False, "Multiply the shared expert by a learned sigmoid.")
     moe_router_score_function: Literal["softmax", "sigmoid", "sqrtsoftplus"] = flag(
-        "softmax", "How the router's logits become weights, which sum to 1 over several choices."
+        "softmax", "The function that turns the router's logits into the experts' weights."
     )
     moe_router_pre_softmax: bool = flag(
         False, "Take the softmax over all experts instead of the chosen ones, and do not rescale."

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-# The quota has at most this many rounds, and a round of the overflow has this fraction of its rows.
+# The quota has at most this many rounds. A round of the overflow is the quota divided by this.
 MOST_QUOTA_ROUNDS = 4
 # A quota is not divided into rounds of fewer rows, whose matmuls would be slow.
 MIN_ROUND_ROWS = {"cuda": 8192, "cpu": 1024}
