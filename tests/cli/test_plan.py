@@ -60,8 +60,14 @@ def test_recipes_have_their_size_and_fit_an_h100(plan, name):
     config = parse_config([*words(recipe(name)), *words(layout)], ranks)
     assert answer["parameters"] == pytest.approx(parameters, rel=0.02)
     held = sum(stage["bytes_by_kind"]["optimizer"] / 8 for stage in answer["stages"])
-    ranks_per_copy = config.parallel.tp * config.optimizer_shards
-    assert held * ranks_per_copy == pytest.approx(parameters, rel=0.02)
+    model = config.model
+    in_experts = 0
+    if model.num_experts:
+        in_one_expert = 3 * model.hidden_size * model.expert_size
+        in_experts = sum(model.expert_layers) * model.num_experts * in_one_expert
+    expected = (parameters - in_experts) / (config.parallel.tp * config.optimizer_shards)
+    expected += in_experts / (config.expert_ranks * config.expert_optimizer_shards)
+    assert held == pytest.approx(expected, rel=0.02)
     assert answer["fits"]
     assert 0 < answer["mfu"] < 0.7
     assert sum(stage["layers"] for stage in answer["stages"]) == config.model.num_layers
