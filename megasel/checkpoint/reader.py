@@ -38,6 +38,15 @@ class Checkpoint:
         return None
 
     @property
+    def is_chat(self) -> bool:
+        """Whether the run trained on conversations."""
+        return bool(self._manifest.flags.get("sft"))
+
+    @property
+    def chat_template_date(self) -> str | None:
+        return self._manifest.flags.get("chat_template_date")
+
+    @property
     def names_null_tokenizer(self) -> bool:
         """Whether the run asked for NullTokenizer, whose documents end with the last id by default.
 

@@ -14,11 +14,14 @@ from megasel.config.commands import PREPROCESS_GROUPS, PreprocessConfig, parse_p
 from megasel.config.data import DEFAULT_TRAINED_VOCAB_SIZE, TokenizerConfig
 from megasel.config.flag import flags_of
 from megasel.config.parser import format_help, wants_help
+from megasel.data.chat.preprocess import example_lines, write_conversations
+from megasel.data.chat.reader import ConversationReader
+from megasel.data.chat.template import ChatTemplate, with_chat_template
 from megasel.data.files.documents import DocumentReader
 from megasel.data.files.listing import find_text_files
 from megasel.data.files.repeats import without_repeats
-from megasel.data.files.streams import paths_of, pipes_among, rereadable
-from megasel.data.indexed import IndexedWriter, open_partial, publish
+from megasel.data.files.streams import Input, paths_of, pipes_among, rereadable
+from megasel.data.indexed import IndexedDataset, IndexedWriter, open_partial, publish
 from megasel.data.messages import count_of
 from megasel.data.preprocess import write_datasets
 from megasel.data.tokenizers import Tokenizer, load_tokenizer
@@ -28,7 +31,8 @@ from megasel.errors import UserError
 USAGE = "megasel preprocess --input PATH ... --output-prefix PREFIX [FLAGS]"
 DESCRIPTION = (
     "Tokenize text, JSON, CSV, TSV, Parquet or Arrow into Megatron's .bin and .idx. Without a\n"
-    "tokenizer, train a SentencePiece model on the input first, and write it to PREFIX.model."
+    "tokenizer, train a SentencePiece model on the input first, and write it to PREFIX.model.\n"
+    "With --sft, render conversations by the tokenizer's chat template, and label their answers."
 )
 
 
@@ -52,8 +56,11 @@ def run(argv: Sequence[str]) -> None:
 
 def _preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig) -> None:
     files = find_text_files(config.input, log)
-    pipes = pipes_among(files)
     tokenizer = load_tokenizer(tokenizer_config)
+    if config.sft:
+        _preprocess_conversations(files, tokenizer, config, tokenizer_config)
+        return
+    pipes = pipes_among(files)
     reader = DocumentReader(files, config.json_keys, config.skip_bad_lines, config.text_documents)
     reader = without_repeats(reader, log)
     output = Path(config.output_prefix)
@@ -79,6 +86,35 @@ def _preprocess(config: PreprocessConfig, tokenizer_config: TokenizerConfig) -> 
     if reader.bad_lines.skipped:
         print(reader.bad_lines.summary())
     print(f"train with: {_training_flags(prefixes[0], tokenizer_config)}")
+
+
+def _preprocess_conversations(
+    files: Sequence[Input],
+    tokenizer: Tokenizer | None,
+    config: PreprocessConfig,
+    tokenizer_config: TokenizerConfig,
+) -> None:
+    tokenizer = with_chat_template(tokenizer, config.chat_template)
+    template = ChatTemplate(tokenizer, config.chat_template_date)
+    reader = without_repeats(ConversationReader.of(files, config.skip_bad_lines), log)
+    prefix = Path(f"{config.output_prefix}_chat_document")
+    prefix.parent.mkdir(parents=True, exist_ok=True)
+    log(f"tokenizing {count_of(len(reader.files), 'file')}")
+    writer, notices = write_conversations(reader, template, prefix, config.workers, log)
+
+    dataset = IndexedDataset(prefix)
+    print(*example_lines(dataset, tokenizer), sep="\n")
+    conversations = count_of(writer.document_count - writer.empty_document_count, "conversation")
+    print(
+        f"wrote {prefix}.bin and .idx: {conversations}, {writer.token_count:,} tokens; "
+        f"--seq-length {dataset.lengths.max()} holds the longest"
+    )
+    for notice in notices:
+        print(notice)
+    chat_flags = ["--sft"]
+    if config.chat_template:
+        chat_flags += ["--chat-template", _as_flag_value(config.chat_template)]
+    print(f"train with: {shlex.join(chat_flags)} {_training_flags(prefix, tokenizer_config)}")
 
 
 def _tokenize(

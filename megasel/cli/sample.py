@@ -8,7 +8,10 @@ from megasel.config.commands import SampleConfig, parse_sample, with_prompt_atta
 from megasel.config.parser import format_help, wants_help
 
 USAGE = "megasel sample --load DIR --prompt TEXT [FLAGS]"
-DESCRIPTION = "Continue a text with a checkpoint from any parallel layout, through transformers."
+DESCRIPTION = (
+    "Continue a text, or answer a message, with a checkpoint from any parallel layout, through\n"
+    "transformers."
+)
 
 
 def run(argv: Sequence[str]) -> None:

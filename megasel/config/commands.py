@@ -5,10 +5,13 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from megasel.config.data import (
+    CHAT_DATE_HELP,
+    CHAT_TEMPLATE_HELP,
     SKIP_BAD_LINES_HELP,
     TEXT_DOCUMENTS_HELP,
     TextDocuments,
     TokenizerConfig,
+    parse_date,
 )
 from megasel.config.flag import flag
 from megasel.config.parser import Parsed
@@ -68,6 +71,8 @@ _IGNORED_PREPROCESS_FLAGS = (
 )
 # These prepare sentences for BERT and T5.
 _REFUSED_PREPROCESS_FLAGS = ("--split-sentences", "--keep-newlines", "--lang")
+_TEXT_PREPROCESS_FLAGS = ("--json-keys", "--append-eod", "--text-documents")
+_CHAT_PREPROCESS_FLAGS = ("--chat-template", "--chat-template-date")
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,13 @@ class PreprocessConfig:
     append_eod: bool = flag(False, "End each document with the tokenizer's end token.")
     text_documents: TextDocuments = flag("file", TEXT_DOCUMENTS_HELP)  # noqa: RUF009 (a string)
     skip_bad_lines: bool = flag(False, SKIP_BAD_LINES_HELP)
+    sft: bool = flag(
+        False, "The input is conversations. Write PREFIX_chat_document.bin and .idx, with labels."
+    )
+    chat_template: str | None = flag(None, CHAT_TEMPLATE_HELP, metavar="FILE")
+    chat_template_date: str | None = flag(
+        None, f"{CHAT_DATE_HELP} Default: today.", metavar="YYYY-MM-DD", parse=parse_date
+    )
     workers: int | None = flag(
         None,
         "Processes that tokenize. By default, and for less than 4 MiB of input, the command's own "
@@ -135,6 +147,10 @@ def parse_preprocess(argv: Sequence[str]) -> PreprocessFlags:
     parsed.convert(PREPROCESS_GROUPS)
     config = parsed.build(PreprocessConfig)
     tokenizer = parsed.build(TokenizerConfig)
+    for name in _TEXT_PREPROCESS_FLAGS if config.sft else _CHAT_PREPROCESS_FLAGS:
+        if name in given:
+            condition = "with" if config.sft else "without"
+            parsed.problems.append(f"{name} has no effect {condition} --sft; drop it")
     raise_problems([*parsed.problems, *config.problems(), *tokenizer.problems()])
     ignored = [name for name in _IGNORED_PREPROCESS_FLAGS if name in given]
     return PreprocessFlags(config, tokenizer, ignored)
@@ -196,6 +212,7 @@ class SampleConfig:
         "", "A run's --save folder, or an iter_* folder in it.", metavar="DIR", required=True
     )
     prompt: str = flag("", "The text to continue.", required=True)
+    chat: bool = flag(False, "Take --prompt as a user's message, and print only the answer.")
     max_new_tokens: int = flag(100, "Stop after this many tokens.", at_least=1)
     temperature: float = flag(
         1.0, "Divide the logits by this. 0 always takes the likeliest token.", at_least=0

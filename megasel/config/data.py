@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import date
 from typing import Literal, NamedTuple
 
 from megasel.config.flag import flag
@@ -17,6 +18,13 @@ SKIP_BAD_LINES_HELP = "Skip and count lines of raw text that cannot be read, ins
 TEXT_DOCUMENTS_HELP = "Where a document of plain text ends: with its file, or at each blank line."
 TextDocuments = Literal["file", "paragraph"]
 
+LongConversations = Literal["refuse", "skip", "truncate"]
+CHAT_TEMPLATE_HELP = "With --sft, a Jinja template that replaces the tokenizer's."
+CHAT_DATE_HELP = "With --sft, the date for a template that writes one."
+# These fields have an effect only with --sft, and those only without it.
+CHAT_FIELDS = ("chat_template", "chat_template_date", "long_conversations")
+TEXT_FIELDS = ("json_key", "text_documents", "eod_mask_loss", "allow_ambiguous_pad_tokens")
+
 TokenizerKind = Literal["sentencepiece", "gpt2", "huggingface", "null"]
 # The values of --tokenizer-type, and the kind of tokenizer that each stands for.
 TOKENIZER_KINDS: dict[str, TokenizerKind] = {
@@ -26,6 +34,7 @@ TOKENIZER_KINDS: dict[str, TokenizerKind] = {
     "GPT2BPETokenizer": "gpt2",
     "HuggingFaceTokenizer": "huggingface",
     "Llama3Tokenizer": "huggingface",
+    "SFTTokenizer": "huggingface",
     "NullTokenizer": "null",
 }
 # Other types from Megatron and its forks, whose files or added tokens differ. HuggingFaceTokenizer
@@ -55,6 +64,14 @@ def _parse_tokenizer_type(word: str) -> str:
             "transformers can load, and tokenized data needs only --vocab-size"
         )
     return word
+
+
+def parse_date(word: str) -> str:
+    """Return a date in ISO form, or raise ValueError."""
+    try:
+        return date.fromisoformat(word).isoformat()
+    except ValueError:
+        raise ValueError("must be a date such as 2025-01-31") from None
 
 
 def parse_shares(text: str) -> tuple[float, ...]:
@@ -166,6 +183,20 @@ class DataConfig:
         None, f"{TEXT_DOCUMENTS_HELP} Default: file, or what a resumed run had."
     )
     skip_bad_lines: bool = flag(False, SKIP_BAD_LINES_HELP)
+    sft: bool = flag(
+        False,
+        "The data is conversations. Pack them whole, and take the loss on the assistant's turns.",
+    )
+    chat_template: str | None = flag(None, CHAT_TEMPLATE_HELP, metavar="FILE")
+    chat_template_date: str | None = flag(
+        None,
+        f"{CHAT_DATE_HELP} Default: the day on which the run began.",
+        metavar="YYYY-MM-DD",
+        parse=parse_date,
+    )
+    long_conversations: LongConversations = flag(  # noqa: RUF009 (a string)
+        "refuse", "With --sft, what to do with conversations that are longer than --seq-length."
+    )
 
     @property
     def paths_by_flag(self) -> dict[str, tuple[str, ...]]:
@@ -186,6 +217,8 @@ class DataConfig:
         """Yield the problems of these flags. A run that only evaluates needs no training data."""
         if self.full_validation and self.mock_data:
             yield "--mock-data has no end for --full-validation to reach; drop one of them"
+        if self.sft and self.mock_data:
+            yield "--mock-data has no conversations for --sft; drop one of them"
         try:
             parse_shares(self.split)
         except ValueError as error:

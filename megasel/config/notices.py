@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from megasel.config import megatron
 from megasel.config.checkpoint import ExitConfig
+from megasel.config.data import CHAT_FIELDS, TEXT_FIELDS
 from megasel.config.experts import FIELDS_THAT_NEED_EXPERTS
 from megasel.config.flag import as_typed, flag_name
 from megasel.config.logs import ProfileConfig, WandbConfig
@@ -48,6 +49,7 @@ def flag_notices(config: Config) -> Iterator[str]:
     yield from _gradient_precision_notices(config)
     yield from _model_notices(config)
     yield from _expert_notices(config)
+    yield from _chat_notices(config)
     if not config.precision.bf16:
         yield from _no_effect(config, ["disable_bf16_reduced_precision_matmul"], without="--bf16")
     yield from _learning_rate_notices(config)
@@ -181,6 +183,15 @@ def _balancing_notices(config: Config) -> Iterator[str]:
     if not loss.router_losses:
         losses = "--moe-aux-loss-coeff or --moe-z-loss-coeff"
         yield from _no_effect(config, ["moe_per_layer_logging"], without=losses)
+
+
+def _chat_notices(config: Config) -> Iterator[str]:
+    if not config.data.sft:
+        yield from _no_effect(config, CHAT_FIELDS, without="--sft")
+        return
+    for field in TEXT_FIELDS:
+        if field in config.given:
+            yield f"{flag_name(field)} has no effect with --sft"
 
 
 def _learning_rate_notices(config: Config) -> Iterator[str]:

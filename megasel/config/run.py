@@ -1,8 +1,10 @@
 """`Config`, which holds all the flags of a training run and what follows from them together."""
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -75,6 +77,9 @@ class Config:
     # The part of `sample_offset` that does not move the end of the learning rate's decay. Only a
     # run that changed its batch size under checkpoint format 1 has such a part.
     unscheduled_samples: int = 0
+
+    # The samples in one pass over the training data, once a run in epochs has opened that.
+    samples_per_epoch: int | None = None
 
     # The fields that count as set by the user. One flag may imply another, which is then added.
     # A checkpoint may show that the run has always ignored one, which is then removed.
@@ -228,15 +233,29 @@ class Config:
 
     # The run's length
 
+    @property
+    def train_epochs(self) -> float | None:
+        """The run's length in epochs, or None if it has a length in iterations or samples."""
+        if self.run.train_iters or self.run.train_samples:
+            return None
+        return self.run.train_epochs or (1 if self.data.sft else None)
+
     @cached_property
     def train_iters(self) -> int:
-        """The number of the run's last iteration, which counts those of earlier jobs too."""
+        """The number of the run's last iteration, which counts those of earlier jobs too.
+
+        A run in epochs has the default length until `samples_per_epoch` is known.
+        """
         samples = self.run.train_samples
+        if self.train_epochs and self.samples_per_epoch:
+            # The exact decimal keeps 1.1 epochs of 10 samples from being 12.
+            samples = math.ceil(Decimal(str(self.train_epochs)) * self.samples_per_epoch)
         if not samples:
             return self.run.train_iters or DEFAULT_TRAIN_ITERS
         remaining = self.batch_sizes.batches_within(self.resumed_samples, samples)
         # Megatron drops a partial last batch, except under a step schedule, where it completes it.
-        if self.run.step_batch_size_schedule:
+        # An epoch's last batch is completed too, so that no sample is left out.
+        if self.run.step_batch_size_schedule or self.train_epochs:
             consumed = self.batch_sizes.after(self.resumed_samples, remaining)
             if consumed < samples:
                 remaining += 1
@@ -309,6 +328,8 @@ class Config:
         yield from self.precision.problems()
         yield from self.checkpoint.problems()
         yield from data_problems(self.data, self.tokenizer, trains=not self.run.skip_train)
+        if self.run.train_epochs and self.data.mock_data:
+            yield "--mock-data has no end for --train-epochs to reach; give --train-iters"
         yield from self._batch_problems()
         if self.recompute.recompute_plan and self.parallel.pipeline_layer_split == "auto":
             yield "--recompute-plan brings its own split; drop --pipeline-layer-split auto"

@@ -30,7 +30,10 @@ class RunConfig:
     """Batches, length and evaluation."""
 
     micro_batch_size: int = flag(
-        8, "Samples per forward pass on one rank.", at_least=1, at_most=2**20
+        8,
+        "Samples per forward pass on one rank. --sft makes the default 1.",
+        at_least=1,
+        at_most=2**20,
     )
     global_batch_size: int | None = flag(
         None,
@@ -59,6 +62,12 @@ class RunConfig:
         None, f"Iterations to train. Default: {DEFAULT_TRAIN_ITERS}.", at_least=1, at_most=10**12
     )
     train_samples: int | None = flag(None, "Samples to train, instead of iterations.", at_least=1)
+    train_epochs: float | None = flag(
+        None,
+        "Passes over the training data, instead of iterations. Default with --sft: 1.",
+        above=0,
+        at_most=10**6,
+    )
     seed: int = flag(
         1234, "Seed of the weights, the dropout masks and the data order.", at_least=0, below=2**32
     )
@@ -86,7 +95,7 @@ class RunConfig:
     )
 
     def problems(self) -> Iterator[str]:
-        yield from _at_most_one(self, "train_iters", "train_samples")
+        yield from _at_most_one(self, "train_iters", "train_samples", "train_epochs")
         yield from _at_most_one(self, "rampup_batch_size", "step_batch_size_schedule")
         if self.step_batch_size_schedule:
             _, final_size = self.step_batch_size_schedule[-1]

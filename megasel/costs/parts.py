@@ -24,6 +24,7 @@ from megasel.parallel.experts import ExpertParallel
 from megasel.parallel.group import Group
 from megasel.parallel.layout import Role, weights_of
 from megasel.parallel.tokens import TensorParallel
+from megasel.parallel.vocabulary import LabelledTokens
 from megasel.recompute.allocations import Allocations
 from megasel.recompute.backward import WeightGradients
 from megasel.recompute.graph import Graph, LocalWeight, PartKind, ReplicaGroup
@@ -161,6 +162,9 @@ def _made_up_microbatch(context: ModelContext, device: torch.device) -> Microbat
     documents = None
     if context.loss.reset_attention_mask:
         documents = Documents.one_per_sample(samples, context.model.seq_length, device)
+    labelled = None
+    if context.lists_labelled_tokens:
+        labelled = LabelledTokens(torch.arange(context.tokens, device=device), context.tokens)
     return Microbatch(
         samples=tuple(range(samples)),
         tokens=tokens,
@@ -168,6 +172,7 @@ def _made_up_microbatch(context: ModelContext, device: torch.device) -> Microbat
         loss_weight=1 / context.tokens,
         positions=positions,
         documents=documents,
+        labelled=labelled,
     )
 
 

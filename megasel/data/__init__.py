@@ -8,6 +8,8 @@
    three apart, by the digests that `passages` computes.
 4. `sampling` cuts each split into samples and puts them in order.
 
+Under --sft, `chat` reads and tokenizes conversations in steps 1 and 2, and packs them in step 4.
+
 The package uses these terms:
 
 - A *run* is one training from its first step to its last. It is made up of *jobs*, each of which

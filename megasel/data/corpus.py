@@ -16,6 +16,8 @@ from megasel.config.data import (
     TokenizerConfig,
 )
 from megasel.data.cache import Cache, default_cache_folder, make_private_folder
+from megasel.data.chat.preprocess import check_kind_of_data
+from megasel.data.chat.template import ChatTemplate, with_chat_template
 from megasel.data.default_corpus import default_source
 from megasel.data.earlier_runs import EarlierRun
 from megasel.data.files.streams import rereadable
@@ -110,21 +112,33 @@ class Corpus:
         counts = {"train": train_samples, "valid": valid_samples, "test": test_samples}
         if self.cache is None:
             return mock_splits(self.data, counts, seq_length, self.vocab_size, seed)
-        builder = SplitBuilder(
-            data=self.data,
-            blends=self.blends,
-            datasets=self.datasets,
-            eod=self.tokenizer.eod,
-            earlier_run=self.earlier_run,
-            sample_builder=SampleBuilder(self.cache, self.vocab_size, seq_length, seed),
-            counts=counts,
-            saved=saved,
-        )
+        builder = self._split_builder(seq_length, seed, counts, saved)
         splits = builder.build(
             range(train_samples) if remaining_samples is None else remaining_samples
         )
         self.cache.evict(self.data.data_cache_size or DEFAULT_CACHE_BYTES)
         return splits
+
+    def samples_per_epoch(self, seq_length: int) -> int:
+        """Return the samples in one pass over all training data. Mock data has no such end."""
+        return self._split_builder(seq_length, seed=0, counts={}, saved=None).samples_per_epoch()
+
+    def _split_builder(
+        self, seq_length: int, seed: int, counts: dict[str, int], saved: Mix | None
+    ) -> SplitBuilder:
+        assert self.cache is not None
+        return SplitBuilder(
+            data=self.data,
+            blends=self.blends,
+            datasets=self.datasets,
+            eod=self.tokenizer.eod,
+            earlier_run=self.earlier_run,
+            sample_builder=SampleBuilder(
+                self.cache, self.vocab_size, seq_length, seed, self.data.long_conversations
+            ),
+            counts=counts,
+            saved=saved,
+        )
 
 
 def open_corpus(
@@ -143,6 +157,10 @@ def open_corpus(
     paths `earlier_paths` are read by the earlier rules. `saved` is the checkpoint's mix.
     """
     loaded = loaded or load_tokenizer(tokenizer)
+    template = None
+    if data.sft:
+        loaded = with_chat_template(loaded, data.chat_template)
+        template = ChatTemplate(loaded, data.chat_template_date)
     vocab_size = _model_vocab_size(tokenizer, loaded)
     if data.mock_data:
         loaded = loaded or NullTokenizer(vocab_size)
@@ -158,6 +176,8 @@ def open_corpus(
         earlier_paths = earlier_run.current_paths(saved)
     blends = find_blends(flags, log, earlier_paths)
     _log_ignored_text_flags(data, sources_in(blends), log)
+    if not blends and data.sft:
+        raise UserError("--sft has no conversations to train on; give --data-path")
     if not blends:
         default = default_source(cache)
         blends = {"--data-path": Blend((SourceGroup(default.name, (default,)),))}
@@ -167,8 +187,10 @@ def open_corpus(
     # The cache knows text by its content, and that of a pipe is known only once it has been read.
     with rereadable(pipes_in(sources), cache.folder):
         loaded = loaded or _implied_tokenizer(tokenizer, blends, cache)
-        datasets = {source: open_dataset(source, loaded, cache) for source in sources}
+        datasets = {source: open_dataset(source, loaded, cache, template) for source in sources}
+    template_digest = template.digest() if template else None
     for source, dataset in datasets.items():
+        check_kind_of_data(source.name, dataset, template_digest)
         _refuse_tokens_without_embedding(source, dataset, loaded, vocab_size, cache)
         dataset.spot_check_tokens(vocab_size)
     return Corpus(data, loaded, vocab_size, cache, blends, datasets, earlier_run)

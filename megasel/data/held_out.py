@@ -205,7 +205,7 @@ class SplitSeparator:
                 skipped_tokens = int(part.dataset.lengths[skipped].sum(dtype=np.int64))
                 token_count = part.token_count - skipped_tokens
                 part = replace(part, token_count=token_count, skipped_sequences=skipped)
-            if part.token_count > self.seq_length:
+            if part.holds_sample(self.seq_length):
                 kept.append(part)
         if not kept:
             shared = np.intersect1d(self._distinct_digests(group), digests)

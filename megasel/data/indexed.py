@@ -44,6 +44,11 @@ CODE_OF_DTYPE = {dtype: code for code, dtype in DTYPE_OF_CODE.items()}
 EXACT_DOCUMENTS_MARK = b"TRUEDOCS"
 # The second says that a shuffle must keep the sequences of each document together.
 WHOLE_DOCUMENTS_MARK = b"WHOLEDOC"
+# A dataset of conversations has neither. Its index ends with a digest of the chat template and this
+# mark. A token that takes a loss is stored as ~token, which is negative.
+CHAT_MARK = b"CHATDATA"
+TEMPLATE_DIGEST_BYTES = 8
+CHAT_DTYPE = np.dtype("<i4")
 
 # Passes over an index take this many entries at a time, so that they need little memory.
 CHUNK_ENTRIES = 1 << 20
@@ -88,6 +93,8 @@ class IndexedDataset:
         index = _map_file(self.idx_path)
         # The two marks are optional, and are the last bytes of the index.
         marks = index[-len(EXACT_DOCUMENTS_MARK + WHOLE_DOCUMENTS_MARK) :]
+        self.is_chat = marks.endswith(CHAT_MARK)
+        self.template_digest = marks.removesuffix(CHAT_MARK) if self.is_chat else None
         self.keeps_documents_whole = marks.endswith(WHOLE_DOCUMENTS_MARK)
         marks = marks.removesuffix(WHOLE_DOCUMENTS_MARK)
         self.has_exact_documents_mark = marks.endswith(EXACT_DOCUMENTS_MARK)
@@ -125,6 +132,8 @@ class IndexedDataset:
             size += len(EXACT_DOCUMENTS_MARK)
         if self.keeps_documents_whole:
             size += len(WHOLE_DOCUMENTS_MARK)
+        if self.is_chat:
+            size += TEMPLATE_DIGEST_BYTES + len(CHAT_MARK)
         # Megatron's multimodal writer adds a byte for each sequence.
         if len(index) not in (size, size + sequence_count):
             raise self._damage_error(
@@ -159,6 +168,10 @@ class IndexedDataset:
     def __getitem__(self, sequence: int) -> np.ndarray:
         start = int(self.byte_offsets[sequence]) // self.dtype.itemsize
         return self.tokens[start : start + int(self.lengths[sequence])]
+
+    def token_ids(self, stored: np.ndarray) -> np.ndarray:
+        """Return tokens of this dataset as plain ids, without the labels of conversations."""
+        return np.where(stored < 0, ~stored, stored) if self.is_chat else stored
 
     def count_tokens(self, sequences: range) -> int:
         """Return the number of tokens in `sequences`, from the offsets of the first and last."""
@@ -221,6 +234,7 @@ class IndexedDataset:
         """Refuse `tokens` of this dataset that lie outside the vocabulary."""
         if not len(tokens):
             return
+        tokens = self.token_ids(tokens)
         lowest = tokens.min().item()
         highest = tokens.max().item()
         # Tokens may be stored as floats, and this form of the test also refuses NaN.
@@ -323,8 +337,8 @@ class IndexedWriter:
         self.document_count += len(document_ends)
         self.empty_document_count += int((np.diff(boundaries) == 0).sum())
 
-    def commit(self, keep_documents_whole: bool = False) -> None:
-        """Finish the index, and give both files their names."""
+    def commit(self, keep_documents_whole: bool = False, template_digest: bytes = b"") -> None:
+        """Finish the index, and give both files their names. Conversations have a digest."""
         for array_file in (self._offsets, self._boundaries):
             array_file.seek(0)
             shutil.copyfileobj(array_file, self._idx)
@@ -334,6 +348,8 @@ class IndexedWriter:
         nonempty_documents = self.document_count - self.empty_document_count
         if keep_documents_whole and self.sequence_count > nonempty_documents:
             self._idx.write(WHOLE_DOCUMENTS_MARK)
+        if template_digest:
+            self._idx.write(template_digest + CHAT_MARK)
         code = CODE_OF_DTYPE[self.dtype]
         boundary_count = self.document_count + 1
         self._idx.seek(0)

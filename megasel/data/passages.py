@@ -143,7 +143,7 @@ def _digest_dataset(dataset: IndexedDataset, eod: int | None) -> Arrays:
         if _has_plain_text(dataset):
             starts, is_document = _cut_plain_text(dataset, sequences, tokens, starts)
             offsets_by_chunk.append((first_token + starts) * token_bytes)
-        highest_token = int(tokens.max(initial=highest_token))
+        highest_token = int(dataset.token_ids(tokens).max(initial=highest_token))
         digests = digester.digest(tokens, starts)
         checksum.update(digests.astype("<u8").tobytes())
 

@@ -17,7 +17,7 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -50,6 +50,13 @@ STAND_IN_WORD = "0"
 PROGRESS_SECONDS = 5
 
 TextBatch = Sequence[PiecesByKey]
+Result = TypeVar("Result", covariant=True)
+
+
+class BatchEncoder(Protocol[Result]):
+    """Turns a batch of documents into tokens. It is pickled for worker processes."""
+
+    def encode(self, batch: TextBatch, threads: int) -> Result: ...
 
 
 def write_datasets(
@@ -72,15 +79,8 @@ def write_datasets(
             "run megasel preprocess without --append-eod"
         )
     encoder = Encoder(tokenizer, appended_eod=tokenizer.eod if append_eod else None)
-    batches = _read_batches(reader, tokenizer)
-    total_bytes = _total_bytes(reader.files)
-    is_small = total_bytes is not None and total_bytes < MIN_BYTES_FOR_WORKERS
-    if workers is None or is_small:
-        results = _encode_in_threads(encoder, batches)
-    else:
-        results = _encode_in_workers(encoder, batches, workers)
-
-    progress = _Progress(reader, total_bytes, log)
+    results = encoded_batches(reader, encoder, tokenizer, workers)
+    progress = Progress(reader, log)
     dtype = token_dtype(tokenizer.vocab_size)
     with ExitStack() as stack:
         writers = []
@@ -97,6 +97,18 @@ def write_datasets(
         for writer in writers:
             writer.commit(keep_documents_whole=True)
     return writers
+
+
+def encoded_batches(
+    reader: DocumentReader, encoder: BatchEncoder[Result], tokenizer: Tokenizer, workers: int | None
+) -> Generator[Result, None, None]:
+    """Yield the encoder's result for each batch of the reader's documents, in order."""
+    batches = _read_batches(reader, tokenizer)
+    total_bytes = _total_bytes(reader.files)
+    is_small = total_bytes is not None and total_bytes < MIN_BYTES_FOR_WORKERS
+    if workers is None or is_small:
+        return _encode_in_threads(encoder, batches)
+    return _encode_in_workers(encoder, batches, workers)
 
 
 def _read_batches(reader: DocumentReader, tokenizer: Tokenizer) -> Iterator[TextBatch]:
@@ -121,12 +133,12 @@ def _total_bytes(files: Sequence[Input]) -> int | None:
     return sum(path.stat().st_size for path in paths if path.exists())
 
 
-class _Progress:
+class Progress:
     """Logs a line every few seconds."""
 
-    def __init__(self, reader: DocumentReader, total_bytes: int | None, log: Log) -> None:
+    def __init__(self, reader: DocumentReader, log: Log) -> None:
         self._reader = reader
-        self._total_bytes = total_bytes
+        self._total_bytes = _total_bytes(reader.files)
         self._log = log
         self._started = time.monotonic()
         self._last_logged = self._started
@@ -234,8 +246,8 @@ class Encoder:
 
 
 def _encode_in_threads(
-    encoder: Encoder, batches: Iterable[TextBatch]
-) -> Generator[list[Encoded], None, None]:
+    encoder: BatchEncoder[Result], batches: Iterable[TextBatch]
+) -> Generator[Result, None, None]:
     """Encode in this process, with a thread of the tokenizer for each core."""
     has_affinity = hasattr(os, "sched_getaffinity")
     cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count()
@@ -244,13 +256,13 @@ def _encode_in_threads(
 
 
 def _encode_in_workers(
-    encoder: Encoder, batches: Iterable[TextBatch], workers: int
-) -> Generator[list[Encoded], None, None]:
+    encoder: BatchEncoder[Result], batches: Iterable[TextBatch], workers: int
+) -> Generator[Result, None, None]:
     """Encode in worker processes, and yield the results in the order of the batches."""
     # A forked child would inherit the locks of the tokenizer's threads, but not the threads.
     context = multiprocessing.get_context("spawn")
     pool = ProcessPoolExecutor(workers, context, initializer=_Worker.start, initargs=(encoder,))
-    pending: deque[Future[list[Encoded]]] = deque()
+    pending: deque[Future[Result]] = deque()
     try:
         for batch in batches:
             pending.append(pool.submit(_Worker.encode, batch))
@@ -267,10 +279,10 @@ def _encode_in_workers(
 class _Worker:
     """What runs in a worker process. It gets the tokenizer once, since that can be megabytes."""
 
-    encoder: Encoder
+    encoder: BatchEncoder[Any]
 
     @classmethod
-    def start(cls, encoder: Encoder) -> None:
+    def start(cls, encoder: BatchEncoder[Any]) -> None:
         cls.encoder = encoder
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
         # Ctrl-C reaches the whole process group, and the parent decides what happens.
@@ -278,7 +290,7 @@ class _Worker:
         threading.Thread(target=cls._exit_with_parent, daemon=True).start()
 
     @classmethod
-    def encode(cls, batch: TextBatch) -> list[Encoded]:
+    def encode(cls, batch: TextBatch) -> Any:
         return cls.encoder.encode(batch, threads=1)
 
     @staticmethod

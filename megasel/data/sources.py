@@ -16,6 +16,9 @@ from megasel.config.flag import expand_path
 from megasel.config.launch import detect_launch
 from megasel.config.textfile import read_settings_text
 from megasel.data.cache import Cache, identify_files
+from megasel.data.chat.preprocess import CHAT_VERSION, write_conversations
+from megasel.data.chat.reader import ConversationReader
+from megasel.data.chat.template import ChatTemplate
 from megasel.data.files.documents import TEXT_VERSION, DocumentReader
 from megasel.data.files.earlier_rules import EarlierDocumentReader, EarlierListing
 from megasel.data.files.listing import (
@@ -46,10 +49,10 @@ from megasel.errors import UserError, raise_problems
 
 HELD_OUT_SPLIT_OF_FLAG = {"--valid-data-path": "valid", "--test-data-path": "test"}
 PER_SPLIT_EXAMPLE = '{"train": "0.7 web 0.3 books", "valid": ["held_out"], "test": null}'
-# A cache entry of tokenized text holds the dataset, the notice about any skipped lines, and the
+# A cache entry of tokenized text holds the dataset, a notice about what was left out, and the
 # number of each file's first document.
 TOKENS_PREFIX = "tokens"
-SKIPPED_LINES_FILE = "skipped.json"
+NOTICE_FILE = "skipped.json"
 FIRST_DOCUMENTS_FILE = "files.json"
 
 
@@ -80,6 +83,8 @@ class TextSource:
     is_joined: bool = False
     # Whether a run that began before checkpoint format 3 trained on it. See earlier_runs.py.
     has_earlier_rules: bool = False
+    # Whether the files hold conversations, as under --sft.
+    is_chat: bool = False
 
     @property
     def paths(self) -> list[Path]:
@@ -87,6 +92,8 @@ class TextSource:
 
     def reader(self, log: Log = log_nothing) -> DocumentReader:
         """Return a reader of the documents. Leaving out repeated files may take a pass over all."""
+        if self.is_chat:
+            return without_repeats(ConversationReader.of(self.files, self.skip_bad_lines), log)
         reader_class = EarlierDocumentReader if self.has_earlier_rules else DocumentReader
         reader = reader_class(self.files, [self.json_key], self.skip_bad_lines, self.text_documents)
         return reader if self.has_earlier_rules else without_repeats(reader, log)
@@ -278,6 +285,7 @@ def _find_group(
             skip_bad_lines=data.skip_bad_lines,
             text_documents=data.text_documents or "file",
             has_earlier_rules=has_earlier_rules,
+            is_chat=data.sft,
         )
 
     path = Path(name)
@@ -423,26 +431,37 @@ def trained_tokenizer(text: TextSource, vocab_size: int, cache: Cache) -> Tokeni
     return SentencePieceTokenizer.from_file(folder / SentencePieceTokenizer.MODEL_FILE)
 
 
-def open_dataset(source: Source, tokenizer: Tokenizer, cache: Cache) -> IndexedDataset:
-    """Return the source's dataset. Raw text is tokenized into the cache if it is not there yet."""
+def open_dataset(
+    source: Source, tokenizer: Tokenizer, cache: Cache, template: ChatTemplate | None = None
+) -> IndexedDataset:
+    """Return the source's dataset. Raw text is tokenized into the cache if it is not there yet.
+
+    Conversations need their `template`.
+    """
     if isinstance(source, TokenizedSource):
         return IndexedDataset(source.prefix)
 
     def build(folder: Path) -> None:
         cache.log(f"tokenizing {source.name}")
         reader = source.reader(cache.log)
-        prefixes = [folder / TOKENS_PREFIX]
-        write_datasets(reader, tokenizer, prefixes, append_eod=True, workers=None, log=cache.log)
-        notice = reader.bad_lines.summary() if reader.bad_lines.skipped else None
-        (folder / SKIPPED_LINES_FILE).write_text(json.dumps(notice))
+        prefix = folder / TOKENS_PREFIX
+        if template:
+            notices = write_conversations(reader, template, prefix, None, cache.log).notices
+        else:
+            write_datasets(
+                reader, tokenizer, [prefix], append_eod=True, workers=None, log=cache.log
+            )
+            notices = [reader.bad_lines.summary()] if reader.bad_lines.skipped else []
+        (folder / NOTICE_FILE).write_text(json.dumps("\n".join(notices)))
         (folder / FIRST_DOCUMENTS_FILE).write_text(json.dumps(reader.documents_before_file))
 
     key = {**source.cache_key(), "tokenizer": tokenizer.fingerprint()}
+    if template:
+        key["chat"] = [CHAT_VERSION, template.date]
     folder = cache.entry("tokens", TEXT_VERSION, key, build, source.paths)
     # The notice is kept with the tokens so that every run gives it, whichever process did the work.
-    skipped_lines_notice = json.loads((folder / SKIPPED_LINES_FILE).read_text())
-    if skipped_lines_notice:
-        cache.log(skipped_lines_notice)
+    if notice := json.loads((folder / NOTICE_FILE).read_text()):
+        cache.log(notice)
     return IndexedDataset(folder / TOKENS_PREFIX)
 
 
@@ -462,7 +481,7 @@ def has_exact_documents(source: Source, dataset: IndexedDataset, eod: int | None
     """
     if source.has_earlier_rules:
         return False
-    is_marked = dataset.has_exact_documents_mark or dataset.keeps_documents_whole
+    is_marked = dataset.has_exact_documents_mark or dataset.keeps_documents_whole or dataset.is_chat
     if isinstance(source, TextSource) or is_marked:
         return True
     return eod is None or not dataset.seems_to_hold(eod)

@@ -6,19 +6,22 @@ Either --split divides the datasets of --data-path, or each split has a flag of 
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from megasel.config.data import SPLIT_NAMES, DataConfig, parse_shares
+import numpy as np
+
+from megasel.config.data import DEFAULT_SPLIT, SPLIT_NAMES, DataConfig, parse_shares
+from megasel.data.chat.packs import check_lengths
 from megasel.data.earlier_runs import EarlierRun
 from megasel.data.files.listing import is_pattern
 from megasel.data.held_out import SplitSeparator
 from megasel.data.indexed import IndexedDataset
-from megasel.data.messages import first_few
+from megasel.data.messages import count_of, first_few
 from megasel.data.passages import Passages
 from megasel.data.sampling.builder import DatasetPart, SampleBuilder, SplitData
 from megasel.data.sampling.mixing import DatasetShare, TrainingData, build_training_data
-from megasel.data.sampling.order import count_samples, split_ranges
+from megasel.data.sampling.order import split_ranges
 from megasel.data.sampling.positions import History, Mix
 from megasel.data.sampling.samples import MockSamples, Samples
 from megasel.data.sources import Blend, Source, TextSource, file_starts, has_exact_documents
@@ -40,6 +43,8 @@ class Splits:
     shares: list[DatasetShare] = field(default_factory=list)
     # This gives what a checkpoint stores after so many training samples. Mock data has no mix.
     mix_at: Callable[[int], Mix] | None = None
+    # For conversations, this line says how well they fill the training samples.
+    packing: str | None = None
 
 
 def mock_splits(
@@ -90,7 +95,9 @@ class SplitBuilder:
         self._notices = _ineffective_flag_notices(
             self.data, self.counts["valid"], has_validation_files
         )
+        self._check_conversation_lengths()
         by_split, history = self._separate_splits()
+        by_split = self._with_packs(by_split)
 
         training = None
         if "train" in by_split:
@@ -117,7 +124,33 @@ class SplitBuilder:
             valid_sets=valid_sets,
             shares=training.shares(remaining_samples),
             mix_at=training.mix_at,
+            packing=_packing_summary(by_split["train"], self.sample_builder.seq_length),
         )
+
+    def samples_per_epoch(self) -> int:
+        """Return the samples in one pass over all training data, or 0 if there is none."""
+        self._check_conversation_lengths()
+        data = self._data_of_split("train", self._passages())
+        return self._one_pass_size(self._with_packs({"train": data})["train"]) if data else 0
+
+    # Packing conversations.
+
+    def _check_conversation_lengths(self) -> None:
+        by_name = {source.name: data for source, data in self.datasets.items() if data.is_chat}
+        seq_length = self.sample_builder.seq_length
+        if notice := check_lengths(by_name, seq_length, self.data.long_conversations):
+            self._notices.append(notice)
+
+    def _with_packs(self, by_split: Mapping[str, SplitData]) -> dict[str, SplitData]:
+        """Return the splits with their conversations packed. A part may then be left empty."""
+        if not self.data.sft:
+            return dict(by_split)
+        packed = {}
+        for split, data in by_split.items():
+            groups = [list(map(self.sample_builder.packed, group)) for group in data.groups]
+            if usable := self._with_usable_parts(split, replace(data, groups=groups)):
+                packed[split] = usable
+        return packed
 
     # Choosing each split's data.
 
@@ -135,10 +168,7 @@ class SplitBuilder:
     def _separate_splits(self) -> tuple[dict[str, SplitData], History]:
         """Return the data of each split in use, without shared text, and the run's new history."""
         cache = self.sample_builder.cache
-        # Digesting a new dataset reads all of it. Each rank takes the datasets in another order,
-        # so the ranks share that work through the cache.
-        shuffled = random.Random().sample(list(self.datasets.values()), len(self.datasets))
-        passages = {dataset: Passages.of(dataset, cache, self.eod) for dataset in shuffled}
+        passages = self._passages()
         by_split = {}
         for split, count in self.counts.items():
             split_data = self._data_of_split(split, passages) if count else None
@@ -157,6 +187,13 @@ class SplitBuilder:
         )
         return separator.separate(by_split)
 
+    def _passages(self) -> dict[IndexedDataset, Passages]:
+        # Digesting a new dataset reads all of it. Each rank takes the datasets in another order,
+        # so the ranks share that work through the cache.
+        shuffled = random.Random().sample(list(self.datasets.values()), len(self.datasets))
+        cache = self.sample_builder.cache
+        return {dataset: Passages.of(dataset, cache, self.eod) for dataset in shuffled}
+
     def _data_of_split(
         self, split: str, passages: Mapping[IndexedDataset, Passages]
     ) -> SplitData | None:
@@ -167,9 +204,21 @@ class SplitBuilder:
         groups = []
         for group in blend.groups:
             groups.append([self._part_of(source, split, passages) for source in group.sources])
-        too_small = [part for group in groups for part in group if not self._holds_sample(part)]
+        paths = [group.path for group in blend.groups]
+        return self._with_usable_parts(split, SplitData(paths, groups, blend.weights))
+
+    def _with_usable_parts(self, split: str, data: SplitData) -> SplitData | None:
+        """Return the split without the parts that hold no sample, or None if it is optional."""
+        groups = data.groups
+        too_small = [part for part in data.parts if not self._holds_sample(part)]
         if too_small and split == "test" and self._uses_split_flag:
             self._notices.append(f"no test at the end: {self._shortfall(split, too_small[0])}")
+            return None
+        # The default share of a few conversations may well be none.
+        has_default_share = self._uses_split_flag and self.data.split == DEFAULT_SPLIT
+        if too_small and split == "valid" and self.data.sft and has_default_share:
+            shortfall = self._shortfall(split, too_small[0])
+            self._notices.append(f"no validation: {shortfall}; for some, give --split 90,10")
             return None
         self._refuse_paths_without_a_sample(split, groups)
         if too_small:
@@ -177,11 +226,7 @@ class SplitBuilder:
             self._notices.append(
                 f"the {split} split leaves out {names}: too few tokens for a sample"
             )
-        return SplitData(
-            paths=[group.path for group in blend.groups],
-            groups=[list(filter(self._holds_sample, group)) for group in groups],
-            weights=blend.weights,
-        )
+        return replace(data, groups=[list(filter(self._holds_sample, group)) for group in groups])
 
     def _part_of(
         self, source: Source, split: str, passages: Mapping[IndexedDataset, Passages]
@@ -189,8 +234,7 @@ class SplitBuilder:
         dataset = self.datasets[source]
         sequences = range(len(dataset))
         if self._uses_split_flag:
-            ranges = split_ranges(parse_shares(self.data.split), len(dataset))
-            sequences = ranges[SPLIT_NAMES.index(split)]
+            sequences = _share_of(dataset, self.data.split, split)
         return DatasetPart(
             name=source.name,
             dataset=dataset,
@@ -204,9 +248,12 @@ class SplitBuilder:
         )
 
     def _holds_sample(self, part: DatasetPart) -> bool:
-        return part.token_count > self.sample_builder.seq_length
+        return part.holds_sample(self.sample_builder.seq_length)
 
     def _shortfall(self, split: str, part: DatasetPart) -> str:
+        if part.dataset.is_chat:
+            that_fits = " that fits --seq-length" if part.sequences else ""
+            return f"the {split} split of {part.name} has no conversation{that_fits}"
         return (
             f"the {split} split of {part.name} has {part.token_count:,} tokens, but one sample "
             f"takes {self.sample_builder.seq_length + 1:,}"
@@ -215,7 +262,7 @@ class SplitBuilder:
     def _refuse_paths_without_a_sample(
         self, split: str, groups: Sequence[Sequence[DatasetPart]]
     ) -> None:
-        remedy = "give more data or lower --seq-length"
+        remedy = "give more data" if self.data.sft else "give more data or lower --seq-length"
         if self._uses_split_flag:
             remedy += f", or give it more of --split {self.data.split}"
         if split != "train":
@@ -273,7 +320,9 @@ class SplitBuilder:
 
     def _held_out_samples(self, split: str, split_data: SplitData) -> Samples:
         with self._reporting_memory_errors(split):
-            if split == "valid" and self.data.full_validation:
+            # The test's count is that of one evaluation, which would read a small set many times.
+            is_short = self.data.sft and self._one_pass_size(split_data) <= self.counts["test"]
+            if is_short or (split == "valid" and self.data.full_validation):
                 return self.sample_builder.one_pass(split_data)
             return self.sample_builder.build(split_data, self.counts[split])
 
@@ -294,17 +343,42 @@ class SplitBuilder:
                 "check --train-iters, --eval-iters and --global-batch-size"
             ) from None
 
+    def _one_pass_size(self, split_data: SplitData) -> int:
+        return sum(part.sample_count(self.sample_builder.seq_length) for part in split_data.parts)
+
     def _note_repeating_order(self, split: str, split_data: SplitData) -> None:
         """Tell the user if a blend without weights runs out, and starts over in the same order."""
         if split_data.weights is not None or len(split_data.parts) < 2:
             return
-        seq_length = self.sample_builder.seq_length
-        one_pass = sum(count_samples(part.token_count, seq_length) for part in split_data.parts)
+        one_pass = self._one_pass_size(split_data)
+        if self.data.sft and split != "train" and one_pass <= self.counts["test"]:
+            return
         if one_pass < self.counts[split]:
             self._notices.append(
                 f"the {split} blend has no weights, so it repeats in the same order after "
                 f"{one_pass:,} samples; with weights each epoch is shuffled anew"
             )
+
+
+def _share_of(dataset: IndexedDataset, shares: str, split: str) -> range:
+    """Return the sequences that --split gives to `split`. It keeps a conversation's together."""
+    number = SPLIT_NAMES.index(split)
+    if not dataset.is_chat:
+        return split_ranges(parse_shares(shares), len(dataset))[number]
+    edges = np.unique(dataset.document_boundaries)
+    conversations = split_ranges(parse_shares(shares), len(edges) - 1)[number]
+    return range(int(edges[conversations.start]), int(edges[conversations.stop]))
+
+
+def _packing_summary(data: SplitData, seq_length: int) -> str | None:
+    lengths = [part.dataset.lengths[part.packs.sequences] for part in data.parts if part.packs]
+    if not lengths:
+        return None
+    filled = int(np.minimum(np.concatenate(lengths), seq_length).sum(dtype=np.int64))
+    return (
+        f"packing: {count_of(sum(map(len, lengths)), 'sequence')} fill "
+        f"{filled / data.token_count:.1%} of {count_of(data.token_count // seq_length, 'sample')}"
+    )
 
 
 def _validation_set_names(paths: Sequence[str], given_names: Sequence[str]) -> Sequence[str]:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from megasel.checkpoint.reader import Checkpoint
 from megasel.config.model import ModelConfig
+from megasel.data.chat.template import ChatTemplate, with_chat_template
 from megasel.data.tokenizers import Tokenizer
 from megasel.data.tokenizers.huggingface import HuggingFaceTokenizer
 from megasel.huggingface.architectures import (
@@ -128,6 +129,10 @@ def _token_settings(checkpoint: Checkpoint, tokenizer: Tokenizer) -> _TokenSetti
         tokenizer_end = tokenizer.eod
     # A --tokenizer-model may name another end token than the one that the model learned.
     ends = [token for token in (checkpoint.end_token, tokenizer_end) if token is not None]
+    if checkpoint.is_chat:
+        # The tokenizer's end token need not be the one that ends a turn, as in a base model's.
+        template = ChatTemplate(with_chat_template(checkpoint.tokenizer(), None))
+        ends = list(dict.fromkeys([*template.end_tokens(), *ends]))
     ids = _with_end_tokens(ids | {END_TOKEN_KEY: None}, ends, tokenizer)
 
     origin = checkpoint.origin

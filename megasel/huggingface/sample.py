@@ -14,6 +14,9 @@ import torch
 
 from megasel.checkpoint.reader import Checkpoint, open_checkpoint
 from megasel.config.commands import SampleConfig
+from megasel.data.chat.encoder import ChatEncoder
+from megasel.data.chat.template import ChatTemplate, with_chat_template
+from megasel.data.files.textfiles import BadRecord
 from megasel.data.tokenizers import Tokenizer
 from megasel.data.tokenizers.huggingface import import_hf_package
 from megasel.errors import UserError
@@ -36,11 +39,17 @@ def import_auto_model() -> Any:
 
 
 def continue_prompt(flags: SampleConfig, log: Callable[[str], None]) -> str:
-    """Return the prompt, followed by what the model writes after it."""
+    """Return the prompt, followed by what the model writes after it, or with --chat its answer."""
     checkpoint = open_checkpoint(flags.load, log)
     tokenizer = choose_tokenizer(flags.tokenizer_model, checkpoint)
-    prompt = _encode_prompt(flags.prompt, tokenizer, checkpoint)
     end_tokens = stop_tokens(checkpoint, tokenizer)
+    if flags.chat:
+        template = _chat_template(tokenizer, checkpoint)
+        prompt = _encode_message(flags.prompt, template)
+        end_tokens = [*end_tokens, *template.end_tokens()]
+    else:
+        prompt = _encode_text(flags.prompt, tokenizer)
+    _check_prompt(prompt, tokenizer, checkpoint)
     context = checkpoint.model.max_positions
     max_new_tokens = min(flags.max_new_tokens, context - len(prompt))
     with _exported_model(checkpoint, flags.dtype) as model:
@@ -48,17 +57,34 @@ def continue_prompt(flags: SampleConfig, log: Callable[[str], None]) -> str:
         new_tokens = _generate(model, prompt, max_new_tokens, end_tokens, flags)
     if new_tokens[-1] in end_tokens:
         new_tokens.pop()
-        log(f"the model ended the document after {len(new_tokens)} tokens")
+        ended = "its turn" if flags.chat else "the document"
+        log(f"the model ended {ended} after {len(new_tokens)} tokens")
     elif max_new_tokens < flags.max_new_tokens:
         log(f"stopped after {max_new_tokens} tokens, where the model's context of {context} ends")
     # The new tokens are decoded with the prompt, since alone the first could lose its space.
     decoded = tokenizer.decode(prompt + new_tokens)
     prompt_length = len(tokenizer.decode(prompt))
-    return flags.prompt + decoded[prompt_length:]
+    return ("" if flags.chat else flags.prompt) + decoded[prompt_length:]
 
 
-def _encode_prompt(text: str, tokenizer: Tokenizer, checkpoint: Checkpoint) -> list[int]:
-    """Return the prompt's tokens, or refuse a prompt that the model cannot continue."""
+def _chat_template(tokenizer: Tokenizer, checkpoint: Checkpoint) -> ChatTemplate:
+    try:
+        with_template = with_chat_template(tokenizer, None)
+    except UserError:
+        raise UserError(
+            "the run's tokenizer has no chat template; drop --chat, or train with --sft first"
+        ) from None
+    return ChatTemplate(with_template, checkpoint.chat_template_date)
+
+
+def _encode_message(text: str, template: ChatTemplate) -> list[int]:
+    try:
+        return ChatEncoder(template).prompt_tokens(text)
+    except BadRecord as error:
+        raise UserError(f"for this --prompt, {error.problem}; give another") from None
+
+
+def _encode_text(text: str, tokenizer: Tokenizer) -> list[int]:
     refusal = tokenizer.refusal([text])
     if refusal:
         raise UserError(
@@ -68,7 +94,11 @@ def _encode_prompt(text: str, tokenizer: Tokenizer, checkpoint: Checkpoint) -> l
     text_tokens = tokenizer.encode(text)
     if not text_tokens:
         raise UserError("the run's tokenizer finds no token in --prompt; give some text")
-    prompt = [*tokenizer.prefix, *text_tokens]
+    return [*tokenizer.prefix, *text_tokens]
+
+
+def _check_prompt(prompt: list[int], tokenizer: Tokenizer, checkpoint: Checkpoint) -> None:
+    """Refuse a prompt that the model cannot continue."""
     context = checkpoint.model.max_positions
     if len(prompt) >= context:
         raise UserError(
@@ -81,7 +111,6 @@ def _encode_prompt(text: str, tokenizer: Tokenizer, checkpoint: Checkpoint) -> l
             f"--prompt holds {tokenizer.decode([highest])!r}, a token for which the model has no "
             "embedding; take it out"
         )
-    return prompt
 
 
 @contextmanager

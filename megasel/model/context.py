@@ -39,6 +39,8 @@ class ModelContext:
     expert_parallel: ExpertParallel = field(default_factory=ExpertParallel)
     # The value of --mlp-chunks-for-training.
     mlp_pieces: int = 1
+    # Whether each microbatch says which of its tokens have labels, as under --sft.
+    lists_labelled_tokens: bool = False
 
     @classmethod
     def of(
@@ -78,6 +80,7 @@ class ModelContext:
             context_group=context_group,
             expert_parallel=expert_parallel,
             mlp_pieces=config.parallel.mlp_chunks_for_training,
+            lists_labelled_tokens=config.data.sft,
         )
 
     @classmethod

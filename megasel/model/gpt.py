@@ -119,7 +119,11 @@ class GPTChunk(nn.Module):
         hidden = tape.op("output.norm", self.final_norm, hidden)
         z_weight = self.context.loss.z_loss_weight
         loss = partial(
-            table.loss, labels=batch.labels, loss_weight=batch.loss_weight, z_weight=z_weight
+            table.loss,
+            labels=batch.labels,
+            loss_weight=batch.loss_weight,
+            z_weight=z_weight,
+            labelled=batch.labelled,
         )
         return tape.op("output.loss", loss, hidden)
 

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from megasel.parallel.vocabulary import LabelledTokens
+
 
 @dataclass(frozen=True)
 class Documents:
@@ -44,3 +46,5 @@ class Microbatch:
     documents: Documents | None = None
     # The factor on a loss that is already a mean over the microbatch, as a router's is.
     mean_weight: float = 1.0
+    # With this, the output layer skips the tokens that have no label.
+    labelled: LabelledTokens | None = None

@@ -3,6 +3,7 @@
 Like the linear layers, both add to the table's gradient themselves.
 """
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,6 +16,27 @@ from megasel.device.softmax import softmax_terms, write_softmax
 from megasel.parallel.layout import Init, Layout, Role, ShardedModule, WeightSpec
 from megasel.parallel.tokens import TensorParallel
 from megasel.torch_private import assert_on_device
+
+# A compiled kernel serves one shape. So a last slice has one of this many sizes, and is filled up
+# with tokens that have no label.
+COMPILED_SLICE_SIZES = 4
+
+
+@dataclass(frozen=True)
+class LabelledTokens:
+    """Which of a microbatch's tokens have a label."""
+
+    # These are the indices of all tokens, with those that have a label first.
+    order: Tensor
+    # This many have one. It is on the host, so that no op has to wait for the device to read it.
+    count: int
+
+    def indices(self, multiple: int) -> Tensor:
+        """Return the labelled tokens, filled up with others to a `multiple` where there are enough.
+
+        There is always one, so that the output layer has a gradient in every microbatch.
+        """
+        return self.order[: max(1, -(-self.count // multiple)) * multiple]
 
 
 class VocabParallelTable(ShardedModule):
@@ -43,17 +65,22 @@ class VocabParallelTable(ShardedModule):
         return _Lookup.apply(self.weight, tokens, self, padding_idx)
 
     def loss(
-        self, hidden: Tensor, labels: Tensor, loss_weight: float, z_weight: float = 0
+        self,
+        hidden: Tensor,
+        labels: Tensor,
+        loss_weight: float,
+        z_weight: float = 0,
+        labelled: LabelledTokens | None = None,
     ) -> Tensor:
         """Return `loss_weight` times the summed cross-entropy. A negative label takes no loss.
 
         The gradient also has that of the z-loss, which is `z_weight` times the square of each
         token's log-normalizer. The table gets its gradient during this call, so backward must start
-        from the result as it is, unscaled.
+        from the result as it is, unscaled. With `labelled`, only those tokens get logits.
         """
         wants_gradients = torch.is_grad_enabled()
         return _SlicedLoss.apply(
-            hidden, self.weight, labels, loss_weight, z_weight, self, wants_gradients
+            hidden, self.weight, labels, loss_weight, z_weight, self, wants_gradients, labelled
         )
 
     def locate(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
@@ -164,17 +191,26 @@ class _SlicedLoss(torch.autograd.Function):
         z_weight: float,
         table: VocabParallelTable,
         wants_gradients: bool,
+        labelled: LabelledTokens | None,
     ) -> Tensor:
         hidden = table.parallel.gather(own)()
+        per_slice = slice_tokens(len(hidden), table.kernels.device_type)
+        chosen = None
+        if labelled:
+            is_compiled = table.kernels.fuses_pointwise
+            chosen = labelled.indices(-(-per_slice // COMPILED_SLICE_SIZES) if is_compiled else 1)
+            labels = labels[chosen]
         rows, is_local = table.locate(labels)
         is_labelled = (labels >= 0).to(torch.promote_types(own.dtype, torch.float32))
-        grad_hidden = torch.empty_like(hidden) if wants_gradients else None
-        per_slice = slice_tokens(len(hidden), table.kernels.device_type)
-        starts = range(0, len(hidden), per_slice)
+        grad_hidden = None
+        if wants_gradients:
+            grad_hidden = torch.empty_like(hidden) if chosen is None else torch.zeros_like(hidden)
+        starts = range(0, len(labels), per_slice)
         slice_losses = is_labelled.new_empty(len(starts))
         for start in table.kernels.rounds(starts):
             part = slice(start, start + per_slice)
-            logits = F.linear(hidden[part], matrix)
+            inputs = hidden[part] if chosen is None else hidden[chosen[part]]
+            logits = F.linear(inputs, matrix)
             token_weights = is_labelled[part] * loss_weight if wants_gradients else None
             losses = table.cross_entropy(
                 logits, rows[part], is_local[part], token_weights, z_weight
@@ -182,9 +218,12 @@ class _SlicedLoss(torch.autograd.Function):
             torch.sum(losses.mul_(is_labelled[part]), 0, out=slice_losses[start // per_slice])
             if grad_hidden is not None:
                 # By now `logits` holds its own gradient.
-                torch.mm(logits, matrix, out=grad_hidden[part])
-                table.kernels.add_weight_gradient(matrix, logits, hidden[part])
-            del logits  # Otherwise two slices would be alive during the next matmul.
+                if chosen is None:
+                    torch.mm(logits, matrix, out=grad_hidden[part])
+                else:
+                    grad_hidden.index_copy_(0, chosen[part], logits @ matrix)
+                table.kernels.add_weight_gradient(matrix, logits, inputs)
+            del logits, inputs  # Otherwise two slices would be alive during the next matmul.
         if grad_hidden is not None:
             ctx.save_for_backward(table.parallel.reduce(grad_hidden)())
         return slice_losses.sum() * loss_weight
@@ -193,4 +232,4 @@ class _SlicedLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         assert_on_device(grad == 1, "scale the loss through its `loss_weight`, not afterwards")
         (grad_hidden,) = ctx.saved_tensors
-        return grad_hidden, None, None, None, None, None, None
+        return grad_hidden, None, None, None, None, None, None, None

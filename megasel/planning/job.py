@@ -70,6 +70,7 @@ def trace_key(config: Config) -> tuple:
     return (
         config.model,
         config.loss,
+        config.data.sft,
         config.run.micro_batch_size,
         config.run.deterministic_mode,
         config.precision.dtype_name,
@@ -205,9 +206,9 @@ def _overhead_bytes(config: Config, device_type: str, microbatches: int) -> int:
     rotary_bytes = rotary_tables * positions * model.rotary_size * element_bytes
     if device_type != "cuda":
         return rotary_bytes
-    # A GPU also holds the iteration's inputs and labels, and any positions, in int64.
+    # A GPU also holds the iteration's inputs, labels, positions and labelled tokens, in int64.
     tokens = local_length * config.run.micro_batch_size * microbatches
-    tensors = 3 if config.loss.reset_position_ids else 2
+    tensors = 2 + config.loss.reset_position_ids + config.data.sft
     return rotary_bytes + 8 * tokens * tensors + CUDA_WORKSPACE_BYTES
 
 

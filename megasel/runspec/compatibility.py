@@ -21,7 +21,7 @@ from megasel.config.run import Config
 from megasel.config.training import LossConfig, OptimizerConfig
 from megasel.errors import UserError
 
-RUN_LENGTH_FIELDS = ("train_iters", "train_samples")
+RUN_LENGTH_FIELDS = ("train_iters", "train_samples", "train_epochs")
 BATCH_GROWTH_FIELDS = ("rampup_batch_size", "step_batch_size_schedule")
 # Together these decide how many iterations and samples a run has.
 LENGTH_AND_GROWTH_FIELDS = (*RUN_LENGTH_FIELDS, *BATCH_GROWTH_FIELDS)

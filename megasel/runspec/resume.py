@@ -280,6 +280,9 @@ def _inheritable_fields(before: FlagValues, config: Config, resumes: bool) -> se
     """Return the run's flags that this kind of load takes, wherever the command says nothing."""
     names = set(ALWAYS_INHERITED_FIELDS)
     names |= _data_reading_fields(before, config, resumes)
+    if not resumes and config.data.sft and not before["sft"]:
+        # The length and the batch of a run on text say nothing about one on conversations.
+        return names - {*RUN_LENGTH_FIELDS, "micro_batch_size"} | _finetune_rate_fields(config)
     if not resumes:
         return names | _finetune_fields(config)
 
@@ -295,12 +298,14 @@ def _inheritable_fields(before: FlagValues, config: Config, resumes: bool) -> se
 
 def _finetune_fields(config: Config) -> set[str]:
     """Return what --finetune keeps of the rates and the batch. Its warm-up and decay are new."""
-    names = set()
-    if "lr" not in config.given:
-        names |= {"lr", "decoupled_lr"}
+    names = _finetune_rate_fields(config)
     if config.given.isdisjoint({"micro_batch_size", "step_batch_size_schedule"}):
         names.add("global_batch_size")
     return names
+
+
+def _finetune_rate_fields(config: Config) -> set[str]:
+    return set() if "lr" in config.given else {"lr", "decoupled_lr"}
 
 
 def _may_keep_overruling_schedule(before: FlagValues, config: Config) -> bool:
@@ -325,7 +330,10 @@ def _data_reading_fields(before: FlagValues, config: Config, resumes: bool) -> s
     shared_paths = set(_paths(before, PATH_FIELDS)) & set(_paths(vars(data), PATH_FIELDS))
     if not (goes_on_training or shared_paths or _has_same_data(before, config)):
         return set()
-    names = {"json_key", "skip_bad_lines", "text_documents"}
+    names = {"json_key", "skip_bad_lines", "text_documents", "long_conversations"}
+    if before["sft"]:
+        # The template itself comes with the checkpoint's tokenizer.
+        names |= {"sft", "chat_template_date"}
     if not (data.train_data_path or data.per_split_data_args_path):
         names.add("split")
     return names
@@ -500,6 +508,7 @@ FILLED_IN_FIELDS = {
     "merge_file",
     "vocab_size",
     "global_batch_size",
+    "chat_template_date",
 }
 
 

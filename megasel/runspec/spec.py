@@ -29,7 +29,7 @@ class RunSpec:
     # These are the flags in force: the model, the tokenizer, the layout, the batch sizes and so on.
     config: Config
     start: StartState
-    # This is None with --skip-train.
+    # This is None with --skip-train, and while a run in epochs waits for `with_epoch_size`.
     lr_schedule: RateSchedule | None
     # The run's checkpoints store these flags, as the user gave them or the run inherited them.
     flags_to_save: dict[str, Any]
@@ -48,6 +48,11 @@ class RunSpec:
         consumed = self.start.consumed_samples
         return self.config.batch_sizes.after(consumed, iterations) - consumed
 
+    def with_epoch_size(self, samples_per_epoch: int) -> "RunSpec":
+        """Return the run with the length and the schedule that follow from its data."""
+        config = replace(self.config, samples_per_epoch=samples_per_epoch)
+        return replace(self, config=config, lr_schedule=_lr_schedule(config, self.start))
+
 
 def resolve(
     given_config: Config, start: StartState, notice: Callable[[str], None] = lambda _text: None
@@ -61,6 +66,8 @@ def resolve(
     config = given_config
     if checkpoint:
         config = _with_saved_run(checkpoint.manifest, config, start.resumes)
+    if config.data.sft and not config.data.chat_template_date:
+        config = config.with_flag_values({"chat_template_date": start.today})
 
     asked = flags_as_stored(given_config)
     in_force = flags_as_stored(config)
@@ -86,7 +93,7 @@ def resolve(
     return RunSpec(
         config=config,
         start=start,
-        lr_schedule=_lr_schedule(config, start),
+        lr_schedule=None if config.train_epochs else _lr_schedule(config, start),
         flags_to_save=in_force | {GIVEN: given},
         tokenizer_as_given=given_config.tokenizer,
         overruled_fields=tuple(overruled),
@@ -106,7 +113,8 @@ def _with_saved_run(saved: Manifest, config: Config, resumes: bool) -> Config:
 
 def _has_reached_train_iters(saved: Manifest, config: Config) -> bool:
     """Return whether the run's length is in iterations, and the checkpoint is at or past it."""
-    return not config.run.train_samples and saved.iteration >= config.train_iters
+    is_in_iterations = not (config.run.train_samples or config.train_epochs)
+    return is_in_iterations and saved.iteration >= config.train_iters
 
 
 def _lr_schedule(config: Config, start: StartState) -> RateSchedule | None:

@@ -5,7 +5,8 @@ work, such as a new run after a mistyped --load, or one that saves over another 
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Protocol
@@ -56,6 +57,8 @@ class StartState:
     loads_optimizer: bool = False
     # The run that is resumed also has later checkpoints than this one.
     goes_back: bool = False
+    # Under --sft, this is the leader's date, since the ranks may start on either side of midnight.
+    today: str | None = None
 
     @property
     def resumed(self) -> Manifest | None:
@@ -118,6 +121,8 @@ def find_start(config: Config, launch: Launch, mesh: Mesh, messages: Messages) -
             f"--ckpt-step {flags.ckpt_step} goes back behind later checkpoints; once this job has "
             "saved, drop the flag, or the next start goes back again"
         )
+    if config.data.sft:
+        start = replace(start, today=on_leader(mesh, lambda: date.today().isoformat()))
     return start
 
 

@@ -192,6 +192,11 @@ def check_vocabulary(
             "trained on"
         )
     if resumes and _has_other_files(checkpoint, corpus.tokenizer):
+        if corpus.data.chat_template and not _has_other_tokens(checkpoint, corpus.tokenizer):
+            raise UserError(
+                f"{checkpoint.path} was trained with another chat template; drop --chat-template "
+                "to use its own, or start a new run with --finetune"
+            )
         raise UserError(
             f"{checkpoint.path} was trained with another tokenizer; drop --tokenizer-model, "
             "--vocab-file and --merge-file to use its own, or start a new run with --finetune"

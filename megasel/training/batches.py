@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +16,14 @@ from megasel.data.sampling.samples import Samples
 from megasel.model.microbatch import Documents, Microbatch
 from megasel.parallel.mesh import Mesh
 from megasel.parallel.step_gather import StepGather
+from megasel.parallel.vocabulary import LabelledTokens
 from megasel.training.packing import NO_LOSS, Packing
 
 # These index the first dimension of `Batch.tokens`.
 INPUTS = 0
 LABELS = 1
 POSITIONS = 2
+LABELLED_FIRST = 3
 
 
 @dataclass(frozen=True)
@@ -35,14 +37,17 @@ class Batch:
     unmasked_tokens: list[int]
     microbatch_tokens: int
     context_ranks: int
-    # This holds the inputs, the labels and, if they are reset, the positions. They share one tensor
-    # so that one copy takes them to the device. Its shape is [2 or 3, microbatch, token], for this
-    # context rank's part of each sample. It is empty on pipeline stages that need none of them.
+    # This holds the inputs, the labels, the positions if they are reset, and under --sft the order
+    # of `LabelledTokens`. They share one tensor so that one copy takes them to the device. Its
+    # shape is [2 to 4, microbatch, token], for this context rank's part of each sample. It is empty
+    # on pipeline stages that need none of them.
     tokens: Tensor
     # Under --reset-attention-mask, these say where each document starts and where the last ends.
     document_bounds: list[tuple[int, ...]]
     # This holds the same bounds end to end, for the device.
     document_offsets: Tensor
+    # Under --sft, this many of this context rank's tokens have a label.
+    own_labels: list[int] = field(default_factory=list)
 
     @property
     def unmasked_share(self) -> float:
@@ -72,6 +77,9 @@ class Batch:
             divisor = self.microbatch_tokens if per_token else max(1, self.unmasked_tokens[number])
             # A middle stage has none of these, and the positions are there only if they are reset.
             tensors = dict(enumerate(self.tokens[:, number]))
+            labelled = None
+            if self.own_labels:
+                labelled = LabelledTokens(tensors[LABELLED_FIRST], self.own_labels[number])
             microbatches.append(
                 Microbatch(
                     samples=samples,
@@ -81,6 +89,7 @@ class Batch:
                     positions=tensors.get(POSITIONS),
                     documents=documents[number] if documents else None,
                     mean_weight=scale / len(self.samples),
+                    labelled=labelled,
                 )
             )
         return microbatches
@@ -136,6 +145,7 @@ class BatchReader:
         self._micro_batch_size = config.run.micro_batch_size
         self._seq_length = config.model.seq_length
         self._loss_flags = config.loss
+        self._is_chat = config.data.sft
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="megasel-reader")
         self._ahead: _ReadAhead | None = None
         self._failures = step_gather.add_field(self._read_ahead_has_failed) if step_gather else None
@@ -222,11 +232,17 @@ class BatchReader:
 
         context = self._mesh.cp
         own_parts = [np.split(array, context.size, axis=1)[context.rank] for array in arrays]
-        tokens = torch.from_numpy(np.stack(own_parts)).view(len(arrays), microbatch_count, -1)
+        own_parts = [part.reshape(microbatch_count, -1) for part in own_parts]
+        own_labels = []
+        if self._is_chat:
+            is_masked = own_parts[LABELS] == NO_LOSS
+            own_parts.append(np.argsort(is_masked, axis=1, kind="stable"))
+            own_labels = (~is_masked).sum(axis=1).tolist()
         return replace(
             batch,
             unmasked_tokens=takes_loss.sum(axis=1).tolist(),
-            tokens=tokens,
+            tokens=torch.from_numpy(np.stack(own_parts)),
+            own_labels=own_labels,
             document_bounds=bounds,
             document_offsets=torch.tensor(all_bounds, dtype=torch.int32),
         )

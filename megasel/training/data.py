@@ -5,7 +5,6 @@ one in format 1, holds only fingerprints of the order of the samples, in `data_o
 on at the same index of the order that the flags now give.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -60,10 +59,19 @@ class OrderFingerprint(NamedTuple):
         return samples.order_fingerprint(self.sample_count) == self.digest
 
 
-def open_data(
-    spec: RunSpec, reporter: Reporter, make_splits: Callable[[Corpus], Splits]
-) -> RunData:
-    """Open the run's corpus with the right tokenizer, and divide it by `make_splits`."""
+class OpenCorpus(NamedTuple):
+    """A run's data before it is divided into splits."""
+
+    corpus: Corpus
+    origin: Origin | None
+
+    def with_splits(self, splits: Splits, config: Config) -> RunData:
+        packing = Packing.of(config.loss, self.corpus.tokenizer, is_chat=config.data.sft)
+        return RunData(self.corpus, splits, packing, self.origin)
+
+
+def open_run_corpus(spec: RunSpec, reporter: Reporter) -> OpenCorpus:
+    """Open the run's corpus with the right tokenizer."""
     config = spec.config
     start = spec.start
     checkpoint = start.checkpoint
@@ -87,9 +95,19 @@ def open_data(
         origin = read_origin(config, corpus.tokenizer, reporter.warn)
     if checkpoint:
         check_vocabulary(checkpoint, config.tokenizer, corpus, start.resumes)
+    return OpenCorpus(corpus, origin)
 
-    splits = make_splits(corpus)
-    return RunData(corpus, splits, Packing.of(config.loss, corpus.tokenizer), origin)
+
+def with_length_in_epochs(spec: RunSpec, corpus: Corpus) -> RunSpec:
+    """Return a run in epochs with the length that its data gives it."""
+    samples = corpus.samples_per_epoch(spec.config.model.seq_length)
+    if not samples:
+        raise _no_training_data_error(spec.config)
+    return spec.with_epoch_size(samples)
+
+
+def _no_training_data_error(config: Config) -> UserError:
+    return UserError(f"--split {config.data.split} leaves no training data; raise its first share")
 
 
 def training_splits(spec: RunSpec, reporter: Reporter, corpus: Corpus) -> Splits:
@@ -110,9 +128,7 @@ def training_splits(spec: RunSpec, reporter: Reporter, corpus: Corpus) -> Splits
         saved=spec.start.data_mix,
     )
     if splits.train is None:
-        raise UserError(
-            f"--split {config.data.split} leaves no training data; raise its first share"
-        )
+        raise _no_training_data_error(config)
 
     saved = spec.start.resumed
     if saved and saved.data_mix is None:

@@ -7,6 +7,7 @@ import torch
 
 from megasel.config.model import ModelConfig
 from megasel.config.run import Config
+from megasel.data.chat.preprocess import example_lines
 from megasel.data.corpus import Corpus
 from megasel.data.messages import first_few
 from megasel.data.sampling.samples import OnePass
@@ -45,6 +46,8 @@ def job_lines(
     )
     yield f"kernels: {kernels.describe(model, config.precision, config.loss.reset_attention_mask)}"
     yield f"data: {corpus.description}"
+    if config.data.sft:
+        yield from example_lines(next(iter(corpus.datasets.values())), corpus.tokenizer)
 
 
 def _experts_line(model: ModelConfig) -> str:
@@ -102,6 +105,8 @@ def training_lines(spec: RunSpec, splits: Splits) -> Iterator[str]:
         noun = "iterations" if iterations > 1 else "iteration"
         so_far = f", after {tokens_so_far:,} so far" if tokens_so_far else ""
         yield f"training: {tokens:,} tokens in {iterations:,} {noun}{so_far}"
+        if splits.packing:
+            yield splits.packing
         if splits.shares:
             yield _dataset_table(splits.shares, seq_length)
             yield from _repetition_notice(splits.shares)

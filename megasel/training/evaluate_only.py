@@ -5,7 +5,6 @@ It has no optimizer, recomputes nothing, and writes nothing into the run that it
 
 from contextlib import closing
 from dataclasses import replace
-from functools import partial
 
 import torch
 
@@ -25,7 +24,7 @@ from megasel.reporting.reporter import Reporter
 from megasel.runspec.spec import RunSpec, resolve
 from megasel.runspec.start import find_start
 from megasel.training.checkpoints import load_tensors
-from megasel.training.data import open_data
+from megasel.training.data import open_run_corpus
 from megasel.training.description import evaluating_line
 from megasel.training.evaluation import check_final_losses, evaluate, has_data_for
 from megasel.training.out_of_memory import explaining_out_of_memory
@@ -77,7 +76,8 @@ def _set_up(config: Config, launch: Launch, meter: MemoryMeter, reporter: Report
         config = replace(spec.config, data=_without_training_data(spec.config.data))
         spec = replace(spec, config=config)
         kernels = choose_kernels(config, mesh.device)
-        data = open_data(spec, reporter, partial(_held_out_splits, spec))
+        opened = open_run_corpus(spec, reporter)
+        data = opened.with_splits(_held_out_splits(spec, opened.corpus), config)
         if mesh.is_leader:
             warn_of_model_changes(spec, data, reporter)
     describe_job(spec, data, kernels, mesh, reporter)

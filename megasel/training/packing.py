@@ -27,8 +27,12 @@ class Packing:
     pad: int | None
 
     @classmethod
-    def of(cls, flags: LossConfig, tokenizer: Tokenizer) -> "Packing":
+    def of(cls, flags: LossConfig, tokenizer: Tokenizer, is_chat: bool = False) -> "Packing":
         """Take the special tokens from `tokenizer`, and refuse flags that need one it lacks."""
+        if is_chat:
+            # The data has its own labels and ends. The end token closes every turn, and may be the
+            # pad as well.
+            return cls(flags, eod=None, pad=None)
         if flags.needing_eod and tokenizer.eod is None:
             raise UserError(
                 f"{flag_name(flags.needing_eod[0])} needs an end-of-document token, and the "

@@ -7,7 +7,6 @@ the same builders.
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 
 from megasel.checkpoint.claim import claim_save_folder
@@ -30,7 +29,7 @@ from megasel.runspec.spec import RunSpec, resolve
 from megasel.runspec.start import StartState, find_start
 from megasel.runspec.tokenizer import tokenizer_changes
 from megasel.search.advice import Advisor
-from megasel.training.data import RunData, open_data, training_splits
+from megasel.training.data import RunData, open_run_corpus, training_splits, with_length_in_epochs
 from megasel.training.description import job_lines, training_lines, weights_line
 from megasel.training.out_of_memory import explaining_out_of_memory
 from megasel.training.planner import RunPlanner, plan_run
@@ -93,9 +92,16 @@ def set_up(
         spec = resolve(config, find_start(config, launch, mesh, reporter), reporter.notice)
 
         with mesh.failing_together():
-            check_schedule(spec, reporter)
+            is_in_epochs = spec.config.train_epochs is not None
+            # Opening the data may take long, so the schedule is checked first wherever it can be.
+            if not is_in_epochs:
+                check_schedule(spec, reporter)
             kernels = kernels or choose_kernels(spec.config, mesh.device)
-            data = open_data(spec, reporter, partial(training_splits, spec, reporter))
+            opened = open_run_corpus(spec, reporter)
+            if is_in_epochs:
+                spec = with_length_in_epochs(spec, opened.corpus)
+                check_schedule(spec, reporter)
+            data = opened.with_splits(training_splits(spec, reporter, opened.corpus), spec.config)
             if mesh.is_leader:
                 warn_of_model_changes(spec, data, reporter)
                 _warn_of_run_changes(spec, reporter)

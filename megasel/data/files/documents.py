@@ -26,6 +26,7 @@ from megasel.data.files.textfiles import (
     BadLines,
     BadRecord,
     NumberedLines,
+    Place,
     TextFile,
     chat_data_error,
     chat_fields,
@@ -58,6 +59,8 @@ class Piece(NamedTuple):
     # Whether it comes from a plain text file that is one document. Such a document is stored as
     # many sequences, so that --split can divide it.
     is_divisible: bool = False
+    # A record that may still be refused after it has been read says where it stands.
+    place: Place | None = None
 
 
 # One piece for each of a reader's keys. Plain text has one key.
@@ -136,10 +139,10 @@ class DocumentReader:
         head, stream = peek(file)
         file_format = guess_columnar_format(path, head)
         if file_format is Format.PARQUET:
-            yield from self._read_columnar(path, parquet_rows(path, file, self.keys))
+            yield from self._read_parquet(path, file)
             return
         if file_format is Format.ARROW:
-            yield from self._read_columnar(path, arrow_rows(path, head, stream, self.keys))
+            yield from self._read_arrow(path, head, stream)
             return
 
         with decode_text(path, stream) as text_file:
@@ -163,6 +166,14 @@ class DocumentReader:
 
     def _is_named_json(self, path: Input) -> bool:
         return input_suffix(path) in JSON_SUFFIXES
+
+    # There is one method for each format. `ConversationReader` overrides them all.
+
+    def _read_parquet(self, path: Input, file: IO[bytes]) -> Iterator[PiecesByKey]:
+        return self._read_columnar(path, parquet_rows(path, file, self.keys))
+
+    def _read_arrow(self, path: Input, head: bytes, stream: IO[bytes]) -> Iterator[PiecesByKey]:
+        return self._read_columnar(path, arrow_rows(path, head, stream, self.keys))
 
     def _read_columnar(self, path: Input, rows: Iterable[ColumnarRow]) -> Iterator[PiecesByKey]:
         def texts_of(row: ColumnarRow) -> tuple[str, ...]:
@@ -191,7 +202,7 @@ class DocumentReader:
         def texts_of(line: str) -> tuple[str, ...]:
             return self._texts_of_json(path, parse_line(line))
 
-        return self._read_records(path, _nonblank_json_lines(lines), texts_of, unit="line")
+        return self._read_records(path, nonblank_json_lines(lines), texts_of, unit="line")
 
     def _read_records(
         self,
@@ -258,7 +269,8 @@ def _peek_lines(lines: NumberedLines) -> tuple[list[str], NumberedLines]:
     return nonblank, chain(consumed, lines)
 
 
-def _nonblank_json_lines(lines: NumberedLines) -> NumberedLines:
+def nonblank_json_lines(lines: NumberedLines) -> NumberedLines:
+    """Yield the lines that should each hold a record."""
     for number, line in lines:
         # Files that were joined with cat keep their byte-order marks.
         unmarked = line.lstrip("\ufeff")

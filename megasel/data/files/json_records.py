@@ -19,17 +19,29 @@ JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"?')
 # Files that were joined with cat may have byte-order marks between their values.
 NOT_SPACE = re.compile(r"[^\s\ufeff]")
 TYPE_NAMES = {type(None): "null", bool: "true or false", float: "a number", list: "a list"}
-# Raw tabs in strings are harmless. Integers are never used, and as floats they have no size limit.
+# Python refuses to parse an integer of thousands of digits.
+MAX_INTEGER_DIGITS = 600
+
+
+def _parse_integer(digits: str) -> float:
+    return int(digits) if len(digits) <= MAX_INTEGER_DIGITS else float(digits)
+
+
+# Raw tabs in strings are harmless. Text has no use for integers, and floats are quicker to parse.
 DECODER = json.JSONDecoder(strict=False, parse_int=float)
+EXACT_DECODER = json.JSONDecoder(strict=False, parse_int=_parse_integer)
 
 
-def parse_line(line: str) -> Any:
-    """Return the value on one line of JSON Lines, or raise `BadRecord`."""
+def parse_line(line: str, exact_numbers: bool = False) -> Any:
+    """Return the value on one line of JSON Lines, or raise `BadRecord`.
+
+    Without `exact_numbers`, an integer comes back as a float.
+    """
     if _is_too_large_to_parse(line):
         problem = f"over the limit of {MAX_CHARS_OUTSIDE_STRINGS:,} characters outside strings"
         raise BadRecord(problem, "drop the fields that hold no text")
     try:
-        value = DECODER.decode(line)
+        value = (EXACT_DECODER if exact_numbers else DECODER).decode(line)
     except json.JSONDecodeError as error:
         problem = f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1})"
         raise BadRecord(problem, "keep to one whole object a line, and no comments") from None
@@ -105,7 +117,8 @@ class JsonValues:
     It gives the items of each outermost array, and each value that stands outside any array.
     """
 
-    def __init__(self, path: Input, text: IO[str]) -> None:
+    def __init__(self, path: Input, text: IO[str], exact_numbers: bool = False) -> None:
+        self._decoder = EXACT_DECODER if exact_numbers else DECODER
         self._path = path
         self._text = text
         self._buffer = ""
@@ -148,7 +161,7 @@ class JsonValues:
         self._peek()
         while True:
             try:
-                value, end = DECODER.raw_decode(self._buffer, self._position)
+                value, end = self._decoder.raw_decode(self._buffer, self._position)
             except json.JSONDecodeError as error:
                 offset = error.pos - self._position
                 is_at_limit = len(self._buffer) - self._position > MAX_LINE_CHARS
@@ -159,7 +172,7 @@ class JsonValues:
                 raise self._syntax_error("Nested too deeply", self._position) from None
             else:
                 # A number at the end of the buffer may go on in what has not been read.
-                if end < len(self._buffer) or not isinstance(value, float):
+                if end < len(self._buffer) or type(value) not in (int, float):
                     self._position = end
                     return value
                 if not self._read_more():

@@ -1,10 +1,11 @@
-"""Reading columns of text from tables, a few rows at a time: CSV and TSV, Parquet and Arrow."""
+"""Reading columns from tables, a few rows at a time: CSV and TSV, Parquet and Arrow."""
 
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple
@@ -91,6 +92,7 @@ class CsvTable:
         self._header_line_number, header_line = _find_header_line(self._lines)
         self._header = CsvHeader.parse(header_line, keys)
         self._key_indices = [self._column_of(key) for key in keys] if header_line else []
+        self._columns_by_names: dict[tuple[str, ...], dict[str, int]] = {}
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Yield the number of the line on which each row starts, and the row's cells."""
@@ -120,16 +122,33 @@ class CsvTable:
 
     def texts_of_row(self, row: list[str]) -> tuple[str, ...]:
         """Return the row's cell for each key, or raise `BadRecord`."""
+        return self._cells(row, self._key_indices)
+
+    def record_of_row(self, row: list[str], names: Sequence[str]) -> dict[str, str]:
+        """Return the row's cells in those of the columns `names` that the table has.
+
+        If it has none of them, return all cells, so that a message can say what it has.
+        """
+        columns = self._columns_by_names.get(tuple(names))
+        if columns is None:
+            columns = {
+                name: self._column_of(name) for name in names if self._header.indices_of(name)
+            }
+            columns = columns or {name: index for index, name in enumerate(self._header.names)}
+            self._columns_by_names[tuple(names)] = columns
+        return dict(zip(columns, self._cells(row, list(columns.values())), strict=True))
+
+    def _cells(self, row: list[str], indices: Sequence[int]) -> tuple[str, ...]:
         header = self._header.cells
         # A delimiter at the end of each line, or of the header alone, adds no column.
-        lacks_cells = any(header[len(row) :]) or len(row) <= max(self._key_indices)
+        lacks_cells = any(header[len(row) :]) or len(row) <= max(indices)
         has_extra_cells = any(row[len(header) :])
         if lacks_cells or has_extra_cells:
             raise BadRecord(
                 f"has {len(row)} cells where the header has {len(header)}",
                 f"put quotes around a cell that holds {self._header.delimiter!r} or a line break",
             )
-        texts = tuple(row[index] for index in self._key_indices)
+        texts = tuple(row[index] for index in indices)
         if any("\0" in text for text in texts):
             raise BadRecord("holds a NUL byte, as binary data does", "mend the row")
         if not all(map(is_unicode, texts)):
@@ -231,18 +250,82 @@ def _decode_cell(column: str, cell: bytes | None) -> str:
         raise BadRecord(f"{column!r} holds bytes that are not UTF-8", "mend the row") from None
 
 
+# Given a table's schema, this returns the columns to read, or refuses the table.
+ColumnChoice = Callable[[Any], Sequence[str]]
+
+
 def parquet_rows(path: Input, file: IO[bytes], columns: Sequence[str]) -> Iterator[ColumnarRow]:
-    """Yield the rows with one page in memory at a time, however large the row groups are."""
+    """Yield the text in `columns`, row by row."""
+    text = _TextColumns(path, columns)
+    return chain.from_iterable(map(text.rows, _parquet_batches(path, file, text.choose)))
+
+
+def arrow_rows(
+    path: Input, head: bytes, stream: IO[bytes], columns: Sequence[str]
+) -> Iterator[ColumnarRow]:
+    """Yield the text in `columns`, row by row."""
+    text = _TextColumns(path, columns)
+    return chain.from_iterable(map(text.rows, _arrow_batches(path, head, stream, text.choose)))
+
+
+def parquet_records(path: Input, file: IO[bytes], names: Sequence[str]) -> Iterator[dict[str, Any]]:
+    """Yield each row's values, of any type, in those of the columns `names` that there are."""
+    return _records(path, _parquet_batches(path, file, partial(_present_columns, path, names)))
+
+
+def arrow_records(
+    path: Input, head: bytes, stream: IO[bytes], names: Sequence[str]
+) -> Iterator[dict[str, Any]]:
+    """Yield each row's values, of any type, in those of the columns `names` that there are."""
+    return _records(
+        path, _arrow_batches(path, head, stream, partial(_present_columns, path, names))
+    )
+
+
+def _present_columns(path: Input, names: Sequence[str], schema: Any) -> Sequence[str]:
+    """Return those of `names` that the table has, or else its first few columns, for a message."""
+    for name in names:
+        if schema.names.count(name) > 1:
+            raise UserError(f"{path} has several columns named {name!r}; rename the others")
+    return [name for name in names if name in schema.names] or schema.names[:8]
+
+
+def _records(path: Input, batches: Iterator[Any]) -> Iterator[dict[str, Any]]:
+    with _using_pyarrow(path, "a table of text"):
+        for batch in batches:
+            yield from batch.to_pylist()
+
+
+class _TextColumns:
+    """Reads the columns of text `columns` from one table."""
+
+    def __init__(self, path: Input, columns: Sequence[str]) -> None:
+        self._path = path
+        self._columns = columns
+        self._chat_columns: tuple[str, ...] = ()
+
+    def choose(self, schema: Any) -> Sequence[str]:
+        self._chat_columns = _check_columns(self._path, schema, self._columns)
+        return self._columns
+
+    def rows(self, batch: Any) -> Iterator[ColumnarRow]:
+        with _using_pyarrow(self._path, "a table of text"):
+            by_column = [batch[name].cast("large_binary").to_pylist() for name in self._columns]
+        return (ColumnarRow(cells, self._chat_columns) for cells in zip(*by_column, strict=True))
+
+
+def _parquet_batches(path: Input, file: IO[bytes], choose: ColumnChoice) -> Iterator[Any]:
+    """Yield a few rows at a time, with one page in memory however large the row groups are."""
     if not file.seekable():
         raise UserError(
             f"{path} is Parquet, which cannot be read from a pipe; give the file's path"
         )
     with _using_pyarrow(path, "Parquet"):
         table = _open_parquet(file)
-        chat = _check_columns(path, table.schema_arrow, columns)
+        columns = choose(table.schema_arrow)
         row_count = 0
         for batch in table.iter_batches(BATCH_ROWS, columns=columns, use_threads=False):
-            yield from _rows_of_batch(batch, columns, chat)
+            yield batch
             row_count += len(batch)
         # pyarrow goes by the counts in the pages' headers, which no checksum covers.
         if row_count != table.metadata.num_rows:
@@ -267,10 +350,10 @@ def _open_parquet(file: IO[bytes]) -> Any:
     )
 
 
-def arrow_rows(
-    path: Input, head: bytes, stream: IO[bytes], columns: Sequence[str]
-) -> Iterator[ColumnarRow]:
-    """Yield the rows of Arrow's stream or file format. A file on disk is mapped, not read."""
+def _arrow_batches(
+    path: Input, head: bytes, stream: IO[bytes], choose: ColumnChoice
+) -> Iterator[Any]:
+    """Yield a few rows at a time, from the stream or the file format. A file on disk is mapped."""
     with _using_pyarrow(path, "Arrow") as pyarrow:
         is_on_disk = isinstance(path, Path)
         source: Any = pyarrow.memory_map(str(path)) if is_on_disk else stream
@@ -288,12 +371,12 @@ def arrow_rows(
             raise UserError(
                 f"{path} is an Arrow file, which cannot be read from a pipe; give the file's path"
             )
-        chat = _check_columns(path, reader.schema, columns)
+        columns = choose(reader.schema)
         for batch in batches:
             selected = batch.select(columns)
             selected.validate(full=True)
             for start in range(0, len(selected), BATCH_ROWS):
-                yield from _rows_of_batch(selected.slice(start, BATCH_ROWS), columns, chat)
+                yield selected.slice(start, BATCH_ROWS)
 
 
 @contextmanager
@@ -312,13 +395,6 @@ def _using_pyarrow(path: Input, format_name: str) -> Iterator[Any]:
         raise UserError(
             f"{path} is cut off, damaged or not {format_name} ({reason}); copy the file again"
         ) from None
-
-
-def _rows_of_batch(
-    batch: Any, columns: Sequence[str], chat: tuple[str, ...]
-) -> Iterator[ColumnarRow]:
-    cells_by_column = [batch[name].cast("large_binary").to_pylist() for name in columns]
-    return (ColumnarRow(cells, chat) for cells in zip(*cells_by_column, strict=True))
 
 
 def _check_columns(path: Input, schema: Any, columns: Sequence[str]) -> tuple[str, ...]:

@@ -81,6 +81,14 @@ class BadRecord(Exception):
         self.remedy = remedy
 
 
+class Place(NamedTuple):
+    """Where a record stands. `unit` is what messages call a record, such as "line"."""
+
+    file: str
+    number: int
+    unit: str
+
+
 class BadLines:
     """Stops one pass over the input at its first bad line, or counts the lines that it skips."""
 
@@ -90,7 +98,7 @@ class BadLines:
         self._examples: list[str] = []
 
     def report(
-        self, path: Input, number: int, problem: str, remedy: str, unit: str = "line"
+        self, path: Input | str, number: int, problem: str, remedy: str, unit: str = "line"
     ) -> None:
         """Raise `UserError` for a bad line, or count it if bad lines are skipped."""
         message = f"{path}, {unit} {number}: {problem}"
@@ -137,7 +145,7 @@ def read_lines(path: Input, text: IO[str], bad_lines: BadLines) -> NumberedLines
         bad_lines.report(path, number + 1, _decoding_problem(error), "copy the file again")
 
 
-# Records of chat data are recognised so that they get a clear error. They are never skipped.
+# Without --sft, records of chat data get a clear error. They are never skipped.
 
 # These fields usually hold a list of turns.
 TURN_LIST_FIELDS = ("messages", "conversations", "conversation")
@@ -178,7 +186,7 @@ def _is_turn(value: object) -> bool:
 def chat_data_error(path: Input, fields: tuple[str, ...], key: str) -> UserError:
     """Return the error for a file that has conversations in `fields`, and no text under `key`."""
     return UserError(
-        f"{path} holds chat data (conversations in {' and '.join(map(repr, fields))}), which the "
-        "trainer does not take; to train on every turn as plain text, write each conversation as "
-        f"one string under {key!r}, for example with the tokenizer's apply_chat_template()"
+        f"{path} holds chat data (conversations in {' and '.join(map(repr, fields))}); to train on "
+        "the assistant's turns, give --sft. To train on every turn as plain text, write each "
+        f"conversation as one string under {key!r}"
     )

@@ -4,14 +4,16 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 
 import numpy as np
 import psutil
 
+from megasel.config.data import LongConversations
 from megasel.data.cache import Arrays, Cache, identify_files
+from megasel.data.chat.packs import PACKS_VERSION, ChatSamples, Packs, build_packs
 from megasel.data.indexed import IndexedDataset
 from megasel.data.sampling.blending import BLEND_VERSION, MegatronBlendOrder, build_blend
 from megasel.data.sampling.order import (
@@ -21,7 +23,9 @@ from megasel.data.sampling.order import (
     build_later_order,
     build_megatron_order,
     count_epochs,
+    count_samples,
     normalized,
+    shuffle_each_epoch,
 )
 from megasel.data.sampling.positions import OrderKey, Position
 from megasel.data.sampling.samples import (
@@ -63,6 +67,15 @@ class DatasetPart:
     file_starts: Sequence[int] = ()
     # A held-out split skips these sequences, because another split has their text.
     skipped_sequences: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    # Once conversations are packed, `token_count` is that of the packs with their padding.
+    packs: Packs | None = None
+
+    def sample_count(self, seq_length: int) -> int:
+        """Return the samples in one epoch. Conversations must have been packed."""
+        return count_samples(self.token_count, seq_length, self.dataset.is_chat)
+
+    def holds_sample(self, seq_length: int) -> bool:
+        return self.token_count > (0 if self.dataset.is_chat else seq_length)
 
 
 @dataclass(frozen=True)
@@ -116,6 +129,23 @@ class SampleBuilder:
     vocab_size: int
     seq_length: int
     seed: int
+    long_conversations: LongConversations = "refuse"
+
+    def packed(self, part: DatasetPart) -> DatasetPart:
+        """Return a part of conversations with its packs, and any other part as it is."""
+        dataset = part.dataset
+        if not dataset.is_chat:
+            return part
+
+        def build() -> Arrays:
+            dataset.check_index(part.sequences)
+            numbers = np.arange(part.sequences.start, part.sequences.stop)
+            numbers = np.setdiff1d(numbers, part.skipped_sequences, assume_unique=True)
+            return build_packs(dataset, numbers, self.seq_length, self.long_conversations)._asdict()
+
+        key = {**self._key_of(part), "long_conversations": self.long_conversations}
+        packs = Packs(**self.cache.arrays("packs", PACKS_VERSION, key, build, dataset.paths))
+        return replace(part, packs=packs, token_count=packs.size * self.seq_length)
 
     def build(self, data: SplitData, count: int) -> Samples:
         """Return at least `count` samples, in Megatron's order."""
@@ -179,7 +209,10 @@ class SampleBuilder:
             size, position.before, later_epochs_start, megatron_order, later_epochs
         )
 
-    def _in_megatron_order(self, part: DatasetPart, epochs: Epochs) -> PackedSamples:
+    def _in_megatron_order(self, part: DatasetPart, epochs: Epochs) -> Samples:
+        if part.packs:
+            return self._chat_samples(part, part.packs, epochs.total, str(self.seed))
+
         def build_order() -> SampleOrder:
             return build_megatron_order(
                 part.dataset,
@@ -194,7 +227,10 @@ class SampleBuilder:
         key = {"epochs": [epochs.total, epochs.last_apart], "seed": self.seed}
         return self._packed_samples(part, epochs.total, key, build_order)
 
-    def _in_later_order(self, part: DatasetPart, epochs: int, seed: OrderKey) -> PackedSamples:
+    def _in_later_order(self, part: DatasetPart, epochs: int, seed: OrderKey) -> Samples:
+        if part.packs:
+            return self._chat_samples(part, part.packs, epochs, json.dumps(seed))
+
         def build_order() -> SampleOrder:
             return build_later_order(
                 part.dataset, part.sequences, epochs, self.seq_length, json.dumps(seed)
@@ -202,6 +238,25 @@ class SampleBuilder:
 
         key = {"later_epochs": epochs, "seed": seed}
         return self._packed_samples(part, epochs, key, build_order)
+
+    def _chat_samples(self, part: DatasetPart, packs: Packs, epochs: int, seed: str) -> Samples:
+        """Return the packs so that each epoch has each once. Megatron has no order for them."""
+        _require_memory(epochs * packs.size * ORDER_BYTES_PER_SEQUENCE)
+        shuffle = shuffle_each_epoch(packs.size, epochs, seed)
+        return ChatSamples(
+            len(shuffle), part.dataset, packs, shuffle, self.seq_length, self.vocab_size
+        )
+
+    def _key_of(self, part: DatasetPart) -> dict[str, object]:
+        """Return what identifies the part's samples in the cache, apart from their order."""
+        key = {
+            "index": identify_files([part.dataset.idx_path]),
+            "sequences": [part.sequences.start, part.sequences.stop],
+            "seq_length": self.seq_length,
+        }
+        if len(part.skipped_sequences):
+            key["left_out"] = hashlib.sha256(part.skipped_sequences.tobytes()).hexdigest()
+        return key
 
     def _packed_samples(
         self,
@@ -220,14 +275,7 @@ class SampleBuilder:
             dataset.check_index(part.sequences)
             return build_order()._asdict()
 
-        key = {
-            "index": identify_files([dataset.idx_path]),
-            "sequences": [part.sequences.start, part.sequences.stop],
-            "seq_length": self.seq_length,
-            **shuffle_key,
-        }
-        if len(part.skipped_sequences):
-            key["left_out"] = hashlib.sha256(part.skipped_sequences.tobytes()).hexdigest()
+        key = {**self._key_of(part), **shuffle_key}
         order = SampleOrder(**self.cache.arrays("order", ORDER_VERSION, key, build, dataset.paths))
         size = len(order.shuffle)
         return PackedSamples(size, dataset, order, self.vocab_size, part.has_exact_documents)

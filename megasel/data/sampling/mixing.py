@@ -128,6 +128,8 @@ def _unread_positions(
 
     def contents_of(part: DatasetPart) -> str:
         contents = part.dataset.fingerprint()
+        if part.packs and (part.dataset.lengths[part.packs.sequences] > seq_length).any():
+            contents += ".cut"
         # A blend may name the same tokens twice, and then reads each copy on its own.
         copies[contents] += 1
         if copies[contents] > 1:
@@ -149,6 +151,7 @@ def _unread_positions(
             seed=seed,
             checksum=part.checksum,
             has_earlier_rules=part.has_earlier_rules,
+            is_chat=part.dataset.is_chat,
         )
 
     return [[position_of(part) for part in group] for group in data.groups]

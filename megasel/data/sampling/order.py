@@ -53,9 +53,13 @@ def split_ranges(shares: Sequence[float], sequence_count: int) -> list[range]:
     return [range(start, stop) for start, stop in pairwise(edges)]
 
 
-def count_samples(token_count: int, seq_length: int) -> int:
-    """Return how many samples the tokens give. Each sample's last token is the next one's first."""
-    return (token_count - 1) // seq_length
+def count_samples(token_count: int, seq_length: int, is_chat: bool = False) -> int:
+    """Return how many samples the tokens give.
+
+    In text, each sample's last token is the next one's first. Packs of conversations share none,
+    and their `token_count` includes the padding.
+    """
+    return (token_count if is_chat else token_count - 1) // seq_length
 
 
 def count_epochs(token_count: int, seq_length: int, samples: int | None) -> Epochs:
@@ -89,13 +93,25 @@ def build_later_order(
     dataset: IndexedDataset, sequences: range, epochs: int, seq_length: int, seed: str
 ) -> SampleOrder:
     """Return an order that shuffles each epoch apart, so that more epochs only add to its end."""
-    seeds = np.frombuffer(hashlib.sha256(seed.encode()).digest(), "<u4").reshape(2, -1)
+    seeds = _seeds_of(seed).reshape(2, -1)
     sequence_random = np.random.RandomState(seeds[0])
     sample_random = np.random.RandomState(seeds[1])
     shuffle_ends = range(1, epochs + 1)
     return _build_order(
         dataset, sequences, shuffle_ends, seq_length, sequence_random, sample_random
     )
+
+
+def shuffle_each_epoch(samples_per_epoch: int, epochs: int, seed: str) -> np.ndarray:
+    """Return the numbers of an epoch's samples, in a new order for each of the `epochs`."""
+    shuffle = np.tile(np.arange(samples_per_epoch, dtype=_index_dtype(samples_per_epoch)), epochs)
+    ends = range(samples_per_epoch, len(shuffle) + 1, samples_per_epoch)
+    _shuffle_segments(shuffle, ends, np.random.RandomState(_seeds_of(seed)))
+    return shuffle
+
+
+def _seeds_of(text: str) -> np.ndarray:
+    return np.frombuffer(hashlib.sha256(text.encode()).digest(), "<u4")
 
 
 def _build_order(

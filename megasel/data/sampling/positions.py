@@ -41,6 +41,7 @@ class Position:
     is_joined: bool
     # This identifies the dataset. It is the dataset's fingerprint, followed by "-N" for the Nth
     # copy in one blend, and by ".CHECKSUM" after an edit that left the fingerprint as it was.
+    # Conversations of which some are truncated have ".cut" before those.
     contents: str
     # These give the dataset's training split, and the number of tokens in it.
     first_sequence: int
@@ -62,6 +63,8 @@ class Position:
     checksum: str | None = None
     # Whether a run that began before checkpoint format 3 trained on it. See earlier_runs.py.
     has_earlier_rules: bool = False
+    # Whether the samples are packs of conversations. `tokens` then includes their padding.
+    is_chat: bool = False
 
     @property
     def fingerprint(self) -> str:
@@ -105,7 +108,7 @@ class Position:
         return whole_passes * self.order_size + self._samples_in(further_epochs)
 
     def _samples_in(self, epochs: int) -> int:
-        return count_samples(epochs * self.tokens, self.seq_length) if epochs else 0
+        return count_samples(epochs * self.tokens, self.seq_length, self.is_chat) if epochs else 0
 
 
 class DigestText:

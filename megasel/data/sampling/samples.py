@@ -1,6 +1,7 @@
 """What a trainer reads: numbered samples of seq_length + 1 tokens.
 
-`PackedSamples` and `MockSamples` hold tokens. The other classes only pick samples from others.
+`PackedSamples` and `MockSamples` hold tokens, as `ChatSamples` in `chat/packs.py` does. The other
+classes only pick samples from others.
 """
 
 import hashlib

@@ -54,7 +54,9 @@ class HuggingFaceTokenizer(Tokenizer):
         self.settings: dict[str, Any] = json.loads(files.get(SETTINGS_FILE, "{}"))
         self._tokenizer.encode_special_tokens = self.settings.get("split_special_tokens") is True
         self.vocab_size = max(self.vocabulary().values(), default=0) + 1
-        self.added_ids = frozenset(self._tokenizer.get_added_tokens_decoder())
+        # These are the library's `AddedToken`s, by their ids.
+        self.added_tokens: dict[int, Any] = self._tokenizer.get_added_tokens_decoder()
+        self.added_ids = frozenset(self.added_tokens)
         self.pad = self._token_for_role("pad")
         other_special_ids = {eod, *prefix, *suffix}
         other_special_ids.update(map(self._token_for_role, ROLES_OTHER_THAN_PAD))
@@ -143,6 +145,24 @@ class HuggingFaceTokenizer(Tokenizer):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the constructor's arguments, so that a worker process sets all options again."""
         return type(self), (self.files, self.eod, self.prefix, self.suffix)
+
+    def with_setting(self, name: str, value: Any) -> Self:
+        """Return the tokenizer with this value in its tokenizer_config.json."""
+        if self.settings.get(name) == value:
+            return self
+        settings = json.dumps({**self.settings, name: value}, indent=2).encode()
+        return type(self)(
+            {**self.files, SETTINGS_FILE: settings}, self.eod, self.prefix, self.suffix
+        )
+
+    def for_rendered_text(self) -> Any:
+        """Return the library's tokenizer for a chat template's output, with untrimmed offsets."""
+        library = import_hf_package("tokenizers")
+        tokenizer = library.Tokenizer.from_str(self.files[MAIN_FILE].decode("utf-8-sig"))
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.post_processor = library.processors.Sequence([])
+        return tokenizer
 
     @property
     def min_embeddings(self) -> int:

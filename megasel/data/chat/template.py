@@ -1,0 +1,227 @@
+"""A model's chat template, run as transformers runs it, and the markers that it puts around turns.
+
+transformers itself is not used, since importing it would cost each worker process seconds.
+"""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
+from typing import Any, ClassVar, NoReturn
+
+from jinja2 import Template, TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from megasel.config.textfile import read_settings_text
+from megasel.data.chat.layouts import ASSISTANT, Message
+from megasel.data.files.textfiles import BadRecord
+from megasel.data.tokenizers import Tokenizer
+from megasel.data.tokenizers.huggingface import HuggingFaceTokenizer, summarize_error, token_text
+from megasel.errors import UserError
+
+SETTING = "chat_template"
+DATE_FUNCTION = "strftime_now"
+OTHER_TEMPLATE_REMEDY = "mend the row, give a --chat-template that takes it"
+# A template is given this as a message's text, to show what it puts around that. No filter such as
+# `tojson` or `trim` changes digits.
+PROBE = "7305918264407193"
+QUESTION: Message = {"role": "user", "content": "?"}
+PROBE_ANSWER: Message = {"role": ASSISTANT, "content": PROBE}
+PROBE_CALL: Message = {
+    "role": ASSISTANT,
+    "content": "",
+    "tool_calls": [
+        {"type": "function", "id": "abc123xyz", "function": {"name": PROBE, "arguments": {}}}
+    ],
+}
+TOOL_RESULT: Message = {"role": "tool", "content": "?", "tool_call_id": "abc123xyz"}
+# These tags belong to an answer's text, so they are tokens wherever they stand.
+REASONING_TAG = re.compile(r"\W*think\W*", re.IGNORECASE)
+MATCHES_NOTHING = "(?!)"
+
+
+def with_chat_template(tokenizer: Tokenizer | None, file: str | None) -> HuggingFaceTokenizer:
+    """Return the tokenizer with the template in `file`, if one is given. Refuse one without any.
+
+    The template becomes part of the tokenizer's files, so checkpoints and exports carry it.
+    """
+    if not isinstance(tokenizer, HuggingFaceTokenizer):
+        raise UserError(
+            "conversations need a Hugging Face tokenizer; give --init-from-hf, or a model's name "
+            "or folder as --tokenizer-model"
+        )
+    if file:
+        return tokenizer.with_setting(SETTING, read_settings_text(file, "--chat-template"))
+    if not tokenizer.settings.get(SETTING):
+        raise UserError(
+            "the tokenizer has no chat template, as those of base models often do not; give --sft "
+            "a --chat-template, such as the chat_template.jinja of the model's instruct version"
+        )
+    return tokenizer
+
+
+class ChatTemplate:
+    """The template of a tokenizer from `with_chat_template`, on the ISO date `date`, or today."""
+
+    def __init__(self, tokenizer: HuggingFaceTokenizer, date: str | None = None) -> None:
+        self.tokenizer = tokenizer
+        self._date = date = date or datetime.now().date().isoformat()
+        setting = tokenizer.settings[SETTING]
+        # A few models have several templates, by name.
+        if isinstance(setting, list):
+            setting = {entry["name"]: entry["template"] for entry in setting}
+        self._sources: dict[str, str] = (
+            setting if isinstance(setting, dict) else {"default": setting}
+        )
+        self._compiled = {name: _compile(text, date) for name, text in self._sources.items()}
+        self._special_tokens = {
+            name: token_text(value)
+            for name, value in tokenizer.settings.items()
+            if name.endswith("_token") and isinstance(token_text(value), str)
+        }
+        self._check_renders_answers()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the constructor's arguments, since a compiled template cannot be pickled."""
+        return type(self), (self.tokenizer, self._date)
+
+    @property
+    def date(self) -> str | None:
+        """Return the date if the template reads it, and None otherwise."""
+        return self._date if any(DATE_FUNCTION in text for text in self._sources.values()) else None
+
+    def digest(self) -> bytes:
+        """Return eight bytes that identify the template and the tokenizer's vocabulary."""
+        contents = json.dumps([self._sources, self.tokenizer.vocabulary_id()], sort_keys=True)
+        return hashlib.sha256(contents.encode()).digest()[:8]
+
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], as_prompt: bool = False
+    ) -> str:
+        """Return the messages as text, or raise `BadRecord`. A prompt opens an answer."""
+        has_own_for_tools = variables.get("tools") and "tool_use" in self._compiled
+        template = self._compiled.get("tool_use" if has_own_for_tools else "default")
+        if template is None:
+            raise UserError("the tokenizer has no default chat template; give --chat-template")
+        context = {"tools": None, "documents": None, **self._special_tokens, **variables}
+        context |= {"messages": messages, "add_generation_prompt": as_prompt}
+        try:
+            return template.render(context)
+        except Exception as error:  # A template is a program, and may raise anything.
+            problem = f"the chat template fails ({summarize_error(error)})"
+            raise BadRecord(problem, OTHER_TEMPLATE_REMEDY) from None
+
+    def _check_renders_answers(self) -> None:
+        try:
+            if PROBE not in self.render([QUESTION, PROBE_ANSWER], {}):
+                raise BadRecord("the chat template leaves out the answer", "")
+        except BadRecord as error:
+            raise UserError(
+                f"for a plain question and its answer, {error.problem}; give --chat-template a "
+                "Jinja file that renders `messages`"
+            ) from None
+
+    # Markers
+
+    @cached_property
+    def markers(self) -> dict[str, int]:
+        """Return the tokens that only the template may write, with their ids.
+
+        They are the special tokens, and any other added tokens that stand between plain turns.
+        """
+        between_turns = self.render([QUESTION, PROBE_ANSWER, QUESTION], {}, as_prompt=True)
+        markers = {}
+        for token_id, token in self.tokenizer.added_tokens.items():
+            text = token.content
+            is_word = len(text.strip()) > 1 and not REASONING_TAG.fullmatch(text)
+            if is_word and (token.special or text in between_turns):
+                markers[text] = token_id
+        return markers
+
+    @cached_property
+    def marker_pattern(self) -> re.Pattern[str]:
+        longest_first = sorted(self.markers, key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or MATCHES_NOTHING)
+
+    @cached_property
+    def _closing(self) -> str:
+        """Return all that the template writes after the text of a last answer."""
+        return self.render([QUESTION, PROBE_ANSWER], {}).rpartition(PROBE)[-1]
+
+    def ended(self, answer: str, following: Message) -> str:
+        """Return a rendered answer so that it ends with the token that ends its turn.
+
+        `following` is the message that comes after it.
+        """
+        marker = self.marker_pattern.search(self._closing)
+        if marker:
+            return answer.removesuffix(self._closing[marker.end() :])
+        # GLM has no end token, and the next role's marker ends the turn.
+        earlier = PROBE_CALL if following["role"] == "tool" else PROBE_ANSWER
+        with suppress(BadRecord):
+            after = self.render([QUESTION, earlier, following], {}).partition(PROBE)[-1]
+            if role_marker := self._first_role_marker(after, earlier):
+                return answer + role_marker
+        if self.tokenizer.eod is None:
+            raise UserError(
+                "the chat template ends a turn with no special token, and the tokenizer has no "
+                "end token, so the model could not learn to stop; give another --chat-template"
+            )
+        return answer + self.tokenizer.decode([self.tokenizer.eod])
+
+    def _first_role_marker(self, after_probe: str, earlier: Message) -> str | None:
+        """Return the marker with which the message after `earlier` begins, if there is one."""
+        rest_of_earlier = self.render([QUESTION, earlier], {}).partition(PROBE)[-1]
+        marker = self.marker_pattern.match(after_probe.removeprefix(rest_of_earlier))
+        return marker[0] if marker else None
+
+    def end_tokens(self) -> list[int]:
+        """Return the tokens with which an answer or a tool call ends, and generation must stop."""
+        tokens = []
+        for answer, following in ((PROBE_ANSWER, QUESTION), (PROBE_CALL, TOOL_RESULT)):
+            with suppress(BadRecord):
+                text = self.render([QUESTION, answer], {})
+                if PROBE in text:
+                    ended = self.ended(text, following)
+                    tokens += [token for end, token in self.markers.items() if ended.endswith(end)]
+        return list(dict.fromkeys(tokens))
+
+
+def _compile(source: str, date: str) -> Template:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals[DATE_FUNCTION] = datetime.fromisoformat(date).strftime
+    try:
+        return environment.from_string(source)
+    except TemplateSyntaxError as error:
+        raise UserError(
+            f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}; mend "
+            "it, or give another --chat-template"
+        ) from None
+
+
+class _GenerationTag(Extension):
+    """Renders the body of transformers' `generation` blocks as it is. `turns.py` needs no tags."""
+
+    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Stand in for Jinja's own filter, which would escape HTML and sort the keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise TemplateError(message)
