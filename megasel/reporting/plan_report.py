@@ -274,10 +274,13 @@ def _totals_text(run: DryRun) -> str:
     size = f"{run.parameters:,} parameters"
     if run.active_parameters < run.parameters:
         size += f", of which a token uses {run.active_parameters:,}"
+    caveat = ""
+    if run.config.train_epochs:
+        caveat = "\nA plan reads no data, so that length stands in for the run's length in epochs."
     return (
         f"{size}, at {run.tokens_per_second:,.0f} tokens per second.\n"
         f"{run.config.train_iters:,} iterations ({run.tokens:,} tokens) take "
-        f"{significant(run.days)} days and {significant(run.gpu_hours)} {unit}."
+        f"{significant(run.days)} days and {significant(run.gpu_hours)} {unit}.{caveat}"
     )
 
 

@@ -236,7 +236,8 @@ def _source_files(run: Run) -> list[Path]:
     checkpoint = run.start.checkpoint
     weights = checkpoint.path / MANIFEST if checkpoint else run.config.run.init_from_hf
     files = list(run.data.corpus.paths)
-    for name in (weights, tokenizer.tokenizer_model, tokenizer.vocab_file, tokenizer.merge_file):
+    tokenizer_files = (tokenizer.tokenizer_model, tokenizer.vocab_file, tokenizer.merge_file)
+    for name in (weights, *tokenizer_files, run.config.data.chat_template):
         if name:
             files += _model_files_at(Path(name))
     return files
