@@ -15,7 +15,7 @@ from megasel.cli.imports import importing_torch
 from megasel.config.commands import PlanConfig
 from megasel.config.data import TokenizerConfig
 from megasel.config.parser import Parsed, format_help, wants_help, without_flags
-from megasel.config.reading import read_config, validated
+from megasel.config.reading import read_config, validated, with_chat_flags
 from megasel.config.run import Config, config_groups
 from megasel.errors import UserError
 from megasel.runspec.command_line import (
@@ -82,7 +82,7 @@ def _read_flags(argv: Sequence[str], findings: Findings) -> tuple[Config, PlanCo
 
     flags = parsed.build(PlanConfig)
     world_size = flags.world_size or _fewest_ranks(config)
-    config = replace(config, world_size=world_size)
+    config = with_chat_flags(replace(config, world_size=world_size))
     valid = _validated_for_search(config, parsed) if flags.search else validated(config, parsed)
     findings.refusals += _refusals_after_start(valid, findings.has_checkpoint)
     if flags.search and not flags.world_size:
@@ -128,7 +128,8 @@ def _refusals_after_start(config: Config, has_checkpoint: bool) -> Iterator[str]
     # A resumed run may already be past a batch size that does not suit this layout.
     if loading.finetune or not has_checkpoint:
         yield from config.batch_size_problems()[:1]
-    if not (loading.keeps_schedule or loading.new_lr_schedule):
+    # The length of a run in epochs, and so its schedule, depends on data that a plan does not read.
+    if not (loading.keeps_schedule or loading.new_lr_schedule or config.train_epochs):
         try:
             new_schedule(config)
         except UserError as error:

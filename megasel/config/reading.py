@@ -70,9 +70,8 @@ def validated(config: Config, parsed: Parsed) -> Config:
 
     Call it once the model is known, whether from flags, a checkpoint or `--init-from-hf`.
     """
-    problems = list(_chat_problems(config))
-    config = _with_chat_flags(with_settled_expert_flags(config))
-    problems += [*config.problems(), *inactive_flag_problems(config)]
+    config = with_chat_flags(with_settled_expert_flags(config))
+    problems = [*config.problems(), *inactive_flag_problems(config), *_chat_problems(config)]
     if config.model.num_experts:
         problems += megatron.refusals_with_experts(parsed.ignored)
     if _te_activation_changes_gelu(config):
@@ -102,15 +101,15 @@ def with_settled_expert_flags(config: Config) -> Config:
 
 def _chat_problems(config: Config) -> Iterator[str]:
     for name in _IMPLIED_BY_SFT:
-        if config.data.sft and name in config.given and not getattr(config.loss, name):
+        if config.data.sft and not getattr(config.loss, name):
             yield f"--sft always has {flag_name(name)}; do not turn it off"
 
 
-def _with_chat_flags(config: Config) -> Config:
+def with_chat_flags(config: Config) -> Config:
     """Return the flags with what --sft implies. Those then count as given."""
     if not config.data.sft:
         return config
-    values: dict[str, object] = dict.fromkeys(_IMPLIED_BY_SFT, True)
+    values: dict[str, object] = dict.fromkeys(set(_IMPLIED_BY_SFT) - config.given, True)
     given = config.given | values.keys()
     # A sample holds many conversations, so a small set would otherwise give only a few iterations.
     if "micro_batch_size" not in {*config.given, *config.inherited_run_fields}:

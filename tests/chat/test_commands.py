@@ -1,5 +1,6 @@
 """`megasel preprocess --sft`, and exporting and sampling after a run on conversations."""
 
+import json
 import shlex
 from unittest.mock import patch
 
@@ -51,6 +52,16 @@ def test_prepared_conversations_train_as_their_file_does(root, tmp_path, capsys)
     (tmp_path / "other.jinja").write_text("w1 " + TEMPLATE)
     other = f"--sft --chat-template {tmp_path}/other.jinja"
     assert "another tokenizer or chat" in pretrain(model + prepared + other, check=False).output
+
+
+def test_a_plan_predicts_what_the_run_does(root, capsys):
+    flags = (
+        f"--init-from-hf {root}/model --seq-length 48 --sft --data-path {root}/chats.jsonl "
+        f"--chat-template {root}/chat.jinja --train-iters 2 --log-memory-to-tensorboard"
+    )
+    assert main(words(f"plan --json {flags}")) == 0
+    (stage,) = json.loads(capsys.readouterr().out)["stages"]
+    assert [stage["peak_bytes"]] == pretrain(flags).metrics[-1]["predicted_peak_bytes"]
 
 
 def test_a_base_model_needs_a_template(root):
