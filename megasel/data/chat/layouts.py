@@ -1,11 +1,12 @@
 """Turning a row in any of the usual layouts into the messages that a chat template takes."""
 
-import ast
 import json
+import math
+import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from megasel.data.files.json_records import MAX_CHARS_OUTSIDE_STRINGS, parse_line
+from megasel.data.files.printed import parse_printed
 from megasel.data.files.textfiles import TURN_LIST_FIELDS, BadRecord
 
 Message = dict[str, Any]
@@ -24,12 +25,24 @@ REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
 ANSWER_FIELDS = ("completion", "output", "response")
 # Alpaca's `input` and Dolly's `context` follow the instruction.
 INSTRUCTION_FIELDS = ("instruction", "input", "context")
+# A turn takes no loss if one of these is 0 or false. `weight` is OpenAI's name.
+WEIGHT_FIELDS = ("weight", "train", "training", "loss")
+TEXT_PART_TYPES = (None, "text", "input_text", "output_text")
+# These are the only fields of a tool's schema in which null is a value.
+NULLABLE_SCHEMA_FIELDS = ("default", "const")
+# Each answer is rendered with all the turns before it, so the time grows with their square.
+MAX_TURNS = 4096
+STARTS_LIKE_TURNS = re.compile(r"""\s*\[\s*['"]?\{""")
+NAMES_A_ROLE = re.compile(
+    rf"""['"](role|from)\\?['"]: ?\\?['"]({"|".join((*ROLES, *ROLE_ALIASES))})\\?['"]""",
+    re.IGNORECASE,
+)
 # These are all the fields of a row that are read.
 ROW_FIELDS = (
     *TURN_LIST_FIELDS,
     *INSTRUCTION_FIELDS,
     *ANSWER_FIELDS,
-    *("prompt", "system", "history", "tools", "chat_template_kwargs"),
+    *("prompt", "system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs"),
 )
 LAYOUTS_REMEDY = "give it messages, conversations, prompt and completion, or instruction and output"
 MEND = "mend the row"
@@ -51,51 +64,128 @@ class _Turn(NamedTuple):
 
 
 def conversation_of(row: Any) -> Conversation:
-    """Return the conversation in a row, or raise `BadRecord`. A null field counts as missing."""
+    """Return the conversation in a row, or raise `BadRecord`.
+
+    A field that is null or empty counts as missing, since tables give all rows the same fields.
+    """
     if isinstance(row, list):
         row = {"messages": row}
     if not isinstance(row, dict):
         raise BadRecord("not a JSON object", LAYOUTS_REMEDY)
-    row = _without_nulls(row)
-    turns = _turns_of_row(row)
-    has_system_turn = bool(turns) and turns[0].message["role"] == "system"
-    if row.get("system") and not has_system_turn:
-        turns.insert(0, _text_turn("system", row, "system"))
+    if row and all(isinstance(column, dict) and "0" in column for column in row.values()):
+        raise BadRecord("holds whole columns", "save it with pandas' to_json(orient='records')")
+    row = {name: value for name, value in _without_nulls(row).items() if value not in ("", [])}
+    tools = _tools(row)
+    turns = _with_system_turn(_turns_of_row(row), row)
+    _check_count(turns)
+    _check_holds_all_answers(turns, row)
 
     answers = [index for index, turn in enumerate(turns) if turn.takes_loss]
     if not answers:
         raise BadRecord("the conversation has no assistant's turn to learn from", MEND)
-    variables = _structured(row, "chat_template_kwargs", dict)
-    if tools := _structured(row, "tools", list):
-        variables = {**variables, "tools": tools}
     # Nothing depends on the turns after the last answer.
     messages = [turn.message for turn in turns[: answers[-1] + 1]]
-    return Conversation(messages, answers, variables)
+    for index in answers:
+        message = messages[index]
+        if not (message["content"].strip() or message.keys() & {"tool_calls", *REASONING_FIELDS}):
+            raise BadRecord(f"the assistant says nothing in turn {index + 1}", MEND)
+    _drop_foreign_arguments(messages, tools)
+    variables = _without_nulls(_structured(row, "chat_template_kwargs", dict))
+    return Conversation(messages, answers, {**variables, "tools": tools} if tools else variables)
+
+
+def spells_turns(value: Any) -> bool:
+    """Return whether a value is text that looks like a list of turns, as a table's cell may be."""
+    is_list = isinstance(value, str) and STARTS_LIKE_TURNS.match(value)
+    return bool(is_list and NAMES_A_ROLE.search(value))
+
+
+# Layouts
 
 
 def _turns_of_row(row: dict[str, Any]) -> list[_Turn]:
     """Return the turns of the first layout that the row has."""
     for field in TURN_LIST_FIELDS:
-        if row.get(field):
-            return list(map(_turn_of, _structured(row, field, list)))
+        if turns := _listed_turns(row, field):
+            if _history(row):
+                raise _ambiguity(field, "history")
+            return turns
     answer = next((field for field in ANSWER_FIELDS if field in row), None)
-    if answer and "instruction" in row:
-        parts = [_text(row[field], field) for field in INSTRUCTION_FIELDS if field in row]
-        question = "\n\n".join(part for part in parts if part)
-        asking = _Turn({"role": "user", "content": question}, takes_loss=False)
-        return [*_history(row), asking, _text_turn(ASSISTANT, row, answer)]
-    if answer and "prompt" in row:
-        prompt = _text_or_turns("user", row, "prompt")
-        context = [_Turn(turn.message, takes_loss=False) for turn in prompt]
-        return [*_history(row), *context, *_text_or_turns(ASSISTANT, row, answer)]
-    present = ", ".join(repr(name[:40]) for name in list(row)[:8]) or "no fields"
+    if answer and "prompt" in row and "instruction" not in row:
+        return [*_history(row), *_prompt_and_completion(row, answer)]
+    if answer and row.keys() & {"instruction", "input"}:
+        return [*_history(row), *_instruction_and_output(row, answer)]
+    present = ", ".join(repr(name[:40]) for name in list(row)[:8]) or "only empty fields"
     raise BadRecord(f"fits no layout of a conversation (it has {present})", LAYOUTS_REMEDY)
+
+
+def _prompt_and_completion(row: dict[str, Any], answer: str) -> list[_Turn]:
+    # Either could be text that only looks like turns, but hardly both.
+    are_spelled_out = spells_turns(row["prompt"]) and spells_turns(row[answer])
+
+    def turns_in(field: str, role: str) -> list[_Turn]:
+        if are_spelled_out or isinstance(row[field], list):
+            return _listed_turns(row, field)
+        return [_text_turn(role, row, field)]
+
+    prompt = [_Turn(turn.message, takes_loss=False) for turn in turns_in("prompt", "user")]
+    for field in INSTRUCTION_FIELDS:
+        text = row.get(field)
+        if isinstance(text, str) and not any(text in turn.message["content"] for turn in prompt):
+            raise _ambiguity("prompt", field)
+    return [*prompt, *turns_in(answer, ASSISTANT)]
+
+
+def _instruction_and_output(row: dict[str, Any], answer: str) -> list[_Turn]:
+    parts = [_text(row[field], field) for field in INSTRUCTION_FIELDS if field in row]
+    # Many such files also hold the instruction inside Alpaca's own prompt, which is not needed.
+    if "prompt" in row and parts[0] not in _text(row["prompt"], "prompt"):
+        raise _ambiguity("instruction", "prompt")
+    asking = _Turn({"role": "user", "content": "\n\n".join(parts)}, takes_loss=False)
+    return [asking, _text_turn(ASSISTANT, row, answer)]
+
+
+def _with_system_turn(turns: list[_Turn], row: dict[str, Any]) -> list[_Turn]:
+    """Return the turns after the system's message that the row has in a field of its own."""
+    for field in ("system", "system_prompt"):
+        if field in row:
+            system = _text_turn("system", row, field)
+            if turns[0].message["role"] != "system":
+                turns = [system, *turns]
+            elif turns[0].message["content"] != system.message["content"]:
+                raise BadRecord(f"has a system turn, and another in {field!r}", "keep one of them")
+    return turns
+
+
+def _check_holds_all_answers(turns: list[_Turn], row: dict[str, Any]) -> None:
+    """Refuse a row with several layouts, unless the others only repeat the answers in `turns`."""
+    fields = [field for field in (*TURN_LIST_FIELDS, *ANSWER_FIELDS) if field in row]
+    texts = {turn.message["content"].strip() for turn in turns}
+    for field in fields[1:]:
+        if field in TURN_LIST_FIELDS or isinstance(row[field], list) or spells_turns(row[field]):
+            listed = _listed_turns(row, field)
+            answers = [turn.message["content"] for turn in listed if turn.takes_loss]
+        else:
+            answers = [_text(row[field], field)]
+        if any(answer.strip() not in texts for answer in answers):
+            raise _ambiguity(fields[0], field)
+
+
+def _ambiguity(one: str, other: str) -> BadRecord:
+    return BadRecord(f"has both {one!r} and {other!r}, which differ", "drop or merge one of them")
+
+
+def _check_count(turns: list[Any]) -> None:
+    if len(turns) > MAX_TURNS:
+        raise BadRecord(f"over the limit of {MAX_TURNS:,} turns", "break it up")
 
 
 def _history(row: dict[str, Any]) -> list[_Turn]:
     """Return the earlier turns, which some files hold as pairs of a question and an answer."""
     turns = []
-    for pair in _structured(row, "history", list):
+    pairs = _structured(row, "history", list)
+    _check_count(pairs)
+    for pair in pairs:
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadRecord("'history' is not a list of [question, answer] pairs", MEND)
         for role, text in zip(("user", ASSISTANT), pair, strict=True):
@@ -103,20 +193,26 @@ def _history(row: dict[str, Any]) -> list[_Turn]:
     return turns
 
 
-def _text_or_turns(role: str, row: dict[str, Any], field: str) -> list[_Turn]:
-    if isinstance(row[field], list):
-        return list(map(_turn_of, row[field]))
-    return [_text_turn(role, row, field)]
+# Turns
+
+
+def _listed_turns(row: dict[str, Any], field: str) -> list[_Turn]:
+    listed = _structured(row, field, list)
+    _check_count(listed)
+    given = [_object(turn, "a turn") for turn in listed]
+    # A table has filled in the fields that only other turns have, and so also other calls'
+    # arguments. Without that sign, an argument that is null is meant to be.
+    if any(turn.get("tool_calls", ()) is None for turn in given):
+        given = _without_filler(given)
+    return list(map(_turn_of, given))
 
 
 def _text_turn(role: str, row: Mapping[str, Any], field: str) -> _Turn:
     return _Turn({"role": role, "content": _text(row[field], field)}, role == ASSISTANT)
 
 
-def _turn_of(given: Any) -> _Turn:
+def _turn_of(given: dict[str, Any]) -> _Turn:
     """Return a turn in the layout of OpenAI, ShareGPT or Gemini as a message."""
-    if not isinstance(given, dict):
-        raise BadRecord("a turn is not an object", "give it a role and a content")
     message = _without_nulls(given)
     named_role = _take(message, "role", "from")
     spelling = str(named_role).lower()
@@ -130,52 +226,99 @@ def _turn_of(given: Any) -> _Turn:
     reasoning = _take(message, *REASONING_FIELDS)
     if spelling == CALLING_ROLE and not calls:
         calls, content = content, ""
+    calls = _tool_calls(calls) if calls else []
     if content is None and not calls:
         raise BadRecord(f"a turn of the {role} has no content", MEND)
-    # OpenAI's files leave an answer out of the loss with a weight of 0.
-    weight = message.pop("weight", 1)
-    if weight not in (0, 1):
+    if calls and role != ASSISTANT:
+        raise BadRecord(f"a turn of the {role} calls a tool", "give the call to the assistant")
+    if role == "tool" and isinstance(content, dict):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    weight = _take(message, *WEIGHT_FIELDS)
+    if weight not in (None, 0, 1):
         raise BadRecord(f"a turn has the weight {weight!r:.40}", "give it 0 or 1")
 
-    message = {"role": role, "content": _content_text(content), **message}
+    message = {"role": role, "content": _content_text(content), **dict(sorted(message.items()))}
     if calls:
-        message["tool_calls"] = _tool_calls(calls)
+        message["tool_calls"] = calls
     if reasoning:
         message |= dict.fromkeys(REASONING_FIELDS, _text(reasoning, "the reasoning"))
-    return _Turn(message, takes_loss=role == ASSISTANT and weight == 1)
+    return _Turn(message, takes_loss=role == ASSISTANT and weight != 0)
 
 
-def _take(message: Message, *spellings: str) -> Any:
-    """Remove a field in all its spellings, and return the first value, or None."""
-    values = [message.pop(name) for name in spellings if name in message]
-    return values[0] if values else None
+def _take(record: dict[str, Any], *spellings: str) -> Any:
+    """Remove a field in all its spellings, and return its value, or None if it is missing."""
+    values = {name: record.pop(name) for name in spellings if name in record}
+    filled = [name for name, value in values.items() if value not in ("", [], {})]
+    for other in filled[1:]:
+        if values[other] != values[filled[0]]:
+            raise _ambiguity(filled[0], other)
+    return values[filled[0]] if filled else next(iter(values.values()), None)
 
 
 def _content_text(content: Any) -> str:
     """Return the text of a content, which may be a list of parts."""
     if not isinstance(content, list):
         return "" if content is None else _text(content, "content")
-    texts: list[Any] = [part.get("text") if isinstance(part, dict) else part for part in content]
-    if not all(isinstance(text, str) for text in texts):
-        raise BadRecord("a turn has a part that is not text, such as an image", "take it out")
-    return "".join(texts)
+    return "".join(map(_part_text, content))
+
+
+def _part_text(part: Any) -> str:
+    if isinstance(part, dict) and part.get("type") in TEXT_PART_TYPES and not part.get("thought"):
+        part = part.get("text")
+    if not isinstance(part, str):
+        raise BadRecord("a turn has a part that is not plain text, such as an image", "take it out")
+    return part
+
+
+# Tools
+
+
+def _tools(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the schemas of the row's tools. `functions` is OpenAI's earlier name for them."""
+    listed = _structured({"tools": _take(dict(row), "tools", "functions")}, "tools", list)
+    return [_without_filler(_object(tool, "a tool"), NULLABLE_SCHEMA_FIELDS) for tool in listed]
 
 
 def _tool_calls(given: Any) -> list[dict[str, Any]]:
-    """Return the calls as transformers has them, with a mapping of arguments under `function`."""
     if isinstance(given, str):
-        given = _parse(given, "tool_calls")
-    calls = []
-    for call in given if isinstance(given, list) else [given]:
-        function = call.get("function") or call if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise BadRecord("a tool call has no name", MEND)
-        arguments = _structured(function, "arguments", dict)
-        outer = {"type": "function"} if function is call else _without_nulls(call)
-        if call.get("id"):
-            outer["id"] = call["id"]
-        calls.append({**outer, "function": {"name": function["name"], "arguments": arguments}})
-    return calls
+        given = _parse(given, "'tool_calls'")
+    return list(map(_tool_call, given if isinstance(given, list) else [given]))
+
+
+def _tool_call(given: Any) -> dict[str, Any]:
+    """Return a call as transformers has it, with a mapping of arguments under `function`."""
+    call = _without_nulls(_object(given, "a tool call"))
+    function = _without_nulls(_object(call.get("function", call), "a tool call"))
+    if not function.get("name") or not isinstance(function["name"], str):
+        raise BadRecord("a tool call has no name", MEND)
+    given_arguments = _take(function, "arguments", "parameters", "args", "input")
+    arguments = _structured({"arguments": given_arguments}, "arguments", dict)
+    return {
+        **({"id": call["id"]} if call.get("id") else {}),
+        "type": "function",
+        "function": {"name": function["name"], "arguments": arguments},
+    }
+
+
+def _drop_foreign_arguments(messages: list[Message], tools: list[dict[str, Any]]) -> None:
+    """Drop null arguments that a call's tool does not have, which a table fills in from others."""
+    declared = {}
+    for tool in tools:
+        match tool.get("function", tool):
+            case {"name": str(name), "parameters": {"properties": dict(properties)}}:
+                declared[name] = properties
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            function = call["function"]
+            known = declared.get(function["name"], function["arguments"])
+            function["arguments"] = {
+                name: value
+                for name, value in function["arguments"].items()
+                if value is not None or name in known
+            }
+
+
+# Values
 
 
 def _text(value: Any, field: str) -> str:
@@ -188,39 +331,45 @@ def _structured(record: Mapping[str, Any], field: str, kind: type) -> Any:
     """Return a list or a mapping, which the field may also hold as text. It is empty if missing."""
     value = record.get(field) or kind()
     if isinstance(value, str):
-        value = _parse(value, field)
+        value = _parse(value, repr(field))
     if not isinstance(value, kind):
         raise BadRecord(f"{field!r} is not {'a list' if kind is list else 'an object'}", MEND)
     return value
 
 
-def turns_in_text(text: str) -> list[Any] | None:
-    """Return the turns that a table's cell spells out, or None if it holds other text."""
-    if not text.startswith("[{"):
-        return None
-    try:
-        turns = _parse(text, "the cell")
-        for turn in turns:
-            _turn_of(turn)
-    except BadRecord:
-        return None
-    return turns
+def _object(value: Any, what: str) -> dict[str, Any]:
+    """Return an item of a list as a mapping. `datasets` may have saved it as JSON text."""
+    if isinstance(value, str) and value.startswith("{"):
+        value = _parse(value, what)
+    if not isinstance(value, dict):
+        raise BadRecord(f"{what} is not an object", MEND)
+    return value
 
 
-def _parse(text: str, field: str) -> Any:
-    """Parse JSON, or the Python literal that pandas writes into a table for a list."""
+def _parse(text: str, what: str) -> Any:
     try:
-        return parse_line(text, exact_numbers=True)
+        return parse_printed(text)
     except BadRecord as error:
-        refusal = BadRecord(f"{field!r} is text that is {error.problem}", MEND)
-    if len(text) > MAX_CHARS_OUTSIDE_STRINGS:
-        raise refusal
-    try:
-        # The detour through JSON refuses sets and bytes, and makes lists of tuples.
-        return parse_line(json.dumps(ast.literal_eval(text)), exact_numbers=True)
-    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
-        raise refusal from None
+        raise BadRecord(f"{what} is text that is {error.problem}", error.remedy) from None
 
 
 def _without_nulls(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in record.items() if value is not None}
+    """Return a record without the fields that are null, or NaN as pandas has it."""
+    return {
+        name: value
+        for name, value in record.items()
+        if not (value is None or (isinstance(value, float) and math.isnan(value)))
+    }
+
+
+def _without_filler(value: Any, nullable: tuple[str, ...] = ()) -> Any:
+    """Return a value without null fields at any depth, except for those named `nullable`."""
+    if isinstance(value, dict):
+        return {
+            name: _without_filler(item, nullable)
+            for name, item in value.items()
+            if item is not None or name in nullable
+        }
+    if isinstance(value, list):
+        return [_without_filler(item, nullable) for item in value]
+    return value

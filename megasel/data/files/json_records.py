@@ -48,9 +48,15 @@ def parse_line(line: str, exact_numbers: bool = False) -> Any:
     except RecursionError:
         raise _nesting_error() from None
     # Counting brackets is quicker than walking the value, and rules out most lines.
-    if line.count("[") + line.count("{") > MAX_NESTING and _nesting_depth(value) > MAX_NESTING:
-        raise _nesting_error()
+    if line.count("[") + line.count("{") > MAX_NESTING:
+        check_nesting(value)
     return value
+
+
+def check_nesting(value: Any) -> None:
+    """Raise `BadRecord` if a parsed value has too many levels of lists and objects."""
+    if _nesting_depth(value) > MAX_NESTING:
+        raise _nesting_error()
 
 
 def is_json_object(line: str) -> bool:

@@ -4,12 +4,13 @@ import csv
 import io
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from megasel.data.files.json_records import parse_line
 from megasel.data.files.streams import Input
 from megasel.data.files.textfiles import (
     MAX_LINE_CHARS,
@@ -92,7 +93,6 @@ class CsvTable:
         self._header_line_number, header_line = _find_header_line(self._lines)
         self._header = CsvHeader.parse(header_line, keys)
         self._key_indices = [self._column_of(key) for key in keys] if header_line else []
-        self._columns_by_names: dict[tuple[str, ...], dict[str, int]] = {}
 
     def rows(self) -> Iterator[tuple[int, list[str]]]:
         """Yield the number of the line on which each row starts, and the row's cells."""
@@ -124,18 +124,16 @@ class CsvTable:
         """Return the row's cell for each key, or raise `BadRecord`."""
         return self._cells(row, self._key_indices)
 
-    def record_of_row(self, row: list[str], names: Sequence[str]) -> dict[str, str]:
-        """Return the row's cells in those of the columns `names` that the table has.
+    def columns_among(self, names: Sequence[str]) -> dict[str, int]:
+        """Return the index of each of the columns `names` that the table has.
 
-        If it has none of them, return all cells, so that a message can say what it has.
+        If it has none of them, return all its columns, so that a message can say what it has.
         """
-        columns = self._columns_by_names.get(tuple(names))
-        if columns is None:
-            columns = {
-                name: self._column_of(name) for name in names if self._header.indices_of(name)
-            }
-            columns = columns or {name: index for index, name in enumerate(self._header.names)}
-            self._columns_by_names[tuple(names)] = columns
+        present = {name: self._column_of(name) for name in names if self._header.indices_of(name)}
+        return present or {name: index for index, name in enumerate(self._header.names)}
+
+    def record_of_row(self, row: list[str], columns: dict[str, int]) -> dict[str, str]:
+        """Return the row's cell for each column from `columns_among`, or raise `BadRecord`."""
         return dict(zip(columns, self._cells(row, list(columns.values())), strict=True))
 
     def _cells(self, row: list[str], indices: Sequence[int]) -> tuple[str, ...]:
@@ -164,7 +162,7 @@ class CsvTable:
             raise UserError(f"{self._path} has several columns named {key!r}; rename the others")
         if indices:
             return indices[0]
-        if chat := chat_columns(self._header.names):
+        if chat := chat_columns([name.lower() for name in self._header.names]):
             raise chat_data_error(self._path, chat, key)
         found = first_few([repr(name[:40]) for name in self._header.names], 8)
         raise UserError(
@@ -293,7 +291,37 @@ def _present_columns(path: Input, names: Sequence[str], schema: Any) -> Sequence
 def _records(path: Input, batches: Iterator[Any]) -> Iterator[dict[str, Any]]:
     with _using_pyarrow(path, "a table of text"):
         for batch in batches:
-            yield from batch.to_pylist()
+            for row in batch.to_pylist():
+                yield _fields_as_in_json(row, batch.schema)
+
+
+def _fields_as_in_json(record: dict[str, Any], fields: Any) -> dict[str, Any]:
+    """Return a row or a struct without its nulls, which fill in the fields that only others had."""
+    return {
+        name: _as_in_json(value, fields.field(name).type)
+        for name, value in record.items()
+        if value is not None
+    }
+
+
+def _as_in_json(value: Any, arrow_type: Any) -> Any:
+    """Return a value of Arrow as JSON would have held it."""
+    if isinstance(value, dict):
+        return _fields_as_in_json(value, getattr(arrow_type, "storage_type", arrow_type))
+    if isinstance(value, list):
+        arrow_type = getattr(arrow_type, "storage_type", arrow_type)
+        is_map = hasattr(arrow_type, "item_type")
+        if is_map:
+            return {str(name): _as_in_json(item, arrow_type.item_type) for name, item in value}
+        return [_as_in_json(item, getattr(arrow_type, "value_type", None)) for item in value]
+    if isinstance(value, bytes):
+        # Bytes that are not text become lone surrogates, which `is_unicode` finds.
+        return value.decode(errors="surrogateescape")
+    # `datasets` stores values as JSON text where those of one column differ in type or fields.
+    if isinstance(value, str) and getattr(arrow_type, "extension_name", None) == "arrow.json":
+        with suppress(BadRecord):
+            return parse_line(value, exact_numbers=True)
+    return value
 
 
 class _TextColumns:
@@ -390,7 +418,7 @@ def _using_pyarrow(path: Input, format_name: str) -> Iterator[Any]:
         ) from None
     try:
         yield pyarrow
-    except (pyarrow.ArrowException, OSError, ValueError) as error:
+    except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         reason = " ".join(str(error).split()).rstrip(".")
         raise UserError(
             f"{path} is cut off, damaged or not {format_name} ({reason}); copy the file again"
