@@ -180,6 +180,10 @@ def test_arrow_s_json_and_map_types_are_read_as_their_values(tmp_path):
     pq.write_table(pa.table({"messages": maps}), tmp_path / "map.parquet")
     for name in ("json.parquet", "saved", "map.parquet"):
         assert read(tmp_path / name) == [PLAIN], name
+    # CSV has no types, so nothing shows which of its strings are JSON.
+    dataset.to_csv(tmp_path / "json.csv")
+    with pytest.raises(UserError, match="line 2: every turn's content looks like JSON"):
+        read(tmp_path / "json.csv")
 
 
 @pytest.mark.parametrize(

@@ -211,7 +211,9 @@ def test_conversations_are_refused_as_such_unless_the_key_has_a_string(tmp_path,
     for key in ["text", field] if is_list else ["text"]:
         with pytest.raises(UserError, match=f"chat data .conversations in .*'{field}'") as error:
             read(path, write([chat]), skip=True, keys=[key])
-        assert "--" not in str(error.value)
+        assert "--sft" in str(error.value)
+        assert "--skip-bad-lines" not in str(error.value)
+        assert "--json-key" not in str(error.value)
     assert read(path, write([chat | {"text": "rendered"}])) == ["rendered"]
     if ending != "csv":
         with pytest.raises(UserError, match="chat data"):

@@ -4,8 +4,10 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, NamedTuple
 
+from megasel.data.files.json_records import check_nesting, parse_line
 from megasel.data.files.printed import parse_printed
 from megasel.data.files.textfiles import TURN_LIST_FIELDS, BadRecord
 
@@ -30,6 +32,8 @@ WEIGHT_FIELDS = ("weight", "train", "training", "loss")
 TEXT_PART_TYPES = (None, "text", "input_text", "output_text")
 # These are the only fields of a tool's schema in which null is a value.
 NULLABLE_SCHEMA_FIELDS = ("default", "const")
+# A string in these fields of a schema is text, even if it looks like JSON.
+FREE_SCHEMA_FIELDS = (*NULLABLE_SCHEMA_FIELDS, "description", "title", "example", "pattern")
 # Each answer is rendered with all the turns before it, so the time grows with their square.
 MAX_TURNS = 4096
 STARTS_LIKE_TURNS = re.compile(r"""\s*\[\s*['"]?\{""")
@@ -46,6 +50,7 @@ ROW_FIELDS = (
 )
 LAYOUTS_REMEDY = "give it messages, conversations, prompt and completion, or instruction and output"
 MEND = "mend the row"
+TYPED_REMEDY = "save the data as JSON Lines or Parquet, which tell the two apart"
 
 
 class Conversation(NamedTuple):
@@ -200,11 +205,24 @@ def _listed_turns(row: dict[str, Any], field: str) -> list[_Turn]:
     listed = _structured(row, field, list)
     _check_count(listed)
     given = [_object(turn, "a turn") for turn in listed]
+    if isinstance(row.get(field), str):
+        _check_contents_are_not_json(given)
     # A table has filled in the fields that only other turns have, and so also other calls'
     # arguments. Without that sign, an argument that is null is meant to be.
     if any(turn.get("tool_calls", ()) is None for turn in given):
         given = _without_filler(given)
     return list(map(_turn_of, given))
+
+
+def _check_contents_are_not_json(turns: list[dict[str, Any]]) -> None:
+    """Refuse a cell in which `datasets` may have saved strings and lists of parts as JSON text."""
+
+    def may_be_json(content: Any) -> bool:
+        unpacked = _unpacked(content)
+        return unpacked is not content and content.startswith(('"', '[{"'))
+
+    if len(turns) > 1 and all(may_be_json(turn.get("content")) for turn in turns):
+        raise BadRecord("every turn's content looks like JSON, but may be text", TYPED_REMEDY)
 
 
 def _text_turn(role: str, row: Mapping[str, Any], field: str) -> _Turn:
@@ -215,7 +233,7 @@ def _turn_of(given: dict[str, Any]) -> _Turn:
     """Return a turn in the layout of OpenAI, ShareGPT or Gemini as a message."""
     message = _without_nulls(given)
     named_role = _take(message, "role", "from")
-    spelling = str(named_role).lower()
+    spelling = str(named_role).strip().lower()
     role = ROLE_ALIASES.get(spelling, spelling)
     if role not in ROLES:
         problem = "no role" if named_role is None else f"the unknown role {named_role!r:.40}"
@@ -276,7 +294,19 @@ def _part_text(part: Any) -> str:
 def _tools(row: dict[str, Any]) -> list[dict[str, Any]]:
     """Return the schemas of the row's tools. `functions` is OpenAI's earlier name for them."""
     listed = _structured({"tools": _take(dict(row), "tools", "functions")}, "tools", list)
-    return [_without_filler(_object(tool, "a tool"), NULLABLE_SCHEMA_FIELDS) for tool in listed]
+    schemas = [_unpacked_schema(_object(tool, "a tool")) for tool in listed]
+    check_nesting(schemas)
+    return _without_filler(schemas, NULLABLE_SCHEMA_FIELDS)
+
+
+def _unpacked_schema(value: Any) -> Any:
+    """Return a schema with values in place of the parts that `datasets` saved as JSON text."""
+    if isinstance(value, dict):
+        return {
+            name: item if name in FREE_SCHEMA_FIELDS else _unpacked_schema(item)
+            for name, item in value.items()
+        }
+    return _unpacked(value)
 
 
 def _tool_calls(given: Any) -> list[dict[str, Any]]:
@@ -343,6 +373,14 @@ def _object(value: Any, what: str) -> dict[str, Any]:
         value = _parse(value, what)
     if not isinstance(value, dict):
         raise BadRecord(f"{what} is not an object", MEND)
+    return value
+
+
+def _unpacked(value: Any) -> Any:
+    """Return the object, list or string that a text spells out in JSON, and else the value."""
+    if isinstance(value, str) and value.startswith(("{", "[", '"')):
+        with suppress(BadRecord):
+            return parse_line(value, exact_numbers=True)
     return value
 
 

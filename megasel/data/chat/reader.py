@@ -12,6 +12,7 @@ from megasel.data.chat.layouts import (
     LAYOUTS_REMEDY,
     MEND,
     ROW_FIELDS,
+    TYPED_REMEDY,
     conversation_of,
     spells_turns,
 )
@@ -122,7 +123,7 @@ def _check_cells_are_of_one_kind(row: dict[str, str]) -> None:
     if answer and row.get("prompt") and spells_turns(row["prompt"]) != spells_turns(row[answer]):
         raise BadRecord(
             f"one of 'prompt' and {answer!r} looks like a list of turns, but may be text",
-            "save the data as JSON Lines or Parquet, which tell the two apart",
+            TYPED_REMEDY,
         )
 
 
