@@ -2,7 +2,7 @@
 
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from operator import itemgetter
@@ -12,7 +12,7 @@ import numpy as np
 
 from megasel.data.chat.layouts import Conversation
 from megasel.data.chat.template import ChatTemplate
-from megasel.data.chat.turns import Transcript, transcripts_of
+from megasel.data.chat.turns import Span, Transcript, transcripts_of
 from megasel.data.files.textfiles import BadRecord, Place
 from megasel.data.indexed import CHAT_DTYPE
 from megasel.data.preprocess import Encoded, TextBatch
@@ -21,6 +21,9 @@ from megasel.data.tokenizers.huggingface import MAIN_FILE, import_hf_package
 # This is put inside a marker that a message spells out, so that the tokenizer does not take it for
 # the token. The tokenizer then removes it again. No template changes digits.
 ESCAPE = "862047193550718264930417"
+# Many tokenizers put a space before a text, so text that continues another is tokenized after one
+# of these. They seldom share a token with what follows.
+LEAD_INS = ("0", "\n")
 
 
 class RefusedRow(NamedTuple):
@@ -39,6 +42,15 @@ class EncodedConversations(NamedTuple):
     without_reasoning: int
 
 
+class _Tokens(NamedTuple):
+    """A tokenized text. The library's encoding would copy these lists at each access."""
+
+    text: str
+    ids: list[int]
+    # These are the start and the stop of each token's characters.
+    offsets: list[tuple[int, int]]
+
+
 @dataclass(frozen=True)
 class ChatEncoder:
     """Turns conversations into tokens, of which a labelled one is stored as `~token`."""
@@ -47,8 +59,7 @@ class ChatEncoder:
 
     def encode(self, batch: TextBatch, threads: int) -> EncodedConversations:
         """Encode pieces from a `ConversationReader`. The library sizes its own thread pool."""
-        transcripts: list[Transcript] = []
-        document_ends = []
+        documents: list[list[Transcript]] = []
         refused = []
         without_reasoning = 0
         for (piece,) in batch:
@@ -58,12 +69,17 @@ class ChatEncoder:
             except BadRecord as error:
                 refused.append(RefusedRow(piece.place, error))
                 own = []
-            transcripts += own
-            document_ends.append(len(transcripts))
+            documents.append(own)
             without_reasoning += any(transcript.lacks_reasoning for transcript in own)
 
-        encodings = self._tokenize([transcript.text for transcript in transcripts])
-        sequences = list(map(self._labelled, transcripts, encodings))
+        texts = [transcript.text for document in documents for transcript in document]
+        encodings = iter(self._tokenize(texts))
+        sequences: list[np.ndarray] = []
+        document_ends = []
+        for document in documents:
+            for transcript in document:
+                sequences += self._sequences(transcript, next(encodings))
+            document_ends.append(len(sequences))
         tokens = np.concatenate([np.zeros(0, CHAT_DTYPE), *sequences])
         encoded = Encoded(tokens, list(map(len, sequences)), document_ends)
         return EncodedConversations(encoded, refused, without_reasoning)
@@ -71,8 +87,7 @@ class ChatEncoder:
     def prompt_tokens(self, message: str) -> list[int]:
         """Return the prompt for an answer to one message of the user, as training would have it."""
         messages = self._escaped([{"role": "user", "content": message}])
-        (encoding,) = self._tokenize([self.template.render(messages, {}, as_prompt=True)])
-        return encoding.ids
+        return self._tokenize_one(self.template.render(messages, {}, as_prompt=True)).ids
 
     def _conversation(self, text: str) -> Conversation:
         fields = json.loads(text)
@@ -100,12 +115,11 @@ class ChatEncoder:
         """Return the library's encoding of each text. It adds no start token to the template's."""
         plain = [text for text in texts if ESCAPE not in text]
         encodings = iter(self._plain_tokenizer.encode_batch(plain, add_special_tokens=False))
-        return [
-            self._unescaping_tokenizer.encode(text, add_special_tokens=False)
-            if ESCAPE in text
-            else next(encodings)
-            for text in texts
-        ]
+        return [self._tokenize_one(text) if ESCAPE in text else next(encodings) for text in texts]
+
+    def _tokenize_one(self, text: str) -> Any:
+        tokenizer = self._unescaping_tokenizer if ESCAPE in text else self._plain_tokenizer
+        return tokenizer.encode(text, add_special_tokens=False)
 
     @cached_property
     def _plain_tokenizer(self) -> Any:
@@ -125,20 +139,66 @@ class ChatEncoder:
         document |= dict.fromkeys(("post_processor", "truncation", "padding"))
         return import_hf_package("tokenizers").Tokenizer.from_str(json.dumps(document))
 
-    def _labelled(self, transcript: Transcript, encoding: Any) -> np.ndarray:
-        tokens = np.array(encoding.ids, CHAT_DTYPE)
-        offsets = encoding.offsets
+    def _sequences(self, transcript: Transcript, encoding: Any) -> Iterator[np.ndarray]:
+        """Yield a transcript's labelled tokens, which are usually one sequence.
+
+        An answer may change the last tokens of its prompt, as when two line breaks become one
+        token. Inference has the prompt's own tokens, but in later prompts the changed ones. So
+        such an answer is tokenized apart from its prompt, and ends its sequence.
+        """
+        whole = _Tokens(transcript.text, encoding.ids, encoding.offsets)
+        labels: list[slice] = []
         for answer in transcript.answers:
-            first = bisect_right(offsets, answer.start, key=itemgetter(1))
-            stop = bisect_left(offsets, answer.stop, key=itemgetter(0))
-            # A marker of the prompt may have swallowed the space with which the answer starts.
-            starts_in_prompt = first < stop and offsets[first][0] < answer.start
-            if starts_in_prompt and int(tokens[first]) in self.template.tokenizer.added_ids:
-                first += 1
-            # A sequence's first token is predicted from nothing, so it takes no loss.
-            labelled = tokens[max(1, first) : stop]
-            np.invert(labelled, out=labelled)
-        return tokens
+            own = self._tokens_of(answer, whole)
+            prompt = self._changed_prompt(answer, own.start, whole)
+            apart = prompt and self._continuation(whole.text[answer.start : answer.stop])
+            if prompt and apart:
+                yield _labelled(prompt + apart, [*labels, slice(len(prompt), None)])
+                labels = []
+            else:
+                labels.append(own)
+        if labels:
+            yield _labelled(whole.ids, labels)
+
+    def _tokens_of(self, answer: Span, whole: _Tokens) -> slice:
+        """Return the positions of the tokens that hold an answer's characters."""
+        first = bisect_right(whole.offsets, answer.start, key=itemgetter(1))
+        stop = bisect_left(whole.offsets, answer.stop, key=itemgetter(0))
+        # A marker of the prompt may have swallowed the space with which the answer starts.
+        starts_in_prompt = first < stop and whole.offsets[first][0] < answer.start
+        if starts_in_prompt and whole.ids[first] in self.template.tokenizer.added_ids:
+            first += 1
+        # A sequence's first token is predicted from nothing, so it takes no loss.
+        return slice(max(1, first), stop)
+
+    def _changed_prompt(self, answer: Span, first: int, whole: _Tokens) -> list[int] | None:
+        """Return the tokens of an answer's prompt, unless they are those before `first`."""
+        if not answer.follows_prompt:
+            return None
+        # Nothing before an added token can change, so it usually suffices to look from there on.
+        added_ids = self.template.tokenizer.added_ids
+        added = next((at for at in reversed(range(first)) if whole.ids[at] in added_ids), 0)
+        prompt_end = whole.text[whole.offsets[added][0] : answer.start]
+        if self._tokenize_one(prompt_end).ids == whole.ids[added:first]:
+            return None
+        prompt = self._tokenize_one(whole.text[: answer.start]).ids
+        return None if prompt == whole.ids[:first] else prompt
+
+    def _continuation(self, text: str) -> list[int] | None:
+        """Return the tokens of text that follows other text, or None if no lead-in stays apart."""
+        for lead_in in LEAD_INS:
+            leading = self._tokenize_one(lead_in).ids
+            ids = self._tokenize_one(lead_in + text).ids
+            if ids[: len(leading)] == leading:
+                return ids[len(leading) :]
+        return None
+
+
+def _labelled(ids: list[int], labels: list[slice]) -> np.ndarray:
+    tokens = np.array(ids, CHAT_DTYPE)
+    for label in labels:
+        tokens[label] = ~tokens[label]
+    return tokens
 
 
 def _broken(marker: str) -> str:

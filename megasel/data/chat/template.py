@@ -104,6 +104,25 @@ class ChatTemplate:
         self, messages: Sequence[Message], variables: Mapping[str, Any], as_prompt: bool = False
     ) -> str:
         """Return the messages as text, or raise `BadRecord`. A prompt opens an answer."""
+        if self._takes_arguments_as_text:
+            messages = list(map(_with_arguments_as_text, messages))
+        return self._run(messages, variables, as_prompt)
+
+    @cached_property
+    def _takes_arguments_as_text(self) -> bool:
+        """Return whether a call's arguments must be JSON text, as in DeepSeek's templates."""
+
+        def renders(call: Message) -> bool:
+            try:
+                return PROBE in self._run([QUESTION, call], {}, as_prompt=False)
+            except BadRecord:
+                return False
+
+        return not renders(PROBE_CALL) and renders(_with_arguments_as_text(PROBE_CALL))
+
+    def _run(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], as_prompt: bool
+    ) -> str:
         has_own_for_tools = variables.get("tools") and "tool_use" in self._compiled
         template = self._compiled.get("tool_use" if has_own_for_tools else "default")
         if template is None:
@@ -153,14 +172,26 @@ class ChatTemplate:
         """Return all that the template writes after the text of a last answer."""
         return self.render([QUESTION, PROBE_ANSWER], {}).rpartition(PROBE)[-1]
 
+    @cached_property
+    def _after_end_token(self) -> str | None:
+        """Return the part of `_closing` after the token that ends a turn, or None without one."""
+        markers = list(self.marker_pattern.finditer(self._closing))
+        if not markers:
+            return None
+        # Command R7B closes the response with one marker, and the turn with a second. Phi's second
+        # marker ends the whole text instead, so an earlier turn does not have it.
+        in_history = self.render([QUESTION, PROBE_ANSWER, QUESTION], {}).rpartition(PROBE)[-1]
+        has_only_markers = not self.marker_pattern.sub("", self._closing).strip()
+        all_close_the_turn = has_only_markers and in_history.startswith(self._closing)
+        return self._closing[markers[-1 if all_close_the_turn else 0].end() :]
+
     def ended(self, answer: str, following: Message) -> str:
         """Return a rendered answer so that it ends with the token that ends its turn.
 
         `following` is the message that comes after it.
         """
-        marker = self.marker_pattern.search(self._closing)
-        if marker:
-            return answer.removesuffix(self._closing[marker.end() :])
+        if self._after_end_token is not None:
+            return answer.removesuffix(self._after_end_token)
         # GLM has no end token, and the next role's marker ends the turn.
         earlier = PROBE_CALL if following["role"] == "tool" else PROBE_ANSWER
         with suppress(BadRecord):
@@ -190,6 +221,16 @@ class ChatTemplate:
                     ended = self.ended(text, following)
                     tokens += [token for end, token in self.markers.items() if ended.endswith(end)]
         return list(dict.fromkeys(tokens))
+
+
+def _with_arguments_as_text(message: Message) -> Message:
+    if "tool_calls" not in message:
+        return message
+    calls = []
+    for call in message["tool_calls"]:
+        arguments = _to_json(call["function"]["arguments"])
+        calls.append({**call, "function": {**call["function"], "arguments": arguments}})
+    return {**message, "tool_calls": calls}
 
 
 def _compile(source: str, date: str) -> Template:

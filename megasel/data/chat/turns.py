@@ -27,6 +27,8 @@ class Span(NamedTuple):
 
     start: int
     stop: int
+    # Whether the text before it is the very prompt that inference gives the model.
+    follows_prompt: bool
 
 
 @dataclass
@@ -43,6 +45,8 @@ class _Exchange(NamedTuple):
     prompt: str
     # This is all that the template adds for the answer, such as a line break after its end.
     answer: str
+    # Whether `prompt` is the one that inference gives, and not a part of the rendered turns.
+    is_exact: bool = True
 
 
 def transcripts_of(conversation: Conversation, template: ChatTemplate) -> Iterator[Transcript]:
@@ -50,7 +54,7 @@ def transcripts_of(conversation: Conversation, template: ChatTemplate) -> Iterat
     messages = conversation.messages
     current = Transcript()
     for index in conversation.answers:
-        prompt, answer = _exchange(conversation, index, template)
+        prompt, answer, is_exact = _exchange(conversation, index, template)
         message = messages[index]
         _check_shows_calls(message, answer)
         if current.answers and not prompt.startswith(current.text[: current.answers[-1].stop]):
@@ -58,9 +62,8 @@ def transcripts_of(conversation: Conversation, template: ChatTemplate) -> Iterat
             current = Transcript()
         ended = template.ended(answer, _following(messages, index))
         current.text = prompt + max(answer, ended, key=len)
-        current.answers.append(Span(len(prompt), len(prompt) + len(ended)))
-        reasoning = message.get(REASONING_FIELDS[0], "").strip()
-        current.lacks_reasoning |= reasoning not in answer
+        current.answers.append(Span(len(prompt), len(prompt) + len(ended), is_exact))
+        current.lacks_reasoning |= _reasoning(message) not in answer
     yield current
 
 
@@ -74,10 +77,14 @@ def _exchange(conversation: Conversation, index: int, template: ChatTemplate) ->
     if prompt is not None and whole.startswith(prompt):
         return _Exchange(prompt, whole[len(prompt) :])
 
+    with_probe = template.render([*earlier, PROBE_ANSWER], variables)
+    before_probe, shows_probe, _ = with_probe.rpartition(PROBE)
+    if not shows_probe:
+        raise BadRecord(f"the chat template leaves out turn {index + 1}", OTHER_TEMPLATE_REMEDY)
     # This is where the answer's own text begins, at the latest.
-    text_start = _shared_length(whole, template.render([*earlier, PROBE_ANSWER], variables))
+    text_start = _shared_length(whole, before_probe)
     if prompt is None:
-        return _Exchange(whole[:text_start], whole[text_start:])
+        return _Exchange(whole[:text_start], whole[text_start:], is_exact=False)
 
     # The cue is what the prompt has after the last message's text.
     probed = [*earlier[:-1], {**earlier[-1], "content": PROBE}]
@@ -87,7 +94,7 @@ def _exchange(conversation: Conversation, index: int, template: ChatTemplate) ->
     if has_probe and shared > len(prompt) - len(cue):
         # The prompt opens the answer with something that this one lacks, such as <think>.
         start = _start_of_marker(template, whole, min(shared, text_start))
-        return _Exchange(whole[:start], whole[start:])
+        return _Exchange(whole[:start], whole[start:], is_exact=False)
     if cue_start >= 0:
         # Text has moved. Mistral writes the system's message only if the user's turn is the last.
         return _Exchange(prompt, whole[cue_start + len(cue) :])
@@ -117,6 +124,13 @@ def _following(messages: list[Message], index: int) -> Message:
     else:
         is_result = "tool_calls" in messages[index]
     return TOOL_RESULT if is_result else QUESTION
+
+
+def _reasoning(message: Message) -> str:
+    """Return a message's reasoning, which has a field of its own or opens the content."""
+    thought, has_end_tag, _ = message["content"].partition("</think>")
+    in_content = thought.rpartition("<think>")[-1] if has_end_tag else ""
+    return message.get(REASONING_FIELDS[0], in_content).strip()
 
 
 def _check_shows_calls(message: Message, answer: str) -> None:
