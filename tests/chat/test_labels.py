@@ -152,6 +152,15 @@ def test_an_answer_without_reasoning_goes_without_the_tag_that_the_prompt_opens(
     assert chat.answers(row)[0].startswith("It is four.")
 
 
+def test_only_an_answer_without_reasoning_follows_the_empty_reasoning_that_ends_a_prompt():
+    chat = chat_of("gemma4_v10")
+    for row in (ROWS["two turns"], ROWS["tools"]):
+        assert chat.prompts(row) == chat.prompts_at_inference(row)
+    assert chat.answers(ROWS["two turns"]) == ["It is four.<turn|>", "Five.<turn|>"]
+    prompt = chat.tokenizer.decode(chat.prompts(ROWS["reasoning"])[0])
+    assert prompt.endswith("<|turn>model\n")
+
+
 @pytest.mark.parametrize("greeting", ["Hello.", "73 to you."])
 @pytest.mark.parametrize("opening", [[], [SYSTEM]])
 @pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "smollm2"])

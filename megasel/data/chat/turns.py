@@ -5,6 +5,7 @@ each prompt starts with all the text so far, the answers share one transcript. A
 rewrites earlier turns, as when Qwen3 drops old reasoning, starts another.
 """
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from os.path import commonprefix
@@ -20,6 +21,9 @@ from megasel.data.chat.template import (
     ChatTemplate,
 )
 from megasel.data.files.textfiles import BadRecord
+
+# This is a tag that opens reasoning, perhaps with a word such as "thought", and one that closes it.
+EMPTY_REASONING = re.compile(r"\s*<[^<>]+>\w*\s*<[^<>]+>\s*")
 
 
 class Span(NamedTuple):
@@ -94,6 +98,11 @@ def _exchange(conversation: Conversation, index: int, template: ChatTemplate) ->
     if has_probe and shared > len(prompt) - len(cue):
         # The prompt opens the answer with something that this one lacks, such as <think>.
         start = _start_of_marker(template, whole, min(shared, text_start))
+        reasoning = _reasoning(conversation.messages[index])
+        shows_reasoning = bool(reasoning) and reasoning in whole[start:]
+        if EMPTY_REASONING.fullmatch(prompt, start) and not shows_reasoning:
+            # Gemma 4's prompt closes the tag again, so a plain answer can follow it as it is.
+            return _Exchange(prompt, whole[start:])
         return _Exchange(whole[:start], whole[start:], is_exact=False)
     if cue_start >= 0:
         # Text has moved. Mistral writes the system's message only if the user's turn is the last.
