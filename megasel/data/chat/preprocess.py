@@ -62,6 +62,13 @@ def write_conversations(
             f"{count_of(without_reasoning, 'conversation')} in {first_few(reader.files, 1)}; to "
             "train on it, give a --chat-template that renders it"
         )
+    conversations = writer.document_count - writer.empty_document_count
+    if writer.sequence_count > conversations:
+        notices.append(
+            f"{count_of(conversations, 'conversation')} in {first_few(reader.files, 1)} gave "
+            f"{writer.sequence_count:,} sequences, since the chat template writes an answer "
+            "differently once another turn follows it; each answer has the prompt of inference"
+        )
     return WrittenConversations(writer, notices)
 
 
