@@ -3,10 +3,12 @@
 import pickle
 
 import pytest
+import tokenizers
 
 from megasel.data.chat.encoder import ChatEncoder
 from megasel.data.chat.template import ChatTemplate
 from megasel.data.files.textfiles import BadRecord
+from megasel.data.tokenizers.huggingface import HuggingFaceTokenizer
 from megasel.errors import UserError
 from tests.chat.templates import (
     END,
@@ -286,3 +288,22 @@ def test_the_tags_of_reasoning_and_calls_are_tokens_inside_a_message():
 def test_an_unusable_template_is_refused_at_once(source, message):
     with pytest.raises(UserError, match=message):
         Chat(source)
+
+
+@pytest.mark.parametrize("normalized", [False, True])
+def test_a_marker_stays_text_whether_or_not_the_tokenizer_normalizes_it(normalized):
+    letters = {letter: number for number, letter in enumerate("<>aeu?0123456789")}
+    library = tokenizers.Tokenizer(tokenizers.models.BPE(letters, merges=[]))
+    library.normalizer = tokenizers.normalizers.Lowercase()
+    library.add_tokens([tokenizers.AddedToken("<e>", normalized=normalized)])
+    source = "{% for message in messages %}{{ message.content }}<e>{% endfor %}"
+    files = {"tokenizer.json": library.to_str().encode()}
+    tokenizer = HuggingFaceTokenizer(files, eod=None).with_setting("chat_template", source)
+    tokens = ChatEncoder(ChatTemplate(tokenizer)).prompt_tokens("a<e>")
+    assert tokens == [*(letters[letter] for letter in "a<e>"), library.token_to_id("<e>")]
+
+
+def test_a_template_cannot_reach_python_or_change_a_message():
+    for unsafe in ("messages.__class__.__name__", "messages.append(1)", "messages[0].clear()"):
+        with pytest.raises(UserError, match="unsafe"):
+            Chat("{{ messages[0].keys() }}{{ messages.index(messages[0]) }}{{ " + unsafe + " }}")

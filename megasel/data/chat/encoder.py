@@ -16,7 +16,7 @@ from megasel.data.chat.turns import Span, Transcript, transcripts_of
 from megasel.data.files.textfiles import BadRecord, Place
 from megasel.data.indexed import CHAT_DTYPE
 from megasel.data.preprocess import Encoded, TextBatch
-from megasel.data.tokenizers.huggingface import MAIN_FILE, import_hf_package
+from megasel.data.tokenizers.huggingface import import_hf_package
 
 # This is put inside a marker that a message spells out, so that the tokenizer does not take it for
 # the token. The tokenizer then removes it again. No template changes digits.
@@ -128,16 +128,18 @@ class ChatEncoder:
     @cached_property
     def _unescaping_tokenizer(self) -> Any:
         """Return a tokenizer that first finds the markers, and then removes each `ESCAPE`."""
-        document = json.loads(self.template.tokenizer.files[MAIN_FILE])
-        for token in document["added_tokens"]:
-            if token["content"] in self.template.markers:
-                token["normalized"] = False
-        steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}]
-        if document.get("normalizer"):
-            steps.append(document["normalizer"])
-        document["normalizer"] = {"type": "Sequence", "normalizers": steps}
-        document |= dict.fromkeys(("post_processor", "truncation", "padding"))
-        return import_hf_package("tokenizers").Tokenizer.from_str(json.dumps(document))
+        tokenizer = self.template.tokenizer.for_rendered_text()
+        # A marker that is looked for in the normalized text would be found after the removal.
+        added = tokenizer.get_added_tokens_decoder()
+        markers = [added[token_id] for token_id in self.template.markers.values()]
+        normalized = [marker for marker in markers if marker.normalized]
+        library = import_hf_package("tokenizers")
+        tokenizer.add_tokens([library.AddedToken(**_unnormalized(each)) for each in normalized])
+        steps = [library.normalizers.Replace(ESCAPE, "")]
+        if tokenizer.normalizer is not None:
+            steps.append(tokenizer.normalizer)
+        tokenizer.normalizer = library.normalizers.Sequence(steps)
+        return tokenizer
 
     def _sequences(self, transcript: Transcript, encoding: Any) -> Iterator[np.ndarray]:
         """Yield a transcript's labelled tokens, which are usually one sequence.
@@ -199,6 +201,12 @@ def _labelled(ids: list[int], labels: list[slice]) -> np.ndarray:
     for label in labels:
         tokens[label] = ~tokens[label]
     return tokens
+
+
+def _unnormalized(token: Any) -> dict[str, Any]:
+    """Return the arguments for an `AddedToken` like `token` that is found in the raw text."""
+    kept = ("content", "single_word", "lstrip", "rstrip", "special")
+    return {name: getattr(token, name) for name in kept} | {"normalized": False}
 
 
 def _broken(marker: str) -> str:

@@ -234,9 +234,7 @@ def _with_arguments_as_text(message: Message) -> Message:
 
 
 def _compile(source: str, date: str) -> Template:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
+    environment = _Sandbox()
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _raise_exception
     environment.globals[DATE_FUNCTION] = datetime.fromisoformat(date).strftime
@@ -247,6 +245,24 @@ def _compile(source: str, date: str) -> Template:
             f"the chat template is not valid Jinja, at line {error.lineno}: {error.message}; mend "
             "it, or give another --chat-template"
         ) from None
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    """Jinja's sandbox with transformers' settings. It remembers which attributes are safe.
+
+    That depends only on an object's type, and checking it takes a third of a rendering's time.
+    """
+
+    def __init__(self) -> None:
+        extensions = [loopcontrols, _GenerationTag]
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=extensions)
+        self._is_safe: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        key = (type(obj), attr)
+        if key not in self._is_safe:
+            self._is_safe[key] = super().is_safe_attribute(obj, attr, value)
+        return self._is_safe[key]
 
 
 class _GenerationTag(Extension):
