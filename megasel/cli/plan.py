@@ -15,7 +15,7 @@ from megasel.cli.imports import importing_torch
 from megasel.config.commands import PlanConfig
 from megasel.config.data import TokenizerConfig
 from megasel.config.parser import Parsed, format_help, wants_help, without_flags
-from megasel.config.reading import read_config, validated, with_chat_flags
+from megasel.config.reading import read_config, validated
 from megasel.config.run import Config, config_groups
 from megasel.errors import UserError
 from megasel.runspec.command_line import (
@@ -82,7 +82,7 @@ def _read_flags(argv: Sequence[str], findings: Findings) -> tuple[Config, PlanCo
 
     flags = parsed.build(PlanConfig)
     world_size = flags.world_size or _fewest_ranks(config)
-    config = with_chat_flags(replace(config, world_size=world_size))
+    config = replace(config, world_size=world_size)
     valid = _validated_for_search(config, parsed) if flags.search else validated(config, parsed)
     findings.refusals += _refusals_after_start(valid, findings.has_checkpoint)
     if flags.search and not flags.world_size:

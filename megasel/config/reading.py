@@ -4,13 +4,14 @@ There are two steps. `read_config` converts each flag on its own, and `validated
 together. In between, a command may fill in flags from a checkpoint or a Hugging Face model.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from megasel.config import megatron
+from megasel.config.chat import chat_problems, with_chat_flags
 from megasel.config.commands import PlanConfig
 from megasel.config.experts import FIELDS_THAT_NEED_EXPERTS
-from megasel.config.flag import flag_name, flags_of
+from megasel.config.flag import flags_of
 from megasel.config.notices import inactive_flag_problems
 from megasel.config.parser import Argument, Parsed
 from megasel.config.recompute import RecomputeConfig
@@ -24,9 +25,6 @@ _FIXED_POLICIES = frozenset({"--recompute-modules", "--recompute-policy"})
 _BUDGETS = frozenset({"--activation-budget", "--memory-budget"})
 # These recompute flags suit every mode, so the command line's mode never cancels them.
 _MODE_INDEPENDENT = frozenset({"--save-recompute-plan", "--recompute-verify"})
-
-# With these, a packed conversation has the loss that it would have alone, in any layout.
-_IMPLIED_BY_SFT = ("reset_attention_mask", "reset_position_ids", "calculate_per_token_loss")
 
 _WordsByFlag = Mapping[str, tuple[str, ...]]
 
@@ -62,7 +60,7 @@ def read_config(argv: Sequence[str], extra_groups: Sequence[type] = ()) -> tuple
         in_command=frozenset(parsed.values),
         ignored_flags=tuple(ignored),
     )
-    return config, parsed
+    return with_chat_flags(config), parsed
 
 
 def validated(config: Config, parsed: Parsed) -> Config:
@@ -70,8 +68,8 @@ def validated(config: Config, parsed: Parsed) -> Config:
 
     Call it once the model is known, whether from flags, a checkpoint or `--init-from-hf`.
     """
-    config = with_chat_flags(with_settled_expert_flags(config))
-    problems = [*config.problems(), *inactive_flag_problems(config), *_chat_problems(config)]
+    config = with_settled_expert_flags(config)
+    problems = [*config.problems(), *inactive_flag_problems(config), *chat_problems(config)]
     if config.model.num_experts:
         problems += megatron.refusals_with_experts(parsed.ignored)
     if _te_activation_changes_gelu(config):
@@ -97,24 +95,6 @@ def with_settled_expert_flags(config: Config) -> Config:
         return replace(config, recompute=config.recompute.with_layer_recompute_spelled_out())
     defaults = Config().flag_values()
     return config.with_flag_values({name: defaults[name] for name in FIELDS_THAT_NEED_EXPERTS})
-
-
-def _chat_problems(config: Config) -> Iterator[str]:
-    for name in _IMPLIED_BY_SFT:
-        if config.data.sft and not getattr(config.loss, name):
-            yield f"--sft always has {flag_name(name)}; do not turn it off"
-
-
-def with_chat_flags(config: Config) -> Config:
-    """Return the flags with what --sft implies. Those then count as given."""
-    if not config.data.sft:
-        return config
-    values: dict[str, object] = dict.fromkeys(set(_IMPLIED_BY_SFT) - config.given, True)
-    given = config.given | values.keys()
-    # A sample holds many conversations, so a small set would otherwise give only a few iterations.
-    if "micro_batch_size" not in {*config.given, *config.inherited_run_fields}:
-        values["micro_batch_size"] = 1
-    return replace(config.with_flag_values(values), given=given)
 
 
 def _te_activation_changes_gelu(config: Config) -> bool:

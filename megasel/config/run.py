@@ -328,7 +328,7 @@ class Config:
         yield from self.precision.problems()
         yield from self.checkpoint.problems()
         yield from data_problems(self.data, self.tokenizer, trains=not self.run.skip_train)
-        if self.run.train_epochs and self.data.mock_data:
+        if self.run.train_epochs and self.data.mock_data and not self.run.skip_train:
             yield "--mock-data has no end for --train-epochs to reach; give --train-iters"
         yield from self._batch_problems()
         if self.recompute.recompute_plan and self.parallel.pipeline_layer_split == "auto":

@@ -248,7 +248,9 @@ class PrecisionConfig:
         False, "With --bf16 on a GPU, keep a matmul's partial sums in fp32."
     )
     loss_scale: float | None = flag(None, "Fixed fp16 loss scale. Default: dynamic.", above=0)
-    initial_loss_scale: float = flag(2.0**32, "First dynamic loss scale.", above=0)
+    initial_loss_scale: float = flag(
+        2.0**32, "First dynamic loss scale. --sft makes the default 65536.", above=0
+    )
     min_loss_scale: float = flag(1.0, "Lowest dynamic loss scale.", above=0)
     loss_scale_window: int = flag(
         1000, "Iterations without an overflow before the loss scale doubles.", at_least=1

@@ -21,6 +21,7 @@ from typing import Any
 from megasel.checkpoint.finding import checkpoint_at, newest_readable
 from megasel.checkpoint.manifest import GIVEN, MANIFEST, Manifest, SavedCheckpoint
 from megasel.checkpoint.stored_flags import flags_as_stored, parse_stored_flags, with_defaults
+from megasel.config.chat import DEFAULTS_WITH_SFT, IMPLIED_BY_SFT
 from megasel.config.checkpoint import CheckpointConfig
 from megasel.config.data import parse_number
 from megasel.config.model import UNSCALED, ModelConfig
@@ -280,9 +281,12 @@ def _inheritable_fields(before: FlagValues, config: Config, resumes: bool) -> se
     """Return the run's flags that this kind of load takes, wherever the command says nothing."""
     names = set(ALWAYS_INHERITED_FIELDS)
     names |= _data_reading_fields(before, config, resumes)
-    if not resumes and config.data.sft and not before["sft"]:
-        # The length and the batch of a run on text say nothing about one on conversations.
-        return names - {*RUN_LENGTH_FIELDS, "micro_batch_size"} | _finetune_rate_fields(config)
+    inherits_sft = "sft" in names - config.given
+    if before["sft"] != (config.data.sft or inherits_sft):
+        # One run is on text and the other on conversations, so these do not suit the new one.
+        names -= set(IMPLIED_BY_SFT)
+        if not resumes:
+            return names - {*RUN_LENGTH_FIELDS, *DEFAULTS_WITH_SFT} | _finetune_rate_fields(config)
     if not resumes:
         return names | _finetune_fields(config)
 
@@ -431,8 +435,8 @@ def resumed_lr_schedule(checkpoint: SavedCheckpoint, config: Config) -> RateSche
         if is_complete:
             raise UserError(
                 f"--new-lr-schedule has no iterations to run in: {checkpoint.path} is at iteration "
-                f"{saved.iteration}; raise --train-iters or --train-samples, which count the "
-                "whole run"
+                f"{saved.iteration}; raise --train-iters, --train-samples or --train-epochs, which "
+                "count the whole run"
             )
         saved_rate = LearningRate(saved_schedule)
         start = ScheduleStart(

@@ -1,6 +1,7 @@
 """Training on conversations: its numbers, its length, its splits and its resumes."""
 
 import json
+import re
 from unittest.mock import patch
 
 import pytest
@@ -8,9 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from megasel.checkpoint.manifest import MANIFEST
+from megasel.config.training import LossConfig
 from megasel.device.kernels import Kernels
 from megasel.parallel.tokens import TensorParallel
 from megasel.parallel.vocabulary import LabelledTokens, VocabParallelTable
+from megasel.runspec.command_line import parse_run
 from tests.chat.runs import (
     TEMPLATE,
     conversations,
@@ -18,7 +21,7 @@ from tests.chat.runs import (
     save_chat_model,
     write_conversations,
 )
-from tests.ranks import pretrain
+from tests.ranks import pretrain, words
 from tests.steps import CP2, INTERLEAVED, PP2, SP, TP2, ZERO3, ZERO_BUBBLE
 
 # These fill four samples of 48 tokens.
@@ -194,3 +197,34 @@ def test_fine_tuning_takes_no_length_from_a_run_on_text(root, tmp_path):
     chat = f"--load {tmp_path}/run --finetune --sft --data-path {root}/many.jsonl"
     run = pretrain(chat)
     assert len(run.metrics) == samples_in(run)
+
+
+@pytest.fixture(scope="module")
+def half_done(root):
+    """This is the folder of a run of two epochs, which stopped after the first."""
+    flags = "--split 1 --micro-batch-size 8 --train-epochs 2 --exit-interval 3"
+    pretrain(command(root, f"{flags} --save {root}/half-done"))
+    return root / "half-done"
+
+
+def test_a_resume_is_planned_with_the_microbatch_size_of_its_run(root, half_done):
+    for sft in ("", "--sft"):
+        config = parse_run(words(f"--load {half_done} --data-path {root}/many.jsonl {sft}"), 1)
+        assert config.run.micro_batch_size == 8
+
+
+@pytest.mark.parametrize("job", ["--finetune", "--skip-train"])
+def test_a_job_on_text_takes_nothing_that_sft_implied(half_done, job):
+    config = parse_run(words(f"--load {half_done} --mock-data {job}"), 1)
+    assert config.loss == LossConfig()
+    if job == "--finetune":
+        assert config.train_epochs is None
+
+
+def test_fp16_learns_from_most_batches_of_a_short_run(root):
+    def skipped(flags):
+        output = pretrain(command(root, f"--fp16 --log-interval 1 --train-iters 12 {flags}")).output
+        return sum(map(int, re.findall(r"skipped iterations: +(\d+)", output)))
+
+    assert skipped("") <= 3
+    assert skipped(f"--initial-loss-scale {2**32}") > 10
