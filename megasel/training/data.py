@@ -18,6 +18,7 @@ from megasel.errors import UserError
 from megasel.huggingface.origin import Origin, read_origin
 from megasel.reporting.reporter import Reporter
 from megasel.runspec.spec import RunSpec
+from megasel.runspec.start import StartState
 from megasel.runspec.tokenizer import check_vocabulary, inherited_tokenizer
 from megasel.training.packing import Packing
 
@@ -103,7 +104,25 @@ def with_length_in_epochs(spec: RunSpec, corpus: Corpus) -> RunSpec:
     samples = corpus.samples_per_epoch(spec.config.model.seq_length)
     if not samples:
         raise _no_training_data_error(spec.config)
+    _check_epoch_is_unchanged(spec.start, samples)
     return spec.with_epoch_size(samples)
+
+
+def _check_epoch_is_unchanged(start: StartState, samples_per_epoch: int) -> None:
+    """Refuse to count the samples that a resumed run has read as part of an epoch of another size.
+
+    The run would end before it had read all its data, or even seem complete at once.
+    """
+    if not (start.data_mix and start.consumed_samples):
+        return
+    earlier_size = sum(position.epoch_size for position in start.data_mix.positions)
+    if earlier_size != samples_per_epoch:
+        raise UserError(
+            f"the run's length is in epochs, but an epoch had {earlier_size:,} samples and now has "
+            f"{samples_per_epoch:,}, since the data, --split, --seq-length or --long-conversations "
+            f"has changed; to train for one such epoch more, give --train-samples "
+            f"{start.consumed_samples + samples_per_epoch}, or start a new run with --finetune"
+        )
 
 
 def _no_training_data_error(config: Config) -> UserError:

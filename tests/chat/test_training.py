@@ -228,3 +228,12 @@ def test_fp16_learns_from_most_batches_of_a_short_run(root):
 
     assert skipped("") <= 3
     assert skipped(f"--initial-loss-scale {2**32}") > 10
+
+
+def test_a_resume_in_epochs_is_refused_an_epoch_of_another_size(root, half_done):
+    # The run would otherwise count its short samples as long ones, and seem complete.
+    longer = f"--load {half_done} --data-path {root}/many.jsonl --seq-length 192"
+    refused = pretrain(longer, check=False)
+    assert all(refused.statuses)
+    advised = re.search(r"give (--train-samples \d+)", refused.output)[1]
+    assert pretrain(f"{longer} {advised} --micro-batch-size 1 --global-batch-size 1").metrics

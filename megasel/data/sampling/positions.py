@@ -91,6 +91,11 @@ class Position:
         return self._samples_in(self.epochs)
 
     @property
+    def epoch_size(self) -> int:
+        """Return the number of samples in one epoch."""
+        return self._samples_in(1)
+
+    @property
     def later_epochs_start(self) -> int:
         """Return the index in the series at which the later epochs start."""
         return self.passes * self.order_size
