@@ -1,14 +1,22 @@
 """Turning a row in any of the usual layouts into the messages that a chat template takes."""
 
 import json
-import math
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any, NamedTuple
 
-from megasel.data.files.json_records import check_nesting, parse_line
-from megasel.data.files.printed import parse_printed
+from megasel.data.chat.tools import drop_foreign_arguments, tool_calls_of, tools_of
+from megasel.data.chat.values import (
+    MEND,
+    ambiguity_error,
+    as_object,
+    checked_text,
+    structured_field,
+    take_field,
+    unpacked,
+    without_filler,
+    without_nulls,
+)
 from megasel.data.files.textfiles import TURN_LIST_FIELDS, BadRecord
 
 Message = dict[str, Any]
@@ -30,10 +38,6 @@ INSTRUCTION_FIELDS = ("instruction", "input", "context")
 # A turn takes no loss if one of these is 0 or false. `weight` is OpenAI's name.
 WEIGHT_FIELDS = ("weight", "train", "training", "loss")
 TEXT_PART_TYPES = (None, "text", "input_text", "output_text")
-# These are the only fields of a tool's schema in which null is a value.
-NULLABLE_SCHEMA_FIELDS = ("default", "const")
-# A string in these fields of a schema is text, even if it looks like JSON.
-FREE_SCHEMA_FIELDS = (*NULLABLE_SCHEMA_FIELDS, "description", "title", "example", "pattern")
 # Each answer is rendered with all the turns before it, so the time grows with their square.
 MAX_TURNS = 4096
 STARTS_LIKE_TURNS = re.compile(r"""\s*\[\s*['"]?\{""")
@@ -49,7 +53,6 @@ ROW_FIELDS = (
     *("prompt", "system", "system_prompt", "history", "tools", "functions", "chat_template_kwargs"),
 )
 LAYOUTS_REMEDY = "give it messages, conversations, prompt and completion, or instruction and output"
-MEND = "mend the row"
 TYPED_REMEDY = "save the data as JSON Lines or Parquet, which tell the two apart"
 
 
@@ -79,8 +82,8 @@ def conversation_of(row: Any) -> Conversation:
         raise BadRecord("not a JSON object", LAYOUTS_REMEDY)
     if row and all(isinstance(column, dict) and "0" in column for column in row.values()):
         raise BadRecord("holds whole columns", "save it with pandas' to_json(orient='records')")
-    row = {name: value for name, value in _without_nulls(row).items() if value not in ("", [])}
-    tools = _tools(row)
+    row = {name: value for name, value in without_nulls(row).items() if value not in ("", [])}
+    tools = tools_of(row)
     turns = _with_system_turn(_turns_of_row(row), row)
     _check_count(turns)
     _check_holds_all_answers(turns, row)
@@ -94,8 +97,8 @@ def conversation_of(row: Any) -> Conversation:
         message = messages[index]
         if not (message["content"].strip() or message.keys() & {"tool_calls", *REASONING_FIELDS}):
             raise BadRecord(f"the assistant says nothing in turn {index + 1}", MEND)
-    _drop_foreign_arguments(messages, tools)
-    variables = _without_nulls(_structured(row, "chat_template_kwargs", dict))
+    drop_foreign_arguments(messages, tools)
+    variables = without_nulls(structured_field(row, "chat_template_kwargs", dict))
     return Conversation(messages, answers, {**variables, "tools": tools} if tools else variables)
 
 
@@ -113,7 +116,7 @@ def _turns_of_row(row: dict[str, Any]) -> list[_Turn]:
     for field in TURN_LIST_FIELDS:
         if turns := _listed_turns(row, field):
             if _history(row):
-                raise _ambiguity(field, "history")
+                raise ambiguity_error(field, "history")
             return turns
     answer = next((field for field in ANSWER_FIELDS if field in row), None)
     if answer and "prompt" in row and "instruction" not in row:
@@ -137,15 +140,15 @@ def _prompt_and_completion(row: dict[str, Any], answer: str) -> list[_Turn]:
     for field in INSTRUCTION_FIELDS:
         text = row.get(field)
         if isinstance(text, str) and not any(text in turn.message["content"] for turn in prompt):
-            raise _ambiguity("prompt", field)
+            raise ambiguity_error("prompt", field)
     return [*prompt, *turns_in(answer, ASSISTANT)]
 
 
 def _instruction_and_output(row: dict[str, Any], answer: str) -> list[_Turn]:
-    parts = [_text(row[field], field) for field in INSTRUCTION_FIELDS if field in row]
+    parts = [checked_text(row[field], field) for field in INSTRUCTION_FIELDS if field in row]
     # Many such files also hold the instruction inside Alpaca's own prompt, which is not needed.
-    if "prompt" in row and parts[0] not in _text(row["prompt"], "prompt"):
-        raise _ambiguity("instruction", "prompt")
+    if "prompt" in row and parts[0] not in checked_text(row["prompt"], "prompt"):
+        raise ambiguity_error("instruction", "prompt")
     asking = _Turn({"role": "user", "content": "\n\n".join(parts)}, takes_loss=False)
     return [asking, _text_turn(ASSISTANT, row, answer)]
 
@@ -171,13 +174,9 @@ def _check_holds_all_answers(turns: list[_Turn], row: dict[str, Any]) -> None:
             listed = _listed_turns(row, field)
             answers = [turn.message["content"] for turn in listed if turn.takes_loss]
         else:
-            answers = [_text(row[field], field)]
+            answers = [checked_text(row[field], field)]
         if any(answer.strip() not in texts for answer in answers):
-            raise _ambiguity(fields[0], field)
-
-
-def _ambiguity(one: str, other: str) -> BadRecord:
-    return BadRecord(f"has both {one!r} and {other!r}, which differ", "drop or merge one of them")
+            raise ambiguity_error(fields[0], field)
 
 
 def _check_count(turns: list[Any]) -> None:
@@ -188,7 +187,7 @@ def _check_count(turns: list[Any]) -> None:
 def _history(row: dict[str, Any]) -> list[_Turn]:
     """Return the earlier turns, which some files hold as pairs of a question and an answer."""
     turns = []
-    pairs = _structured(row, "history", list)
+    pairs = structured_field(row, "history", list)
     _check_count(pairs)
     for pair in pairs:
         if not isinstance(pair, list) or len(pair) != 2:
@@ -202,15 +201,15 @@ def _history(row: dict[str, Any]) -> list[_Turn]:
 
 
 def _listed_turns(row: dict[str, Any], field: str) -> list[_Turn]:
-    listed = _structured(row, field, list)
+    listed = structured_field(row, field, list)
     _check_count(listed)
-    given = [_object(turn, "a turn") for turn in listed]
+    given = [as_object(turn, "a turn") for turn in listed]
     if isinstance(row.get(field), str):
         _check_contents_are_not_json(given)
     # A table has filled in the fields that only other turns have, and so also other calls'
     # arguments. Without that sign, an argument that is null is meant to be.
     if any(turn.get("tool_calls", ()) is None for turn in given):
-        given = _without_filler(given)
+        given = without_filler(given)
     return list(map(_turn_of, given))
 
 
@@ -218,40 +217,39 @@ def _check_contents_are_not_json(turns: list[dict[str, Any]]) -> None:
     """Refuse a cell in which `datasets` may have saved strings and lists of parts as JSON text."""
 
     def may_be_json(content: Any) -> bool:
-        unpacked = _unpacked(content)
-        return unpacked is not content and content.startswith(('"', '[{"'))
+        return unpacked(content) is not content and content.startswith(('"', '[{"'))
 
     if len(turns) > 1 and all(may_be_json(turn.get("content")) for turn in turns):
         raise BadRecord("every turn's content looks like JSON, but may be text", TYPED_REMEDY)
 
 
 def _text_turn(role: str, row: Mapping[str, Any], field: str) -> _Turn:
-    return _Turn({"role": role, "content": _text(row[field], field)}, role == ASSISTANT)
+    return _Turn({"role": role, "content": checked_text(row[field], field)}, role == ASSISTANT)
 
 
 def _turn_of(given: dict[str, Any]) -> _Turn:
     """Return a turn in the layout of OpenAI, ShareGPT or Gemini as a message."""
-    message = _without_nulls(given)
-    named_role = _take(message, "role", "from")
+    message = without_nulls(given)
+    named_role = take_field(message, "role", "from")
     spelling = str(named_role).strip().lower()
     role = ROLE_ALIASES.get(spelling, spelling)
     if role not in ROLES:
         problem = "no role" if named_role is None else f"the unknown role {named_role!r:.40}"
         raise BadRecord(f"a turn has {problem}", f"give it one of {', '.join(ROLES)}")
 
-    content = _take(message, "content", "value", "parts")
-    calls = _take(message, "tool_calls", "function_call")
-    reasoning = _take(message, *REASONING_FIELDS)
+    content = take_field(message, "content", "value", "parts")
+    calls = take_field(message, "tool_calls", "function_call")
+    reasoning = take_field(message, *REASONING_FIELDS)
     if spelling == CALLING_ROLE and not calls:
         calls, content = content, ""
-    calls = _tool_calls(calls) if calls else []
+    calls = tool_calls_of(calls) if calls else []
     if content is None and not calls:
         raise BadRecord(f"a turn of the {role} has no content", MEND)
     if calls and role != ASSISTANT:
         raise BadRecord(f"a turn of the {role} calls a tool", "give the call to the assistant")
     if role == "tool" and isinstance(content, dict):
         content = json.dumps(content, ensure_ascii=False, default=str)
-    weight = _take(message, *WEIGHT_FIELDS)
+    weight = take_field(message, *WEIGHT_FIELDS)
     if weight not in (None, 0, 1):
         raise BadRecord(f"a turn has the weight {weight!r:.40}", "give it 0 or 1")
 
@@ -259,24 +257,14 @@ def _turn_of(given: dict[str, Any]) -> _Turn:
     if calls:
         message["tool_calls"] = calls
     if reasoning:
-        message |= dict.fromkeys(REASONING_FIELDS, _text(reasoning, "the reasoning"))
+        message |= dict.fromkeys(REASONING_FIELDS, checked_text(reasoning, "the reasoning"))
     return _Turn(message, takes_loss=role == ASSISTANT and weight != 0)
-
-
-def _take(record: dict[str, Any], *spellings: str) -> Any:
-    """Remove a field in all its spellings, and return its value, or None if it is missing."""
-    values = {name: record.pop(name) for name in spellings if name in record}
-    filled = [name for name, value in values.items() if value not in ("", [], {})]
-    for other in filled[1:]:
-        if values[other] != values[filled[0]]:
-            raise _ambiguity(filled[0], other)
-    return values[filled[0]] if filled else next(iter(values.values()), None)
 
 
 def _content_text(content: Any) -> str:
     """Return the text of a content, which may be a list of parts."""
     if not isinstance(content, list):
-        return "" if content is None else _text(content, "content")
+        return "" if content is None else checked_text(content, "content")
     return "".join(map(_part_text, content))
 
 
@@ -286,128 +274,3 @@ def _part_text(part: Any) -> str:
     if not isinstance(part, str):
         raise BadRecord("a turn has a part that is not plain text, such as an image", "take it out")
     return part
-
-
-# Tools
-
-
-def _tools(row: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return the schemas of the row's tools. `functions` is OpenAI's earlier name for them."""
-    listed = _structured({"tools": _take(dict(row), "tools", "functions")}, "tools", list)
-    schemas = [_unpacked_schema(_object(tool, "a tool")) for tool in listed]
-    check_nesting(schemas)
-    return _without_filler(schemas, NULLABLE_SCHEMA_FIELDS)
-
-
-def _unpacked_schema(value: Any) -> Any:
-    """Return a schema with values in place of the parts that `datasets` saved as JSON text."""
-    if isinstance(value, dict):
-        return {
-            name: item if name in FREE_SCHEMA_FIELDS else _unpacked_schema(item)
-            for name, item in value.items()
-        }
-    return _unpacked(value)
-
-
-def _tool_calls(given: Any) -> list[dict[str, Any]]:
-    if isinstance(given, str):
-        given = _parse(given, "'tool_calls'")
-    return list(map(_tool_call, given if isinstance(given, list) else [given]))
-
-
-def _tool_call(given: Any) -> dict[str, Any]:
-    """Return a call as transformers has it, with a mapping of arguments under `function`."""
-    call = _without_nulls(_object(given, "a tool call"))
-    function = _without_nulls(_object(call.get("function", call), "a tool call"))
-    if not function.get("name") or not isinstance(function["name"], str):
-        raise BadRecord("a tool call has no name", MEND)
-    given_arguments = _take(function, "arguments", "parameters", "args", "input")
-    arguments = _structured({"arguments": given_arguments}, "arguments", dict)
-    return {
-        **({"id": call["id"]} if call.get("id") else {}),
-        "type": "function",
-        "function": {"name": function["name"], "arguments": arguments},
-    }
-
-
-def _drop_foreign_arguments(messages: list[Message], tools: list[dict[str, Any]]) -> None:
-    """Drop null arguments that a call's tool does not have, which a table fills in from others."""
-    declared = {}
-    for tool in tools:
-        match tool.get("function", tool):
-            case {"name": str(name), "parameters": {"properties": dict(properties)}}:
-                declared[name] = properties
-    for message in messages:
-        for call in message.get("tool_calls", ()):
-            function = call["function"]
-            known = declared.get(function["name"], function["arguments"])
-            function["arguments"] = {
-                name: value
-                for name, value in function["arguments"].items()
-                if value is not None or name in known
-            }
-
-
-# Values
-
-
-def _text(value: Any, field: str) -> str:
-    if not isinstance(value, str):
-        raise BadRecord(f"{field!r} is not a string", MEND)
-    return value
-
-
-def _structured(record: Mapping[str, Any], field: str, kind: type) -> Any:
-    """Return a list or a mapping, which the field may also hold as text. It is empty if missing."""
-    value = record.get(field) or kind()
-    if isinstance(value, str):
-        value = _parse(value, repr(field))
-    if not isinstance(value, kind):
-        raise BadRecord(f"{field!r} is not {'a list' if kind is list else 'an object'}", MEND)
-    return value
-
-
-def _object(value: Any, what: str) -> dict[str, Any]:
-    """Return an item of a list as a mapping. `datasets` may have saved it as JSON text."""
-    if isinstance(value, str) and value.startswith("{"):
-        value = _parse(value, what)
-    if not isinstance(value, dict):
-        raise BadRecord(f"{what} is not an object", MEND)
-    return value
-
-
-def _unpacked(value: Any) -> Any:
-    """Return the object, list or string that a text spells out in JSON, and else the value."""
-    if isinstance(value, str) and value.startswith(("{", "[", '"')):
-        with suppress(BadRecord):
-            return parse_line(value, exact_numbers=True)
-    return value
-
-
-def _parse(text: str, what: str) -> Any:
-    try:
-        return parse_printed(text)
-    except BadRecord as error:
-        raise BadRecord(f"{what} is text that is {error.problem}", error.remedy) from None
-
-
-def _without_nulls(record: dict[str, Any]) -> dict[str, Any]:
-    """Return a record without the fields that are null, or NaN as pandas has it."""
-    return {
-        name: value
-        for name, value in record.items()
-        if not (value is None or (isinstance(value, float) and math.isnan(value)))
-    }
-
-
-def _without_filler(value: Any, nullable: tuple[str, ...] = ()) -> Any:
-    """Return a value without null fields at any depth, except for those named `nullable`."""
-    if isinstance(value, dict):
-        return {
-            name: _without_filler(item, nullable)
-            for name, item in value.items()
-            if item is not None or name in nullable
-        }
-    if isinstance(value, list):
-        return [_without_filler(item, nullable) for item in value]
-    return value

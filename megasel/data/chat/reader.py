@@ -10,12 +10,12 @@ from typing import IO, Any, Self, TypeVar
 from megasel.data.chat.layouts import (
     ANSWER_FIELDS,
     LAYOUTS_REMEDY,
-    MEND,
     ROW_FIELDS,
     TYPED_REMEDY,
     conversation_of,
     spells_turns,
 )
+from megasel.data.chat.values import MEND
 from megasel.data.files.documents import DocumentReader, Piece, PiecesByKey, nonblank_json_lines
 from megasel.data.files.formats import Format
 from megasel.data.files.json_records import JsonValues, check_nesting, parse_line
