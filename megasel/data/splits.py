@@ -218,8 +218,10 @@ class SplitBuilder:
         has_default_share = self._uses_split_flag and self.data.split == DEFAULT_SPLIT
         if too_small and split == "valid" and self.data.sft and has_default_share:
             shortfall = self._shortfall(split, too_small[0])
-            self._notices.append(f"no validation: {shortfall}; for some, give --split 90,10")
-            return None
+            kept = data.with_only(self._holds_sample)
+            outcome = "validation leaves a path out" if kept.groups else "no validation"
+            self._notices.append(f"{outcome}: {shortfall}; for some, give --split 90,10")
+            return kept if kept.groups else None
         self._refuse_paths_without_a_sample(split, groups)
         if too_small:
             names = first_few([part.name for part in too_small])

@@ -130,6 +130,14 @@ def test_validation_is_the_mean_over_the_labels_of_all_held_out_conversations(ro
     assert evaluated.column("valid_loss") == pytest.approx([expected], rel=1e-5)
 
 
+def test_a_path_that_is_too_small_to_split_leaves_the_others_their_validation(root):
+    blend = f"--data-path 3 {root}/many.jsonl 1 {root}/few.jsonl"
+    run = pretrain(command(root, f"{blend} --lr 0 --train-iters 1", None))
+    expected, _ = loss_alone(root / "model", MANY[58:])
+    assert run.column("valid_loss")[-1] == pytest.approx(expected, rel=1e-4)
+    assert "validation leaves a path out" in run.output
+
+
 def test_a_resume_keeps_the_bits_the_template_and_its_date(root, tmp_path):
     template = tmp_path / "dated.jinja"
     template.write_text("w{{ strftime_now('%d') | int }} " + TEMPLATE)

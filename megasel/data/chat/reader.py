@@ -96,7 +96,7 @@ class ConversationReader(DocumentReader):
     def _read_plain_text(self, path: Input, lines: NumberedLines) -> Iterator[PiecesByKey]:
         if any(not line.isspace() for _, line in lines):
             raise UserError(
-                f"{path} is plain text, but --sft reads conversations; drop the flag, or save a "
+                f"{path} is plain text, but --sft reads conversations; give --sft false, or save a "
                 f"JSON object on each line and {LAYOUTS_REMEDY}"
             )
         return iter(())

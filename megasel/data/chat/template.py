@@ -52,8 +52,8 @@ def with_chat_template(tokenizer: Tokenizer | None, file: str | None) -> Hugging
     """
     if not isinstance(tokenizer, HuggingFaceTokenizer):
         raise UserError(
-            "conversations need a Hugging Face tokenizer; give --init-from-hf, or a model's name "
-            "or folder as --tokenizer-model"
+            "conversations need a Hugging Face tokenizer; give a model's name or folder as "
+            "--tokenizer-model, or when training as --init-from-hf"
         )
     if file:
         return tokenizer.with_setting(SETTING, read_settings_text(file, "--chat-template"))

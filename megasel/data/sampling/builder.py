@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import compress, islice
 
 import numpy as np
 import psutil
@@ -93,6 +93,15 @@ class SplitData:
     @property
     def token_count(self) -> int:
         return sum(part.token_count for part in self.parts)
+
+    def with_only(self, is_kept: Callable[[DatasetPart], bool]) -> "SplitData":
+        """Return the data with only some parts, and without the paths that then have none."""
+        groups = [list(filter(is_kept, group)) for group in self.groups]
+        return SplitData(
+            paths=list(compress(self.paths, groups)),
+            groups=list(compress(groups, groups)),
+            weights=self.weights and list(compress(self.weights, groups)),
+        )
 
 
 def samples_requested(
