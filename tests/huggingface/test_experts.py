@@ -8,11 +8,11 @@ import pytest
 import torch
 import transformers
 
+from megasel.checkpoint import reader
 from megasel.checkpoint.reader import open_checkpoint
 from megasel.cli.main import main
 from megasel.data.tokenizers.base import NullTokenizer
 from megasel.errors import UserError
-from megasel.huggingface import export as exporting
 from megasel.huggingface import weight_files
 from megasel.huggingface.hub import read_object
 from megasel.huggingface.load import load_pretrained
@@ -236,13 +236,13 @@ def test_import_then_export_returns_the_model_as_on_the_hub(runs, saved, tmp_pat
 
 
 def test_an_export_reads_one_matrix_of_one_expert_at_a_time(runs, tmp_path, monkeypatch):
-    read, shapes = exporting.read_blocks, []
+    read, shapes = reader.read_blocks, []
 
     def counted(folder, metadata, blocks):
-        shapes.extend(block.tensor.shape for block in blocks)
+        shapes.extend(block.tensor.shape for block in blocks if ".experts." in block.key)
         read(folder, metadata, blocks)
 
-    monkeypatch.setattr(exporting, "read_blocks", counted)
+    monkeypatch.setattr(reader, "read_blocks", counted)
     assert export(runs["olmoe"], tmp_path) == 0
     assert shapes == [(40, 32)] * (4 * 4 * 3)
 

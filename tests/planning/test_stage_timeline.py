@@ -48,7 +48,7 @@ def test_each_part_has_its_own_bytes(predictions):
 
     # Two ranks share the masters, and each gathers a bf16 copy for the passes.
     timeline = predictions["sharded"].timelines[0]
-    weights, moments, gradients, *_ = timeline.bytes_by_kind().T / timeline.stage.elements
+    weights, moments, gradients, *_ = timeline.bytes_by_kind().T / sum(timeline.stage.elements)
     assert (weights[0], np.median(weights), weights[-1], moments[0]) == (2, 4, 2, 4)
     assert (gradients[0], np.median(gradients), gradients[-1]) == (0, 4, 2)
 
