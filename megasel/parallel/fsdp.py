@@ -422,9 +422,13 @@ def _shard(
 def _average_in_bf16(replicas: dist.ProcessGroup, gradients: Tensor) -> None:
     """Average fp32 `gradients` in place, sending them as bf16."""
     narrow = gradients.bfloat16()
-    dist.all_reduce(narrow, dist.ReduceOp.AVG, replicas)
+    if narrow.is_cpu:
+        # This also waits until gloo has let go of the copy, so that it is freed here.
+        wait = Group(replicas.size(), replicas.rank(), replicas).all_reduce(narrow)
+        wait().div_(replicas.size())
+    else:
+        dist.all_reduce(narrow, dist.ReduceOp.AVG, replicas)
     gradients.copy_(narrow)
-    let_gloo_release(gradients)
 
 
 class _ReduceScatter:
