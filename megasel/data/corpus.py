@@ -188,9 +188,8 @@ def open_corpus(
     with rereadable(pipes_in(sources), cache.folder):
         loaded = loaded or _implied_tokenizer(tokenizer, blends, cache)
         datasets = {source: open_dataset(source, loaded, cache, template) for source in sources}
-    template_digest = template.digest() if template else None
+    _check_kinds_of_tokenized_data(datasets, template)
     for source, dataset in datasets.items():
-        check_kind_of_data(source.name, dataset, template_digest)
         _refuse_tokens_without_embedding(source, dataset, loaded, vocab_size, cache)
         dataset.spot_check_tokens(vocab_size)
     return Corpus(data, loaded, vocab_size, cache, blends, datasets, earlier_run)
@@ -243,6 +242,17 @@ def _refuse_tokenized_sources(sources: Sequence[Source]) -> None:
     if len(tokenized) == len(sources):
         message += ", or give only its --vocab-size"
     raise UserError(message)
+
+
+def _check_kinds_of_tokenized_data(
+    datasets: dict[Source, IndexedDataset], template: ChatTemplate | None
+) -> None:
+    """Refuse tokenized data that the run would misread. The cache prepares raw text to suit it."""
+    tokenized = [source for source in datasets if isinstance(source, TokenizedSource)]
+    # A digest reads the whole vocabulary, so it is made only if it is needed.
+    digest = template.digest() if template and tokenized else None
+    for source in tokenized:
+        check_kind_of_data(source.name, datasets[source], digest)
 
 
 def _refuse_tokens_without_embedding(

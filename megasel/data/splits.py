@@ -209,7 +209,6 @@ class SplitBuilder:
 
     def _with_usable_parts(self, split: str, data: SplitData) -> SplitData | None:
         """Return the split without the parts that hold no sample, or None if it is optional."""
-        groups = data.groups
         too_small = [part for part in data.parts if not self._holds_sample(part)]
         if too_small and split == "test" and self._uses_split_flag:
             self._notices.append(f"no test at the end: {self._shortfall(split, too_small[0])}")
@@ -222,13 +221,13 @@ class SplitBuilder:
             outcome = "validation leaves a path out" if kept.groups else "no validation"
             self._notices.append(f"{outcome}: {shortfall}; for some, give --split 90,10")
             return kept if kept.groups else None
-        self._refuse_paths_without_a_sample(split, groups)
+        self._refuse_paths_without_a_sample(split, data.groups)
         if too_small:
             names = first_few([part.name for part in too_small])
             self._notices.append(
                 f"the {split} split leaves out {names}: too few tokens for a sample"
             )
-        return replace(data, groups=[list(filter(self._holds_sample, group)) for group in groups])
+        return data.with_only(self._holds_sample)
 
     def _part_of(
         self, source: Source, split: str, passages: Mapping[IndexedDataset, Passages]
@@ -322,9 +321,8 @@ class SplitBuilder:
 
     def _held_out_samples(self, split: str, split_data: SplitData) -> Samples:
         with self._reporting_memory_errors(split):
-            # The test's count is that of one evaluation, which would read a small set many times.
-            is_short = self.data.sft and self._one_pass_size(split_data) <= self.counts["test"]
-            if is_short or (split == "valid" and self.data.full_validation):
+            is_full_validation = split == "valid" and self.data.full_validation
+            if is_full_validation or self._fits_one_evaluation(split_data):
                 return self.sample_builder.one_pass(split_data)
             return self.sample_builder.build(split_data, self.counts[split])
 
@@ -348,13 +346,18 @@ class SplitBuilder:
     def _one_pass_size(self, split_data: SplitData) -> int:
         return sum(part.sample_count(self.sample_builder.seq_length) for part in split_data.parts)
 
+    def _fits_one_evaluation(self, split_data: SplitData) -> bool:
+        """Return whether held-out conversations are so few that an evaluation reads each once."""
+        # A run tests only once, so the test's count is that of one evaluation.
+        return self.data.sft and self._one_pass_size(split_data) <= self.counts["test"]
+
     def _note_repeating_order(self, split: str, split_data: SplitData) -> None:
         """Tell the user if a blend without weights runs out, and starts over in the same order."""
         if split_data.weights is not None or len(split_data.parts) < 2:
             return
-        one_pass = self._one_pass_size(split_data)
-        if self.data.sft and split != "train" and one_pass <= self.counts["test"]:
+        if split != "train" and self._fits_one_evaluation(split_data):
             return
+        one_pass = self._one_pass_size(split_data)
         if one_pass < self.counts[split]:
             self._notices.append(
                 f"the {split} blend has no weights, so it repeats in the same order after "

@@ -185,40 +185,43 @@ class ChatTemplate:
         all_close_the_turn = has_only_markers and in_history.startswith(self._closing)
         return self._closing[markers[-1 if all_close_the_turn else 0].end() :]
 
-    def ended(self, answer: str, following: Message) -> str:
-        """Return a rendered answer so that it ends with the token that ends its turn.
-
-        `following` is the message that comes after it.
-        """
+    def ended(self, answer: str, before_tool_result: bool) -> str:
+        """Return a rendered answer so that it ends with the token that ends its turn."""
         if self._after_end_token is not None:
             return answer.removesuffix(self._after_end_token)
-        # GLM has no end token, and the next role's marker ends the turn.
-        earlier = PROBE_CALL if following["role"] == "tool" else PROBE_ANSWER
+        return answer + (self._end_before_result if before_tool_result else self._end_before_user)
+
+    @cached_property
+    def _end_before_user(self) -> str:
+        return self._missing_end(PROBE_ANSWER, QUESTION)
+
+    @cached_property
+    def _end_before_result(self) -> str:
+        return self._missing_end(PROBE_CALL, TOOL_RESULT)
+
+    def _missing_end(self, answer: Message, following: Message) -> str:
+        """Return the token that ends `answer`, for a template that writes none after it."""
+        # In GLM, the next role's marker ends the turn.
         with suppress(BadRecord):
-            after = self.render([QUESTION, earlier, following], {}).partition(PROBE)[-1]
-            if role_marker := self._first_role_marker(after, earlier):
-                return answer + role_marker
+            with_following = self.render([QUESTION, answer, following], {}).partition(PROBE)[-1]
+            rest_of_answer = self.render([QUESTION, answer], {}).partition(PROBE)[-1]
+            if marker := self.marker_pattern.match(with_following.removeprefix(rest_of_answer)):
+                return marker[0]
         if self.tokenizer.eod is None:
             raise UserError(
                 "the chat template ends a turn with no special token, and the tokenizer has no "
                 "end token, so the model could not learn to stop; give another --chat-template"
             )
-        return answer + self.tokenizer.decode([self.tokenizer.eod])
-
-    def _first_role_marker(self, after_probe: str, earlier: Message) -> str | None:
-        """Return the marker with which the message after `earlier` begins, if there is one."""
-        rest_of_earlier = self.render([QUESTION, earlier], {}).partition(PROBE)[-1]
-        marker = self.marker_pattern.match(after_probe.removeprefix(rest_of_earlier))
-        return marker[0] if marker else None
+        return self.tokenizer.decode([self.tokenizer.eod])
 
     def end_tokens(self) -> list[int]:
         """Return the tokens with which an answer or a tool call ends, and generation must stop."""
         tokens = []
-        for answer, following in ((PROBE_ANSWER, QUESTION), (PROBE_CALL, TOOL_RESULT)):
+        for answer in (PROBE_ANSWER, PROBE_CALL):
             with suppress(BadRecord):
                 text = self.render([QUESTION, answer], {})
                 if PROBE in text:
-                    ended = self.ended(text, following)
+                    ended = self.ended(text, before_tool_result=answer is PROBE_CALL)
                     tokens += [token for end, token in self.markers.items() if ended.endswith(end)]
         return list(dict.fromkeys(tokens))
 

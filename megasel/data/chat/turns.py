@@ -16,8 +16,6 @@ from megasel.data.chat.template import (
     OTHER_TEMPLATE_REMEDY,
     PROBE,
     PROBE_ANSWER,
-    QUESTION,
-    TOOL_RESULT,
     ChatTemplate,
 )
 from megasel.data.files.textfiles import BadRecord
@@ -64,7 +62,7 @@ def transcripts_of(conversation: Conversation, template: ChatTemplate) -> Iterat
         if current.answers and not prompt.startswith(current.text[: current.answers[-1].stop]):
             yield current
             current = Transcript()
-        ended = template.ended(answer, _following(messages, index))
+        ended = template.ended(answer, _precedes_tool_result(messages, index))
         current.text = prompt + max(answer, ended, key=len)
         current.answers.append(Span(len(prompt), len(prompt) + len(ended), is_exact))
         current.lacks_reasoning |= _reasoning(message) not in answer
@@ -126,13 +124,11 @@ def _start_of_marker(template: ChatTemplate, text: str, position: int) -> int:
     return position
 
 
-def _following(messages: list[Message], index: int) -> Message:
-    """Return a stand-in for the message after `index`. A last tool call awaits its result."""
+def _precedes_tool_result(messages: list[Message], index: int) -> bool:
+    """Return whether a tool's result follows the message `index`. A last call awaits one."""
     if index + 1 < len(messages):
-        is_result = messages[index + 1]["role"] == "tool"
-    else:
-        is_result = "tool_calls" in messages[index]
-    return TOOL_RESULT if is_result else QUESTION
+        return messages[index + 1]["role"] == "tool"
+    return "tool_calls" in messages[index]
 
 
 def _reasoning(message: Message) -> str:

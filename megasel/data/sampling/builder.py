@@ -141,10 +141,8 @@ class SampleBuilder:
     long_conversations: LongConversations = "refuse"
 
     def packed(self, part: DatasetPart) -> DatasetPart:
-        """Return a part of conversations with its packs, and any other part as it is."""
+        """Return a part of conversations with its packs."""
         dataset = part.dataset
-        if not dataset.is_chat:
-            return part
 
         def build() -> Arrays:
             dataset.check_index(part.sequences)

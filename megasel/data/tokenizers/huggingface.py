@@ -46,11 +46,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.eod = eod
         self.prefix = tuple(prefix)
         self.suffix = tuple(suffix)
-        library = import_hf_package("tokenizers")
-        self._tokenizer = library.Tokenizer.from_str(files[MAIN_FILE].decode("utf-8-sig"))
-        # A file saved from fine-tuning may ask for both, which would cut or pad every document.
-        self._tokenizer.no_truncation()
-        self._tokenizer.no_padding()
+        self._tokenizer = _library_tokenizer(files)
         self.settings: dict[str, Any] = json.loads(files.get(SETTINGS_FILE, "{}"))
         self._tokenizer.encode_special_tokens = self.settings.get("split_special_tokens") is True
         self.vocab_size = max(self.vocabulary().values(), default=0) + 1
@@ -157,11 +153,8 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def for_rendered_text(self) -> Any:
         """Return the library's tokenizer for a chat template's output, with untrimmed offsets."""
-        library = import_hf_package("tokenizers")
-        tokenizer = library.Tokenizer.from_str(self.files[MAIN_FILE].decode("utf-8-sig"))
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        tokenizer.post_processor = library.processors.Sequence([])
+        tokenizer = _library_tokenizer(self.files)
+        tokenizer.post_processor = import_hf_package("tokenizers").processors.Sequence([])
         return tokenizer
 
     @property
@@ -188,6 +181,16 @@ class HuggingFaceTokenizer(Tokenizer):
 
     def vocabulary(self) -> dict[str, int]:
         return self._tokenizer.get_vocab()
+
+
+def _library_tokenizer(files: dict[str, bytes]) -> Any:
+    """Return the `tokenizers` library's tokenizer for these files, which neither cuts nor pads."""
+    library = import_hf_package("tokenizers")
+    tokenizer = library.Tokenizer.from_str(files[MAIN_FILE].decode("utf-8-sig"))
+    # A file saved from fine-tuning may ask for both, which would cut or pad every document.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def token_text(token: Any) -> Any:
